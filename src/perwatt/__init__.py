@@ -1,0 +1,1 @@
+"""Fewer joules per token. The public interface is the `perwatt` command and its JSON; these modules are internal."""

@@ -1,0 +1,50 @@
+"""The `perwatt` command: it gathers the subcommands, and turns errors into messages and exit statuses."""
+
+import importlib
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from perwatt.cli import commands
+from perwatt.records.errors import PerwattError
+from perwatt.records.secrets import redact
+from perwatt.records.signals import interrupt_on_signals
+
+INTERRUPTED = 130
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.command()(getattr(importlib.import_module(f"{commands.__name__}.{_module.name}"), _module.name))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"perwatt {version('perwatt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def perwatt(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Fewer joules per token from your LLM server, with tail latency flat."""
+
+
+def main() -> None:
+    interrupt_on_signals()
+    try:
+        app(prog_name="perwatt")
+    except PerwattError as error:
+        print(redact(str(error)), file=sys.stderr)
+        sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,1 @@
+"""What each engine is like, and the supervision of its processes."""

@@ -1,0 +1,35 @@
+"""SGLang."""
+
+from perwatt.engines.spec import EngineSpec
+
+SGLANG = EngineSpec(
+    kind="sglang",
+    program=r"\bsglang\b",
+    owned_by="sglang",
+    port=30000,
+    spellings={
+        "--tp": "tp-size",
+        "--tensor-parallel-size": "tp-size",
+        "--dp": "dp-size",
+        "--data-parallel-size": "dp-size",
+        "--pipeline-parallel-size": "pp-size",
+        "--ep": "ep-size",
+        "--expert-parallel-size": "ep-size",
+        "--model": "model-path",
+    },
+    slots_flag="max-running-requests",
+    tensor_parallel_flag="tp-size",
+    memory_share_flag="mem-fraction-static",
+    metrics_flag="enable-metrics",
+    priorities={"high": 1, "low": -1},
+    metrics={
+        "sglang:num_running_reqs": "running",
+        "sglang:num_queue_reqs": "waiting",
+        "sglang:token_usage": "kv_usage",
+        "sglang:prompt_tokens_total": "prompt_tokens",
+        "sglang:generation_tokens_total": "output_tokens",
+        "sglang:num_requests_total": "finished",
+        "sglang:num_retracted_requests_total": "preemptions",
+        "sglang:cached_tokens_total": "cache_hits",
+    },
+)

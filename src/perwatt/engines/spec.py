@@ -1,0 +1,22 @@
+"""What perwatt must know of an engine."""
+
+from msgspec import Struct
+
+from perwatt.records.study import EngineKind
+
+
+class EngineSpec(Struct, frozen=True, kw_only=True):
+    """Flags are written by their long names, without dashes."""
+
+    kind: EngineKind
+    program: str  # a pattern that is found in a command that starts it
+    owned_by: str  # in /v1/models
+    port: int  # where it listens when no flag says
+    spellings: dict[str, str]  # other spellings of a flag, dashes included
+    removed: dict[str, str] = {}  # flag: the version that removed it
+    slots_flag: str  # the most requests that run at once
+    tensor_parallel_flag: str | None
+    memory_share_flag: str | None
+    metrics_flag: str | None  # without it there is no /metrics
+    priorities: dict[str, int]
+    metrics: dict[str, str]  # series: field of EngineSample

@@ -1,0 +1,48 @@
+"""vLLM."""
+
+from perwatt.engines.spec import EngineSpec
+
+VLLM = EngineSpec(
+    kind="vllm",
+    program=r"\bvllm\b",
+    owned_by="vllm",
+    port=8000,
+    spellings={
+        "-tp": "tensor-parallel-size",
+        "-pp": "pipeline-parallel-size",
+        "-dp": "data-parallel-size",
+        "-dpl": "data-parallel-size-local",
+        "-dcp": "decode-context-parallel-size",
+        "-ep": "enable-expert-parallel",
+        "-asc": "api-server-count",
+        "-q": "quantization",
+        "-cc": "compilation-config",
+        "-sc": "speculative-config",
+        "-ac": "attention-config",
+        "-O": "optimization-level",
+        "-n": "nnodes",
+        "-r": "node-rank",
+    },
+    removed={"swap-space": "0.18", "disable-log-requests": "0.17"},
+    slots_flag="max-num-seqs",
+    tensor_parallel_flag="tensor-parallel-size",
+    memory_share_flag="gpu-memory-utilization",
+    metrics_flag=None,
+    priorities={"high": -1, "low": 1},
+    metrics={
+        "vllm:num_requests_running": "running",
+        "vllm:num_requests_waiting": "waiting",
+        "vllm:kv_cache_usage_perc": "kv_usage",
+        "vllm:gpu_cache_usage_perc": "kv_usage",
+        "vllm:prompt_tokens_total": "prompt_tokens",
+        "vllm:generation_tokens_total": "output_tokens",
+        "vllm:request_success_total": "finished",
+        "vllm:num_preemptions_total": "preemptions",
+        "vllm:prefix_cache_queries_total": "cache_queries",
+        "vllm:gpu_prefix_cache_queries_total": "cache_queries",
+        "vllm:prefix_cache_hits_total": "cache_hits",
+        "vllm:gpu_prefix_cache_hits_total": "cache_hits",
+        "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
+    },
+)

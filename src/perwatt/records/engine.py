@@ -1,0 +1,27 @@
+"""What an engine said about itself over time, in the same words for every engine. `None` means not reported."""
+
+from msgspec import Struct
+
+
+class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    t_s: float  # on the run's clock
+    running: float | None = None
+    waiting: float | None = None
+    kv_usage: float | None = None  # 0 to 1
+    # The rest are counters since the engine started.
+    prompt_tokens: float | None = None
+    output_tokens: float | None = None
+    finished: float | None = None
+    preemptions: float | None = None
+    cache_queries: float | None = None  # tokens
+    cache_hits: float | None = None
+    draft_tokens: float | None = None
+    accepted_tokens: float | None = None
+    frontend_cpu_s: float | None = None  # of one API server process
+
+
+class EngineHistory(Struct, frozen=True, kw_only=True):
+    """One replica, or one data-parallel rank."""
+
+    name: str
+    samples: list[EngineSample]

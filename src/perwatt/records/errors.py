@@ -1,0 +1,32 @@
+"""The errors that a user sees as a message and an exit status, never as a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class PerwattError(Exception):
+    """There is no usable result."""
+
+    exit_status = 1
+
+
+class InputError(PerwattError):
+    """The user's input is wrong or unsafe. The message says where, what, and the way out."""
+
+    exit_status = 2
+
+
+class Crashed(PerwattError):
+    """The engine failed to start, hung or died. The message holds the cause from its log."""
+
+
+class OutOfTime(PerwattError):
+    """The budget ended first. It says nothing about the settings."""
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choice, or with all of them where none is near."""
+    known = list(choices)
+    if near := get_close_matches(str(word).lower(), known, n=1):
+        return f'Did you mean "{near[0]}"?'
+    return f"Choose from: {', '.join(known)}."

@@ -1,0 +1,37 @@
+"""What a card is, and what it did over time. `None` means not measured."""
+
+from msgspec import Struct
+
+
+class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    uuid: str
+    name: str
+    host: str
+    index: int | None = None
+    memory_bytes: int | None = None
+    power_limit_w: float | None = None
+    default_power_limit_w: float | None = None
+    min_power_limit_w: float | None = None
+    max_power_limit_w: float | None = None
+    min_sm_clock_mhz: int | None = None
+    max_sm_clock_mhz: int | None = None
+
+
+class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    t_s: float  # on the run's clock
+    power_w: float | None = None
+    energy_j: float | None = None  # the card's counter: only its growth means anything
+    sm_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    utilization_pct: float | None = None
+    memory_utilization_pct: float | None = None
+    memory_used_bytes: int | None = None
+    # Clock events are named idle, sw_power_cap, hw_slowdown, sync_boost, sw_thermal, hw_thermal and power_brake.
+    events: tuple[str, ...] | None = None
+    event_totals_s: dict[str, float] | None = None  # counters since driver load
+
+
+class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    card: Card
+    samples: list[GpuSample]
+    idle_power_w: float | None = None  # only from a time when the card was idle

@@ -1,0 +1,78 @@
+"""The traffic of one run: classes of request, and how long they are sent for."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from perwatt.records.config import Seconds, Share
+
+MAX_TOKENS = 10_000_000
+MAX_REQUESTS = 10_000_000
+
+Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Count = Annotated[int, Meta(ge=1, le=MAX_REQUESTS)]
+Streams = Annotated[int, Meta(ge=1, le=100_000)]
+Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
+Positive = Annotated[float, Meta(gt=0)]
+
+LatencyFigure = Literal[
+    "ttft_p50", "ttft_p95", "ttft_p99", "ttft_max",
+    "tpot_p50", "tpot_p95", "tpot_p99", "tpot_max",
+    "e2e_p50", "e2e_p95", "e2e_p99", "e2e_max",
+]  # fmt: skip
+
+DEFAULT_STREAMS = 8
+DEFAULT_PROMPT_TOKENS = 256
+DEFAULT_OUTPUT_TOKENS = 128
+DEFAULT_DURATION_S = 60.0
+DEFAULT_WARMUP_S = 5.0
+
+
+class Distribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Lengths that vary. `uniform` needs `min` and `max`; the others need `mean` and `stddev`, and may be clipped."""
+
+    distribution: Literal["uniform", "normal", "lognormal"]
+    mean: Positive | None = None
+    stddev: Annotated[float, Meta(ge=0)] | None = None
+    min: Tokens | None = None
+    max: Tokens | None = None
+
+
+class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One kind of request. It has a `rate`, a `concurrency` or a `trace`.
+
+    A trace with a `concurrency` sends the trace's lengths, in order, in a closed loop.
+    """
+
+    rate: Rate | Literal["auto"] | None = None
+    concurrency: Streams | None = None
+    trace: str | None = None
+    speedup: Positive = 1.0
+    arrivals: Literal["poisson", "bursty", "constant"] = "poisson"
+    burstiness: Positive = 0.25  # for `bursty`: the gamma shape of the gaps, where 1 is Poisson
+    requests: Count | None = None  # this class's own count, in place of the load's
+    prompt_tokens: Tokens | Distribution | None = None  # the whole prompt as the server counts it, template included
+    output_tokens: Tokens | Distribution | None = None
+    prompts: str | None = None
+    shared_prefix: Tokens | None = None  # so many of `prompt_tokens` are the same within a prefix group
+    prefix_groups: Count = 1
+    turns: Annotated[int, Meta(ge=1, le=1000)] = 1
+    think_time_s: float = 0.0
+    api: Literal["chat", "completions"] = "chat"
+    fields: dict[str, Any] = {}  # extra fields of the request's body
+    headers: dict[str, str] = {}
+    tenant: str | None = None
+    slo: dict[LatencyFigure, Seconds] = {}
+    acceptance: Share | None = None  # simulated rigs only: the share of speculative tokens that is accepted
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    """With a `duration_s` the window is that long. Without one, it runs from the first send to the last token."""
+
+    classes: dict[str, RequestClass]
+    duration_s: float | None = DEFAULT_DURATION_S
+    requests: int | None = None  # of each class
+    warmup_s: float = DEFAULT_WARMUP_S
+    seed: int = 0  # the same seed gives the same arrivals and lengths
+    stall_s: float = 300.0  # a stream that is silent for so long has failed
+    processes: int | None = None  # of the client; None picks enough

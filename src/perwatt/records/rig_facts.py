@@ -1,0 +1,25 @@
+"""All that the tuner, the catalogue and the doctor know of a rig."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from perwatt.records.gpu import Card
+from perwatt.records.study import EngineKind
+
+
+class RigFacts(Struct, frozen=True, kw_only=True):
+    engine: EngineKind | None  # None for a server of another make
+    version: str | None = None  # None where it can't be told without a start
+    model: str | None = None
+    command: tuple[str, ...] = ()  # the user's; empty for a server that was already running
+    flags: dict[str, Any] = {}  # the command's, by long name without dashes: text, or True for a bare flag
+    priorities: dict[str, int] = {}  # the engine's `high` and `low`; empty where it has no request priority
+    cards: list[Card] = []
+    measures_energy: bool = False
+    permitted: tuple[str, ...] = ()  # patterns, such as `engine.*` and `gpu.power-limit`
+    makes_text: bool = True
+    simulated: bool = False
+    profile_grade: str | None = None
+    restart_s: float = 120.0  # a guess, for planning before the first start has been timed
+    notes: list[str] = []

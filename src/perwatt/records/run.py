@@ -1,0 +1,55 @@
+"""The raw record of one measurement. Every time is in seconds on the run's own clock."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from perwatt.records.engine import EngineHistory
+from perwatt.records.gpu import GpuHistory
+from perwatt.records.load import Load
+
+TokenSource = Literal["usage", "tokenizer", "chunks"]
+
+
+class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
+    class_name: str
+    status: Literal["ok", "failed", "unfinished"]
+    scheduled_s: float  # latency runs from here
+    sent_s: float
+    first_token_s: float | None = None
+    last_token_s: float | None = None
+    ended_s: float
+    measured: bool = True  # false for warm-up: it adds no latency, but its tokens inside the window count
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int = 0
+    first_chunk_tokens: float = 1
+    window_tokens: float = 0  # the output tokens that arrived inside the window
+    token_source: TokenSource = "usage"
+    error: str | None = None
+
+
+class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    load: Load  # as sent, client knobs included
+    window_start_s: float
+    window_end_s: float
+    requests: list[RequestRecord]
+    gpus: list[GpuHistory] = []
+    engines: list[EngineHistory] = []
+    simulated: bool = False
+    cut_short: bool = False
+    client_cpu_share: float | None = None  # of one core, in the busiest client process
+    price_per_kwh: float | None = None
+    notes: list[str] = []
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """A run so far, for showing it live and for ending a hopeless one early."""
+
+    elapsed_s: float  # since the window opened; negative in warm-up
+    share_done: float
+    requests_ok: int
+    requests_failed: int
+    output_tokens: float  # inside the window
+    ttft_s: dict[str, list[float]]  # per class; a request that is still waiting counts with its wait so far
+    joules: float | None = None

@@ -1,0 +1,58 @@
+"""A study: an engine, a workload, a goal and knobs."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from perwatt.records.config import Share
+from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Count, Load, Positive, RequestClass
+
+EngineKind = Literal["vllm", "llama.cpp", "sglang"]
+
+
+class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What serves the requests: exactly one of `command`, `url` and `simulate`."""
+
+    command: tuple[str, ...] = ()  # with `simulate`, the command whose flags are the simulated baseline
+    url: str | None = None
+    simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
+    nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # simulated rigs only: the hosts that the cards are spread over
+    model: str | None = None
+    kind: EngineKind | None = None
+    tokenizer: str | None = None
+    start_timeout_s: float = 1200.0
+
+
+class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    engine: Target
+    workload: dict[str, RequestClass]
+    goal: str | None = None  # None: energy where it can be measured, else throughput
+    tolerance: Share = 0.10
+    min_gain: Share = 0.02
+    duration_s: float | None = None
+    requests: Count | None = None
+    warmup_s: float = DEFAULT_WARMUP_S
+    settle_s: float = 0.0  # warm up for at most so much longer, until the cards' temperature levels off
+    stall_s: float = 300.0
+    budget_s: float = 7200.0
+    seed: Annotated[int, Meta(ge=0)] = 0
+    processes: Annotated[int, Meta(ge=1, le=256)] | None = None
+    knobs: dict[str, list[Any]] = {}  # `default` is always among a knob's values, listed or not
+    gpus: tuple[str, ...] = ()  # indexes or UUIDs, or just `none`; empty finds the engine's own
+    dcgm: tuple[str, ...] = ()  # dcgm-exporter URLs of other hosts
+    price_per_kwh: Positive | None = None
+    gpu_control: bool = False
+    allow_live: bool = False
+
+    @property
+    def load(self) -> Load:
+        counted = self.requests or any(kind.trace or kind.requests for kind in self.workload.values())
+        return Load(
+            classes=self.workload,
+            duration_s=self.duration_s or (None if counted else DEFAULT_DURATION_S),
+            requests=self.requests,
+            warmup_s=self.warmup_s,
+            seed=self.seed,
+            stall_s=self.stall_s,
+            processes=self.processes,
+        )

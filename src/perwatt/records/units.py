@@ -1,0 +1,60 @@
+"""Times and shares as people type them."""
+
+import math
+import re
+
+from perwatt.records.errors import InputError
+
+_SECONDS_IN = {
+    name: seconds
+    for names, seconds in [
+        ("us µs", 1e-6),
+        ("ms msec", 1e-3),
+        ("s sec secs second seconds", 1.0),
+        ("m min mins minute minutes", 60.0),
+        ("h hr hrs hour hours", 3600.0),
+        ("d day days", 86400.0),
+    ]
+    for name in names.split()
+}
+_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-zµ]+)\s*")
+
+
+def parse_seconds(value: object, where: str) -> float:
+    """Read `3ms`, `2 min` or `1h30m`. Only zero may go without a unit: `200` could as well mean ms as s."""
+    text = str(value).strip().lower()
+    if re.fullmatch(r"\d+(\.\d*)?", text):
+        if float(text) == 0:
+            return 0.0
+        raise InputError(f'{where}: "{value}" needs a unit, such as {text}s or {text}ms.')
+    parts = _PART.findall(text) if len(text) < 100 else []
+    if not parts or _PART.sub("", text) or any(unit not in _SECONDS_IN for _, unit in parts):
+        raise InputError(f'{where}: "{value}" is not a time. Write it like 500ms, 60s, 5m or 2h.')
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+
+
+def parse_share(value: object, where: str) -> float:
+    """Read `10%` or `0.1`. A bare 10 is refused, since it could be either 10% or tenfold."""
+    text = str(value).strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise InputError(f'{where}: "{value}" is not a share. Write it like 10%.')
+    if text.endswith("%"):
+        return number / 100
+    if number >= 1:
+        raise InputError(f'{where}: "{value}" needs a percent sign. Did you mean {text}%?')
+    return number
+
+
+def format_seconds(seconds: float) -> str:
+    """A time to about three digits, in the unit that suits it."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.3g} min"
+    return f"{seconds / 3600:.3g} h"

@@ -1,0 +1,1 @@
+"""Whatever applies settings and runs a workload, behind one protocol."""
