@@ -1,0 +1,1 @@
+"""Which knobs are worth trying on a rig, and why the others are not."""

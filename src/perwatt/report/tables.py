@@ -1,0 +1,171 @@
+"""The tables of a result, as plain text cells for the terminal and the page alike."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from perwatt.records.settings import format_settings
+from perwatt.records.summary import ClassSummary, Spread, Summary
+from perwatt.records.tune_result import Trial
+from perwatt.records.units import format_seconds
+from perwatt.report.words import LATENCY_NAMES, change, goal_figure, number, seconds
+
+STATISTICS = ("mean", "p50", "p95", "p99", "max")
+NOTABLE_CHANGE = 0.02
+UUID_SHOWN = 12
+
+Tone = Literal["good", "bad", ""]
+
+
+class Table(Struct, frozen=True):
+    title: str
+    headers: Sequence[str]  # empty for a list of names and values
+    rows: Sequence[Sequence[str]]
+    tones: Sequence[Tone] = ()  # of each row's last cell
+    figures: bool = True  # the cells after the first are figures, and line up on the right
+
+
+class Figure(Struct, frozen=True):
+    name: str
+    value: float | None
+    unit: str
+    better: Literal["lower", "higher", None] = "lower"
+
+    @property
+    def text(self) -> str:
+        return seconds(self.value) if self.unit == "s" else number(self.value, self.unit)
+
+
+def goal_value(summary: Summary | None, goal: str) -> Figure:
+    name = goal_figure(goal)
+    if goal == "energy":
+        return Figure(name, summary.energy.joules_per_output_token if summary and summary.energy else None, "J")
+    if goal == "throughput":
+        return Figure(name, summary.output_tokens_per_s if summary else None, "tokens/s", "higher")
+    class_name, _, figure = goal.rpartition(".")
+    latency, _, statistic = figure.partition("_")
+    part = summary.classes.get(class_name) if summary and class_name else summary
+    return Figure(name, getattr(getattr(part, f"{latency}_s", None), statistic, None), "s")
+
+
+def totals(summary: Summary) -> Table:
+    counts = summary.requests
+    unfinished = f", {counts.unfinished:,} unfinished" if counts.unfinished else ""
+    source = {"usage": "the server's count", "tokenizer": "counted here", "chunks": "estimated from chunks"}
+    rows = [
+        ("Requests", f"{counts.ok:,} ok, {counts.failed:,} failed{unfinished} in {format_seconds(summary.duration_s)}"),
+        (
+            "Tokens",
+            f"{number(summary.prompt_tokens)} in, {summary.output_tokens:,} out ({source[summary.token_source]})",
+        ),
+        ("Throughput", number(summary.output_tokens_per_s, "output tokens/s")),
+    ]
+    if summary.goodput_per_s is not None:
+        rows.append(("Goodput", number(summary.goodput_per_s, "requests/s within their SLO")))
+    if not (energy := summary.energy):
+        return Table("", (), [*rows, ("Energy", "not measured")], figures=False)
+    idle = f", {number(energy.idle_power_w, 'W')} idle" if energy.idle_power_w is not None else ""
+    rows += [
+        ("Energy", f"{number(energy.joules_per_output_token, 'J')} per output token (GPUs only)"),
+        ("Power", f"{number(energy.mean_power_w, 'W')} mean{idle}; {number(energy.joules, 'J')} in all"),
+    ]
+    if (kwh := energy.kwh_per_million_output_tokens) is not None:
+        cost = energy.cost_per_million_output_tokens
+        rows.append(("Per 1M out", number(kwh, "kWh") + (f", costing {number(cost)}" if cost is not None else "")))
+    return Table("", (), rows, figures=False)
+
+
+def latencies(summary: Summary) -> Iterator[Table]:
+    for name, part in summary.classes.items():
+        title = f"{name}: {part.requests.ok:,} ok, {part.requests.failed:,} failed, "
+        title += number(part.output_tokens_per_s, "output tokens/s")
+        rows = [
+            (label, *(seconds(getattr(spread, statistic)) for statistic in STATISTICS))
+            for label, spread in _spreads(part)
+        ]
+        yield Table(title if len(summary.classes) > 1 else "", ("", *STATISTICS), rows)
+
+
+def gpus(summary: Summary) -> Table:
+    several_hosts = len({gpu.host for gpu in summary.gpus}) > 1
+    rows = [
+        (
+            " ".join(filter(None, [gpu.host if several_hosts else "", gpu.name, gpu.uuid[:UUID_SHOWN]])),
+            number(gpu.utilization_pct, "%"),
+            number(gpu.mean_power_w, "W"),
+            number(gpu.power_limit_w, "W"),
+            number(gpu.sm_clock_mhz, "MHz"),
+            number(gpu.temperature_c, "C"),
+        )
+        for gpu in summary.gpus
+    ]
+    return Table("", ("GPU", "busy", "power", "limit", "clock", "temp."), rows)
+
+
+def before_and_after(before: Summary, after: Summary, names: tuple[str, str], goal: str = "") -> Iterator[Table]:
+    """One table for the whole load, and one for each class that both sides have."""
+    shared = [name for name in before.classes if name in after.classes]
+    if len(shared) == len(before.classes) == len(after.classes) == 1:
+        sides = ([*_energy_figures(side), *_class_figures(side, goal)] for side in (before, after))
+        yield _side_by_side("", names, *sides)
+        return
+    sides = ([*_energy_figures(side), *_class_figures(side, goal, brief=bool(shared))] for side in (before, after))
+    yield _side_by_side("All requests", names, *sides)
+    for name in shared:
+        own_goal = goal.removeprefix(f"{name}.")
+        yield _side_by_side(name, names, *(_class_figures(side.classes[name], own_goal) for side in (before, after)))
+
+
+def trials(tried: Sequence[Trial], baseline: Trial, goal: str) -> Table:
+    """The best first; those without a figure last."""
+    base = goal_value(baseline.summary, goal)
+    valued = [(goal_value(trial.summary, goal), trial) for trial in tried]
+    sign = -1 if base.better == "higher" else 1
+    valued.sort(key=lambda pair: (pair[0].value is None, pair[1].status != "ok", sign * (pair[0].value or 0)))
+    rows = [
+        (format_settings(trial.settings), trial.status, figure.text, change(base.value, figure.value))
+        for figure, trial in valued
+    ]
+    tones = [_tone(base, figure) if trial.status == "ok" else "" for figure, trial in valued]
+    return Table("", ("Settings", "status", base.name, "change"), rows, tones)
+
+
+def _spreads(part: ClassSummary) -> list[tuple[str, Spread]]:
+    return [(label, getattr(part, f"{latency}_s")) for latency, label in LATENCY_NAMES.items()]
+
+
+def _energy_figures(summary: Summary) -> list[Figure]:
+    energy = summary.energy
+    return [
+        Figure("GPU energy per token", energy.joules_per_output_token if energy else None, "J"),
+        Figure("GPU power", energy.mean_power_w if energy else None, "W", None),
+    ]
+
+
+def _class_figures(part: ClassSummary, goal: str, *, brief: bool = False) -> list[Figure]:
+    usual = () if brief else ("ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95", "e2e_p95")
+    return [
+        Figure("Output tokens/s", part.output_tokens_per_s, "", "higher"),
+        *(
+            Figure(f"{label} {statistic}", getattr(getattr(part, f"{latency}_s"), statistic), "s")
+            for latency, label in LATENCY_NAMES.items()
+            for statistic in STATISTICS
+            if f"{latency}_{statistic}" in (*usual, goal)
+        ),
+        Figure("Failed requests", part.requests.failed, ""),
+    ]
+
+
+def _side_by_side(title: str, names: tuple[str, str], before: list[Figure], after: list[Figure]) -> Table:
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.value or new.value]
+    rows = [(old.name, old.text, new.text, change(old.value, new.value)) for old, new in pairs]
+    return Table("", (title, *names, "change"), rows, [_tone(old, new) for old, new in pairs])
+
+
+def _tone(old: Figure, new: Figure) -> Tone:
+    if old.value is None or new.value is None or not old.better:
+        return ""
+    if abs(new.value - old.value) <= NOTABLE_CHANGE * old.value:
+        return ""
+    return "good" if (new.value > old.value) == (old.better == "higher") else "bad"

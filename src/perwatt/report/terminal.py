@@ -1,0 +1,137 @@
+"""Results, findings and plans in the terminal."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.console import Console
+
+from perwatt.engines.catalogue.plan import Plan
+from perwatt.records.bench_result import BenchResult
+from perwatt.records.finding import Finding
+from perwatt.records.settings import format_settings, format_value
+from perwatt.records.tune_result import TuneResult
+from perwatt.records.units import format_seconds
+from perwatt.report import tables
+from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
+from perwatt.report.words import gain_line, goal_line, number, simulated_line
+
+VERDICT_STYLES = {
+    "improved": "bold green",
+    "no-change": "bold",
+    "inconclusive": "bold yellow",
+    "infeasible": "bold red",
+}
+MOST_FAULTS_SHOWN = 5
+
+
+def say(text: str, *, stderr: bool = False) -> None:
+    paragraph(open_console(stderr=stderr), text)
+
+
+def show_table(title: str, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    draw_table(open_console(), tables.Table(title, headers, rows))
+
+
+def show_findings(findings: Iterable[Finding]) -> None:
+    """Problems come before notes."""
+    console = open_console()
+    for finding in sorted(findings, key=lambda finding: finding.severity != "problem"):
+        console.print()
+        label = plain(finding.severity, "bold red" if finding.severity == "problem" else "bold cyan")
+        doubt = "" if finding.confidence == "certain" else f" ({finding.confidence})"
+        paragraph(console, label + plain(f": {finding.code}{doubt}", "not dim"))
+        paragraph(console, finding.evidence, indent=2)
+        paragraph(console, finding.advice, indent=2)
+
+
+def show_bench(result: BenchResult, folder: Path | None = None) -> None:
+    console = open_console()
+    _show_terms(console, result)
+    if result.settings:
+        paragraph(console, f"Settings: {format_settings(result.settings)}")
+    if result.highest_rate_per_s is not None:
+        paragraph(console, f"Highest rate within the SLOs: {number(result.highest_rate_per_s, 'requests/s')}", "bold")
+    for table in (tables.totals(result), *tables.latencies(result), tables.gpus(result)):
+        draw_table(console, table)
+    _show_ending(console, result, folder)
+
+
+def show_tune(result: TuneResult, folder: Path | None = None) -> None:
+    console = open_console()
+    paragraph(console, f"Verdict: {result.verdict}", VERDICT_STYLES[result.verdict])
+    paragraph(console, result.reason)
+    if result.gain and result.verdict == "improved" and "interval" not in result.reason:
+        paragraph(console, gain_line(result.gain, result.goal))
+    _show_terms(console, result)
+    if result.verdict == "improved" and result.baseline.summary and result.best.summary:
+        _show_list(console, "Recipe", (format_settings({knob: value}) for knob, value in result.best.settings.items()))
+        sides = (result.baseline.summary, result.best.summary)
+        for table in tables.before_and_after(*sides, ("baseline", "recipe"), result.goal):
+            draw_table(console, table)
+    elif result.baseline.summary:
+        heading(console, "The baseline stands")
+        for table in (tables.totals(result.baseline.summary), *tables.latencies(result.baseline.summary)):
+            draw_table(console, table)
+    sends = (f"{name}: {format_value(fields)}" for name, fields in result.contract.items() if fields)
+    _show_list(console, "Clients must send", sends)
+    _show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))
+    _show_list(console, "Knobs", (_named(verdict.knob, verdict.text) for verdict in result.knobs))
+    _show_trials(console, result)
+    _show_ending(console, result, folder)
+
+
+def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool = True) -> None:
+    console = open_console(stderr=stderr)
+    paragraph(console, goal_line(goal))
+    if plan.knobs:
+        heading(console, "Knobs to try")
+    for proposal in plan.knobs:
+        values = ", ".join(map(format_value, proposal.values))
+        paragraph(console, plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), indent=2)
+        if proposal.premise:
+            paragraph(console, proposal.premise, "dim", indent=6)
+    _show_list(console, "Tried together", map(format_settings, plan.companions))
+    _show_list(console, "Left out", (f"{left.tip}: {left.why}" for left in plan.left_out))
+    console.print()
+    for line in lines:
+        paragraph(console, line)
+
+
+def _named(knob: str, text: str) -> str:
+    return text if knob in text else f"{knob}: {text}"
+
+
+def _show_terms(console: Console, result: BenchResult | TuneResult) -> None:
+    paragraph(console, goal_line(result.goal))
+    if simulated := simulated_line(result):
+        paragraph(console, simulated, "yellow")
+
+
+def _show_list(console: Console, title: str, items: Iterable[str]) -> None:
+    for place, item in enumerate(items):
+        if place == 0:
+            heading(console, title)
+        paragraph(console, item, indent=2)
+
+
+def _show_trials(console: Console, result: TuneResult) -> None:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in result.trials).most_common())
+    spent = f"{format_seconds(result.spent_s)}{' of simulated time' if result.simulated else ''}"
+    heading(console, f"Trials: {counts or 'none'}, in {spent}")
+    faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
+    for trial in faults[:MOST_FAULTS_SHOWN]:
+        paragraph(console, f"{trial.status}: {format_settings(trial.settings)}", indent=2)
+        paragraph(console, trial.reason or "", "dim", indent=4)
+    if len(faults) > MOST_FAULTS_SHOWN:
+        paragraph(console, f"The report has the other {len(faults) - MOST_FAULTS_SHOWN}.", indent=2)
+
+
+def _show_ending(console: Console, result: BenchResult | TuneResult, folder: Path | None) -> None:
+    show_findings(result.findings)
+    _show_list(console, "Notes", result.notes)
+    if folder:
+        console.print()
+        for label, path in (("Report", folder / "report.html"), ("Recipe", folder / "recipe")):
+            if path.exists():
+                console.print(plain(f"{label}: {path}"), soft_wrap=True)

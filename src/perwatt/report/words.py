@@ -1,0 +1,76 @@
+"""Figures and verdicts in words, the same in the terminal and on the page."""
+
+import math
+import re
+
+from perwatt.records.bench_result import BenchResult
+from perwatt.records.tune_result import Gain, TuneResult
+from perwatt.records.units import format_seconds
+
+NOT_MEASURED = "n/a"
+LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "End-to-end"}
+# Escape sequences and bidirectional overrides let a model's text, or a file's, redraw what is around it.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def number(value: float | None, unit: str = "") -> str:
+    """At least three digits, and no exponent."""
+    if value is None or not math.isfinite(value):
+        return NOT_MEASURED
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value and not isinstance(value, int) else 0
+    return f"{value:,.{decimals}f}{'' if unit in ('', '%') else ' '}{unit}"
+
+
+def seconds(value: float | None) -> str:
+    return NOT_MEASURED if value is None else format_seconds(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:.0%}"
+
+
+def change(before: float | None, after: float | None) -> str:
+    if before is None or after is None or before <= 0:
+        return ""
+    if after >= 3 * before or 0 < after <= before / 3:
+        return f"{max(after / before, before / after):.1f}x {'higher' if after > before else 'lower'}"
+    share = after / before - 1
+    return "same" if abs(share) < 0.0005 else f"{'+' if share > 0 else '-'}{percent(abs(share))}"
+
+
+def goal_figure(goal: str) -> str:
+    """What the goal measures: `chat.ttft_p95` is "TTFT p95 of chat"."""
+    if goal in ("energy", "throughput"):
+        return "energy per output token" if goal == "energy" else "throughput"
+    name, _, figure = goal.rpartition(".")
+    latency, _, statistic = figure.partition("_")
+    return f"{LATENCY_NAMES.get(latency, latency)} {statistic}{f' of {name}' if name else ''}"
+
+
+def goal_line(goal: str) -> str:
+    meanings = {"energy": "fewest joules per output token, GPUs only", "throughput": "most output tokens a second"}
+    return f"Goal: {goal} ({meanings.get(goal) or f'lowest {goal_figure(goal)}'})"
+
+
+def gain_line(gain: Gain, goal: str) -> str:
+    """A gain is positive where better, which is up for throughput and down for all else."""
+    rose = (gain.estimate >= 0) == (goal == "throughput")
+    size = percent(abs(gain.estimate))
+    if not rose and goal != "throughput" and 2 / 3 <= gain.estimate < 1:
+        size = f"{1 / (1 - gain.estimate):.1f} times"
+    figure = goal_figure(goal)
+    return (
+        f"{figure[0].upper()}{figure[1:]} is {size} {'higher' if rose else 'lower'} "
+        f"(95% interval of the gain: {gain.low:.1%} to {gain.high:.1%})."
+    )
+
+
+def simulated_line(result: BenchResult | TuneResult) -> str | None:
+    if not result.simulated:
+        return None
+    grade = f" (profile grade: {result.profile_grade})" if result.profile_grade else ""
+    return f"These figures are simulated{grade}. Confirm them on the real machine."

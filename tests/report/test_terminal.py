@@ -1,0 +1,103 @@
+import io
+import re
+
+import pytest
+from rich.console import Console
+
+from perwatt.engines.catalogue.plan import LeftOut, Plan, Proposal
+from perwatt.records.run import Progress
+from perwatt.records.tune_result import Gain
+from perwatt.report.progress import LiveProgress
+from perwatt.report.terminal import show_bench, show_plan, show_tune
+from perwatt.report.words import change, gain_line, number
+from tests.report import samples
+
+
+def test_a_bench_without_a_sensor_says_so_and_shows_no_joules(capsys):
+    show_bench(samples.bench(None, goal="throughput"))
+    out = capsys.readouterr().out
+    assert "Goal: throughput" in out
+    assert re.search(r"Energy +not measured", out)
+    assert " J" not in out
+
+
+def test_energy_is_said_to_cover_the_gpus_only_and_a_missing_reading_is_not_zero(capsys):
+    show_bench(samples.bench(2.0))
+    out = capsys.readouterr().out
+    assert "2.00 J per output token (GPUs only)" in out
+    assert re.search(r"A10 GPU-1 +n/a +200 W", out)
+
+
+def test_a_simulated_result_says_so_with_its_grade(capsys):
+    show_tune(samples.tune(simulated=True, profile_grade="estimated"))
+    assert "simulated (profile grade: estimated)" in capsys.readouterr().out
+
+
+def test_a_tune_leads_with_its_verdict_and_sets_the_recipe_beside_the_baseline(capsys):
+    show_tune(samples.tune())
+    out = capsys.readouterr().out
+    assert out.startswith("Verdict: improved")
+    assert re.search(r"GPU energy per token +2.00 J +1.50 J +-25%", out)
+    assert re.search(r"TTFT p95 +400 ms +100 ms +4.0x lower", out)
+    assert 'chat: {"priority":-1}' in out
+
+
+def test_markup_and_escapes_in_a_models_text_stay_text(capsys):
+    show_tune(samples.tune(samples.HOSTILE))
+    out = capsys.readouterr().out
+    assert r"[bold red]x[/] :smile: \x1b[2J" in out
+    assert "\x1b" not in out
+
+
+@pytest.mark.parametrize("columns", [30, 44, 60])
+def test_a_narrow_terminal_loses_no_figure(columns, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    show_bench(samples.bench())
+    show_tune(samples.tune())
+    out = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
+    assert max(map(len, out.splitlines())) <= columns
+    assert all(figure in " ".join(out.split()) for figure in ("1.2 s", "1,695 MHz", "4.0x lower"))
+
+
+def test_the_plan_gives_each_premise_and_what_was_left_out(capsys):
+    plan = Plan(knobs=[Proposal("gpu.clock", [1200, 900], "Decode waits.")], left_out=[LeftOut("swap", "It is gone.")])
+    show_plan(plan, goal="chat.ttft_p95", lines=["About 20 min."])
+    out, err = capsys.readouterr()
+    assert out == ""
+    for expected in ("TTFT p95 of chat", "gpu.clock = 1200, 900", "Decode waits.", "swap: It is gone.", "20 min"):
+        assert expected in err
+
+
+def test_piped_progress_is_a_plain_line_now_and_then():
+    pipe, now = io.StringIO(), [0.0]
+    live = LiveProgress(Console(file=pipe, force_terminal=False), clock=lambda: now[0])
+    live.budget(0, 600)
+    live.step("Trial 1")
+    for second in range(1, 61):
+        now[0] = second
+        counts = {"requests_ok": second, "requests_failed": 0, "output_tokens": 50.0 * second}
+        assert live.watch(Progress(elapsed_s=second, share_done=second / 60, ttft_s={}, **counts)) is False
+    lines = pipe.getvalue().splitlines()
+    assert len(lines) == 5
+    assert lines[-1] == "Trial 1, 100%, 60 ok, 50.0 tokens/s, at most 9 min left"
+
+
+@pytest.mark.parametrize(
+    ("goal", "estimate", "expected"),
+    [
+        ("energy", 0.25, "25% lower"),
+        ("throughput", 0.25, "25% higher"),
+        ("throughput", -0.8, "80% lower"),
+        ("chat.ttft_p95", 0.96, "25.0 times lower"),
+        ("chat.ttft_p95", -0.05, "5.0% higher"),
+    ],
+)
+def test_a_gain_is_put_in_the_goals_own_direction(goal, estimate, expected):
+    assert expected in gain_line(Gain(estimate=estimate, low=-1, high=1), goal)
+
+
+def test_small_figures_keep_three_digits_and_changes_need_both_sides():
+    assert [number(0.00123, "J"), number(12345.6), number(None, "W")] == ["0.00123 J", "12,346", "n/a"]
+    assert [change(2, 1), change(None, 1), change(1, 1)] == ["-50%", "", "same"]
