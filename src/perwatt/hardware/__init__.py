@@ -1,0 +1,1 @@
+"""What cards, links and models are: profiles, shapes and the ceilings that follow from them."""

@@ -1,0 +1,115 @@
+"""Card profiles: a datasheet, and the coefficients of the step model. A user's file has the same keys as ours."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from perwatt.records.config import convert, plain_key, read_yaml
+from perwatt.records.errors import InputError, did_you_mean
+
+FOLDER = Path(__file__).parent / "profiles"
+MAX_CARDS = 512
+
+Figure = Annotated[float, Meta(ge=0.001, le=1e6)]
+Cost = Annotated[float, Meta(ge=0, le=1e6)]
+Fraction = Annotated[float, Meta(ge=0.001, le=1)]
+
+
+class Coefficients(Struct, frozen=True, kw_only=True):
+    """What a datasheet does not say. The defaults are round guesses, and the start of every fit."""
+
+    bandwidth_reached: Fraction = 0.85
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    name: str  # as the driver reports it
+    grade: Literal["fitted", "datasheet"] = "datasheet"
+    basis: str = ""  # what it was fitted to
+    pattern: str | None = None  # found in the driver's name for this card
+    memory_gib: Figure
+    bandwidth_gbs: Figure  # of memory, in GB/s
+    tflops: Figure  # dense, 16-bit, at `max_clock_mhz`
+    fp8: bool = False  # it multiplies 8-bit floats, at twice the rate
+    unified_memory: bool = False
+    power_limit_w: Figure
+    min_power_limit_w: Figure | None = None  # None where the limit can't be set
+    idle_w: Cost  # with a model loaded
+    min_clock_mhz: Figure = 210
+    max_clock_mhz: Figure  # the highest that it holds under load
+    link_gbs: Figure = 25  # to a card in the same host, each way, in GB/s
+    network_gbs: Figure = 23.7  # to another host: measured on ConnectX-7
+    network_latency_us: Cost = 60  # of one small all-reduce between hosts
+    fit: Coefficients = Coefficients()
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.bandwidth_gbs * 1e9
+
+
+def profile_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def find_profile(name: str) -> Profile:
+    """A built-in profile, or the one in a file."""
+    key = plain_key(name).replace("_", "-")
+    key = {"h100": "h100-sxm", "rtx4090": "rtx-4090", "4090": "rtx-4090", "dgx-spark": "gb10"}.get(key, key)
+    if key in profile_names():
+        return _built_in(key)
+    if not re.search(r"[/.]", name):
+        near = did_you_mean(name, profile_names())
+        raise InputError(f'There is no GPU profile "{name}". {near} The path of a profile file works too.')
+    return _read(Path(name).expanduser())
+
+
+def find_cards(text: str) -> tuple[Profile, int]:
+    """`GPU[:COUNT]` as a profile and a count."""
+    name, colon, count = text.strip().rpartition(":")
+    if not colon:
+        return find_profile(count), 1
+    if not re.fullmatch(r"[0-9]{1,4}", count.strip()) or not 1 <= int(count) <= MAX_CARDS:
+        raise InputError(f'"{text}": the count after the colon must be from 1 to {MAX_CARDS}, as in a10:2.')
+    return find_profile(name), int(count)
+
+
+def profile_of(card_name: str) -> Profile | None:
+    """The built-in profile for a name that the driver reports, such as `NVIDIA H100 80GB HBM3`."""
+    profiles = map(_built_in, profile_names())
+    return next((each for each in profiles if each.pattern and re.search(each.pattern, card_name, re.I)), None)
+
+
+@cache
+def _built_in(name: str) -> Profile:
+    return _read(FOLDER / f"{name}.yaml")
+
+
+def _read(path: Path) -> Profile:
+    profile = convert(_with_inherited(read_yaml(path), path), Profile, str(path))
+    if not profile.idle_w < (profile.min_power_limit_w or profile.power_limit_w) <= profile.power_limit_w:
+        raise InputError(f"{path}: idle_w must be below min_power_limit_w, and that at most power_limit_w.")
+    if profile.min_clock_mhz >= profile.max_clock_mhz:
+        raise InputError(f"{path}: min_clock_mhz must be below max_clock_mhz.")
+    return profile
+
+
+def _with_inherited(data: Any, path: Path) -> Any:
+    """`like: NAME` takes each key that the file lacks from a built-in profile, but never its grade."""
+    if not isinstance(data, dict):
+        return data
+    own = {plain_key(key): value for key, value in data.items()}
+    if "like" not in own:
+        return data
+    like = str(own.pop("like")).lower()
+    if like not in profile_names():
+        raise InputError(f'{path}: like: "{like}" is not a built-in profile. {did_you_mean(like, profile_names())}')
+    base = _with_inherited(read_yaml(FOLDER / f"{like}.yaml"), path)
+    if isinstance(own.get("fit"), dict):
+        own["fit"] = base.get("fit", {}) | {plain_key(key): value for key, value in own["fit"].items()}
+    return base | {"grade": "datasheet", "basis": f"coefficients borrowed from {like}", "pattern": None} | own

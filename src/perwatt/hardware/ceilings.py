@@ -1,0 +1,40 @@
+"""What arithmetic allows, from datasheet figures alone. No engine beats these."""
+
+from perwatt.hardware.cards import Profile
+from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
+
+
+def memory_step_s(card: Profile, model: ModelShape, cards: int = 1, batch: float = 1, context: float = 0) -> float:
+    """The least time in which `cards` in tensor parallel read the weights and KV cache of one decode step."""
+    return (model.step_bytes(batch) / cards + batch * model.kv_bytes(context, cards)) / card.bytes_per_s
+
+
+def compute_step_s(card: Profile, model: ModelShape, cards: int = 1, tokens: float = 1) -> float:
+    """The least time in which they multiply so many tokens by the weights."""
+    return 2 * model.active_parameters * tokens / cards / peak_flops(card, model)
+
+
+def peak_flops(card: Profile, model: ModelShape) -> float:
+    """Other quantized formats are widened to 16 bits before they are multiplied."""
+    return card.tflops * 1e12 * (2 if card.fp8 and model.precision == "fp8" else 1)
+
+
+def all_reduces(model: ModelShape) -> int:
+    """In one step under tensor parallelism: one after attention and one after the feed-forward block."""
+    return 2 * model.layers
+
+
+def link_bytes(model: ModelShape, cards: int) -> float:
+    """What each card sends for one token, in ring all-reduces."""
+    return all_reduces(model) * model.hidden * ACTIVATION_BYTES * 2 * (cards - 1) / cards
+
+
+def kv_room_bytes(memory_bytes: float, model: ModelShape, cards: int = 1, batched_tokens: int = 2048) -> float:
+    """What is left on each card for the KV cache, of the `memory_bytes` that an engine may use there.
+
+    Below zero the model does not fit. The working memory is an estimate: the runtime, the logits, and the widest
+    activations of one full step.
+    """
+    width = max(model.intermediate, model.experts_per_token * model.expert_intermediate) / cards
+    working = 2**30 + batched_tokens * ACTIVATION_BYTES * (3 * width + 4 * model.hidden)
+    return memory_bytes - model.weight_bytes / cards - working

@@ -1,0 +1,12 @@
+name: NVIDIA A10
+like: rtx-4090
+pattern: \bA10\b
+memory_gib: 22.49
+bandwidth_gbs: 600
+tflops: 125
+fp8: false
+power_limit_w: 150
+min_power_limit_w: 100
+idle_w: 44
+max_clock_mhz: 1695
+link_gbs: 20

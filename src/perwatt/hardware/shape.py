@@ -1,0 +1,112 @@
+"""A model's shape, and the sizes that follow from it."""
+
+from msgspec import Struct
+
+ACTIVATION_BYTES = 2
+# Four-bit formats also store a scale for every 16 to 128 weights.
+BYTES_PER_WEIGHT = {"fp8": 1.0, "int8": 1.0, "nvfp4": 0.5625, "mxfp4": 0.53125, "int4": 0.53125}
+
+
+class ModelShape(Struct, frozen=True, kw_only=True):
+    name: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate: int
+    vocab: int
+    context: int  # the longest sequence
+    tied: bool = False  # the output head is the embedding table
+    gated: bool = True  # a feed-forward block has three matrices, not two
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_intermediate: int = 0
+    shared_intermediate: int = 0  # of the experts that every token goes through
+    dense_layers: int = 0  # of an MoE model: its layers without experts
+    window: int = 0
+    window_layers: int = 0  # layers that attend to the last `window` tokens only
+    recurrent_layers: int = 0  # Mamba or linear attention: they keep no KV cache
+    latent: int = 0  # values cached per token and layer by latent attention (MLA)
+    query_rank: int = 0  # of latent attention's query projection
+    mtp_layers: int = 0
+    precision: str = "bf16"  # or a key of BYTES_PER_WEIGHT
+    only_experts_quantized: bool = False
+
+    @property
+    def expert_layers(self) -> int:
+        return self.layers - self.dense_layers if self.experts else 0
+
+    @property
+    def expert_parameters(self) -> int:
+        """Of all routed experts."""
+        return self.expert_layers * self.experts * self._feed_forward(self.expert_intermediate)
+
+    @property
+    def trunk_parameters(self) -> int:
+        """What every token goes through, without the embedding table and the output head."""
+        dense = (self.layers - self.expert_layers) * self._feed_forward(self.intermediate)
+        shared = self.expert_layers * (self._feed_forward(self.shared_intermediate) + self.hidden * self.experts)
+        return self.layers * self._attention + dense + shared
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocab * self.hidden
+
+    @property
+    def parameters(self) -> int:
+        return self.trunk_parameters + self.expert_parameters + self.head_parameters * (1 if self.tied else 2)
+
+    @property
+    def active_parameters(self) -> float:
+        """What one token is multiplied by, the output head included."""
+        return self.trunk_parameters + self.expert_parameters * self.experts_touched(1) + self.head_parameters
+
+    @property
+    def trunk_bytes(self) -> float:
+        return self.trunk_parameters * (2 if self.only_experts_quantized else BYTES_PER_WEIGHT.get(self.precision, 2))
+
+    @property
+    def expert_bytes(self) -> float:
+        return self.expert_parameters * BYTES_PER_WEIGHT.get(self.precision, 2)
+
+    @property
+    def weight_bytes(self) -> float:
+        """Quantized checkpoints keep the embedding table and the head in 16 bits."""
+        return self.trunk_bytes + self.expert_bytes + 2 * self.head_parameters * (1 if self.tied else 2)
+
+    @property
+    def kv_layers(self) -> int:
+        return self.layers - self.recurrent_layers
+
+    def experts_touched(self, tokens: float) -> float:
+        """The share of experts that so many tokens reach, if each picks its own at random."""
+        return float(1 - (1 - self.experts_per_token / self.experts) ** tokens) if self.experts else 0.0
+
+    def step_bytes(self, tokens: float = 1) -> float:
+        """The weights that one step over so many tokens reads from memory."""
+        return self.trunk_bytes + self.expert_bytes * self.experts_touched(tokens) + 2 * self.head_parameters
+
+    def kv_layer_bytes(self, tensor_parallel: int = 1, value_bytes: float = 2) -> float:
+        """One token in one layer, on one card. A latent, or a head that can't be split further, is copied."""
+        return value_bytes * (self.latent or 2 * self.head_dim * max(1, self.kv_heads / tensor_parallel))
+
+    def kv_bytes(self, tokens: float = 1, tensor_parallel: int = 1, value_bytes: float = 2) -> float:
+        """The KV cache of one sequence, on one card."""
+        held = (self.kv_layers - self.window_layers) * tokens + self.window_layers * min(tokens, self.window)
+        return held * self.kv_layer_bytes(tensor_parallel, value_bytes)
+
+    def splits_over(self, cards: int) -> bool:
+        """vLLM's rule for tensor parallelism."""
+        return self.heads % cards == 0 and (self.kv_heads % cards == 0 or cards % self.kv_heads == 0)
+
+    @property
+    def _attention(self) -> int:
+        width = self.heads * self.head_dim
+        if not self.latent:
+            return 2 * self.hidden * (width + self.kv_heads * self.head_dim)
+        query = self.query_rank * (self.hidden + width) if self.query_rank else self.hidden * width
+        return query + self.latent * (self.hidden + 2 * width) + width * self.hidden
+
+    def _feed_forward(self, width: int) -> int:
+        return (3 if self.gated else 2) * self.hidden * width
