@@ -1,0 +1,147 @@
+"""`router.yaml`, and the `router.*` knobs that become one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import yaml
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from perwatt.engines.known import ENGINES
+from perwatt.records.config import convert, plain_key, read_yaml
+from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.load import Streams, Tokens
+from perwatt.records.settings import DEFAULT, Settings, family
+from perwatt.records.study import EngineKind
+
+Policy = Literal["least-load", "round-robin", "length"]
+
+KNOBS = ("router.policy", "router.window", "router.max-in-flight", "router.priority-below")
+DEFAULT_WINDOW_S = 0.003
+MAX_WINDOW_S = 10.0
+MAX_BACKENDS = 1024
+
+
+class PriorityRule(Struct, frozen=True, kw_only=True):
+    """Applies to a request that meets every condition given."""
+
+    priority: Literal["high", "low"] | int  # a number is sent as it is
+    below: Tokens | None = None
+    above: Tokens | None = None
+    tenant: str | None = None
+    model: str | None = None
+
+
+class TenantLimits(Struct, frozen=True, kw_only=True):
+    window_s: float
+
+
+class RouterConfig(Struct, frozen=True, kw_only=True):
+    backends: tuple[str, ...] = ()
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 9000
+    policy: Policy | None = None
+    window_s: float | None = None
+    tenants: dict[str, TenantLimits] = {}
+    max_in_flight: Streams | None = None  # a replica
+    max_queue: Annotated[int, Meta(ge=0, le=1_000_000)] = 4096
+    max_body_mb: Annotated[float, Meta(gt=0, le=1024)] = 32.0
+    max_buffer_mb: Annotated[float, Meta(gt=0)] = 1024.0  # all request bodies together
+    engine: EngineKind | None = None  # decides the sign of a priority; None asks the backends
+    priority_below: Tokens | None = None
+    priority_rules: tuple[PriorityRule, ...] = ()
+    override_priority: bool = False
+    health_interval_s: float = 2.0
+    idle_timeout_s: float = 75.0  # of a client between requests, or in the middle of sending one
+    stall_timeout_s: float = 3600.0  # of a reply in which no byte moves
+    drain_s: float = 300.0
+
+    @property
+    def chosen_policy(self) -> Policy:
+        return self.policy or ("length" if self.window_s else "least-load")
+
+    @property
+    def rules(self) -> tuple[PriorityRule, ...]:
+        short = [PriorityRule(priority="high", below=self.priority_below)] if self.priority_below else []
+        return (*self.priority_rules, *short)
+
+    def window_for(self, tenant: str) -> float:
+        """The longest that a request of this tenant is held for company."""
+        if self.chosen_policy != "length":
+            return 0.0
+        window_s = DEFAULT_WINDOW_S if self.window_s is None else self.window_s
+        return min(window_s, self.tenants[tenant].window_s) if tenant in self.tenants else window_s
+
+
+def load_config(path: Path | None, flags: dict[str, Any]) -> RouterConfig:
+    """The file with the flags over it. `flags` holds the file's keys; None means not given."""
+    config = convert(read_yaml(path) or {}, RouterConfig, str(path)) if path else RouterConfig()
+    for key, value in flags.items():
+        if value is not None:
+            name = f"{key}_s" if key == "window" else key
+            config = replace(config, **{name: getattr(convert({key: value}, RouterConfig, "perwatt route"), name)})
+    if not config.backends:
+        raise InputError("The router needs a backend: give --backend URL, or list `backends` in router.yaml.")
+    if config.window_s and config.chosen_policy != "length":
+        raise InputError(f"A window applies only to the policy length, not to {config.policy}. Drop one of the two.")
+    return _checked(config, str(path or "perwatt route"))
+
+
+def _checked(config: RouterConfig, where: str) -> RouterConfig:
+    backends = tuple(map(backend_url, config.backends))
+    if len(backends) > MAX_BACKENDS:
+        raise InputError(f"{where}: {len(backends):,} backends is above the limit of {MAX_BACKENDS:,}.")
+    if twice := [url for url in backends if backends.count(url) > 1]:
+        raise InputError(f"{where}: the backend {twice[0]} is given twice.")
+    if (config.window_s or 0) > MAX_WINDOW_S:
+        raise InputError(f"{where}: the window is above the limit of {MAX_WINDOW_S:g}s. A few ms is usual.")
+    if min(config.health_interval_s, config.idle_timeout_s, config.stall_timeout_s) < 0.01:
+        raise InputError(f"{where}: health_interval, idle_timeout and stall_timeout must each be at least 10ms.")
+    if config.max_buffer_mb < config.max_body_mb:
+        raise InputError(f"{where}: max_buffer_mb must be at least max_body_mb.")
+    if config.rules and config.engine and not ENGINES[config.engine].priorities:
+        raise InputError(f"{where}: {config.engine} has no request priority. Try the policy length instead.")
+    return replace(config, backends=backends)
+
+
+def backend_url(text: str) -> str:
+    """The server's root, from a URL with or without its scheme and `/v1`."""
+    text = text.strip()
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable or url.query or url.fragment or not text.isascii() or any(c <= " " or c == "," for c in text):
+        raise InputError(f'"{text}" is not a server\'s URL. Write one at a time, like http://127.0.0.1:8000.')
+    if url.username is not None:
+        raise InputError(f"The URL of {url.hostname} holds a user name. Send an API key instead.")
+    return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v1')}"
+
+
+def check_knob(knob: str, values: Sequence[Any]) -> None:
+    """Raise InputError for a `router.*` knob, or a value of one, that does not exist."""
+    if knob not in KNOBS:
+        raise InputError(f'There is no knob "{knob}". {did_you_mean(knob, KNOBS)}')
+    for value in values:
+        if value != DEFAULT:
+            config_for({knob: value})
+
+
+def config_for(settings: Settings) -> RouterConfig:
+    """What the `router.*` knobs among these settings mean. Under another policy than `length`, a window is idle."""
+    return _checked(convert(family(settings, "router"), RouterConfig, "router"), "router")
+
+
+def router_yaml(settings: Settings, backends: Sequence[str], host: str, port: int, engine: str | None = None) -> str:
+    """A file that `perwatt route` runs as it is."""
+    policy = config_for(settings).chosen_policy
+    knobs = {plain_key(name): value for name, value in family(settings, "router").items()} | {"policy": policy}
+    if policy != "length":
+        knobs.pop("window", None)
+    if engine and "priority_below" in knobs:
+        knobs["engine"] = engine
+    body = yaml.safe_dump({"backends": list(backends), "host": host, "port": port} | knobs, sort_keys=False)
+    return f"# Run with: perwatt route router.yaml\n{body}"

@@ -1,0 +1,152 @@
+"""When a request leaves the router, and for which replica. No I/O and no clock: the proxy and the simulator drive it.
+
+`submit` an arrival; report its `first_token` and its `finish`. After each of those, and when the time reaches
+`due_s`, call `release` for the tickets to send, then `shed` for those to refuse.
+"""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from perwatt.router.config import RouterConfig
+from perwatt.router.turns import Ticket, Turns
+
+__all__ = ["Dispatcher", "Ticket"]
+
+T = TypeVar("T")
+
+TOKENS_PER_PLACE = 128  # so many prompt tokens ahead of a request weigh as much as one running request beside it
+TOGETHER = 4  # prompts of one size that join each other on a replica before load sends the next one elsewhere
+GIVE_WAY_S_PER_TOKEN = 0.001  # in the router's queue, a prompt lets shorter ones pass for so long and no longer
+RECENT = 64  # requests that say whether the traffic is mixed
+
+
+def size_of(prompt_tokens: int) -> int:
+    """Prompts of one size are within a factor of two of each other, or all under 128 tokens."""
+    return (prompt_tokens >> 7).bit_length()
+
+
+@dataclass(slots=True)
+class Replica:
+    healthy: bool = True
+    in_flight: int = 0
+    last_turn: int = 0
+    # Prompts that were sent and have no first token yet, by size.
+    reading: Counter[int] = field(default_factory=Counter)
+    reading_tokens: Counter[int] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class _Group(Generic[T]):
+    due_s: float
+    tickets: dict[Ticket[T], None] = field(default_factory=dict)
+
+
+class Dispatcher(Generic[T]):
+    def __init__(self, config: RouterConfig, replicas: int) -> None:
+        self.config, self.policy = config, config.chosen_policy
+        self.replicas = [Replica() for _ in range(replicas)]
+        self._held: dict[int, _Group[T]] = {}
+        self._turns: Turns[T] = Turns()
+        self._recent_sizes: deque[int] = deque(maxlen=RECENT)
+        self._sent = 0
+
+    @property
+    def waiting(self) -> int:
+        return self._turns.waiting + sum(len(group.tickets) for group in self._held.values())
+
+    @property
+    def due_s(self) -> float | None:
+        """When the next held request must go."""
+        return min(group.due_s for group in self._held.values()) if self._held else None
+
+    def submit(self, ticket: Ticket[T], now_s: float) -> None:
+        ticket.place_s = now_s
+        if self.policy != "length":
+            self._turns.add(ticket)
+            return
+        size, due_s = size_of(ticket.prompt_tokens), now_s + self.config.window_for(ticket.tenant)
+        ticket.place_s += ticket.prompt_tokens * GIVE_WAY_S_PER_TOKEN
+        self._recent_sizes.append(size)
+        group = self._held.setdefault(size, _Group(due_s))
+        group.due_s = min(group.due_s, due_s)  # an arrival can bring its group's time forward, never put it off
+        group.tickets[ticket] = None
+
+    def release(self, now_s: float) -> list[Ticket[T]]:
+        """The tickets to send now, in order, each with its `replica` set."""
+        for size in [size for size, group in self._held.items() if group.due_s <= now_s]:
+            for ticket in self._held.pop(size).tickets:
+                self._turns.add(ticket)
+        released = []
+        while self._turns.waiting and (free := self._free()):
+            ticket = self._turns.take()
+            self._place(ticket, self._choose(ticket, [i for i in free if i not in ticket.tried] or free))
+            released.append(ticket)
+        return released
+
+    def shed(self) -> list[Ticket[T]]:
+        """The tickets beyond the queue's limit. They are the last of whichever tenant has most waiting."""
+        return [self._turns.drop_one() for _ in range(self._turns.waiting - self.config.max_queue)]
+
+    def first_token(self, ticket: Ticket[T]) -> None:
+        if ticket.reading and ticket.replica is not None:
+            replica, size = self.replicas[ticket.replica], size_of(ticket.prompt_tokens)
+            replica.reading[size] -= 1
+            replica.reading_tokens[size] -= ticket.prompt_tokens
+            ticket.reading = False
+
+    def finish(self, ticket: Ticket[T]) -> None:
+        """The request ended or its client left, at whatever stage. A second call does nothing."""
+        size = size_of(ticket.prompt_tokens)
+        if ticket.replica is not None:
+            self.first_token(ticket)
+            self.replicas[ticket.replica].in_flight -= 1
+            self._turns.done(ticket)
+            ticket.replica = None
+        elif (group := self._held.get(size)) and ticket in group.tickets:
+            del group.tickets[ticket]
+            if not group.tickets:
+                del self._held[size]
+        else:
+            self._turns.withdraw(ticket)
+
+    def retry(self, ticket: Ticket[T]) -> None:
+        """Its replica failed it. It keeps its place in the queue, is not held again, and prefers another replica."""
+        if ticket.replica is not None:
+            ticket.tried |= {ticket.replica}
+        self.finish(ticket)
+        self._turns.add(ticket)
+
+    def usable(self) -> list[int]:
+        """The healthy replicas. With none, all of them: a health check can be wrong, and trying loses nothing."""
+        return [i for i, replica in enumerate(self.replicas) if replica.healthy] or list(range(len(self.replicas)))
+
+    def _free(self) -> list[int]:
+        limit = self.config.max_in_flight
+        return [i for i in self.usable() if limit is None or self.replicas[i].in_flight < limit]
+
+    def _choose(self, ticket: Ticket[T], free: list[int]) -> int:
+        replicas = self.replicas
+        if self.policy == "round-robin":
+            return min(free, key=lambda i: replicas[i].last_turn)
+        if self.policy == "least-load":
+            return min(free, key=lambda i: (replicas[i].in_flight, replicas[i].last_turn))
+        # Gathering prompts of one size keeps a replica clear for the others. With no others, it only leaves one idle.
+        mixed = max(self._recent_sizes) - min(self._recent_sizes) >= 2
+        size = size_of(ticket.prompt_tokens)
+
+        def cost(i: int) -> tuple[float, int, int]:
+            longer = sum(tokens for other, tokens in replicas[i].reading_tokens.items() if other > size)
+            alike = replicas[i].reading[size] % TOGETHER if mixed else 0
+            return replicas[i].in_flight - alike + longer / TOKENS_PER_PLACE, -alike, replicas[i].last_turn
+
+        return min(free, key=cost)
+
+    def _place(self, ticket: Ticket[T], index: int) -> None:
+        replica, size = self.replicas[index], size_of(ticket.prompt_tokens)
+        self._sent += 1
+        replica.in_flight += 1
+        replica.last_turn = self._sent
+        replica.reading[size] += 1
+        replica.reading_tokens[size] += ticket.prompt_tokens
+        ticket.replica, ticket.reading = index, True
