@@ -22,6 +22,7 @@ class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
     measured: bool = True  # false for warm-up: it adds no latency, but its tokens inside the window count
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    shared_tokens: int = 0  # of the prompt, those that a cache may rightly hold: the template and intended prefixes
     output_tokens: int = 0
     first_chunk_tokens: float = 1
     window_tokens: float = 0  # the output tokens that arrived inside the window

@@ -20,6 +20,14 @@ class RequestCounts(Struct, frozen=True, kw_only=True):
     unfinished: int = 0
 
 
+class SloResult(Struct, frozen=True, kw_only=True):
+    limit_s: float
+    value_s: float | None
+    met: bool | None
+    share_within: float | None  # of the requests, failed ones included
+    goodput_per_s: float | None  # requests a second that finished within this limit
+
+
 class ClassSummary(Struct, frozen=True, kw_only=True):
     requests: RequestCounts
     prompt_tokens: int | None
@@ -31,6 +39,7 @@ class ClassSummary(Struct, frozen=True, kw_only=True):
     tpot_s: Spread
     e2e_s: Spread
     goodput_per_s: float | None = None  # requests a second that met their class's SLO
+    slo: dict[str, SloResult] = {}  # of one class, by figure
 
 
 class Energy(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,120 @@
+"""From runs to their figures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from msgspec.structs import asdict
+
+from perwatt.analysis.latency import Samples, latencies, latency_s, measured
+from perwatt.records.load import LatencyFigure
+from perwatt.records.run import RequestRecord, Run, TokenSource
+from perwatt.records.summary import ClassSummary, RequestCounts, SloResult, Spread, Summary
+
+METRICS = ("ttft", "tpot", "e2e")
+_SOURCES: tuple[TokenSource, ...] = get_args(TokenSource)  # best first
+
+
+def summarize(run: Run) -> Summary:
+    return pool([run])
+
+
+def pool(runs: Sequence[Run]) -> Summary:
+    """Several runs as if they were one: percentiles are of all their requests, never a mean of percentiles."""
+    names = dict.fromkeys(name for run in runs for name in run.load.classes)
+    classes = {name: _figures(runs, name) for name in names}
+    whole = asdict(_figures(runs, None))
+    goodputs = [figures.goodput_per_s for figures in classes.values() if figures.goodput_per_s is not None]
+    whole["goodput_per_s"] = sum(goodputs) if goodputs else None
+    return Summary(**whole, classes=classes, energy=None, gpus=[])
+
+
+def spread_of(samples: Samples) -> Spread:
+    if not samples.size:
+        return Spread()
+    p50, p95, p99 = map(float, np.percentile(samples, [50, 95, 99]))
+    return Spread(mean=float(samples.mean()), p50=p50, p95=p95, p99=p99, max=float(samples.max()))
+
+
+def window_totals(run: Run, class_name: str | None = None) -> tuple[float, int | None, int]:
+    """The output tokens, prompt tokens and finished requests that fell inside the window. Failures add nothing."""
+    start, end = run.window_start_s, run.window_end_s
+    served = [r for r in run.requests if r.status != "failed" and class_name in (None, r.class_name)]
+    # A prompt has been read by the time of its first token.
+    prompts = [r.prompt_tokens for r in served if _inside(r, r.first_token_s, start, end)]
+    return (
+        sum(r.window_tokens for r in served),
+        sum(filter(None, prompts)) if prompts and None not in prompts else None,
+        sum(r.status == "ok" and _inside(r, r.last_token_s, start, end) for r in served),
+    )
+
+
+def _inside(request: RequestRecord, time_s: float | None, start_s: float, end_s: float) -> bool:
+    return time_s is not None and time_s <= end_s and (request.measured or time_s > start_s)
+
+
+def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
+    by_run = [measured(run, name) for run in runs]
+    requests = [request for some in by_run for request in some]
+    totals = [window_totals(run, name) for run in runs]
+    output_tokens = sum(output for output, _, _ in totals)
+    prompts = [prompt for output, prompt, _ in totals if output or prompt]
+    duration_s = sum(run.window_end_s - run.window_start_s for run in runs)
+    statuses = [request.status for request in requests]
+    spreads: dict[str, Any] = {
+        f"{metric}_s": spread_of(np.concatenate([latencies(some, metric) for some in by_run])) for metric in METRICS
+    }
+    slo = next((run.load.classes[name].slo for run in runs if name and name in run.load.classes), {})
+    finished_per_s = sum(finished for _, _, finished in totals) / duration_s if duration_s > 0 else None
+    return ClassSummary(
+        requests=RequestCounts(sent=len(requests), **{s: statuses.count(s) for s in ("ok", "failed", "unfinished")}),
+        prompt_tokens=sum(filter(None, prompts)) if prompts and None not in prompts else None,
+        output_tokens=round(output_tokens),
+        token_source=_token_source(requests),
+        duration_s=duration_s,
+        output_tokens_per_s=output_tokens / duration_s if duration_s > 0 and output_tokens else None,
+        goodput_per_s=_goodput(requests, slo, finished_per_s) if slo else None,
+        slo={figure: _judge(requests, figure, limit_s, spreads, finished_per_s) for figure, limit_s in slo.items()},
+        **spreads,
+    )
+
+
+def _token_source(requests: list[RequestRecord]) -> TokenSource:
+    """The worst in use. An unfinished stream never gets its usage, and is scaled by those that did."""
+    telling = [r for r in requests if r.status == "ok"] or [r for r in requests if r.status != "failed"]
+    return max((r.token_source for r in telling if r.output_tokens), key=_SOURCES.index, default="usage")
+
+
+def _within(request: RequestRecord, slo: Mapping[LatencyFigure, float]) -> bool:
+    """Where one latency has limits at several percentiles, a single request is held to the loosest."""
+    limits = {figure.partition("_")[0]: limit_s for figure, limit_s in sorted(slo.items(), key=lambda item: item[1])}
+    return request.status != "failed" and all((latency_s(request, m) or 0) <= limit for m, limit in limits.items())
+
+
+def _goodput(
+    requests: list[RequestRecord], slo: Mapping[LatencyFigure, float], finished_per_s: float | None
+) -> float | None:
+    ok = [request for request in requests if request.status == "ok"]
+    if finished_per_s is None:
+        return None
+    return finished_per_s * sum(_within(request, slo) for request in ok) / max(len(ok), 1)
+
+
+def _judge(
+    requests: list[RequestRecord],
+    figure: LatencyFigure,
+    limit_s: float,
+    spreads: dict[str, Spread],
+    finished_per_s: float | None,
+) -> SloResult:
+    metric, _, statistic = figure.partition("_")
+    value_s: float | None = getattr(spreads[f"{metric}_s"], statistic)
+    samples = latencies(requests, metric)
+    judged = samples.size + sum(request.status == "failed" for request in requests)
+    return SloResult(
+        limit_s=limit_s,
+        value_s=value_s,
+        met=None if value_s is None else value_s <= limit_s,
+        share_within=int((samples <= limit_s).sum()) / judged if judged else None,
+        goodput_per_s=_goodput(requests, {figure: limit_s}, finished_per_s),
+    )

@@ -1,0 +1,83 @@
+"""What a class asks for: an endless, seeded run of conversations, most of them one request long."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from random import Random
+
+from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, MAX_TOKENS, Distribution, RequestClass
+from perwatt.workload.prompts import estimate_tokens, read_prompts
+from perwatt.workload.request import Blocks, Request
+from perwatt.workload.trace import BLOCK_TOKENS, read_trace
+
+
+def draw(length: int | Distribution, rng: Random) -> int:
+    if isinstance(length, int):
+        return length
+    low, high = length.min or 1, length.max or MAX_TOKENS
+    if length.distribution == "uniform":
+        return rng.randint(low, high)
+    mean, stddev = length.mean or 1, length.stddev or 0
+    if length.distribution == "normal":
+        value = rng.gauss(mean, stddev)
+    else:  # the mean and deviation are those of the lengths, not of their logarithms
+        variance = math.log1p((stddev / mean) ** 2)
+        value = rng.lognormvariate(math.log(mean) - variance / 2, math.sqrt(variance))
+    return round(min(max(value, low), high))
+
+
+def conversations(name: str, kind: RequestClass, seed: int, *, warmup: bool = False) -> Iterator[list[Request]]:
+    """Warm-up draws apart and shares no text with the window, except a `shared_prefix`."""
+    rng = Random(f"{seed}/{name}/{warmup}/lengths")
+    for number, first in enumerate(_first_turns(name, kind, rng, warmup)):
+        yield [first] if kind.turns == 1 else _with_later_turns(first, f"{name}/{warmup}/{number}", kind, rng)
+
+
+def _first_turns(name: str, kind: RequestClass, rng: Random, warmup: bool) -> Iterator[Request]:
+    trace = read_trace(kind.trace) if kind.trace else None
+    prompts = read_prompts(kind.prompts) if kind.prompts else None
+    for number in itertools.count():
+        lap, row = divmod(number, len(prompts or trace or "."))
+        lap = -1 - lap if warmup else lap
+        prompt = prompts[row] if prompts else None
+        blocks: Blocks = ()
+        if trace:
+            row = number % len(trace)
+            own_in, own_out = trace.prompt_tokens[row], trace.output_tokens[row]
+        else:
+            own_in, own_out = DEFAULT_PROMPT_TOKENS, (prompt and prompt.output_tokens) or DEFAULT_OUTPUT_TOKENS
+        tokens = prompt.tokens if prompt else draw(kind.prompt_tokens or own_in, rng)
+        if kind.shared_prefix and not prompt:
+            blocks = ((f"{name}/prefix/{rng.randrange(kind.prefix_groups)}", min(kind.shared_prefix, tokens)),)
+        elif trace and trace.blocks and not prompt:
+            starts = zip(trace.blocks[row], range(0, tokens, BLOCK_TOKENS), strict=False)
+            blocks = tuple((f"{name}/{lap}/{block}", min(BLOCK_TOKENS, tokens - start)) for block, start in starts)
+        output = draw(kind.output_tokens or own_out, rng)
+        yield Request(
+            class_name=name, prompt_tokens=tokens, output_tokens=output, blocks=blocks, prompt=prompt, lap=lap
+        )
+
+
+def _with_later_turns(first: Request, label: str, kind: RequestClass, rng: Random) -> list[Request]:
+    """Each turn's prompt is the last one's, its reply, and a new message."""
+    follow_ups = first.prompt.follow_ups if first.prompt else []
+    first.blocks += ((f"{label}/0", first.prompt_tokens - sum(tokens for _, tokens in first.blocks)),)
+    turns = [first]
+    for turn in range(1, min(kind.turns, len(follow_ups) + 1) if first.prompt else kind.turns):
+        last = turns[-1]
+        if follow_ups:
+            new = estimate_tokens(follow_ups[turn - 1])
+        else:
+            new = max(1, draw(kind.prompt_tokens or DEFAULT_PROMPT_TOKENS, rng) - (kind.shared_prefix or 0))
+        turns.append(
+            Request(
+                class_name=first.class_name,
+                prompt_tokens=last.prompt_tokens + last.output_tokens + new,
+                output_tokens=draw(kind.output_tokens or first.output_tokens, rng),
+                blocks=(*last.blocks, last.reply_block, (f"{label}/{turn}", new)),
+                prompt=first.prompt,
+                lap=first.lap,
+                turn=turn,
+            )
+        )
+    return turns

@@ -1,0 +1,187 @@
+"""The requests of one run and the rules of its window, with no clock and no I/O of their own.
+
+    source = Source(load, start_s=now)
+    while not source.done(now):
+        send each of source.due(now), and call source.ended(request, now) when one ends
+        sleep until source.wake_s, or until a request ends
+    what is still in flight is `unfinished`; the window is source.window(now)
+
+Steady traffic runs straight from warm-up into the window. Where a class is counted (`requests`, or a trace that plays
+once), warm-up is a few short requests that all end before the window opens, so that the window holds exactly the count.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from perwatt.records.load import DEFAULT_STREAMS, Load, RequestClass
+from perwatt.workload.arrivals import arrivals
+from perwatt.workload.lengths import conversations
+from perwatt.workload.request import Request
+from perwatt.workload.trace import read_trace
+
+OPEN_LOOP_WARMUP_STREAMS = 2
+WARMUP_OUTPUT_TOKENS = 32
+PAUSE_AFTER_FAILURE_S = 0.05  # else a closed loop hammers a server that refuses at once
+
+
+def streams_of(kind: RequestClass) -> int | None:
+    """None for an open loop."""
+    return kind.concurrency or (None if kind.rate or kind.trace else DEFAULT_STREAMS)
+
+
+def count_of(load: Load, name: str) -> int | None:
+    """How many requests the class sends in the window, or None if it goes on until the window ends."""
+    kind = load.classes[name]
+    asked = kind.requests or load.requests
+    if not kind.trace:
+        return asked
+    trace = read_trace(kind.trace)
+    if kind.concurrency:
+        return asked if load.duration_s else min(asked or len(trace), len(trace))
+    if not asked and load.duration_s and trace.span_s / kind.speedup >= load.duration_s:
+        return None
+    return min(asked or len(trace), len(trace))
+
+
+@dataclass(slots=True)
+class _Lane:
+    """One class, in warm-up or in the window."""
+
+    name: str
+    measured: bool
+    conversations: Iterator[list[Request]]
+    times_s: Iterator[float] | None  # None in a closed loop
+    left: float
+
+
+class Source:
+    def __init__(self, load: Load, start_s: float = 0.0) -> None:
+        self._load = load
+        self._counts = {name: count_of(load, name) for name in load.classes}
+        self._counted = sum(count or 0 for count in self._counts.values())
+        self._counted_ended = 0
+        # A duration outlasts the counted classes where another class is there to fill it.
+        self._ends_by_count = not load.duration_s or all(self._counts.values())
+        self._queue: list[tuple[float, int, _Lane | Request]] = []
+        self._order = itertools.count()
+        self._later_turns: dict[int, deque[Request]] = {}
+        self._lanes: dict[tuple[str, bool], _Lane] = {}
+        self._warm_until_s = start_s + load.warmup_s
+        self._last_token_s: float | None = None
+        self._closed_s: float | None = None
+        self.in_flight = 0
+        self.window_start_s = math.inf  # until it is known
+        self.window_end_s = math.inf
+        if load.warmup_s:
+            self._begin_warmup(start_s)
+        if not load.warmup_s or not self._counted:
+            self._open_window(self._warm_until_s)
+
+    @property
+    def wake_s(self) -> float:
+        """When the next request is due or the window ends. Infinite while only an ending request can change things."""
+        return min(self._queue[0][0] if self._queue else math.inf, self.window_end_s)
+
+    def due(self, now_s: float, most: float = math.inf) -> list[Request]:
+        """Hand out the requests whose time has come."""
+        due: list[Request] = []
+        while self._queue and self._queue[0][0] <= now_s and self._queue[0][0] < self.window_end_s and len(due) < most:
+            at_s, _, item = heapq.heappop(self._queue)
+            if request := self._begin_conversation(item) if isinstance(item, _Lane) else item:
+                request.scheduled_s, request.measured = at_s, at_s >= self.window_start_s
+                due.append(request)
+        self.in_flight += len(due)
+        return due
+
+    def ended(self, request: Request, now_s: float, *, ok: bool = True, last_token_s: float | None = None) -> None:
+        self.in_flight -= 1
+        name = request.class_name
+        next_s = now_s if ok else now_s + PAUSE_AFTER_FAILURE_S
+        if later := self._later_turns.get(request.conversation):
+            self._push(next_s + self._load.classes[name].think_time_s, later.popleft())
+            if not later:
+                del self._later_turns[request.conversation]
+        elif request.closed_loop and (next_s < self._warm_until_s or self.window_start_s < math.inf):
+            self._push(next_s, self._lanes[name, next_s >= self.window_start_s])
+        if self.window_start_s == math.inf and not self.in_flight and not self._queue:
+            self._open_window(now_s)
+        if request.measured and self._counts[name]:
+            self._count_ended(now_s, (last_token_s or now_s) if ok else None)
+
+    def done(self, now_s: float) -> bool:
+        return self._closed_s is not None or now_s >= self.window_end_s
+
+    def window(self, now_s: float) -> tuple[float, float]:
+        """The window's start and end, for a run that stops now."""
+        return min(self.window_start_s, now_s), min(self.window_end_s, now_s)
+
+    def share_done(self, now_s: float) -> float:
+        by_time = (now_s - self.window_start_s) / self._load.duration_s if self._load.duration_s else 0.0
+        by_count = self._counted_ended / self._counted if self._counted and self._ends_by_count else 0.0
+        return min(max(by_time, by_count, 0.0), 1.0)
+
+    def _begin_warmup(self, start_s: float) -> None:
+        for name, kind in self._load.classes.items():
+            streams, times_s = streams_of(kind), None
+            if self._counted:
+                streams = min(streams or OPEN_LOOP_WARMUP_STREAMS, self._counts[name] or 1 << 30)
+            elif not streams:
+                times = (start_s + time for time in arrivals(self._load, name, warmup=True))
+                times_s = itertools.takewhile(lambda time: time < self._warm_until_s, times)
+            drawn = conversations(name, kind, self._load.seed, warmup=True)
+            self._add_lane(_Lane(name, False, drawn, times_s, math.inf), start_s, streams)
+
+    def _open_window(self, start_s: float) -> None:
+        load = self._load
+        self.window_start_s, self.window_end_s = start_s, start_s + (load.duration_s or math.inf)
+        firsts = [0.0 if streams_of(kind) else next(arrivals(load, name)) for name, kind in load.classes.items()]
+        lead_s = min(firsts) if self._counted else 0.0  # a counted window opens with the first send
+        for name, kind in load.classes.items():
+            streams = streams_of(kind)
+            times_s = None if streams else (start_s + (time - lead_s) for time in arrivals(load, name))
+            lane = _Lane(name, True, conversations(name, kind, load.seed), times_s, self._counts[name] or math.inf)
+            # Steady streams carry on from warm-up.
+            self._add_lane(lane, start_s, streams if self._counted or not load.warmup_s else 0)
+
+    def _add_lane(self, lane: _Lane, start_s: float, streams: int | None) -> None:
+        self._lanes[lane.name, lane.measured] = lane
+        self._push_arrival(lane)
+        for _ in range(streams or 0):
+            self._push(start_s, lane)
+
+    def _begin_conversation(self, lane: _Lane) -> Request | None:
+        if not lane.left:
+            return None
+        turns = next(lane.conversations)
+        if self._counted and not lane.measured:
+            del turns[1:]
+            turns[0].output_tokens = min(turns[0].output_tokens, WARMUP_OUTPUT_TOKENS)
+        del turns[int(min(lane.left, len(turns))) :]
+        lane.left -= len(turns)
+        number = next(self._order)
+        for request in turns:
+            request.conversation, request.turns, request.closed_loop = number, len(turns), lane.times_s is None
+        if len(turns) > 1:
+            self._later_turns[number] = deque(turns[1:])
+        self._push_arrival(lane)
+        return turns[0]
+
+    def _count_ended(self, now_s: float, last_token_s: float | None) -> None:
+        self._counted_ended += 1
+        if last_token_s is not None:
+            self._last_token_s = max(last_token_s, self._last_token_s or last_token_s)
+        if self._counted_ended == self._counted and self._ends_by_count:
+            # An uncounted class has been making tokens right up to now.
+            self._closed_s = (self._last_token_s if all(self._counts.values()) else None) or now_s
+            self.window_end_s = min(self.window_end_s, self._closed_s)
+
+    def _push_arrival(self, lane: _Lane) -> None:
+        if lane.times_s and lane.left and (at_s := next(lane.times_s, None)) is not None:
+            self._push(at_s, lane)
+
+    def _push(self, at_s: float, item: _Lane | Request) -> None:
+        heapq.heappush(self._queue, (at_s, next(self._order), item))
