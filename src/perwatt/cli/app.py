@@ -41,8 +41,11 @@ def perwatt(
 
 def main() -> None:
     interrupt_on_signals()
+    # Click would hand over the engine's command as one more positional argument, not told apart from a study file.
+    words = sys.argv[1:]
+    split = words.index("--") if "--" in words and words[0] in ("bench", "tune") else len(words)
     try:
-        app(prog_name="perwatt")
+        app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
     except PerwattError as error:
         print(redact(str(error)), file=sys.stderr)
         sys.exit(error.exit_status)

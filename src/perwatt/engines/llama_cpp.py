@@ -17,14 +17,61 @@ _FLAGS = """
 -fa --flash-attn
 -ctk --cache-type-k
 -ctv --cache-type-v
+-C --cpu-mask
+-Cr --cpu-range
+-kvo --kv-offload
+-nkvo --no-kv-offload
+-kvu --kv-unified
+-no-kvu --no-kv-unified
+-cb --cont-batching
+-nocb --no-cont-batching
+-nr --no-repack
+-dio --direct-io
+-ndio --no-direct-io
+-dt --defrag-thold
+-dev --device
+-ot --override-tensor
+-cmoe --cpu-moe
+-ncmoe --n-cpu-moe
+-sm --split-mode
+-ts --tensor-split
+-mg --main-gpu
+-fit --fit
+-fitt --fit-target
+-fitc --fit-ctx
+-hf -hfr --hf-repo
+-hff --hf-file
+-hft --hf-token
+-s --seed
+-bs --backend-sampling
+-md --model-draft --spec-draft-model
+-hfd -hfrd --hf-repo-draft --spec-draft-hf
+-td --threads-draft --spec-draft-threads
+-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl
+-ctkd --cache-type-k-draft --spec-draft-type-k
+-ctvd --cache-type-v-draft --spec-draft-type-v
+--draft --draft-n --draft-max
+--draft-n-min --draft-min
+--draft-p-min --spec-draft-p-min
+-ctxcp --swa-checkpoints --ctx-checkpoints
+-cpent --checkpoint-every-n-tokens
+-cram --cache-ram
+-sps --slot-prompt-similarity
+-to --timeout
+-rea --reasoning
 """
 
 LLAMA_CPP = EngineSpec(
     kind="llama.cpp",
-    program=r"\bllama[-_.](server|cpp)\b",
+    program=r"llama-server\b",
+    image=r"llama[-_.]?cpp",
     owned_by="llamacpp",
     port=8080,
     spellings={other: line.split()[-1][2:] for line in _FLAGS.splitlines() for other in line.split()[:-1]},
+    on_off=("flash-attn", "fit", "reasoning"),
+    often_tuned=("batch-size", "ubatch-size", "ctx-size", "parallel", "threads", "flash-attn", "gpu-layers"),
+    model_flag="model",
+    key_variable="LLAMA_API_KEY",
     slots_flag="parallel",
     tensor_parallel_flag=None,
     memory_share_flag=None,

@@ -4,7 +4,8 @@ from perwatt.engines.spec import EngineSpec
 
 SGLANG = EngineSpec(
     kind="sglang",
-    program=r"\bsglang\b",
+    program=r"sglang serve\b|sglang\.launch_server",
+    image="sglang",
     owned_by="sglang",
     port=30000,
     spellings={
@@ -17,6 +18,9 @@ SGLANG = EngineSpec(
         "--expert-parallel-size": "ep-size",
         "--model": "model-path",
     },
+    often_tuned=("chunked-prefill-size", "max-running-requests", "mem-fraction-static", "schedule-policy"),
+    model_flag="model-path",
+    key_variable=None,
     slots_flag="max-running-requests",
     tensor_parallel_flag="tp-size",
     memory_share_flag="mem-fraction-static",

@@ -9,11 +9,16 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     """Flags are written by their long names, without dashes."""
 
     kind: EngineKind
-    program: str  # a pattern that is found in a command that starts it
+    program: str  # a pattern for the words that start it, without their folder
+    image: str  # a pattern that is found in the names of its container images
     owned_by: str  # in /v1/models
     port: int  # where it listens when no flag says
     spellings: dict[str, str]  # other spellings of a flag, dashes included
+    on_off: tuple[str, ...] = ()  # switches that take `on` or `off`, and have no `--no-` form
+    often_tuned: tuple[str, ...]  # a knob that nearly matches one of these is taken for a typing error
     removed: dict[str, str] = {}  # flag: the version that removed it
+    model_flag: str
+    key_variable: str | None  # holds the API key when no flag does
     slots_flag: str  # the most requests that run at once
     tensor_parallel_flag: str | None
     memory_share_flag: str | None

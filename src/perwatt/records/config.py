@@ -102,6 +102,14 @@ def convert(data: Any, kind: type[T], where: str) -> T:
         raise InputError(f"{where}: {error}") from None
 
 
+def convert_field(value: Any, kind: type, name: str, place: str) -> Any:
+    """One field of the struct `kind`, such as a flag's text. `place` names it in errors."""
+    if name.endswith("_s"):
+        return parse_seconds(value, place)
+    annotation = next(field.type for field in msgspec.structs.fields(kind) if field.name == name)
+    return msgspec.convert(_tidy(value, inspect.type_info(annotation), place), annotation, strict=False)
+
+
 def plain_key(key: object) -> str:
     return str(key).strip().lower().replace("-", "_").replace(" ", "_")
 

@@ -1,0 +1,77 @@
+"""A study from its file and its flags. A flag overrides the file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from perwatt.records.config import convert_field, parse_yaml
+from perwatt.records.errors import InputError
+from perwatt.records.knobs import split_assignment
+from perwatt.records.load import RequestClass
+from perwatt.records.study import Study, Target
+from perwatt.records.study_file import checked_study, file_in, read_study
+
+_PARTS = {"engine": Target, "class": RequestClass, "study": Study}
+
+
+class Given(NamedTuple):
+    flag: str
+    part: str
+    field: str
+    value: Any  # None where the flag is absent
+
+
+def study_from(file: Path | None, command: Sequence[str], flags: Sequence[Given], knobs: Sequence[str]) -> Study:
+    study = read_study(file) if file else Study(engine=Target(), workload={})
+    parts: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
+    for flag, part, field, value in flags:
+        if value is not None:
+            parts[part][field] = convert_field(_plain(flag, value), _PARTS[part], field, flag)
+    if parts["study"].keys() & {"duration_s", "requests"}:
+        study = replace(study, duration_s=None, requests=None)
+    study = replace(
+        study,
+        engine=_target(study.engine, parts["engine"] | ({"command": tuple(command)} if command else {})),
+        workload=_workload(study.workload, parts["class"]),
+        **parts["study"],
+    )
+    flag_knobs: dict[str, list[Any]] = {}
+    for knob, values in (split_assignment(text, "--knob") for text in knobs):
+        flag_knobs.setdefault(knob, []).extend(values)
+    return checked_study(study, str(file or ""), flag_knobs)
+
+
+def _plain(flag: str, value: Any) -> Any:
+    if flag in ("--trace", "--prompts"):
+        return file_in(Path(), value)
+    if flag == "--dcgm":
+        return value.split(",")
+    if flag == "--slo":
+        return dict(pair.partition("=")[::2] for pair in value.split(","))
+    return parse_yaml(value, flag) if flag.endswith("-tokens") else value
+
+
+def _target(target: Target, given: dict[str, Any]) -> Target:
+    if "url" in given:
+        target = replace(target, command=(), simulate=None)
+    elif given.keys() & {"command", "simulate"}:
+        target = replace(target, url=None, simulate=None)
+    return replace(target, **given)
+
+
+def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[str, RequestClass]:
+    if not given:
+        return workload
+    if len(workload) > 1:
+        flag = f"--{next(iter(given)).replace('_', '-')}"
+        raise InputError(f"{flag} describes one class, but the study has {len(workload)}. Change it in the file.")
+    name, kind = next(iter(workload.items()), ("main", RequestClass()))
+    if "rate" in given:
+        kind = replace(kind, concurrency=None, trace=None)
+    elif "trace" in given:
+        kind = replace(kind, rate=None, concurrency=None, prompt_tokens=None, output_tokens=None)
+    elif "concurrency" in given:
+        kind = replace(kind, rate=None)
+    return {name: replace(kind, **given)}

@@ -1,0 +1,147 @@
+"""The user's launch command: read into its parts, and changed by settings."""
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path, PurePath
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perwatt.engines.docker import DockerRun, split_docker
+from perwatt.engines.flags import Flag, flag_name, split_flags, with_flag
+from perwatt.engines.known import ENGINES
+from perwatt.engines.spec import EngineSpec
+from perwatt.records.config import read_yaml
+from perwatt.records.errors import InputError
+from perwatt.records.settings import UNSET, Settings, family, format_value
+from perwatt.records.study import EngineKind
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    spec: EngineSpec
+    env: dict[str, str | None]  # set before the command; None takes a variable away
+    docker: DockerRun | None
+    program: tuple[str, ...]  # `vllm serve` and any wrapper before it; empty where an image's entry point stands in
+    args: tuple[Flag, ...]
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """What to run, with `env` in the environment."""
+        container = self.docker.words if self.docker else ()
+        return (*container, *self.program, *(word for flag in self.args for word in flag.words))
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """By long name: text, True for `--x`, False for `--no-x`. Those of vLLM's `--config` file are included."""
+        given: dict[str, Any] = {}
+        for flag in self.args[1:]:
+            if flag.name.startswith("no-") and not flag.values:
+                given[flag.name.removeprefix("no-")] = False
+            else:
+                given[flag.name] = " ".join(flag.values) if flag.values else True
+        return self._config_flags(given.get("config")) | given
+
+    def _config_flags(self, path: object) -> dict[str, Any]:
+        if isinstance(path, str) and not self.docker:
+            with suppress(InputError):  # The engine will say what is wrong with its own file.
+                if isinstance(config := read_yaml(Path(path)), dict):
+                    named = {flag_name(self.spec, str(key)): value for key, value in config.items()}
+                    return {
+                        key: value if isinstance(value, bool) else format_value(value) for key, value in named.items()
+                    }
+        return {}
+
+    @property
+    def model(self) -> str | None:
+        named = self.flags.get(self.spec.model_flag) or self.flags.get("hf-repo")
+        return named if isinstance(named, str) else next(iter(self.args[0].words), None)
+
+    def variable(self, name: str) -> str | None:
+        """Its value as the engine will see it, but for those of a container's image and `--env-file`."""
+        outside = self.env.get(name, os.environ.get(name))
+        if self.docker is None:
+            return outside
+        for text in reversed(self.docker.values("env")):
+            given, equals, value = text.partition("=")
+            if given == name:
+                return value if equals else outside
+        return None
+
+    @property
+    def api_key(self) -> str | None:
+        if isinstance(keys := self.flags.get("api-key"), str):
+            return re.split(r"[ ,]", keys)[0]
+        if isinstance(file := self.flags.get("api-key-file"), str):
+            with suppress(OSError, IndexError):
+                return Path(file).read_text().split()[0]
+        return self.variable(self.spec.key_variable) if self.spec.key_variable else None
+
+    def with_flag(self, spelling: str, value: Any) -> "Command":
+        if self.args[0].words and flag_name(self.spec, spelling) == self.spec.model_flag:
+            return replace(self, args=(Flag("", (str(value),)), *self.args[1:]))
+        return replace(self, args=with_flag(self.spec, self.args, spelling, value))
+
+    def with_env(self, name: str, value: Any) -> "Command":
+        text = None if value == UNSET else format_value(value)
+        program = tuple(word for word in self.program if not word.startswith(f"{name}="))
+        if self.docker:
+            return replace(self, docker=self.docker.with_env(name, text), program=program)
+        return replace(self, env=self.env | {name: text}, program=program)
+
+    def with_settings(self, settings: Settings) -> "Command":
+        """With the `engine.*` and `env.*` settings in force."""
+        command = self
+        for flag, value in family(settings, "engine").items():
+            command = command.with_flag(flag, value)
+        for name, value in family(settings, "env").items():
+            command = command.with_env(name, value)
+        return command
+
+
+def parse_command(words: Sequence[str], kind: EngineKind | None = None) -> Command:
+    env: dict[str, str | None] = {}
+    rest = list(words)
+    while rest and (_ASSIGNMENT.match(rest[0]) or (rest[0] == "env" and rest[1:] and not rest[1].startswith("-"))):
+        name, equals, value = rest.pop(0).partition("=")
+        env |= {name: value} if equals else {}
+    if not rest:
+        raise InputError("The engine's command names no program.")
+    docker, inner = split_docker(rest) or (None, tuple(rest))
+    _refuse_shell_string(inner)
+    spec, length = _find_program(inner, docker, kind)
+    return Command(spec=spec, env=env, docker=docker, program=inner[:length], args=split_flags(spec, inner[length:]))
+
+
+def _find_program(words: tuple[str, ...], docker: DockerRun | None, kind: EngineKind | None) -> tuple[EngineSpec, int]:
+    """The engine, and how many of the words come before its arguments."""
+    specs = [ENGINES[kind]] if kind else list(ENGINES.values())
+    for i, word in enumerate(words):
+        pair = " ".join([PurePath(word).name, *words[i + 1 : i + 2]])
+        for spec in specs:
+            if match := re.match(spec.program, pair):
+                return spec, i + len(match[0].split())
+    if docker:
+        names = " ".join([docker.image, *docker.values("entrypoint")])
+        if named := [spec for spec in specs if kind or re.search(spec.image, names)]:
+            return named[0], int(words[:1] == ("serve",))
+    elif kind:
+        return specs[0], 3 if words[1:2] == ("-m",) and "python" in words[0] else 1
+    raise InputError(
+        f"Can't tell which engine `{docker.image if docker else words[0]}` starts. "
+        f"Name it with --kind or engine.kind: {', '.join(ENGINES)}."
+    )
+
+
+def _refuse_shell_string(words: tuple[str, ...]) -> None:
+    for before, word in itertools.pairwise(words):
+        if re.fullmatch(r"-l?c", before) and " " in word.strip():
+            raise InputError(
+                "The engine's flags are inside a shell string, where perwatt can't change them. Give the engine's "
+                'own command, or a script that ends in `exec ENGINE ... "$@"` together with --kind.'
+            )

@@ -1,0 +1,99 @@
+"""The part of a `docker run` command that comes before the engine's arguments."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perwatt.records.errors import InputError
+
+# Every other option of `docker run` takes a value.
+_SWITCHES = {
+    "detach", "disable-content-trust", "init", "interactive", "no-healthcheck", "oom-kill-disable", "privileged",
+    "publish-all", "quiet", "read-only", "replace", "rm", "sig-proxy", "tty", "use-api-socket",
+}  # fmt: skip
+_LONG = {
+    "a": "attach", "d": "detach", "e": "env", "i": "interactive", "p": "publish", "P": "publish-all", "q": "quiet",
+    "t": "tty", "net": "network",
+}  # fmt: skip
+_PUBLISHED = re.compile(
+    r"(?:(?P<host>.*):(?=\d*(?:-\d+)?:))?(?:(?P<outer>\d*)(?:-\d+)?:)?(?P<inner>\d+)(?:-(?P<last>\d+))?(?:/tcp)?"
+)
+
+
+class Option(Struct, frozen=True):
+    name: str
+    value: str | None
+    words: tuple[str, ...]  # as written
+
+
+class DockerRun(Struct, frozen=True):
+    client: tuple[str, ...]  # `docker`, `sudo docker`, `podman --log-level error`
+    options: tuple[Option, ...]
+    image: str
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (*self.client, "run", *(word for option in self.options for word in option.words), self.image)
+
+    def values(self, name: str) -> list[str]:
+        return [option.value or "" for option in self.options if option.name == name]
+
+    def without(self, *names: str) -> "DockerRun":
+        return replace(self, options=tuple(option for option in self.options if option.name not in names))
+
+    def with_option(self, name: str, value: str | None = None) -> "DockerRun":
+        flag = {"detach": "-d", "env": "-e", "publish": "-p"}.get(name, f"--{name}")
+        return replace(self, options=(*self.options, Option(name, value, (flag,) if value is None else (flag, value))))
+
+    def with_env(self, name: str, value: str | None) -> "DockerRun":
+        kept = (o for o in self.options if o.name != "env" or (o.value or "").partition("=")[0] != name)
+        run = replace(self, options=tuple(kept))
+        return run if value is None else run.with_option("env", f"{name}={value}")
+
+    @property
+    def on_host_network(self) -> bool:
+        return "host" in self.values("network")
+
+    def published(self, port: int) -> tuple[str, int | None] | None:
+        """The host's address and port for a port of the container."""
+        for match in filter(None, map(_PUBLISHED.fullmatch, self.values("publish"))):
+            if int(match["inner"]) <= port <= int(match["last"] or match["inner"]):
+                outer = int(match["outer"]) + port - int(match["inner"]) if match["outer"] else None
+                return (match["host"] or "0.0.0.0").strip("[]"), outer
+        return None
+
+
+def split_docker(words: Sequence[str]) -> tuple[DockerRun, tuple[str, ...]] | None:
+    """The `docker run ... IMAGE` in these words and what follows it, or None where they start no container."""
+    program = next((i for i, word in enumerate(words[:4]) if PurePath(word).name in ("docker", "podman")), None)
+    if program is None:
+        return None
+    if "run" not in words[program:] or "compose" in words[program : program + 2]:
+        raise InputError("perwatt can start a container only from a `docker run ... IMAGE` command.")
+    at = words.index("run", program)
+    client = tuple(word for word in words[:at] if word != "container")
+    options, rest = [], list(words[at + 1 :])
+    while rest and rest[0].startswith("-"):
+        options.append(_take_option(rest))
+    if not rest:
+        raise InputError("The `docker run` command names no image.")
+    return DockerRun(client, tuple(options), rest[0]), tuple(rest[1:])
+
+
+def _take_option(rest: list[str]) -> Option:
+    word = rest.pop(0)
+    if word.startswith("--"):
+        name, equals, joined = word[2:].partition("=")
+    else:
+        name, equals, joined = word[1:2], word[2:], word[2:].removeprefix("=")
+    name = _LONG.get(name, name)
+    if name in _SWITCHES and not word.startswith("--") and word[2:3].isalpha():  # -itd
+        rest.insert(0, f"-{joined}")
+        return Option(name, None, (word[:2],))
+    if equals or name in _SWITCHES:
+        return Option(name, joined if equals else None, (word,))
+    value = rest.pop(0) if rest else ""
+    return Option(name, value, (word, value))
