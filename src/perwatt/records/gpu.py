@@ -15,6 +15,11 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_power_limit_w: float | None = None
     min_sm_clock_mhz: int | None = None
     max_sm_clock_mhz: int | None = None
+    locked_clock_mhz: int | None = None  # only a lock that perwatt set: NVML can't read one back
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.uuid if self.index is None else self.index} ({self.name}) on {self.host}"
 
 
 class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -32,6 +37,7 @@ class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
 
 
 class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    card: Card
+    card: Card  # with the limit and the lock that were in force
     samples: list[GpuSample]
     idle_power_w: float | None = None  # only from a time when the card was idle
+    refresh_s: float | None = None  # through dcgm-exporter only: the longest that its readings stood still

@@ -1,0 +1,119 @@
+"""Reasons to doubt a run's GPU figures, and whether a power cap did anything."""
+
+from collections.abc import Sequence
+
+from perwatt.analysis.energy import window_of
+from perwatt.analysis.gpu_series import Window, card_energy, event_share, mean, peak, rise
+from perwatt.records.finding import Finding
+from perwatt.records.gpu import GpuHistory
+from perwatt.records.run import Run
+from perwatt.records.units import format_seconds
+
+MIN_REFRESHES = 10  # in a window: the time of each is known to one refresh at worst
+COMPARABLE_S = 5.0  # on a shorter window, the counter's ticks alone can part it from the power readings
+DISAGREEMENT = 0.15
+DRIFT_C = 5.0
+LOCK_SLACK_MHZ = 30  # the driver moves a lock to a clock that the card has, and those lie up to 15 MHz apart
+NEAR_CAP = 0.97
+CAPPED_SHARE = 0.01
+
+
+def check_gpus(run: Run) -> list[Finding]:
+    """One finding for each kind of doubt, with the evidence of every card that raised it."""
+    found: dict[tuple[str, str], Finding] = {}
+    for history in run.gpus if run.window_end_s > run.window_start_s else []:
+        for check in (_coarse, _sensors, _drift, _lock_not_held):
+            if finding := check(history, window_of(run)):
+                key = finding.code, finding.advice
+                evidence = f"{found[key].evidence} {finding.evidence}" if key in found else finding.evidence
+                found[key] = Finding(code=key[0], severity=finding.severity, evidence=evidence, advice=key[1])
+    return list(found.values())
+
+
+def cap_not_binding(runs: Sequence[Run], cap_w: float) -> Finding | None:
+    """A finding where no card came near the cap in these runs, so that any gain under it is noise."""
+    parts = [(history, window_of(run)) for run in runs for history in run.gpus if history.refresh_s is None]
+    peaks = [peak(history, "power_w", window) for history, window in parts]
+    if not peaks or None in peaks or (highest := max(filter(None, peaks), default=0.0)) >= NEAR_CAP * cap_w:
+        return None
+    # Bursts between two samples can reach the cap unseen, but they move the driver's counter.
+    if any((event_share(history, "sw_power_cap", window) or 0) >= CAPPED_SHARE for history, window in parts):
+        return None
+    return Finding(
+        code="not-capped",
+        severity="note",
+        evidence=f"The {cap_w:g} W cap is not binding: no card drew more than {highest:.0f} W under it.",
+        advice=f"It saves nothing on this traffic. Try a cap below {highest:.0f} W, or gpu.clock.",
+    )
+
+
+def _is_coarse(history: GpuHistory, window: Window) -> bool:
+    return history.refresh_s is not None and history.refresh_s * MIN_REFRESHES > window[1] - window[0]
+
+
+def _coarse(history: GpuHistory, window: Window) -> Finding | None:
+    if history.refresh_s is None or not _is_coarse(history, window):
+        return None
+    return Finding(
+        code="few-samples",
+        severity="problem",
+        evidence=f"dcgm-exporter's readings of {history.card.label} stood still for {format_seconds(history.refresh_s)}"
+        f" at a time: its refresh period is too coarse for a window of {format_seconds(window[1] - window[0])}.",
+        advice=f"Start dcgm-exporter with `--collect-interval 1000` (ms), or run for {MIN_REFRESHES} of its periods.",
+    )
+
+
+def _sensors(history: GpuHistory, window: Window) -> Finding | None:
+    energy, label = card_energy(history, window), history.card.label
+    if _is_coarse(history, window):
+        return None
+    if energy.joules is None:
+        return Finding(
+            code="sensor-missing",
+            severity="problem",
+            evidence=f"The energy counter of {label} {energy.counter_fault}, and power readings do not cover the run.",
+            advice="No energy is reported. If the engine does not use that card, leave it out with --gpus.",
+        )
+    if energy.by_counter is None:
+        return Finding(
+            code="sensor-missing",
+            severity="note",
+            evidence=f"The energy counter of {label} {energy.counter_fault}.",
+            advice="Its joules are integrated from power samples, which can miss short bursts: prefer long runs.",
+        )
+    if energy.by_power and window[1] - window[0] >= COMPARABLE_S:
+        apart = abs(energy.by_counter / energy.by_power - 1)
+        if apart > DISAGREEMENT:
+            return Finding(
+                code="sensors-disagree",
+                severity="note",
+                evidence=f"{label} spent {energy.by_counter:.0f} J by its counter, but {energy.by_power:.0f} J by its"
+                " power samples.",
+                advice="The counter's figure is reported. Check it against a wall meter before you quote it.",
+            )
+    return None
+
+
+def _drift(history: GpuHistory, window: Window) -> Finding | None:
+    change = rise(history, "temperature_c", window)
+    if change is None or abs(change) < DRIFT_C:
+        return None
+    way = "rose" if change > 0 else "fell"
+    return Finding(
+        code="thermal-drift",
+        severity="note",
+        evidence=f"The temperature of {history.card.label} {way} by {abs(change):.0f} °C during the window.",
+        advice="A hot card draws more and may slow down. `--settle 10m` warms up until the temperature levels off.",
+    )
+
+
+def _lock_not_held(history: GpuHistory, window: Window) -> Finding | None:
+    lock, clock = history.card.locked_clock_mhz, mean(history, "sm_clock_mhz", window)
+    if lock is None or clock is None or clock <= lock + LOCK_SLACK_MHZ:
+        return None
+    return Finding(
+        code="lock-not-held",
+        severity="problem",
+        evidence=f"{history.card.label} accepted a lock at {lock} MHz, but ran at {clock:.0f} MHz.",
+        advice="This run does not show what the lock does. Another tool may be setting the clocks.",
+    )

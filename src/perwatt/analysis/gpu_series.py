@@ -1,0 +1,114 @@
+"""One card's readings inside a window: their means, their peaks, and the joules that they add up to."""
+
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from perwatt.records.gpu import GpuHistory
+
+Floats = NDArray[np.float64]
+Window = tuple[float, float]
+
+FROZEN_S = 0.6  # NVML's counter ticks at least every 100 ms, and no card draws nothing
+BLIND_S = 2.0  # the longest stretch without a reading that is bridged
+
+
+class CardEnergy(Struct, frozen=True, kw_only=True):
+    """A card's joules by each method. A method that can't be trusted gives None."""
+
+    by_counter: float | None
+    by_power: float | None
+    counter_fault: Literal["is missing", "reset", "froze", "gave too few readings"] | None
+
+    @property
+    def joules(self) -> float | None:
+        return self.by_power if self.by_counter is None else self.by_counter
+
+
+def card_energy(history: GpuHistory, window: Window) -> CardEnergy:
+    start, end = window
+    times, joules = _around(history, "energy_j", window)
+    by_power = _integral(*_around(history, "power_w", window), window, _blind_s(history))
+    if len(times) == 0:
+        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="is missing")
+    steps = np.diff(joules)
+    if (steps < 0).any():
+        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="reset")
+    # A repeated value is an old one, so only the first sight of each says when the counter stood there.
+    ticks = np.flatnonzero(np.r_[True, steps > 0])
+    stood_s = times[np.r_[ticks[1:] - 1, len(times) - 1]] - times[ticks]
+    if stood_s.max() > max(FROZEN_S, history.refresh_s or 0) or len(ticks) == 1 < len(times):
+        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="froze")
+    times, joules = times[ticks], joules[ticks]
+    if len(times) < 2 or max(times[0] - start, end - times[-1]) > _blind_s(history):
+        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="gave too few readings")
+    # Where the readings stop short of the window's edge, their mean power fills the rest.
+    edges = np.clip(window, times[0], times[-1])
+    uncovered_s = (end - start) - (edges[1] - edges[0])
+    first, last = np.interp(edges, times, joules)
+    grown = last - first + uncovered_s * (joules[-1] - joules[0]) / (times[-1] - times[0])
+    return CardEnergy(by_counter=float(grown), by_power=by_power, counter_fault=None)
+
+
+def mean(history: GpuHistory, field: str, window: Window) -> float | None:
+    """Over time, not over samples, which come unevenly."""
+    total = _integral(*_around(history, field, window), window, np.inf)
+    return None if total is None else total / (window[1] - window[0])
+
+
+def peak(history: GpuHistory, field: str, window: Window) -> float | None:
+    _, values = inside(history, field, window)
+    return float(values.max()) if len(values) else None
+
+
+def rise(history: GpuHistory, field: str, window: Window) -> float | None:
+    """The change from the window's first reading to its last, along a fitted line: single readings flicker."""
+    times, values = inside(history, field, window)
+    if len(times) < 3 or times[0] == times[-1]:
+        return None
+    return float(np.polyfit(times - times[0], values, 1)[0] * (times[-1] - times[0]))
+
+
+def event_share(history: GpuHistory, event: str, window: Window) -> float | None:
+    """The share of the window under a clock event: by its counter, which misses nothing, else by the samples."""
+    samples = [sample for sample in history.samples if window[0] <= sample.t_s <= window[1]]
+    totals = [(s.t_s, s.event_totals_s[event]) for s in samples if s.event_totals_s and event in s.event_totals_s]
+    if totals and totals[-1][0] > totals[0][0] and totals[-1][1] > totals[0][1]:
+        return min(1.0, (totals[-1][1] - totals[0][1]) / (totals[-1][0] - totals[0][0]))
+    flags = [event in sample.events for sample in samples if sample.events is not None]
+    return sum(flags) / len(flags) if flags else (0.0 if len(totals) > 1 else None)
+
+
+def inside(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Floats]:
+    times, values = _around(history, field, window)
+    kept = (times >= window[0]) & (times <= window[1])
+    return times[kept], values[kept]
+
+
+def _around(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Floats]:
+    """The readings inside the window, and the nearest one on each side."""
+    pairs = [(sample.t_s, value) for sample in history.samples if (value := getattr(sample, field)) is not None]
+    table = np.array(pairs, dtype=float).reshape(-1, 2)
+    times, values = table[:, 0], table[:, 1]
+    first = max(int(np.searchsorted(times, window[0], "right")) - 1, 0)
+    last = int(np.searchsorted(times, window[1], "left")) + 1
+    return times[first:last], values[first:last]
+
+
+def _blind_s(history: GpuHistory) -> float:
+    gaps = np.diff([sample.t_s for sample in history.samples])
+    usual_s = history.refresh_s or (float(np.median(gaps)) if len(gaps) else 0.0)
+    return max(BLIND_S, 2 * usual_s)
+
+
+def _integral(times: Floats, values: Floats, window: Window, blind_s: float) -> float | None:
+    start, end = window
+    if len(times) == 0 or end <= start:
+        return None
+    knots = np.r_[start, times[(times > start) & (times < end)], end]
+    if max(np.diff(knots).max(), times[0] - start, end - times[-1]) > blind_s:
+        return None
+    heights = np.interp(knots, times, values)
+    return float(((heights[1:] + heights[:-1]) / 2 * np.diff(knots)).sum())

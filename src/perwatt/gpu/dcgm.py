@@ -1,0 +1,124 @@
+"""Cards on other hosts, through dcgm-exporter."""
+
+import http.client
+import math
+import re
+import time
+import urllib.request
+from collections import defaultdict
+from functools import lru_cache
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from perwatt.gpu.nvml import event_names
+from perwatt.records.errors import InputError
+from perwatt.records.gpu import Card, GpuSample
+
+TIMEOUT_S = 2.0
+MAX_BYTES = 16 << 20
+DEFAULT_PORT = 9400
+MIB = 1 << 20
+
+_EVENT_COUNTERS = {"POWER_VIOLATION": "sw_power_cap", "THERMAL_VIOLATION": "sw_thermal"}  # in nanoseconds
+_SERIES = [
+    *("POWER_USAGE", "TOTAL_ENERGY_CONSUMPTION", "SM_CLOCK", "GPU_TEMP", "GPU_UTIL", "MEM_COPY_UTIL"),
+    *("FB_USED", "FB_FREE", "POWER_MGMT_LIMIT", "CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS", *_EVENT_COUNTERS),
+]
+_LINE = re.compile(rf"^DCGM_FI_DEV_({'|'.join(_SERIES)})(\{{.*\}})[ \t]+(\S+)", re.M)
+
+
+def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Card, GpuSample]]:
+    """Each card of one scrape. MIG slices and pods repeat their card's figures, so they count once."""
+    cards: dict[str, dict[str, str]] = {}
+    readings: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for series, label_text, number in _LINE.findall(text):
+        try:
+            labels, value = _labels(label_text), float(number)
+        except ValueError:
+            continue
+        if (uuid := labels.get("UUID") or labels.get("uuid")) and _is_reading(value):
+            cards.setdefault(uuid, labels)
+            readings[uuid].setdefault(series, value)
+    return [(_card(uuid, labels, readings[uuid], host), _sample(readings[uuid], t_s)) for uuid, labels in cards.items()]
+
+
+@lru_cache(maxsize=4096)
+def _labels(text: str) -> dict[str, str]:
+    """Cached: every scrape repeats them, and parsing them anew would keep the load's thread waiting."""
+    (family,) = text_string_to_metric_families(f"series{text} 0")
+    return family.samples[0].labels
+
+
+def _is_reading(value: float) -> bool:
+    """DCGM marks a blank with a value just under 2^31, or from 2^47 up."""
+    return math.isfinite(value) and 0 <= value < 2**47 and not 0x7FFFFFF0 <= value <= 0x7FFFFFFF
+
+
+def _card(uuid: str, labels: dict[str, str], values: dict[str, float], host: str) -> Card:
+    has_memory = "FB_USED" in values and "FB_FREE" in values
+    return Card(
+        uuid=uuid,
+        name=labels.get("modelName", "unknown"),
+        host=labels.get("Hostname") or labels.get("hostname") or host,
+        index=int(labels["gpu"]) if re.fullmatch(r"[0-9]{1,4}", labels.get("gpu", "")) else None,
+        memory_bytes=int((values["FB_USED"] + values["FB_FREE"]) * MIB) if has_memory else None,
+        power_limit_w=values.get("POWER_MGMT_LIMIT") or None,
+    )
+
+
+def _sample(values: dict[str, float], t_s: float) -> GpuSample:
+    energy_mj, used_mib = values.get("TOTAL_ENERGY_CONSUMPTION"), values.get("FB_USED")
+    bits = values.get("CLOCKS_EVENT_REASONS", values.get("CLOCK_THROTTLE_REASONS"))
+    return GpuSample(
+        t_s=t_s,
+        power_w=values.get("POWER_USAGE") or None,
+        energy_j=None if energy_mj is None else energy_mj / 1000,
+        sm_clock_mhz=values.get("SM_CLOCK"),
+        temperature_c=values.get("GPU_TEMP"),
+        utilization_pct=values.get("GPU_UTIL"),
+        memory_utilization_pct=values.get("MEM_COPY_UTIL"),
+        memory_used_bytes=None if used_mib is None else int(used_mib * MIB),
+        events=None if bits is None else event_names(int(bits)),
+        event_totals_s={name: values[key] / 1e9 for key, name in _EVENT_COUNTERS.items() if key in values} or None,
+    )
+
+
+class Exporter:
+    """One dcgm-exporter. Narrow `cards` to sample only some of them."""
+
+    period_s = 0.25  # its readings carry no time, so this is how closely we know when one was taken
+    lags = True
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            if parts.scheme not in ("http", "https") or not parts.hostname:
+                raise ValueError("it is not an http address")
+            port = "" if "://" in url or parts.port else f":{DEFAULT_PORT}"
+            self._url = parts._replace(netloc=parts.netloc + port, path=parts.path.rstrip("/") or "/metrics").geturl()
+            self._host = parts.hostname
+            self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            self.cards = [card for card, _ in parse_dcgm(self._scrape(), self._host)]
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise InputError(
+                f"--dcgm {url}: can't read it: {getattr(error, 'reason', error)}. "
+                f"Give the exporter's address, such as http://HOST:{DEFAULT_PORT}/metrics."
+            ) from None
+        if not self.cards:
+            raise InputError(f"--dcgm {url}: it answers, but with no DCGM_FI_DEV_ series. Is it a dcgm-exporter?")
+
+    def read(self, origin: float) -> dict[str, GpuSample]:
+        t_s, wanted = time.monotonic() - origin, {card.uuid for card in self.cards}
+        try:
+            text = self._scrape()
+        except (OSError, ValueError, http.client.HTTPException):
+            return {}
+        return {card.uuid: sample for card, sample in parse_dcgm(text, self._host, t_s) if card.uuid in wanted}
+
+    def _scrape(self) -> str:
+        with self._opener.open(self._url, timeout=TIMEOUT_S) as reply:
+            body: bytes = reply.read(MAX_BYTES + 1)
+        if len(body) > MAX_BYTES:
+            raise ValueError(f"its reply is over {MAX_BYTES >> 20} MiB")
+        return body.decode(errors="replace")

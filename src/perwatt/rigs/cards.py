@@ -1,0 +1,240 @@
+"""All that a local rig asks about cards: which are charged, whether they may be used, their knobs and their meter."""
+
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from perwatt.gpu import knobs
+from perwatt.gpu.charge import Charge
+from perwatt.gpu.control import Control
+from perwatt.gpu.nvml import Device
+from perwatt.gpu.sampler import Meter, sampling
+from perwatt.gpu.tenants import busy_cards, other_engines
+from perwatt.records.errors import Crashed, InputError
+from perwatt.records.files import read_json, write_json
+from perwatt.records.gpu import Card
+from perwatt.records.settings import DEFAULT, Settings, family
+from perwatt.records.signals import uninterrupted
+from perwatt.records.study import Study
+from perwatt.rigs.card_waits import idle_power_w, levelled_off
+
+_MOVES_THE_ENGINE = re.compile(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)")
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+class Cards:
+    """Call `check` and `claim` first; `engine_started` and then `apply`; `prepare` and then `sampling`; `close`."""
+
+    def __init__(
+        self,
+        study: Study,
+        folder: Path | None = None,
+        *,
+        env: Mapping[str, str] | None = None,
+        devices: Sequence[str] | None = None,
+        say: Callable[[str], None] = _to_stderr,
+    ) -> None:
+        """`env` is the engine's environment. `devices` is None, or the cards that Docker gives its container."""
+        self._study, self._say = study, say
+        self._file = folder / "cards.json" if folder else None
+        self._charge = Charge(study, os.environ if env is None else env, devices)
+        self._as_found = {device.card.uuid: device.card for device in self._charge.present}
+        self._fixed = self._charge.named or not study.engine.command
+        self._asked = {knob for knob in study.knobs if knob in knobs.UNITS}
+        self._proven: set[str] = set()
+        self._controls: dict[Device, Control] = {}
+        self._in_use: str | None = None  # why the cards are not ours alone
+        self._claimed = False
+        self._before: set[int] = set()
+        self._in_force: dict[str, Any] = {}
+        self._idle_w: dict[str, float | None] | None = None
+        if not self._fixed and self._file and self._file.exists():
+            self._resume(self._file)
+        readings = [source.read(0.0) for source in self._charge.sources]
+        self._sample_of = {uuid: sample for reading in readings for uuid, sample in reading.items()}
+
+    @property
+    def local(self) -> list[Card]:
+        """This host's, as they were found. Until the first start, all that the engine may use."""
+        return [self._as_found[device.card.uuid] for device in self._charge.local]
+
+    @property
+    def cards(self) -> list[Card]:
+        return [*self.local, *(card for exporter in self._charge.exporters for card in exporter.cards)]
+
+    @property
+    def engine_env(self) -> dict[str, str]:
+        """To add to the engine's environment."""
+        return self._charge.engine_env
+
+    @property
+    def measures_energy(self) -> bool:
+        samples = [self._sample_of.get(card.uuid) for card in self.cards]
+        return bool(samples) and all(sample and (sample.energy_j or sample.power_w) for sample in samples)
+
+    @property
+    def permitted(self) -> tuple[str, ...]:
+        return knobs.supported(self.local) if self._asked or self._study.gpu_control else ()
+
+    @property
+    def notes(self) -> list[str]:
+        notes = list(self._charge.notes)
+        if self._fixed and self._charge.guessed:
+            notes.append(
+                f"The engine was not seen on any card, so all of this machine's ({len(self.local)}) are charged."
+                " Name its own with --gpus."
+            )
+        if self._in_use:
+            notes.append(f"{self._in_use}, so the joules include work that is not ours.")
+        if knobs.supported(self.local) and not self.permitted:
+            notes.append(
+                "Power caps and clock locks are left alone. To let `tune` try them, add --gpu-control (as root)."
+            )
+        if self._study.gpu_control and not self.permitted:
+            notes.append("--gpu-control does nothing: the engine has no card on this machine that can be set.")
+        if self.permitted and len(self.cards) > len(self.local):
+            notes.append("GPU knobs reach this machine's cards only. Those of other hosts are metered as they are.")
+        return notes
+
+    def check(self, knob: str, values: Sequence[Any]) -> None:
+        """Raise InputError for a `gpu.*` knob, or a value of it, that the cards don't take."""
+        for value in [DEFAULT, *values]:
+            knobs.check_value(knob, value, self.local)
+        if not self.local:
+            raise InputError(
+                f"{knob}: the engine has no NVIDIA card on this machine. {' '.join(self._charge.notes)}".strip()
+            )
+        self._asked.add(knob)
+        if self._claimed:
+            self._take_control({knob})
+
+    def claim(self, *, tuning: bool) -> None:
+        """Refuse cards that others are using, and prove that the knobs can be set. Call it before any load of ours."""
+        if self._claimed:
+            return
+        charge = self._charge
+        if self._study.engine.command:
+            for device in dict.fromkeys([*charge.reach, *charge.local]):
+                if others := other_engines(device):
+                    raise InputError(
+                        f"{device.card.label} already carries another engine: {', '.join(others)}. Stop it, measure it"
+                        " with --url, or give this command other cards (CUDA_VISIBLE_DEVICES, or docker's --gpus)."
+                    )
+        elif charge.pids:
+            shared = [(device, other) for device in charge.local for other in other_engines(device, charge.pids)]
+            self._in_use = next((f"{device.card.label} also carries {other}" for device, other in shared), None)
+        for card, percent in busy_cards(charge.sources)[:1]:
+            self._in_use = f"{card.label} was {percent:.0f}% busy before our load"
+        if tuning:
+            self._refuse_if_in_use()
+        self._before = charge.pids_on_cards()
+        self._claimed = True
+        self._take_control(self._asked | set(self.permitted if tuning and self._study.gpu_control else ()))
+
+    def engine_started(self, pids: Collection[int]) -> None:
+        """The first start settles which cards the whole study is charged. A later one must keep within them."""
+        charge, self._idle_w = self._charge, None
+        used = charge.find_engine(pids, self._before)
+        if not self._fixed:
+            if any(map(_MOVES_THE_ENGINE.fullmatch, self._study.knobs)):
+                charge.local = list(dict.fromkeys([*charge.local, *used]))
+                if len(charge.local) > 1:
+                    charge.notes.append(
+                        f"The knobs move the engine between cards, so every trial is charged all {len(charge.local)},"
+                        " idle or not. --gpus names fewer."
+                    )
+            elif used:
+                charge.local = used
+            self._fixed = True
+            self._release([device for device in self._controls if device not in charge.local])
+            self._sample_of |= {device.card.uuid: device.sample(0.0) for device in charge.local}
+            if self._file and charge.local:
+                write_json(self._file, [card.uuid for card in self.local])
+        for device in (device for device in used if device not in charge.local):
+            stray = f"The engine runs on {device.card.label}, which is not among the cards that are charged."
+            if not charge.named:
+                raise Crashed(f"{stray} Name every card that a trial may use with --gpus.")
+            if stray not in charge.notes:
+                charge.notes.append(stray)
+
+    def apply(self, settings: Settings) -> None:
+        """Put the `gpu.*` settings in force, and every other GPU knob back as it was found."""
+        wanted = {f"gpu.{name}": value for name, value in family(settings, "gpu").items()}
+        if wanted:
+            self.claim(tuning=False)
+        for knob, value in wanted.items():
+            self.check(knob, [value])
+        if wanted != self._in_force:
+            self._in_force, self._idle_w = wanted, None  # a locked clock changes what an idle card draws
+        clock = wanted.get(knobs.CLOCK)
+        for control in self._controls.values():
+            control.apply(wanted.get(knobs.POWER_LIMIT), clock and int(clock))
+
+    def prepare(self, warm_up: Callable[[float, Callable[[], bool]], object]) -> None:
+        """Read idle power, and let the temperature settle. `warm_up(seconds, done)` sends load until either ends it."""
+        sources = self._charge.sources
+        if self._idle_w is None:
+            self._idle_w = idle_power_w(sources)
+        if self._study.settle_s and any(sample.temperature_c is not None for sample in self._sample_of.values()):
+            with sampling(sources, time.monotonic()) as meter:
+                warm_up(self._study.settle_s, lambda: levelled_off(meter))
+
+    def sampling(self, origin: float) -> AbstractContextManager[Meter]:
+        return sampling(self._charge.sources, origin, self._idle_w)
+
+    def close(self) -> None:
+        self._release(list(self._controls))
+
+    def _resume(self, file: Path) -> None:
+        by_uuid = {device.card.uuid: device for device in self._charge.present}
+        uuids = read_json(file, list[str])
+        if missing := [uuid for uuid in uuids if uuid not in by_uuid]:
+            raise InputError(f"{file.parent} was measured on {missing[0]}, which is not here. Choose another --out.")
+        self._charge.local, self._fixed = [by_uuid[uuid] for uuid in uuids], True
+
+    def _refuse_if_in_use(self) -> None:
+        if self._in_use and not self._study.allow_live:
+            raise InputError(
+                f"{self._in_use}. Tuning and GPU knobs would disturb that work, and count its joules. Wait, choose"
+                " other cards with --gpus, or add --allow-live."
+            )
+
+    def _take_control(self, wanted: set[str]) -> None:
+        charge = self._charge
+        new = [device for device in charge.local if device not in self._controls]
+        if not wanted or not (new or wanted - self._proven):
+            return
+        self._refuse_if_in_use()
+        if self._study.engine.url and charge.guessed and len(new) > 1 and any(map(other_engines, new)):
+            raise InputError(
+                "Can't tell which cards the server uses, and a GPU knob must not reach another server's."
+                " Name them with --gpus."
+            )
+        for device in new:
+            with uninterrupted():
+                self._controls[device] = Control(device, self._say)
+            self._as_found[device.card.uuid] = device.card
+        if knobs.CLOCK in wanted - self._proven:
+            warning = (
+                "gpu.clock replaces any clock lock that you have set (nvidia-smi -lgc). NVML can't read one back, so"
+                " the cards end unlocked: set yours again afterwards."
+            )
+            self._say(warning)
+            charge.notes.append(warning)
+        for device, control in self._controls.items():
+            for knob in sorted((wanted | self._proven) if device in new else (wanted - self._proven)):
+                control.prove(knob)
+        self._proven |= wanted
+
+    def _release(self, devices: list[Device]) -> None:
+        with uninterrupted():
+            for device in devices:
+                self._controls.pop(device).close()

@@ -1,0 +1,71 @@
+"""`recipe/gpu.sh`: the winner's GPU settings as `nvidia-smi` commands, and the way back."""
+
+import shlex
+
+from perwatt.records.gpu import Card
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings, family
+
+_SCRIPT = """\
+#!/bin/sh
+# {origin}
+#   sudo ./gpu.sh         apply them
+#   sudo ./gpu.sh undo    {undo_means}
+# They last until reboot, or until the driver unloads. With persistence mode off (nvidia-smi -pm 1 turns it on),
+# the driver can unload whenever no program has the card open.
+set -u
+
+apply() {{
+{apply}
+}}
+
+undo() {{
+    status=0
+{undo}
+    return $status
+}}
+
+case "${{1:-apply}}" in
+    apply)
+        apply || {{ echo "gpu.sh: not every setting was applied. Are you root? 'gpu.sh undo' goes back." >&2; exit 1; }}
+        echo "Applied. This lasts until reboot: run gpu.sh again at each boot." ;;
+    undo | --undo)
+        undo ;;
+    *)
+        echo "usage: gpu.sh [undo]" >&2
+        exit 2 ;;
+esac
+"""
+
+
+def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
+    """None where the settings leave the cards alone. `facts.cards` must hold the limits that were found."""
+    chosen = family(settings, "gpu")
+    limit_w, clock_mhz = chosen.get("power-limit"), chosen.get("clock")
+    # A card that is read through dcgm-exporter has no known ranges, and was never set.
+    cards = [card for card in facts.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
+    if not cards or not (limit_w or clock_mhz):
+        return None
+    apply, undo = [], []
+    for position, card in enumerate(card for card in cards if card.host == cards[0].host):
+        # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
+        command = f"nvidia-smi -i {position if facts.simulated else shlex.quote(card.uuid)}"
+        if limit_w:
+            apply.append(f"{command} -pl {limit_w:g}")
+            undo.append(f"{command} -pl {_found_limit_w(card):g}")
+        if clock_mhz:
+            apply.append(f"{command} -lgc {clock_mhz:.0f},{clock_mhz:.0f}")
+            undo.append(f"{command} -rgc")
+    back = ["put the power limit back as it was found"] * bool(limit_w) + ["remove any clock lock"] * bool(clock_mhz)
+    return _SCRIPT.format(
+        origin="GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
+        if facts.simulated
+        else "The GPU settings that perwatt measured, for the cards that it measured them on.",
+        undo_means=", and ".join(back),
+        apply=" &&\n".join(f"    {line}" for line in apply),
+        undo="\n".join(f"    {line} || status=1" for line in undo),
+    )
+
+
+def _found_limit_w(card: Card) -> float | None:
+    return card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w
