@@ -13,7 +13,8 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     version: str | None = None  # None where it can't be told without a start
     model: str | None = None
     command: tuple[str, ...] = ()  # the user's; empty for a server that was already running
-    flags: dict[str, Any] = {}  # the command's, by long name without dashes: text, or True for a bare flag
+    flags: dict[str, Any] = {}  # the command's, by long name without dashes: text, True for --x, False for --no-x
+    context_tokens: int | None = None  # the longest request that the server takes, where it has said
     priorities: dict[str, int] = {}  # the engine's `high` and `low`; empty where it has no request priority
     cards: list[Card] = []
     measures_energy: bool = False

@@ -1,0 +1,134 @@
+"""What `default` stands for on a rig: the command's own flag, the engine's choice, or the card as it was found."""
+
+import re
+from typing import Any
+
+from perwatt.engines.flags import flag_name
+from perwatt.engines.known import ENGINES
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import DEFAULT, UNSET, Settings, format_value
+
+GIB = 2**30
+_SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
+_ENGINE_DEFAULTS: dict[str | None, dict[str, Any]] = {
+    "vllm": {
+        "data-parallel-size": 1,
+        "enforce-eager": False,
+        "kv-cache-dtype": "auto",
+        "long-prefill-token-threshold": 0,
+        "pipeline-parallel-size": 1,
+        "scheduling-policy": "fcfs",
+        "stream-interval": 1,
+        "tensor-parallel-size": 1,
+    },
+    "sglang": {
+        "dp-size": 1,
+        "enable-mixed-chunk": False,
+        "enable-priority-scheduling": False,
+        "kv-cache-dtype": "auto",
+        "stream-interval": 1,
+        "tp-size": 1,
+    },
+    "llama.cpp": {
+        "batch-size": 2048,
+        "cache-type-k": "f16",
+        "cache-type-v": "f16",
+        "cont-batching": True,
+        "ubatch-size": 512,
+    },
+}
+
+
+def since(facts: RigFacts, *version: int) -> bool:
+    """An engine whose version can't be told is taken for a recent one."""
+    found = re.match(r"[vb]?(\d+(?:\.\d+)*)", facts.version or "")
+    numbers = tuple(map(int, found[1].split("."))) if found else ()
+    return not any(numbers) or numbers[: len(version)] >= version
+
+
+def knows_flags(facts: RigFacts) -> bool:
+    """Nothing is known of how a running server was started, nor of a settings file inside a container."""
+    return bool(facts.command or facts.simulated) and not ("config" in facts.flags and "docker" in facts.command)
+
+
+def long_name(knob: str, facts: RigFacts) -> str:
+    """`engine.np` is `engine.parallel`."""
+    if not facts.engine or not knob.startswith("engine."):
+        return knob
+    return f"engine.{flag_name(ENGINES[facts.engine], knob.removeprefix('engine.'))}"
+
+
+def by_long_names(settings: Settings, facts: RigFacts) -> dict[str, Any]:
+    return {long_name(knob, facts): value for knob, value in settings.items()}
+
+
+def typed(value: Any) -> Any:
+    """A flag's text as the number that it means, where it is one."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(-?\d{1,12}(?:\.\d+)?)([kKmM]?)", value)):
+        number = float(found[1]) * _SUFFIXES[found[2]]
+        return int(number) if number.is_integer() else number
+    return value
+
+
+def default_value(knob: str, facts: RigFacts) -> Any:
+    """None where it can't be told without a start."""
+    kind, _, name = long_name(knob, facts).partition(".")
+    if kind == "engine":
+        return typed(facts.flags[name]) if name in facts.flags else engine_default(name, facts)
+    if knob == "layout.tensor-parallel":
+        return typed(facts.flags.get("tensor-parallel-size") or facts.flags.get("tp-size") or 1)
+    if knob == "gpu.power-limit":
+        return min((card.power_limit_w for card in facts.cards if card.power_limit_w), default=None)
+    if knob == "gpu.clock":
+        return min((card.max_sm_clock_mhz for card in facts.cards if card.max_sm_clock_mhz), default=None)
+    return 1 if knob == "layout.replicas" else None
+
+
+def is_default(knob: str, value: Any, facts: RigFacts) -> bool:
+    if value == DEFAULT:
+        return True
+    if knob.startswith("engine.") and value == UNSET:
+        name = long_name(knob, facts).removeprefix("engine.").removeprefix("no-")
+        return knows_flags(facts) and not any(flag.startswith(name) for flag in facts.flags)
+    if knob == "gpu.clock":
+        return False  # a lock at the top clock is not the same as no lock
+    if knob == "gpu.power-limit":
+        return bool(facts.cards) and all(card.power_limit_w == value for card in facts.cards)
+    found = default_value(knob, facts)
+    return found is not None and format_value(found) == format_value(typed(value))
+
+
+def given(flag: str, settings: Settings, facts: RigFacts) -> Any:
+    """What the command says of a flag under these settings; None where it says nothing."""
+    value = by_long_names(settings, facts).get(f"engine.{flag}", DEFAULT)
+    return None if value == UNSET else typed(facts.flags.get(flag) if value == DEFAULT else value)
+
+
+def in_force(flag: str, settings: Settings, facts: RigFacts) -> Any:
+    value = given(flag, settings, facts)
+    return engine_default(flag, facts) if value is None else value
+
+
+def engine_default(flag: str, facts: RigFacts) -> Any:
+    if not knows_flags(facts):
+        return None
+    if facts.engine == "vllm" and flag in ("max-num-batched-tokens", "max-num-seqs"):
+        limits = _vllm_batch_limits(facts)
+        return limits and limits[flag == "max-num-seqs"]
+    if facts.engine == "vllm" and flag == "api-server-count":
+        return in_force("data-parallel-size", {}, facts) if since(facts, 0, 15) else 1
+    return _ENGINE_DEFAULTS.get(facts.engine, {}).get(flag)
+
+
+def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:
+    """The tokens and the sequences of one step, which vLLM picks by the card's memory."""
+    if not facts.cards or not (memory := facts.cards[0].memory_bytes) or "performance-mode" in facts.flags:
+        return None
+    name = facts.cards[0].name.lower()
+    if "gb10" in name and not since(facts, 0, 35):
+        return None if since(facts, 0, 31) else (8192, 1024)  # the exception for it came after 0.30
+    if memory >= 160 * GIB and not since(facts, 0, 30):
+        return None  # the top tier came at some time between 0.10 and 0.30
+    if memory >= 160 * GIB:
+        return 16384, 1024
+    return (8192, 1024) if memory >= 70 * GIB and "a100" not in name and "gb10" not in name else (2048, 256)
