@@ -84,7 +84,7 @@ void standin_rebase(const char *folder, int index) {
 }
 
 static int readable(Card card, const char *name) {
-    usleep(get(card, "delay_s", 0) * 1e6);
+    if (has(card, "delay_s")) usleep(get(card, "delay_s", 0) * 1e6);
     return has(card, "lost") ? LOST : has(card, name) ? OK : UNSUPPORTED;
 }
 

@@ -90,11 +90,11 @@ def inside(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Flo
 def _around(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Floats]:
     """The readings inside the window, and the nearest one on each side."""
     pairs = [(sample.t_s, value) for sample in history.samples if (value := getattr(sample, field)) is not None]
-    table = np.array(pairs, dtype=float).reshape(-1, 2)
-    times, values = table[:, 0], table[:, 1]
+    table: Floats = np.array(pairs, dtype=float).reshape(-1, 2)
+    times: Floats = table[:, 0]
     first = max(int(np.searchsorted(times, window[0], "right")) - 1, 0)
     last = int(np.searchsorted(times, window[1], "left")) + 1
-    return times[first:last], values[first:last]
+    return times[first:last], table[first:last, 1]
 
 
 def _blind_s(history: GpuHistory) -> float:

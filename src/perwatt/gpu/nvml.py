@@ -33,7 +33,7 @@ class GpuProcess(Struct, frozen=True):
 class Device:
     """One card. Its setters raise `pynvml.NVMLError`; only `control.py` and `restore.py` call them."""
 
-    period_s = 0.1  # between samples: the energy counter ticks no faster on some cards
+    period_s = 0.05  # between samples: half of the energy counter's slowest tick, to tell when each tick came
     lags = False
 
     def __init__(self, handle: Any, index: int) -> None:

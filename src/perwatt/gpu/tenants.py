@@ -12,7 +12,7 @@ from perwatt.gpu.sampler import Source
 from perwatt.records.gpu import Card
 
 BUSY_PCT = 10.0
-LOOKS = 5  # at utilisation, spread over half a second
+LOOKS, LOOK_EVERY_S = 5, 0.1
 MODEL_BYTES = 512 << 20  # a desktop's programs and the MPS server hold less
 _ENGINE = re.compile(r"vllm|sglang|llama|triton|trtllm|text-generation|lmdeploy", re.I)
 
@@ -40,7 +40,7 @@ def busy_cards(sources: Sequence[Source]) -> list[tuple[Card, float]]:
     """The cards that are at work now, each with its mean utilisation."""
     seen: dict[str, list[float]] = {card.uuid: [] for source in sources for card in source.cards}
     for look in range(LOOKS if sources else 0):
-        time.sleep(Device.period_s if look else 0)
+        time.sleep(LOOK_EVERY_S if look else 0)
         for source in sources:
             for uuid, sample in source.read(0.0).items():
                 if sample.utilization_pct is not None:
