@@ -1,0 +1,129 @@
+"""Whether a model's text is broken in a way that the baseline's is not. Other words for the same thing are fine."""
+
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+from msgspec import Struct
+
+BLOCK = 400  # characters, about 100 tokens
+# Given the text before it, a block of prose compresses to about 0.45 of its size, and one of code to about 0.25.
+LOOP_NOVELTY = 0.1
+ODD_SHARE = 0.3
+COMMON_WORDS = 30  # in any language, so many words make up a third of running text
+MOST_CHARACTERS = 50_000
+EXCERPT = 160
+_ENGLISH = (
+    "the of and to a in is that it for was with as on be by this are he she at from or his her an you your they i"
+)
+_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # Chinese and Japanese have no spaces
+
+
+class Recall(Struct, frozen=True):
+    answer: str
+    reply: str
+
+    @property
+    def found(self) -> bool:
+        return self.answer in re.sub(r"(?<=\d)[,. ](?=\d)", "", self.reply)
+
+
+class OutputSample(Struct, frozen=True, kw_only=True):
+    """Greedy replies to the gate's prompts, in the same order for every setting."""
+
+    long: list[str]  # forced to go on for a thousand tokens or more
+    free: list[str] = []  # allowed to end by themselves
+    recall: list[Recall] = []
+
+
+def judge_output(baseline: OutputSample | None, trial: OutputSample) -> str | None:
+    """What is wrong with the trial's text, with a sample. Without a baseline, anything that one might not excuse."""
+    base = baseline or OutputSample(long=[])
+    before, after = ([*sample.long, *sample.free] for sample in (base, trial))
+    common = _common_words(before if baseline else [_ENGLISH])
+    # Rewording alone can tip one greedy text into a loop. It never makes one empty, or gibberish.
+    checks: list[tuple[str, Callable[[str], int | None], int]] = [
+        ("were empty", lambda text: None if text.strip() else 0, 1),
+        ("turned to gibberish", lambda text: gibberish_start(text, common), 1),
+        ("fell into a loop", loop_start, 2 if baseline else 1),
+    ]
+    for what, start_of, enough in checks:
+        own = sum(start_of(text) is not None for text in before)
+        faults = [(text, start) for text in after if (start := start_of(text)) is not None]
+        if len(faults) - own >= (2 if own else enough):
+            text, start = faults[0]
+            sample = f' From character {start:,}: "{_excerpt(text[start:])}"' if text.strip() else ""
+            return f"{len(faults)} of {len(after)} replies {what}{f' (baseline: {own})' if baseline else ''}.{sample}"
+    return _lost_recall(baseline, trial)
+
+
+def loop_start(text: str) -> int | None:
+    """Where two blocks in a row say nothing that was not said before."""
+    stale = (_novelty(text[:start], block) < LOOP_NOVELTY for start, block in _blocks(text))
+    return _first_pair(list(stale))
+
+
+def gibberish_start(text: str, common: frozenset[str]) -> int | None:
+    """Where two blocks in a row are full of odd characters, or lack the words that running text is made of."""
+    blocks = [block for _, block in _blocks(text)]
+    return _first_pair([_odd_share(block) > ODD_SHARE or _lacks(block, common) for block in blocks])
+
+
+def _lost_recall(baseline: OutputSample | None, trial: OutputSample) -> str | None:
+    asked, found = len(trial.recall), sum(recall.found for recall in trial.recall)
+    own = sum(recall.found for recall in baseline.recall) if baseline else asked
+    if own - found < (1 if own == asked else 2):
+        return None
+    lost = next((recall for recall in trial.recall if not recall.found), None)
+    if lost is None:
+        return None
+    return (
+        f"It recalled {found} of {asked} numbers from a long prompt{f' (baseline: {own})' if baseline else ''}. "
+        f'In place of {lost.answer} it said: "{_excerpt(lost.reply)}"'
+    )
+
+
+def _blocks(text: str) -> Iterator[tuple[int, str]]:
+    return ((at, text[at : at + BLOCK]) for at in range(0, min(len(text), MOST_CHARACTERS) - BLOCK + 1, BLOCK))
+
+
+def _first_pair(marks: Sequence[bool]) -> int | None:
+    return next((place * BLOCK for place in range(len(marks) - 1) if marks[place] and marks[place + 1]), None)
+
+
+def _novelty(before: str, block: str) -> float:
+    data = block.encode(errors="replace")
+    packer = zlib.compressobj(9, wbits=-15, zdict=before.encode(errors="replace") or b" ")
+    return len(packer.compress(data) + packer.flush()) / len(data)
+
+
+def _odd_share(block: str) -> float:
+    """Control and replacement characters, symbols, and each jump from one script to another."""
+    broken = sum(unicodedata.category(c) in ("Cc", "Co", "Cn", "So") and not c.isspace() for c in block)
+    scripts = [unicodedata.name(c, "").partition(" ")[0] for c in block if c.isalpha()]
+    scripts = ["CJK" if script.startswith(("HIRAGANA", "KATAKANA")) else script for script in scripts]
+    return (broken + 3 * sum(a != b for a, b in pairwise(scripts))) / len(block)
+
+
+def _common_words(texts: Sequence[str]) -> frozenset[str]:
+    """The commonest words of each text. Empty where the texts have no such words, as with random strings."""
+    common: set[str] = set()
+    for text in texts:
+        counts = Counter(_WORD.findall(text[:MOST_CHARACTERS].lower()))
+        top = dict(counts.most_common(COMMON_WORDS))
+        if sum(top.values()) >= 0.25 * counts.total():
+            common |= set(top)
+    return frozenset(common)
+
+
+def _lacks(block: str, common: frozenset[str]) -> bool:
+    words = _WORD.findall(block.lower())
+    return bool(common) and sum(word in common for word in words) <= 0.05 * len(words)
+
+
+def _excerpt(text: str) -> str:
+    flat = " ".join(text[: 10 * EXCERPT].split())
+    return flat if len(flat) <= EXCERPT else f"{flat[:EXCERPT]}..."
