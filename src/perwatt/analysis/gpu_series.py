@@ -89,12 +89,11 @@ def inside(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Flo
 
 def _around(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Floats]:
     """The readings inside the window, and the nearest one on each side."""
-    pairs = [(sample.t_s, value) for sample in history.samples if (value := getattr(sample, field)) is not None]
-    table: Floats = np.array(pairs, dtype=float).reshape(-1, 2)
-    times: Floats = table[:, 0]
+    samples = [sample for sample in history.samples if getattr(sample, field) is not None]
+    times = np.array([sample.t_s for sample in samples], dtype=np.float64)
     first = max(int(np.searchsorted(times, window[0], "right")) - 1, 0)
     last = int(np.searchsorted(times, window[1], "left")) + 1
-    return times[first:last], table[first:last, 1]
+    return times[first:last], np.array([getattr(s, field) for s in samples[first:last]], dtype=np.float64)
 
 
 def _blind_s(history: GpuHistory) -> float:
@@ -110,5 +109,5 @@ def _integral(times: Floats, values: Floats, window: Window, blind_s: float) -> 
     knots = np.r_[start, times[(times > start) & (times < end)], end]
     if max(np.diff(knots).max(), times[0] - start, end - times[-1]) > blind_s:
         return None
-    heights = np.interp(knots, times, values)
+    heights = np.asarray(np.interp(knots, times, values))
     return float(((heights[1:] + heights[:-1]) / 2 * np.diff(knots)).sum())

@@ -84,8 +84,10 @@ class Device:
 
     def processes(self) -> list[GpuProcess]:
         """Those that compute on the card, the clients of an MPS server among them."""
-        calls = pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses
-        return [GpuProcess(found.pid, found.usedGpuMemory) for call in calls for found in self._get(call) or []]
+        # By versioned names: on a driver that lacks the newest, the plain ones raise what is no NVMLError.
+        calls = "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetMPSComputeRunningProcesses"
+        lists = (self._either((f"{call}_v3", f"{call}_v2")) or [] for call in calls)
+        return [GpuProcess(process.pid, process.usedGpuMemory) for found in lists for process in found]
 
     def power_limit_mw(self) -> int | None:
         return self._get(pynvml.nvmlDeviceGetPowerManagementLimit) or None

@@ -1,0 +1,96 @@
+import socket
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from perwatt.analysis.energy import energy_of
+from perwatt.analysis.gpu_checks import check_gpus
+from perwatt.gpu.dcgm import Exporter, parse_dcgm
+from perwatt.gpu.sampler import sampling
+from perwatt.records.errors import InputError
+from tests.analysis.test_energy import run_of
+from tests.standins.server import Fault, scripted
+
+
+def scrape(uuid="GPU-far", gpu=0, labels="", **values):
+    named = f'gpu="{gpu}",UUID="{uuid}",modelName="NVIDIA L4",Hostname="worker"{labels}'
+    return "".join(
+        f"# TYPE DCGM_FI_DEV_{name} gauge\nDCGM_FI_DEV_{name}{{{named}}} {v}\n" for name, v in values.items()
+    )
+
+
+def exporter(text):
+    return scripted(script=lambda seen: Fault(status=200, body=text().encode()) if seen.path == "/metrics" else None)
+
+
+def test_units_are_converted_and_blanks_are_not_readings():
+    text = scrape(
+        POWER_USAGE="61.500000",
+        TOTAL_ENERGY_CONSUMPTION=128_996_013,
+        FB_USED=2,
+        FB_FREE=6,
+        POWER_VIOLATION=3e9,
+        CLOCKS_EVENT_REASONS=4,
+        GPU_TEMP=2147483634,
+        SM_CLOCK=9223372036854775794,
+        GPU_UTIL="NaN",
+    )
+    ((card, sample),) = parse_dcgm(text.replace("\n", "\r\n"), "other")
+    assert (card.host, card.index, card.name, card.memory_bytes) == ("worker", 0, "NVIDIA L4", 8 << 20)
+    assert (sample.power_w, sample.energy_j, sample.memory_used_bytes) == (61.5, 128_996.013, 2 << 20)
+    assert (sample.events, sample.event_totals_s) == (("sw_power_cap",), {"sw_power_cap": 3})
+    assert sample.temperature_c is sample.sm_clock_mhz is sample.utilization_pct is None
+
+
+def test_the_slices_of_a_card_count_it_once():
+    text = "".join(scrape(labels=f',GPU_I_ID="{part}"', POWER_USAGE=90) for part in (1, 2))
+    assert [sample.power_w for _, sample in parse_dcgm(text, "")] == [90]
+
+
+@given(st.text('{}",=\\ \n#a1e-'), st.integers(0, 120))
+def test_a_garbled_line_spoils_no_other(junk, at):
+    line = scrape("GPU-bad", GPU_UTIL=5)
+    found = parse_dcgm(line[:at] + junk + line[at:] + "\n" + scrape(POWER_USAGE=70), "")
+    assert {card.uuid: sample.power_w for card, sample in found}["GPU-far"] == 70
+
+
+def test_a_live_exporter_gives_joules_and_a_stale_one_a_warning(monkeypatch):
+    monkeypatch.setattr(Exporter, "period_s", 0.02)
+
+    def text():
+        live = scrape(POWER_USAGE=70, TOTAL_ENERGY_CONSUMPTION=round(70_000 * time.monotonic()))
+        return live + scrape("GPU-stale", 1, POWER_USAGE=15, TOTAL_ENERGY_CONSUMPTION=5000)
+
+    with exporter(text) as server, sampling([Exporter(server.url)], time.monotonic()) as meter:
+        time.sleep(1)
+        while len(meter.histories()[0].samples) < 20:
+            time.sleep(0.02)
+        end = meter.now_s()
+    live, stale = (run_of(history, window=(0, end)) for history in meter.histories())
+    energy = energy_of(live, 1, 1, 1)
+    assert (energy.source, energy.joules) == ("dcgm counter", approx(70 * end, rel=0.2))
+    assert energy_of(stale, 1, 1, 1) is None
+    assert "refresh period is too coarse" in check_gpus(stale)[0].evidence
+
+
+def test_an_exporter_that_goes_away_gives_no_reading():
+    with exporter(lambda: scrape(POWER_USAGE=70)) as server:
+        source = Exporter(server.url.removeprefix("http://"))
+        assert source.read(0)["GPU-far"].power_w == 70
+    assert source.read(0) == {}
+
+
+def test_a_wrong_address_is_refused_with_the_cause():
+    with socket.socket() as closed, scripted() as engine:
+        closed.bind(("127.0.0.1", 0))
+        for url, cause in [
+            (f"127.0.0.1:{closed.getsockname()[1]}", "refused"),
+            (engine.url, "no DCGM_FI_DEV_ series"),
+            ("ftp://127.0.0.1", "not an http address"),
+            ("127.0.0.1:port", "can't read it"),
+        ]:
+            with pytest.raises(InputError, match=cause):
+                Exporter(url)
