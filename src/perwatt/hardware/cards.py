@@ -21,7 +21,30 @@ Fraction = Annotated[float, Meta(ge=0.001, le=1)]
 class Coefficients(Struct, frozen=True, kw_only=True):
     """What a datasheet does not say. The defaults are round guesses, and the start of every fit."""
 
-    bandwidth_reached: Fraction = 0.85
+    # Time, at the top clock. The first five are shares of the datasheet's figure.
+    weight_bandwidth: Fraction = 0.85
+    expert_bandwidth: Fraction = 0.7
+    kv_bandwidth: Fraction = 0.7
+    matmul_compute: Fraction = 0.7
+    attention_compute: Fraction = 0.5
+    expert_spread: Fraction = 0.8  # real tokens agree on experts: n of them reach as many as this power of n would
+    activation_passes: Cost = 20  # of each token's hidden state through memory, in a layer
+    layer_us: Cost = 30  # the small kernels of a layer
+    expert_layer_us: Cost = 30  # routing, on top of that
+    all_reduce_us: Cost = 10
+    top_p_ps: Cost = 200  # for each logit, where a request asks for top-p or top-k
+    host_step_us: Cost = 1000  # the engine's CPU, for each step
+    host_sequence_us: Cost = 20  # and for each sequence in it
+    memory_clock_share: Cost = 0.05  # of the time in memory that stretches as the SM clock falls
+    # Power, at the top clock.
+    memory_pj: Cost = 60  # for each byte, in the memory itself
+    core_byte_pj: Cost = 40  # and inside the chip, where the voltage counts
+    flop_pj: Cost = 1
+    active_share: Fraction = 0.1  # of the power limit, drawn while any kernel runs
+    idle_floor: Fraction = 0.6  # the share of idle power that no clock lowers
+    voltage_floor: Fraction = 0.5  # the lowest voltage over the highest, squared
+    voltage_knee: Annotated[float, Meta(ge=0, le=0.95)] = 0.5  # the share of the top clock where the voltage lifts
+    voltage_curve: Annotated[float, Meta(ge=0.1, le=10)] = 1  # the power by which it rises from there
 
 
 class Profile(Struct, frozen=True, kw_only=True):

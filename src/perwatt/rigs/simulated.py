@@ -1,0 +1,201 @@
+"""A rig of simulated cards under a simulated vLLM, on a virtual clock."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.engines.command import parse_command
+from perwatt.engines.flags import flag_name
+from perwatt.engines.vllm import VLLM
+from perwatt.gpu import knobs as gpu_knobs
+from perwatt.hardware.cards import find_cards
+from perwatt.hardware.models import find_model
+from perwatt.hardware.shape import ModelShape
+from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
+from perwatt.records.load import Load
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import Progress, Run
+from perwatt.records.settings import (
+    DEFAULT,
+    UNSET,
+    Settings,
+    family,
+    restart_part,
+    settings_key,
+    with_client_settings,
+    without_defaults,
+)
+from perwatt.records.study import Study, Target
+from perwatt.router import config as router_config
+from perwatt.sim.cluster import cards_of
+from perwatt.sim.deployment import START_S, Deployment, Machine, deploy
+from perwatt.sim.options import FLAGS, MAX_PROCESSES, read_flag, read_options
+from perwatt.sim.run import simulate
+
+VERSION = "0.30.0"  # of the vLLM whose scheduler and defaults are followed
+FAILED_START_S = 20.0
+LAYOUT_KNOBS = ("layout.tensor-parallel", "layout.replicas")
+# A command's flags that have no bearing on time or power.
+_PLUMBING = """api-key chat-template config disable-log-requests disable-log-stats download-dir enable-auto-tool-choice
+    enable-log-requests host model port reasoning-parser revision seed served-model-name swap-space tokenizer
+    tool-call-parser trust-remote-code uvicorn-log-level nnodes node-rank master-addr distributed-executor-backend"""
+
+
+class SimulatedRig:
+    def __init__(self, study: Study) -> None:
+        target, self._price = study.engine, study.price_per_kwh
+        self._machine = _machine(target)
+        name, self._flags = _model_and_flags(target)
+        self._model = find_model(name)
+        if not target.command:
+            self._flags = _usual_flags(self._machine, self._model)
+        self._clock_s, self._deadline_s = 0.0, math.inf
+        self._settings: Settings = {}
+        self._started: tuple[str, Deployment] | None = None
+        self.facts = self._facts(target, name)
+
+    def check(self, knob: str, values: Sequence[Any]) -> None:
+        group, _, name = knob.partition(".")
+        values = [value for value in values if value != DEFAULT]
+        if group == "router":
+            router_config.check_knob(knob, values)
+        elif group == "gpu":
+            for value in values:
+                gpu_knobs.check_value(knob, value, self.facts.cards)
+        elif group == "engine" and (flag := flag_name(VLLM, name)) in FLAGS:
+            for value in values:
+                if value != UNSET:
+                    read_flag(flag, value)
+        elif knob in LAYOUT_KNOBS:
+            if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
+                raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
+        elif group != "client":
+            modelled = [f"engine.{flag}" for flag in FLAGS]
+            near = did_you_mean(name, FLAGS) if group == "engine" else f"Its engine knobs are {', '.join(modelled)}."
+            raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
+
+    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+        for knob, value in settings.items():
+            self.check(knob, [value])
+        self._spend(0)
+        key = settings_key(restart_part(settings))
+        if fresh_start or self._started is None or self._started[0] != key:
+            self._started = None
+            try:
+                deployment = self._deploy(settings)
+            except Crashed:
+                self._spend(FAILED_START_S)
+                raise
+            self._spend(deployment.start_s)
+            self._started = key, deployment
+            self.facts = replace(self.facts, context_tokens=deployment.context_tokens)
+        self._settings = without_defaults(settings)
+
+    def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
+        if self._started is None:
+            raise Crashed("The simulated engine is not running.")
+        settings, deployment, began_s = self._settings, self._started[1], self._clock_s
+        setup = replace(
+            deployment.setup,
+            power_limit_w=settings.get(gpu_knobs.POWER_LIMIT),
+            clock_mhz=settings.get(gpu_knobs.CLOCK),
+        )
+
+        def timed(progress: Progress) -> bool:
+            self._clock_s = min(self._deadline_s, max(self._clock_s, began_s + load.warmup_s + progress.elapsed_s))
+            return bool(watch and watch(progress))
+
+        run = simulate(
+            replace(deployment, setup=setup),
+            with_client_settings(load, settings, VLLM.priorities),
+            router_config.config_for(settings) if family(settings, "router") else None,
+            watch and timed,
+            self._deadline_s - began_s,
+        )
+        self._clock_s = max(self._clock_s, began_s + run.window_end_s)
+        return replace(run, price_per_kwh=self._price)
+
+    def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
+        raise InputError("The simulator makes no text.")
+
+    def now_s(self) -> float:
+        return self._clock_s
+
+    def set_deadline(self, at_s: float | None) -> None:
+        self._deadline_s = math.inf if at_s is None else at_s
+
+    def close(self) -> None:
+        self._started = None
+
+    def _spend(self, seconds: float) -> None:
+        if self._clock_s + seconds >= self._deadline_s:
+            self._clock_s = max(self._clock_s, self._deadline_s)
+            raise OutOfTime("The budget ended before the simulated engine was ready.")
+        self._clock_s += seconds
+
+    def _deploy(self, settings: Settings) -> Deployment:
+        layout = family(settings, "layout")
+        flags = self._flags | {flag_name(VLLM, name): value for name, value in family(settings, "engine").items()}
+        if "tensor-parallel" in layout:
+            flags["tensor-parallel-size"] = layout["tensor-parallel"]
+        options = read_options({flag: value for flag, value in flags.items() if value != UNSET})
+        return deploy(self._machine, self._model, options, layout.get("replicas", 1))
+
+    def _facts(self, target: Target, model: str) -> RigFacts:
+        card, cards, restart_s = self._machine.card, cards_of(self._machine), START_S
+        with suppress(Crashed):  # `apply` will say why
+            restart_s = self._deploy({}).start_s
+        notes = [
+            f"The simulated {card.name} is {'fitted' if card.grade == 'fitted' else 'from a datasheet only'}"
+            + (f": {card.basis}." if card.basis else "."),
+            "Output quality was not checked: the simulator makes no text.",
+        ]
+        if ignored := [f"--{flag}" for flag in self._flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
+            notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
+        engine_knobs = (f"engine.{flag}" for flag in FLAGS)
+        return RigFacts(
+            engine="vllm",
+            version=VERSION,
+            model=model,
+            command=target.command,
+            flags=self._flags,
+            priorities=VLLM.priorities,
+            cards=cards,
+            measures_energy=True,
+            permitted=(*engine_knobs, *LAYOUT_KNOBS, *gpu_knobs.supported(cards), *router_config.KNOBS, "client.*"),
+            makes_text=False,
+            simulated=True,
+            profile_grade=card.grade,
+            restart_s=restart_s,
+            notes=notes,
+        )
+
+
+def _machine(target: Target) -> Machine:
+    card, count = find_cards(target.simulate or "")
+    if count % target.nodes:
+        raise InputError(f"engine.nodes: {count} cards can't be spread evenly over {target.nodes} nodes.")
+    # A GB10 is a whole computer.
+    return Machine(card=card, count=count, hosts=count if card.unified_memory else target.nodes)
+
+
+def _model_and_flags(target: Target) -> tuple[str, dict[str, Any]]:
+    command = parse_command(target.command, target.kind) if target.command else None
+    if (kind := command.spec.kind if command else target.kind) not in ("vllm", None):
+        raise InputError(f"The simulator models vLLM only, not {kind}.")
+    flags = command.flags if command else {}
+    if str(flags.get("pipeline-parallel-size", 1)) != "1":
+        raise InputError("The simulator does not model --pipeline-parallel-size. Try --tensor-parallel-size.")
+    if not (name := target.model or (command and command.model)):
+        raise InputError("The simulator needs a model: give --model with a name such as qwen3-8b, or a config.json.")
+    return name, flags
+
+
+def _usual_flags(machine: Machine, model: ModelShape) -> dict[str, Any]:
+    """Without a command: all the context that fits, and every card, in tensor parallel as far as the model divides."""
+    width = max(n for n in range(1, machine.count + 1) if machine.count % n == 0 and model.splits_over(n))
+    sizes = {"tensor-parallel-size": width, "data-parallel-size": machine.count // width}
+    return {"max-model-len": "auto"} | {flag: str(size) for flag, size in sizes.items() if size > 1}

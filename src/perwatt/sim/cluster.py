@@ -1,0 +1,85 @@
+"""A deployment, running: its engines, API servers and cards, and what they report."""
+
+from msgspec.structs import replace
+
+from perwatt.records.engine import EngineHistory
+from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.sim.deployment import Deployment, Machine
+from perwatt.sim.engine import Device, Engine
+from perwatt.sim.frontend import Frontend
+from perwatt.sim.scheduler import Scheduler
+from perwatt.sim.step import StepModel
+
+
+def cards_of(machine: Machine) -> list[Card]:
+    profile, settable = machine.card, machine.card.min_power_limit_w is not None
+    limit_w = profile.power_limit_w if settable else None
+    return [
+        Card(
+            uuid=f"GPU-simulated-{index}",
+            name=profile.name,
+            host="simulated" if machine.hosts == 1 else f"simulated-{machine.host_of(index)}",
+            index=index % (machine.count // machine.hosts),
+            memory_bytes=profile.memory_bytes,
+            power_limit_w=limit_w,
+            default_power_limit_w=limit_w,
+            min_power_limit_w=profile.min_power_limit_w,
+            max_power_limit_w=limit_w,
+            min_sm_clock_mhz=round(profile.min_clock_mhz),
+            max_sm_clock_mhz=round(profile.max_clock_mhz),
+        )
+        for index in range(machine.count)
+    ]
+
+
+class Cluster:
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment, setup = deployment, deployment.setup
+        model = StepModel(setup)
+        used = 1 + max(map(max, deployment.places))
+        self._devices = [Device(model.idle_w, model.idle_clock_mhz) for _ in range(used)]
+        self._device_of = [min(i // setup.tensor_parallel, used) for i in range(deployment.machine.count)]
+        # A card that holds no model rests at its lowest clock, and is metered all the same.
+        self._idle_w = [model.idle_w] * used + [setup.card.idle_w * setup.card.fit.idle_floor]
+        self._devices.append(Device(self._idle_w[-1], setup.card.min_clock_mhz))
+        self.replicas: list[list[Engine]] = []
+        for groups in deployment.places:
+            frontend = Frontend(deployment.api_servers, deployment.stream_interval)
+            self.replicas.append(
+                [
+                    Engine(Scheduler(deployment.rules), model, frontend, self._devices[group], overlap=setup.overlap)
+                    for group in groups
+                ]
+            )
+        self.engines = [engine for ranks in self.replicas for engine in ranks]
+        self.histories = [
+            EngineHistory(name=f"replica {replica}" + (f" rank {rank}" if len(ranks) > 1 else ""), samples=[])
+            for replica, ranks in enumerate(self.replicas)
+            for rank in range(len(ranks))
+        ]
+        self._samples: list[list[GpuSample]] = [[] for _ in self._devices]
+
+    @property
+    def joules(self) -> float:
+        """Of all cards, up to the last sample."""
+        return sum(self._samples[device][-1].energy_j or 0 for device in self._device_of)
+
+    def sample(self, now_s: float) -> None:
+        if self._samples[0] and self._samples[0][-1].t_s >= now_s:
+            return
+        for engine, history in zip(self.engines, self.histories, strict=True):
+            engine.catch_up(now_s)
+            history.samples.append(engine.sample(now_s))
+        for device, samples in zip(self._devices, self._samples, strict=True):
+            samples.append(device.sample(now_s, self._deployment.memory_used_bytes if device.engines else 0))
+
+    def gpus(self) -> list[GpuHistory]:
+        limit_w = self._deployment.setup.power_limit_w
+        return [
+            GpuHistory(
+                card=replace(card, power_limit_w=limit_w or card.power_limit_w),
+                samples=self._samples[device],
+                idle_power_w=self._idle_w[device],
+            )
+            for card, device in zip(cards_of(self._deployment.machine), self._device_of, strict=True)
+        ]

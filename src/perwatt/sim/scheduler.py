@@ -1,0 +1,168 @@
+"""The V1 scheduler of vLLM 0.30 (`v1/core/sched/scheduler.py`), with no clock.
+
+`plan` forms the next step and says how often it would repeat unchanged; `advance` carries out so many of them.
+"""
+
+import heapq
+import math
+
+from msgspec import Struct
+
+from perwatt.sim.blocks import BlockPool
+from perwatt.sim.lane import Lane
+from perwatt.sim.sequence import Sequence
+
+# Repeated steps are all timed as their middle one, so keep the growth of the context among them small.
+MOST_STEPS = 96
+MOST_PROMPT_TOKENS = 4096
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    batched_tokens: int
+    sequences: int
+    blocks: int
+    long_prefill: int = 0
+    priority: bool = False
+    chunked: bool = True
+    caching: bool = True
+    draft_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._width = 1 + rules.draft_tokens
+        self._slots = min(rules.sequences, max(1, rules.batched_tokens // self._width))
+        self._lanes: dict[int, Lane] = {}
+        self._prefilling: dict[Sequence, None] = {}
+        self.pool = BlockPool(rules.blocks, caching=rules.caching)
+        self.waiting: list[tuple[int, int, Sequence]] = []
+        self.running: dict[Sequence, None] = {}  # in order of admission
+        self.chunks: list[tuple[Sequence, int]] = []  # the prompt tokens of the planned step
+        self.decodes = 0
+        self.prompt_tokens = self.output_tokens = self.finished = self.preemptions = 0
+        self.draft_tokens = self.accepted_tokens = 0
+
+    def add(self, sequence: Sequence) -> None:
+        heapq.heappush(self.waiting, (sequence.priority if self._rules.priority else 0, sequence.number, sequence))
+
+    def produced(self, sequence: Sequence) -> int:
+        return sequence.produced + (self._lanes[sequence.pace].gained(sequence) if sequence.lane_entry else 0)
+
+    def plan(self) -> int:
+        """Returns how many such steps can follow each other, if nothing arrives; 0 when there is no work."""
+        preemptions = self.preemptions
+        while (growth := self._blocks_needed(1)) > self.pool.free:
+            self._preempt()
+        rules, self.chunks = self._rules, []
+        # vLLM serves the running in order of admission. Each was admitted with budget left over by those before it,
+        # so to serve the decodes first gives the same step.
+        budget = rules.batched_tokens - self.decodes * self._width
+        most = rules.long_prefill or rules.batched_tokens
+        for sequence in self._prefilling:
+            budget -= self._add_chunk(sequence, min(most, budget))
+        if self.preemptions > preemptions:
+            return 1 if self.running else self.plan()
+        while self.waiting and budget > 0 and len(self.running) < self._slots:
+            sequence = self.waiting[0][2]
+            if not self.pool.admit(sequence, growth, math.inf if rules.chunked else budget):
+                break  # a head that does not fit blocks the rest
+            heapq.heappop(self.waiting)
+            self.running[sequence] = self._prefilling[sequence] = None
+            budget -= self._add_chunk(sequence, min(most, budget))
+        return self._repeats() if self.running else 0
+
+    def work(self, steps: int) -> tuple[int, float, int, int, float]:
+        """The middle one of so many planned steps, as `StepModel.cost` takes it."""
+        ahead = (steps - 1) / 2
+        context, tokens, pairs = 0.0, 0, 0.0
+        for lane in self._lanes.values():
+            context += lane.context + lane.size * (1 + ahead * lane.pace / 1000)
+        for sequence, chunk in self.chunks:
+            tokens += chunk
+            pairs += chunk * (sequence.computed + chunk * (ahead + 0.5))
+        return self.decodes, context, len(self.chunks), tokens, pairs
+
+    def advance(self, steps: int) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the sequences that made their first token, and those that made their last."""
+        self.pool.take(self._blocks_needed(steps))
+        started, ended = [], []
+        for lane in self._lanes.values():
+            gained = lane.advance(steps)
+            self.draft_tokens += steps * lane.size * self._rules.draft_tokens
+            self.accepted_tokens += gained - steps * lane.size
+            for sequence in lane.ended():
+                gained -= lane.leave(sequence)
+                self.decodes -= 1
+                ended.append(sequence)
+            self.output_tokens += gained
+        for sequence, chunk in self.chunks:
+            sequence.computed += chunk * steps
+            if sequence.computed < sequence.prompt_tokens + sequence.produced:
+                continue
+            del self._prefilling[sequence]
+            if not sequence.produced:
+                started.append(sequence)
+                self.prompt_tokens += sequence.prompt_tokens
+            sequence.produced += 1
+            self.output_tokens += 1
+            if sequence.produced == sequence.output_tokens:
+                ended.append(sequence)
+            else:
+                self._decode(sequence)
+        for sequence in ended:
+            del self.running[sequence]
+            self.pool.release(sequence, returning=False)
+        self.finished += len(ended)
+        return started, ended
+
+    def _add_chunk(self, sequence: Sequence, most: int) -> int:
+        chunk = min(sequence.prompt_tokens + sequence.produced - sequence.computed, most)
+        if chunk <= 0:
+            return 0
+        self.chunks.append((sequence, chunk))
+        if sequence.segments:  # blocks are cached as they are scheduled, so one step's prompts can share them
+            self.pool.publish(sequence, sequence.computed + chunk)
+        return chunk
+
+    def _decode(self, sequence: Sequence) -> None:
+        if sequence.pace not in self._lanes:
+            self._lanes[sequence.pace] = Lane(sequence.pace)
+        self._lanes[sequence.pace].join(sequence)
+        self.decodes += 1
+
+    def _repeats(self) -> int:
+        steps = MOST_STEPS
+        for sequence, chunk in self.chunks:
+            left = sequence.prompt_tokens + sequence.produced - sequence.computed
+            if left < 2 * chunk or sequence.published < len(sequence.segments):
+                return 1
+            steps = min(steps, left // chunk, max(1, MOST_PROMPT_TOKENS // chunk))
+        for lane in self._lanes.values():
+            if lane.size:
+                steps = min(steps, lane.steps_to_first_end())
+        while steps > 1 and (needed := self._blocks_needed(steps)) > self.pool.free:
+            steps = max(1, steps * self.pool.free // needed)
+        return steps
+
+    def _blocks_needed(self, steps: int) -> int:
+        needed = 0
+        for lane in self._lanes.values():
+            needed += lane.blocks_needed(steps)
+        return needed
+
+    def _preempt(self) -> None:
+        """The victim loses its blocks, goes back to the queue, and later computes all its tokens again."""
+        if self._rules.priority:
+            victim = max(self.running, key=lambda sequence: (sequence.priority, sequence.number))
+        else:
+            victim = next(reversed(self.running))
+        del self.running[victim]
+        if victim.lane_entry:
+            self._lanes[victim.pace].leave(victim)
+            self.decodes -= 1
+        else:
+            del self._prefilling[victim]
+        self.pool.release(victim, returning=True)
+        self.preemptions += 1
+        self.add(victim)

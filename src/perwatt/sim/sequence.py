@@ -1,0 +1,44 @@
+"""A request inside an engine."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+BLOCK_TOKENS = 16
+
+# A stretch of text that others may share: its key, and the blocks at which it starts and ends.
+Segment = tuple[Hashable, int, int]
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    number: int  # in order of arrival
+    prompt_tokens: int
+    output_tokens: int
+    priority: int = 0
+    pace: int = 1000  # thousandths of a token that a decode step gives it: more under speculation
+    segments: tuple[Segment, ...] = ()
+    owner: Any = None
+    # While it decodes, its lane keeps the count: ask the scheduler for `produced`.
+    produced: int = 0
+    computed: int = 0  # the tokens whose keys and values are in the cache
+    cached_tokens: int = 0
+    blocks: int = 0  # that it holds, shared ones included
+    shared: tuple[Segment, ...] = ()
+    published: int = 0  # how many of its segments the cache has been told of
+    lane_entry: int = 0  # 0 unless it decodes
+    lane_start: int = 0
+
+
+def segments_of(named: tuple[tuple[str, int], ...]) -> tuple[Segment, ...]:
+    """Only whole blocks are cached, and a key stands for all the text before it too."""
+    segments, key, end = [], 0, 0
+    for piece in named:
+        key, start, end = hash((key, piece)), end, end + piece[1]
+        if end // BLOCK_TOKENS > start // BLOCK_TOKENS:
+            segments.append((key, start // BLOCK_TOKENS, end // BLOCK_TOKENS))
+    return tuple(segments)

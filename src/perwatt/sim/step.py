@@ -1,0 +1,177 @@
+"""The time and power of one step, from the model's shape and the card's bandwidth, compute and clock.
+
+The work of a step is first timed at the top clock. Compute and small kernels then stretch as the clock falls, and
+memory traffic hardly does. A power limit picks the highest clock whose mean power stays under it.
+"""
+
+from functools import lru_cache
+from math import hypot
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from perwatt.hardware.cards import Profile
+from perwatt.hardware.ceilings import all_reduces, link_bytes, peak_flops
+from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
+
+CLOCK_LEVELS = 24
+# The limit holds on a mean, so a card that has just rested may draw more. In the H100 sweeps a lone prompt's step runs
+# at a higher clock than steps back to back do, by what a rest of this length allows.
+LONGEST_REST_S = 0.02
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """All that the cost of a step depends on, besides what is in it."""
+
+    card: Profile
+    model: ModelShape
+    tensor_parallel: int = 1
+    across_hosts: bool = False
+    kv_value_bytes: float = 2
+    overlap: bool = True  # async scheduling: the CPU prepares a step while the last one runs
+    top_p: bool = False
+    draft_tokens: int = 0
+    draft_head: bool = False  # drafts come from a layer of the model, not from a look-up
+    shares_card: bool = False
+    power_limit_w: float | None = None
+    clock_mhz: float | None = None
+
+
+class Cost(NamedTuple):
+    """Of one step, on each of its cards."""
+
+    seconds: float
+    watts: float
+    clock_mhz: float
+    busy: float  # the share of the time in which kernels run
+    capped: bool
+
+
+class _Level(NamedTuple):
+    clock_mhz: float
+    stretch: float
+    memory_stretch: float
+    voltage: float  # squared, over the top one's
+    idle_w: float
+    active_w: float
+
+
+class StepModel:
+    def __init__(self, setup: Setup) -> None:
+        card, model, cards, fit = setup.card, setup.model, setup.tensor_parallel, setup.card.fit
+        self._setup, self._fit, self._model = setup, fit, model
+        self._levels = _levels(card, min(setup.clock_mhz or card.max_clock_mhz, card.max_clock_mhz))
+        self.idle_w, self.idle_clock_mhz = self._levels[-1].idle_w, self._levels[-1].clock_mhz
+        self._limit_w = setup.power_limit_w or card.power_limit_w
+        self._bandwidth, self._flops = card.bytes_per_s, card.tflops * 1e12
+
+        # A draft head is one more layer and the output head, run once for each draft token.
+        passes = setup.draft_tokens if setup.draft_head else 0
+        depth = 1 + passes / model.layers
+        narrow = self._flops / peak_flops(card, model)  # 8-bit products take half the time and half the energy
+        active = model.active_parameters - model.head_parameters
+        self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / cards
+        self._expert_bytes = model.expert_bytes * depth / cards
+        self._token_flops = 2 * active * depth * narrow / cards
+        self._logit_flops = 2 * model.head_parameters * (1 + setup.draft_tokens + passes) / cards
+        self._kv_bytes = model.kv_layer_bytes(cards, setup.kv_value_bytes) * depth
+        self._pair_flops = 4 * model.heads * model.head_dim / cards
+        self._full_layers = model.kv_layers - model.window_layers
+        self._token_bytes = fit.activation_passes * model.layers * model.hidden * ACTIVATION_BYTES
+        self._sample_s = fit.top_p_ps * 1e-12 * model.vocab * setup.top_p
+        self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
+        latency_us = card.network_latency_us if setup.across_hosts else fit.all_reduce_us
+        self._link_s = all_reduces(model) * latency_us * 1e-6 if cards > 1 else 0.0
+        self._token_link_s = (
+            link_bytes(model, cards) / (card.network_gbs if setup.across_hosts else card.link_gbs) / 1e9
+        )
+
+    def cost(
+        self, decodes: float, context: float, prompts: int = 0, tokens: float = 0, pairs: float = 0, rest_s: float = 0
+    ) -> Cost:
+        """`decodes` sequences with `context` tokens among them, beside chunks of `prompts` with `tokens` among them.
+
+        `pairs` adds up, over the chunks' tokens, how many tokens each attends to.
+        """
+        fit, model, setup = self._fit, self._model, self._setup
+        sequences, width = decodes + prompts, 1 + setup.draft_tokens
+        all_tokens = decodes * width + tokens
+        reads, attended = self._full_layers * context, self._full_layers * pairs
+        if model.window_layers:
+            reads += model.window_layers * min(context, decodes * model.window)
+            attended += model.window_layers * min(pairs, tokens * model.window)
+        kv_bytes = (reads + (attended * prompts / tokens if prompts else 0)) * self._kv_bytes
+        expert_bytes = self._expert_bytes and self._expert_bytes * model.experts_touched(all_tokens**fit.expert_spread)
+        activation_bytes = all_tokens * self._token_bytes
+        matmul_flops = all_tokens * self._token_flops + sequences * self._logit_flops
+        attention_flops = (attended + reads * width) * self._pair_flops
+
+        weights_s = (self._trunk_bytes / fit.weight_bandwidth + expert_bytes / fit.expert_bandwidth) / self._bandwidth
+        matmul_s = matmul_flops / fit.matmul_compute / self._flops
+        kv_s = kv_bytes / fit.kv_bandwidth / self._bandwidth
+        attention_s = attention_flops / fit.attention_compute / self._flops
+        traffic_s = activation_bytes / self._bandwidth + sequences * self._sample_s
+        kernels_s, link_s = self._kernels_s, self._link_s + all_tokens * self._token_link_s
+        host_s = (fit.host_step_us + fit.host_sequence_us * sequences) * 1e-6
+        moved = self._trunk_bytes + expert_bytes + kv_bytes + activation_bytes
+        memory_j = moved * fit.memory_pj * 1e-12
+        core_j = (moved * fit.core_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj) * 1e-12
+        overlap, shared, rest_s = setup.overlap, setup.shares_card, min(rest_s, LONGEST_REST_S)
+
+        def at(level: _Level) -> tuple[float, float, float, float]:
+            """The step's time, its kernels' time, the energy above idle, and the power that the limit sees."""
+            _, stretch, memory, voltage, idle_w, active_w = level
+            # Reading and multiplying overlap, but not fully: the hypotenuse rounds the roofline's corner.
+            gpu_s = hypot(weights_s * memory, matmul_s * stretch) + hypot(kv_s * memory, attention_s * stretch)
+            gpu_s += traffic_s * memory + kernels_s * stretch + link_s
+            step_s = (gpu_s if gpu_s > host_s else host_s) if overlap else gpu_s + host_s
+            joules = memory_j + core_j * voltage + active_w * gpu_s
+            # On a shared card the neighbour fills the gaps.
+            return step_s, gpu_s, joules, idle_w + joules / (gpu_s if shared else step_s + rest_s)
+
+        levels, limit_w = self._levels, self._limit_w
+        low, high = 0, len(levels) - 1
+        above = at(levels[high])
+        if above[3] <= limit_w:
+            return _cost(above, above, levels[high], levels[high], 0.0, capped=False)
+        below = None
+        while high - low > 1:
+            middle = (low + high) // 2
+            trial = at(levels[middle])
+            if trial[3] <= limit_w:
+                low, below = middle, trial
+            else:
+                high, above = middle, trial
+        below = below or at(levels[0])
+        # Between two clocks the card alternates. At the lowest it can do no more, and overdraws.
+        share = (limit_w - below[3]) / (above[3] - below[3]) if below[3] < limit_w else 0.0
+        return _cost(below, above, levels[low], levels[high], share, capped=True)
+
+
+def _cost(a: tuple[float, ...], b: tuple[float, ...], low: _Level, high: _Level, share: float, *, capped: bool) -> Cost:
+    rest = 1 - share
+    seconds = a[0] * rest + b[0] * share
+    watts = (low.idle_w + a[2] / a[0]) * rest + (high.idle_w + b[2] / b[0]) * share
+    busy = (a[1] * rest + b[1] * share) / seconds
+    return Cost(seconds, watts, low.clock_mhz * rest + high.clock_mhz * share, busy, capped)
+
+
+@lru_cache(maxsize=64)
+def _levels(card: Profile, highest_mhz: float) -> list[_Level]:
+    ratio = card.max_clock_mhz / card.min_clock_mhz
+    clocks = [card.min_clock_mhz * ratio ** (i / CLOCK_LEVELS) for i in range(CLOCK_LEVELS)]
+    return [_level(card, clock) for clock in [*(clock for clock in clocks if clock < highest_mhz), highest_mhz]]
+
+
+def _level(card: Profile, clock_mhz: float) -> _Level:
+    fit, share = card.fit, clock_mhz / card.max_clock_mhz
+    lift = max(0.0, (share - fit.voltage_knee) / (1 - fit.voltage_knee)) ** fit.voltage_curve
+    voltage = fit.voltage_floor + (1 - fit.voltage_floor) * lift
+    return _Level(
+        clock_mhz=clock_mhz,
+        stretch=1 / share,
+        memory_stretch=1 + fit.memory_clock_share * (1 / share - 1),
+        voltage=voltage,
+        idle_w=card.idle_w * (fit.idle_floor + (1 - fit.idle_floor) * share * voltage),
+        active_w=card.power_limit_w * fit.active_share * share * voltage,
+    )

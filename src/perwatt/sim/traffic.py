@@ -1,0 +1,93 @@
+"""The client's side: requests as the engines get them, and the record of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from perwatt.records.errors import InputError
+from perwatt.records.load import Load, RequestClass
+from perwatt.records.run import RequestRecord
+from perwatt.router.policies import Ticket
+from perwatt.sim.deployment import Deployment
+from perwatt.sim.engine import Engine
+from perwatt.sim.sequence import Sequence, segments_of
+from perwatt.workload.request import Request
+
+# For a class that names none. Look-ups seldom hit in prose; trained heads mostly do.
+ACCEPTANCE = {"ngram": 0.2, "mtp": 0.7, "eagle": 0.7}
+
+
+@dataclass(eq=False, slots=True)
+class Flight:
+    """A request from its send to its end."""
+
+    request: Request
+    sequence: Sequence
+    record: RequestRecord
+    engine: Engine | None = None
+    ticket: "Ticket[Flight] | None" = None
+    tokens_before: float = 0  # the window
+
+    def tokens_at(self, now_s: float) -> float:
+        """What has reached the client. A busy API server holds some of what the engine has made."""
+        first_s = self.record.first_token_s
+        if self.engine is None or first_s is None or first_s > now_s:
+            return 0
+        made = self.engine.scheduler.produced(self.sequence)
+        through_s = self.record.last_token_s or now_s + self.engine.frontend.delay_s(now_s)
+        return 1 + (made - 1) * (now_s - first_s) / (through_s - first_s) if through_s > now_s else made
+
+
+class Sender:
+    def __init__(self, load: Load, deployment: Deployment) -> None:
+        self._sent = 0
+        self._classes = {
+            name: (_priority(kind, name), _pace(kind, name, deployment)) for name, kind in load.classes.items()
+        }
+
+    def flight(self, request: Request) -> Flight:
+        self._sent += 1
+        sequence = Sequence(
+            self._sent, request.prompt_tokens, request.output_tokens, *self._classes[request.class_name]
+        )
+        record = RequestRecord(
+            class_name=request.class_name,
+            status="unfinished",
+            scheduled_s=request.scheduled_s,
+            sent_s=request.scheduled_s,
+            ended_s=request.scheduled_s,
+            measured=request.measured,
+            prompt_tokens=request.prompt_tokens,
+        )
+        if request.blocks:
+            reply = (request.reply_block,) if request.turn + 1 < request.turns else ()
+            sequence.segments = segments_of(request.blocks + reply)
+            record.shared_tokens = sum(tokens for _, tokens in request.blocks)
+        return Flight(request, sequence, record)
+
+
+def wants_top_p(load: Load) -> bool:
+    """One such request makes vLLM sort the logits of the whole batch."""
+    return any(_narrows(kind.fields) for kind in load.classes.values())
+
+
+def _narrows(fields: Mapping[str, Any]) -> bool:
+    asked = fields.get("top_p") not in (None, 1) or fields.get("top_k") not in (None, 0, -1)
+    return asked and fields.get("temperature") != 0
+
+
+def _priority(kind: RequestClass, name: str) -> int:
+    headers = {header.lower(): value for header, value in kind.headers.items()}
+    value = headers.get("x-vllm-priority", kind.fields.get("priority", 0))
+    try:
+        return int(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f'workload.{name}: a priority must be a whole number, not "{value}".') from None
+
+
+def _pace(kind: RequestClass, name: str, deployment: Deployment) -> int:
+    """A draft token counts only if all before it were accepted."""
+    acceptance = ACCEPTANCE.get(deployment.method or "", 0) if kind.acceptance is None else kind.acceptance
+    if acceptance > 1:
+        raise InputError(f"workload.{name}.acceptance is {acceptance:.0%}. It can be at most 100%.")
+    return round(1000 * sum(acceptance**position for position in range(1 + deployment.rules.draft_tokens)))
