@@ -76,7 +76,6 @@ def test_a_machine_without_cards_has_nothing_to_say_until_one_is_asked_for():
         ({"visible": "1,9,2"}, [1]),
         ({"visible": ""}, []),
         ({"visible": "-1"}, []),
-        ({"visible": "MIG-1234"}, []),
         ({"devices": ()}, []),
         ({"devices": ("1", "GPU-d0")}, [1, 3]),
         ({"devices": ("2", "3"), "visible": "1"}, [3]),
@@ -106,6 +105,17 @@ def test_inside_a_container_the_engine_is_the_process_that_is_new(four):
     assert indexes(started(cards_of(), four[3], pid=UNSEEN)) == [3]
 
 
+def test_a_mig_slice_is_not_charged_its_whole_card(four):
+    cards = started(cards_of(visible="MIG-1234"), four[0])
+    assert (cards.cards, "MIG slice" in cards.notes[0]) == ([], True)
+
+
+def test_an_engine_that_moves_in_during_the_study_is_noted(four):
+    cards = started(cards_of(), four[0])
+    four[0].carry(OTHER)
+    assert any(f"also carries a process (pid {OTHER}" in note for note in started(cards).notes)
+
+
 def test_an_index_is_not_trusted_on_mixed_cards(nvml):
     nvml.add(), nvml.add(memory_gib=80)
     assert indexes(cards_of(visible="0")) == [0, 1]
@@ -123,7 +133,7 @@ def test_every_trial_is_charged_the_first_ones_cards_also_after_a_resume(four, t
     for card in four[:2]:
         card.set(processes=None)
     assert indexes(started(cards_of(folder=tmp_path), four[0])) == indexes(started(cards)) == [0, 1]
-    with pytest.raises(Crashed, match="GPU 2 .* not among the cards that are charged"):
+    with pytest.raises(Crashed, match=r"GPU 2 .* not among the cards that are charged"):
         started(cards, four[2])
 
 

@@ -87,15 +87,19 @@ class StandIn:
         return card
 
 
-@pytest.fixture(scope="session")
-def nvml_library(tmp_path_factory):
+def build(folder):
     """With no compiler it is an empty file, at which the loader gives up without looking for the real one."""
-    path = tmp_path_factory.mktemp("nvml") / LIBRARY
+    path = folder / LIBRARY
     if compiler := shutil.which("cc") or shutil.which("gcc") or shutil.which("clang"):
         subprocess.run([compiler, "-shared", "-fPIC", "-o", path, Path(__file__).with_suffix(".c")], check=True)
     else:
         path.touch()
     return path
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("nvml"))
 
 
 @pytest.fixture(autouse=True)

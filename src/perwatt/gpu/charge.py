@@ -9,7 +9,7 @@ from perwatt.gpu.dcgm import Exporter
 from perwatt.gpu.nvml import Device, devices, driver_fault
 from perwatt.gpu.sampler import Source
 from perwatt.gpu.server import local_server
-from perwatt.gpu.tenants import with_descendants
+from perwatt.gpu.tenants import other_engines, with_descendants
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
 from perwatt.records.study import Study
@@ -51,6 +51,11 @@ class Charge:
     def holding(self, pids: Collection[int]) -> list[Device]:
         return [device for device in self.present if any(process.pid in pids for process in device.processes())]
 
+    def sharing(self) -> str | None:
+        """In words, another engine on a card of ours. It can be told only where ours has been seen."""
+        shared = ((device, other) for device in self.local if self.pids for other in other_engines(device, self.pids))
+        return next((f"{device.card.label} also carries {other}" for device, other in shared), None)
+
     def pids_on_cards(self) -> set[int]:
         return {process.pid for device in self.present for process in device.processes()}
 
@@ -83,6 +88,9 @@ class Charge:
         cards = [device.card for device in self.present]
         if cards and "MIG-" in ",".join([env.get(choose.VISIBLE, ""), *(container or ())]):
             self.notes.append("The engine has a MIG slice, which has no power sensor. --gpus meters the whole card.")
+            if not self.named:
+                self.present, self.pids = [], set()
+            return []
         if container is not None:
             cards = choose.in_container(container, cards)
         if choose.order_is_unsure(env, cards):

@@ -128,9 +128,7 @@ class Cards:
                         f"{device.card.label} already carries another engine: {', '.join(others)}. Stop it, measure it"
                         " with --url, or give this command other cards (CUDA_VISIBLE_DEVICES, or docker's --gpus)."
                     )
-        elif charge.pids:
-            shared = [(device, other) for device in charge.local for other in other_engines(device, charge.pids)]
-            self._in_use = next((f"{device.card.label} also carries {other}" for device, other in shared), None)
+        self._in_use = charge.sharing()
         for card, percent in busy_cards(charge.sources)[:1]:
             self._in_use = f"{card.label} was {percent:.0f}% busy before our load"
         if tuning:
@@ -158,6 +156,7 @@ class Cards:
             self._sample_of |= {device.card.uuid: device.sample(0.0) for device in charge.local}
             if self._file and charge.local:
                 write_json(self._file, [card.uuid for card in self.local])
+        self._in_use = self._in_use or charge.sharing()
         for device in (device for device in used if device not in charge.local):
             stray = f"The engine runs on {device.card.label}, which is not among the cards that are charged."
             if not charge.named:
