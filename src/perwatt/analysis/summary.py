@@ -6,6 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from msgspec.structs import asdict
 
+from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.latency import Samples, latencies, latency_s, measured
 from perwatt.records.load import LatencyFigure
 from perwatt.records.run import RequestRecord, Run, TokenSource
@@ -26,7 +27,9 @@ def pool(runs: Sequence[Run]) -> Summary:
     whole = asdict(_figures(runs, None))
     goodputs = [figures.goodput_per_s for figures in classes.values() if figures.goodput_per_s is not None]
     whole["goodput_per_s"] = sum(goodputs) if goodputs else None
-    return Summary(**whole, classes=classes, energy=None, gpus=[])
+    totals = [window_totals(run) for run in runs]
+    energy = pool_energy(runs, sum(t[0] for t in totals), whole["prompt_tokens"], sum(t[2] for t in totals))
+    return Summary(**whole, classes=classes, energy=energy, gpus=pool_gpus(runs))
 
 
 def spread_of(samples: Samples) -> Spread:

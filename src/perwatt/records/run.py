@@ -9,6 +9,7 @@ from perwatt.records.gpu import GpuHistory
 from perwatt.records.load import Load
 
 TokenSource = Literal["usage", "tokenizer", "chunks"]
+CLIENT_LIMIT = "the client ran out of"  # begins the error of a request that failed on our side
 
 
 class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
@@ -40,6 +41,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     simulated: bool = False
     cut_short: bool = False
     client_cpu_share: float | None = None  # of one core, in the busiest client process
+    client_lag_s: float | None = None  # how late its event loop ran, at the 95th percentile
     price_per_kwh: float | None = None
     notes: list[str] = []
 

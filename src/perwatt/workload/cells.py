@@ -99,10 +99,8 @@ def _moment(cell: str, index: int, day_first: bool) -> datetime:
     try:
         if match := _DAY_AND_MONTH.match(cell):
             day, month = (match[1], match[3]) if day_first else (match[3], match[1])
-            cell = (
-                f"{match[4].rjust(4, '0').replace('00', '20', len(match[4]) == 2)}-{month:0>2}-{day:0>2}"
-                + cell[match.end() :]
-            )
+            year = match[4] if len(match[4]) == 4 else f"20{match[4]}"
+            cell = f"{year}-{month:0>2}-{day:0>2}{cell[match.end() :]}"
             datetime.fromisoformat(cell[:10])  # dateutil would swap a month of 13 with the day
         try:
             return datetime.fromisoformat(cell)

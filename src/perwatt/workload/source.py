@@ -67,11 +67,12 @@ class Source:
         # A duration outlasts the counted classes where another class is there to fill it.
         self._ends_by_count = not load.duration_s or all(self._counts.values())
         self._queue: list[tuple[float, int, _Lane | Request]] = []
-        self._order = itertools.count()
+        self._order, self._numbers = itertools.count(), itertools.count()
         self._later_turns: dict[int, deque[Request]] = {}
         self._lanes: dict[tuple[str, bool], _Lane] = {}
         self._warm_until_s = start_s + load.warmup_s
         self._last_token_s: float | None = None
+        self._latest_end_s = start_s
         self._closed_s: float | None = None
         self.in_flight = 0
         self.window_start_s = math.inf  # until it is known
@@ -107,6 +108,7 @@ class Source:
                 del self._later_turns[request.conversation]
         elif request.closed_loop and (next_s < self._warm_until_s or self.window_start_s < math.inf):
             self._push(next_s, self._lanes[name, next_s >= self.window_start_s])
+        self._latest_end_s = now_s = max(now_s, self._latest_end_s)  # several processes report out of order
         if self.window_start_s == math.inf and not self.in_flight and not self._queue:
             self._open_window(now_s)
         if request.measured and self._counts[name]:
@@ -118,6 +120,11 @@ class Source:
     def window(self, now_s: float) -> tuple[float, float]:
         """The window's start and end, for a run that stops now."""
         return min(self.window_start_s, now_s), min(self.window_end_s, now_s)
+
+    def elapsed_s(self, now_s: float) -> float:
+        """Since the window opened. Negative all through warm-up, however long that takes to drain."""
+        known = self.window_start_s < math.inf
+        return now_s - self.window_start_s if known else min(now_s - self._warm_until_s, -0.001)
 
     def share_done(self, now_s: float) -> float:
         by_time = (now_s - self.window_start_s) / self._load.duration_s if self._load.duration_s else 0.0
@@ -162,7 +169,7 @@ class Source:
             turns[0].output_tokens = min(turns[0].output_tokens, WARMUP_OUTPUT_TOKENS)
         del turns[int(min(lane.left, len(turns))) :]
         lane.left -= len(turns)
-        number = next(self._order)
+        number = next(self._numbers)
         for request in turns:
             request.conversation, request.turns, request.closed_loop = number, len(turns), lane.times_s is None
         if len(turns) > 1:

@@ -1,0 +1,72 @@
+"""`rate: auto`: the highest rate of requests that meets the SLOs."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.analysis.backlog import growing_backlog
+from perwatt.analysis.summary import summarize, window_totals
+from perwatt.records.errors import InputError
+from perwatt.records.load import Load
+from perwatt.records.run import Run
+from perwatt.records.units import format_seconds
+
+FIRST_STREAMS = 16
+PRECISION = 1.05
+MAX_RUNS = 14
+MAX_RATE = 100_000.0
+MAX_FAILED_SHARE = 0.01
+FEWEST_REQUESTS = 4  # in a window: a lower rate would show nothing
+LOWEST_SHARE = 1 / 64  # of the first guess
+
+
+def highest_rate(
+    load: Load, run: Callable[[Load], Run], say: Callable[[str], Any] | None = None
+) -> tuple[float | None, Run, list[Run]]:
+    """The rate, its run, and every run. Where no rate will do: None, and the run at the lowest one that was tried.
+
+    A closed loop gives a first guess. The rate is doubled or halved until the answer is bracketed, and then bisected.
+    Every class with `rate: auto` gets the same rate, and the others stay as they are.
+    """
+    names = [name for name, kind in load.classes.items() if kind.rate == "auto"]
+    if not any(kind.slo for kind in load.classes.values()):
+        raise InputError("`rate: auto` needs an SLO to meet, such as `slo: {ttft_p95: 2s}`.")
+
+    def with_each(**how: Any) -> Load:
+        return replace(load, classes=load.classes | {name: replace(load.classes[name], **how) for name in names})
+
+    runs = [run(with_each(rate=None, concurrency=FIRST_STREAMS))]
+    seconds = runs[0].window_end_s - runs[0].window_start_s
+    finished = max(window_totals(runs[0], name)[2] for name in names)
+    if runs[0].cut_short or not any(request.status == "ok" for request in runs[0].requests):
+        return None, runs[0], runs
+    rate = max(finished, 1) / seconds
+    lowest = max(rate * LOWEST_SHARE, FEWEST_REQUESTS / (load.duration_s or math.inf))
+    low, high, best = 0.0, math.inf, None
+    while high > low * PRECISION and high > lowest * PRECISION and low < MAX_RATE and len(runs) < MAX_RUNS:
+        rate = float(f"{min(max(rate, lowest), MAX_RATE):.3g}")
+        runs.append(run(with_each(rate=rate)))
+        if runs[-1].cut_short:
+            break
+        problem = _shortfall(runs[-1])
+        if say:
+            say(f"{rate:g} requests/s: {problem or 'meets the SLOs'}")
+        low, high, best = (low, rate, best) if problem else (rate, high, runs[-1])
+        rate = low * 2 if high == math.inf else math.sqrt(low * high) or high / 2
+    return low or None, best or runs[-1], runs
+
+
+def _shortfall(run: Run) -> str | None:
+    summary = summarize(run)
+    if summary.requests.failed > MAX_FAILED_SHARE * summary.requests.sent:
+        return f"{summary.requests.failed:,} of {summary.requests.sent:,} requests failed"
+    for name, figures in summary.classes.items():
+        for figure, slo in figures.slo.items():
+            if slo.value_s is None:
+                return f"{name}.{figure} could not be measured"
+            if not slo.met:
+                return f"{name}.{figure} is {format_seconds(slo.value_s)}, over {format_seconds(slo.limit_s)}"
+    # A short run can end before a growing queue has reached the limit.
+    return "the queue keeps growing" if growing_backlog(run) else None

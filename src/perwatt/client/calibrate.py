@@ -1,0 +1,64 @@
+"""How many words make a prompt of so many tokens, as this server counts them, chat template included."""
+
+import secrets
+from collections.abc import Callable
+
+import msgspec
+
+from perwatt.client.compose import Messages
+from perwatt.client.counting import TIMEOUT_S, text_counter, tokenize
+from perwatt.client.http import ask
+from perwatt.client.once import negotiate
+from perwatt.client.server import Dialect, Scale, Server
+from perwatt.client.words import WORDS
+from perwatt.records.load import RequestClass
+
+FEW_WORDS = 4
+_TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")
+
+
+def calibrate(server: Server, kind: RequestClass, timeout_s: float) -> tuple[Dialect, Scale]:
+    """It generates only where it must, since that adds to a server's counters. A failure is the run's to show."""
+    fields = {name: value for name, value in kind.fields.items() if name in _TEMPLATE_FIELDS}
+    key = kind.api + msgspec.json.encode(fields).decode()
+
+    def by_endpoint(messages: Messages) -> int | None:
+        text = messages[0]["content"]
+        if server.kind != "llama.cpp":
+            return tokenize(server, {"messages": messages} | fields if kind.api == "chat" else {"prompt": text})
+        if kind.api == "chat":
+            templated = ask(server.address, "/apply-template", {"messages": messages} | fields, timeout_s=TIMEOUT_S)
+            text = templated.get("prompt")
+        return text and tokenize(server, {"content": text, "add_special": True})
+
+    def by_usage(messages: Messages) -> int | None:
+        usage = negotiate(server, kind, messages, 1, timeout_s).usage
+        return usage.prompt_tokens if usage else None
+
+    def by_tokenizer() -> Scale | None:
+        count = text_counter(server)
+        return count and _fit(lambda messages: count(messages[0]["content"]), server)
+
+    if key not in server.scales:
+        scale = _fit(by_endpoint, server)
+        if scale and not server.kind and kind.api not in server.dialects:
+            by_usage(_message(WORDS[:FEW_WORDS]))  # to learn which fields it takes
+        if scale := scale or _fit(by_usage, server) or by_tokenizer():
+            server.scales[key] = scale
+    return server.dialects.get(kind.api, Dialect()), server.scales.get(key, Scale(known=False))
+
+
+def _fit(count: Callable[[Messages], int | None], server: Server) -> Scale | None:
+    """Two prompts that differ by each word once give the mean cost of a word, and what is added around them."""
+    shuffled = secrets.SystemRandom().sample(WORDS, len(WORDS))
+    more = shuffled[: (server.context_tokens or 1 << 30) // 4]
+    start = shuffled[-FEW_WORDS:]
+    short = count(_message(start))
+    long = short and count(_message(start + more))
+    if not short or not long or not 0.5 < (per_word := (long - short) / max(len(more), 1)) < 16:
+        return None
+    return Scale(template_tokens=max(round(short - FEW_WORDS * per_word), 0), tokens_per_word=per_word)
+
+
+def _message(words: list[str]) -> Messages:
+    return [{"role": "user", "content": " ".join(words)}]

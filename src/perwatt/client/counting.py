@@ -1,0 +1,56 @@
+"""Counting a text's tokens without generating: by the server's /tokenize, else by the model's tokenizer."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from perwatt.client.http import ask
+from perwatt.client.server import Server
+from perwatt.records.errors import InputError
+
+TIMEOUT_S = 5.0
+
+
+def tokenize(server: Server, body: dict[str, Any]) -> int | None:
+    reply = ask(server.address, "/tokenize", {"model": server.model} | body, timeout_s=TIMEOUT_S)
+    count = len(reply["tokens"]) if isinstance(reply.get("tokens"), list) else None
+    count = reply.get("count") or count
+    return count if isinstance(count, int) and count > 0 else None
+
+
+def text_counter(server: Server) -> Callable[[str], int | None] | None:
+    """A function that counts bare text, or None where there is no way to."""
+    # vLLM and SGLang take `prompt`. llama.cpp takes `content`, and answers `prompt` with an empty list.
+    ways = [("prompt", {"add_special_tokens": False}), ("content", {})]
+    for key, options in reversed(ways) if server.kind == "llama.cpp" else ways:
+        if tokenize(server, {key: "time"} | options):
+            return lambda text: tokenize(server, {key: text} | options)
+    tokenizer = load_tokenizer(server.tokenizer) if server.tokenizer else _tokenizer_at_hand(server.model)
+    return tokenizer and (lambda text: len(tokenizer.encode(text, add_special_tokens=False).ids))
+
+
+@functools.cache
+def load_tokenizer(name: str) -> Any:
+    """A tokenizer.json, a folder with one, or a model on the Hugging Face Hub."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    path = Path(name).expanduser()
+    try:
+        file = path / "tokenizer.json" if path.is_dir() else path
+        return Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:  # both libraries raise plain exceptions
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f'Can\'t load the tokenizer "{name}": {cause}. Give the path of a tokenizer.json.') from None
+
+
+def _tokenizer_at_hand(model: str) -> Any:
+    """A served model's name may be private, so it is only looked for on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = model if Path(model).is_dir() else try_to_load_from_cache(model, "tokenizer.json")
+        return load_tokenizer(found) if isinstance(found, str) else None
+    except (InputError, OSError, ValueError):
+        return None

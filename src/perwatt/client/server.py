@@ -1,0 +1,111 @@
+"""What a running server is, found without asking it to generate."""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from perwatt.client.http import Address, Unreachable, address_of, as_object, ask, call
+from perwatt.client.reply import cause_in
+from perwatt.engines.known import ENGINES
+from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.secrets import remember
+from perwatt.records.study import EngineKind
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """The optional request fields that a server takes."""
+
+    usage: bool = True
+    running_usage: bool = True
+    ignore_eos: bool = True
+    limit_field: str = "max_tokens"
+
+
+class Scale(Struct, frozen=True, kw_only=True):
+    """How a server counts a prompt made of our words."""
+
+    template_tokens: int = 0
+    tokens_per_word: float = 1.0
+    known: bool = True
+
+
+class Server(Struct, frozen=True, kw_only=True):
+    url: str
+    model: str
+    kind: EngineKind | None = None
+    version: str | None = None
+    context_tokens: int | None = None  # of one request, prompt and output together
+    api_key: str | None = None
+    tokenizer: str | None = None
+    # What requests have taught so far. A restart may change it, so each probe starts afresh.
+    dialects: dict[str, Dialect] = {}  # by API
+    scales: dict[str, Scale] = {}
+
+    @property
+    def address(self) -> Address:
+        return address_of(self.url, self.api_key)
+
+
+def probe(
+    url: str,
+    *,
+    model: str | None = None,
+    kind: EngineKind | None = None,
+    api_key: str | None = None,
+    tokenizer: str | None = None,
+    timeout_s: float = 10.0,
+) -> Server:
+    """Raises Unreachable while nothing answers or the model is loading, and InputError where waiting won't help."""
+    api_key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None
+    remember([api_key or ""])
+    address = address_of(url, api_key)
+    entry = _model_entry(address, model, timeout_s)
+    kind = kind or next((spec.kind for spec in ENGINES.values() if spec.owned_by == entry.get("owned_by")), None)
+    version, context = None, entry.get("max_model_len") or _inside(entry, "meta", "n_ctx")
+    if kind == "llama.cpp":
+        props = ask(address, "/props", timeout_s=timeout_s)
+        version, context = props.get("build_info"), _inside(props, "default_generation_settings", "n_ctx") or context
+    elif kind:
+        version = ask(address, "/version" if kind == "vllm" else "/server_info", timeout_s=timeout_s).get("version")
+    if tokenizer:
+        from perwatt.client.counting import load_tokenizer
+
+        load_tokenizer(tokenizer)
+    return Server(
+        url=url,
+        model=str(entry["id"]),
+        kind=kind,
+        version=str(version) if version else None,
+        context_tokens=context if isinstance(context, int) and context > 0 else None,
+        api_key=api_key,
+        tokenizer=tokenizer,
+    )
+
+
+def _model_entry(address: Address, model: str | None, timeout_s: float) -> dict[str, Any]:
+    status, data = call(address, "/v1/models", timeout_s=timeout_s)
+    host = address.headers["Host"]
+    if status in (401, 403):
+        did = "refuses the API key" if "Authorization" in address.headers else "needs an API key"
+        raise InputError(f"{host} {did} (HTTP {status}). Set OPENAI_API_KEY.")
+    if 300 <= status < 400:
+        raise InputError(f"{host} redirects (HTTP {status}), and perwatt follows no redirect. Give the final URL.")
+    if status >= 500 and status != 501:
+        raise Unreachable(f"{host} is not ready: HTTP {status}: {cause_in(data)}")
+    listed = as_object(data).get("data") if status == 200 else None
+    entries = [e for e in listed if isinstance(e, dict) and e.get("id")] if isinstance(listed, list) else []
+    if not entries:
+        if model:
+            return {"id": model}
+        raise InputError(f"{host} lists no model at {address.root}/v1/models. Check the URL, or name one with --model.")
+    chosen = next((entry for entry in entries if model in (None, entry["id"])), None)
+    if chosen := chosen or next((entry for entry in entries if model == entry.get("root")), None):
+        return chosen
+    if entries[0].get("owned_by") == ENGINES["llama.cpp"].owned_by and len(entries) == 1:
+        return entries[0]  # it answers to any name
+    raise InputError(f'{host} does not serve "{model}". {did_you_mean(model, [str(e["id"]) for e in entries[:20]])}')
+
+
+def _inside(reply: dict[str, Any], outer: str, inner: str) -> Any:
+    return reply[outer].get(inner) if isinstance(reply.get(outer), dict) else None
