@@ -1,9 +1,14 @@
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.standins import engine
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -29,3 +34,30 @@ def perwatt(tmp_path):
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=timeout)
 
     return run
+
+
+@pytest.fixture
+def standins(tmp_path, monkeypatch):
+    """A folder on PATH with stand-ins for the engines and for Docker. Nothing that they start outlives the test."""
+    folder = engine.install(tmp_path / "bin")
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    yield folder
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("STANDINS") == str(folder):
+                process.kill()
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result

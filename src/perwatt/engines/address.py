@@ -1,0 +1,73 @@
+"""Where the user's command listens, and the same command on loopback for a trial."""
+
+import errno
+import socket
+
+from msgspec.structs import replace
+
+from perwatt.engines.command import Command
+from perwatt.records.errors import InputError
+from perwatt.records.settings import UNSET
+
+LOOPBACK = "127.0.0.1"
+# They say how the world reaches the server, not how it serves.
+_REACH_FLAGS = ("uds", "api-prefix", "reuse-port", "enable-ssl-refresh")
+
+
+def engine_port(command: Command) -> int | None:
+    """The port that the command tells the engine to listen on."""
+    named = command.flags.get("port")
+    if named is None and command.spec.kind == "llama.cpp":
+        named = command.variable("LLAMA_ARG_PORT")
+    if named is not None and not (str(named).isdecimal() and int(named) < 65536):
+        raise InputError(f'The command\'s port "{named}" is not a number up to 65535.')
+    return int(named or 0) or None
+
+
+def public_address(command: Command) -> tuple[str, int | None]:
+    """The host and port at which clients reach it. The port is None where the command names none."""
+    port = engine_port(command)
+    if command.docker and not command.docker.on_host_network:
+        return command.docker.published(_inner_port(command)) or (LOOPBACK, None)
+    return str(command.flags.get("host") or ("0.0.0.0" if command.spec.kind == "vllm" else LOOPBACK)), port
+
+
+def _inner_port(command: Command) -> int:
+    return engine_port(command) or command.spec.port
+
+
+def on_loopback(command: Command, port: int) -> Command:
+    for name in command.flags:
+        if name in _REACH_FLAGS or name.startswith("ssl-"):
+            command = command.with_flag(name, UNSET)
+    if not command.docker:
+        return command.with_flag("host", LOOPBACK).with_flag("port", port)
+    docker = command.docker.without("publish", "publish-all", "network-alias", "ip", "ip6", "label", "l", "label-file")
+    if docker.on_host_network:
+        return replace(command, docker=docker).with_flag("host", LOOPBACK).with_flag("port", port)
+    # Inside its own network the engine must listen everywhere; only loopback is published. The labels and aliases
+    # are gone, since a reverse proxy would find the trial by them and send it live traffic.
+    inner = _inner_port(command)
+    docker = docker.with_option("publish", f"{LOOPBACK}:{port}:{inner}")
+    return replace(command, docker=docker).with_flag("host", "0.0.0.0").with_flag("port", inner)
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind((LOOPBACK, 0))
+        return int(listener.getsockname()[1])
+
+
+def port_in_use(port: int) -> bool:
+    """Binding sees a listener on any address, and connecting sees a port that Docker forwards without one."""
+    for family, anywhere in [(socket.AF_INET, ""), (socket.AF_INET6, "::")]:
+        try:
+            with socket.socket(family) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((anywhere, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return True
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -1,0 +1,68 @@
+"""One command for each replica that the settings ask for."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from perwatt.engines.command import Command
+from perwatt.records.errors import Crashed
+from perwatt.records.gpu import Card
+from perwatt.records.settings import Settings, family
+
+USUAL_MEMORY_SHARE = 0.9
+
+
+def needs_router(settings: Settings) -> bool:
+    return bool(family(settings, "router")) or family(settings, "layout").get("replicas", 1) > 1
+
+
+def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]) -> list[Command]:
+    """Replicas take the cards in turn, and those that meet on a card divide its memory."""
+    command, layout, spec = command.with_settings(settings), family(settings, "layout"), command.spec
+    if "tensor-parallel" in layout and spec.tensor_parallel_flag:
+        command = command.with_flag(spec.tensor_parallel_flag, layout["tensor-parallel"])
+    count = layout.get("replicas", 1)
+    if count == 1 or not cards:
+        return [command] * count
+    width = _cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)
+    if width > len(cards):
+        raise Crashed(f"A replica needs {width} cards, and there are {len(cards)}.")
+    places = [[cards[(i * width + j) % len(cards)] for j in range(width)] for i in range(count)]
+    tenants = Counter(card.uuid for place in places for card in place)
+    return [_sharing(_on_cards(command, place), max(tenants[card.uuid] for card in place)) for place in places]
+
+
+def _cards_each(command: Command) -> int:
+    width, flags = 1, command.flags
+    for name in (
+        command.spec.tensor_parallel_flag,
+        "pipeline-parallel-size",
+        "pp-size",
+        "data-parallel-size",
+        "dp-size",
+    ):
+        width *= int(flags[name]) if name and str(flags.get(name)).isdecimal() else 1
+    return width
+
+
+def _on_cards(command: Command, cards: Sequence[Card]) -> Command:
+    if command.docker:
+        # The quotes belong to the value: Docker reads it as CSV.
+        devices = f'"device={",".join(card.uuid for card in cards)}"'
+        command = replace(command, docker=command.docker.without("gpus").with_option("gpus", devices))
+        return command.with_env("CUDA_VISIBLE_DEVICES", "unset").with_env("NVIDIA_VISIBLE_DEVICES", "unset")
+    # Older vLLM takes only indexes here, and CUDA numbers cards as NVML does only in PCI order.
+    indexes = ",".join(card.uuid if card.index is None else str(card.index) for card in cards)
+    return command.with_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").with_env("CUDA_VISIBLE_DEVICES", indexes)
+
+
+def _sharing(command: Command, tenants: int) -> Command:
+    flag = command.spec.memory_share_flag
+    if tenants == 1 or flag is None:
+        return command
+    try:
+        whole = float(command.flags.get(flag, USUAL_MEMORY_SHARE))
+    except ValueError:
+        return command  # The engine will refuse it, with its own words.
+    return command.with_flag(flag, int(whole / tenants * 1000 + 1e-6) / 1000)

@@ -1,0 +1,141 @@
+"""A process that we start, and the end of it and of all that it started."""
+
+import os
+import pwd
+import signal
+import subprocess
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from io import BufferedReader
+from typing import Any, cast
+
+import psutil
+from msgspec import Struct
+
+from perwatt.engines.log import EngineLog
+from perwatt.records import undo
+from perwatt.records.errors import Crashed
+from perwatt.records.files import invoking_user
+from perwatt.records.signals import uninterrupted
+from perwatt.records.undo import ProcessId
+
+MARK = "PERWATT_STARTED"
+GRACE_S = 10.0  # vLLM hangs on SIGTERM while a stream is open, so SIGKILL must follow.
+
+
+class Family(Struct, frozen=True):
+    """What we started: the processes that were seen, and a mark in the environment of any that were not."""
+
+    mark: str
+    seen: tuple[ProcessId, ...] = ()
+
+
+class Process:
+    def __init__(self, words: Sequence[str], env: Mapping[str, str | None], log: EngineLog, *, as_user: bool = True):
+        """With `as_user`, under sudo it runs as the invoking user."""
+        self._family = Family(uuid.uuid4().hex)
+        user, user_env = _as_invoking_user() if as_user else ({}, {})
+        merged = {**os.environ, "PYTHONUNBUFFERED": "1", **user_env, **env, MARK: self._family.mark}
+        self._record = undo.record("process", self._family)
+        try:
+            self._child = subprocess.Popen(
+                words,
+                env={name: value for name, value in merged.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C reaches only us, so that the clients close before the engine does.
+                **user,
+            )
+        except OSError as error:
+            self._record.unlink()
+            hint = " sudo resets PATH: give the program's full path." if user else ""
+            raise Crashed(f"Can't run {words[0]}: {error.strerror}.{hint}") from None
+        log.follow(cast(BufferedReader, self._child.stdout))
+        self._see([self._child.pid])
+
+    def exit_status(self) -> int | None:
+        """None while it runs; negative for a signal."""
+        # It stays unreaped until `stop`, so that no other process can get its id, which is its session's too.
+        if self._child.returncode is not None:
+            return self._child.returncode
+        ended = os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
+
+    def pids(self) -> set[int]:
+        """Its own and its descendants', which are noted, since they lose their parent if it dies."""
+        with suppress(psutil.Error):
+            if self.exit_status() is None:
+                self._see(child.pid for child in psutil.Process(self._child.pid).children(recursive=True))
+        return {process.pid for process in self._family.seen}
+
+    def _see(self, pids: Iterable[int]) -> None:
+        known = {process for process in self._family.seen if process.alive()}
+        for pid in pids:
+            with suppress(OSError, psutil.Error):
+                known.add(ProcessId.of(pid))
+        if known - set(self._family.seen):
+            self._family = Family(self._family.mark, tuple(known))
+            undo.record("process", self._family, self._record)
+
+    def stop(self) -> None:
+        with uninterrupted():
+            end_family(self._family, session=self._child.pid if self._child.returncode is None else None)
+            if not members(self._family):
+                self._record.unlink(missing_ok=True)
+            self._child.poll()
+
+
+def members(family: Family, session: int | None = None, uid: int | None = None) -> list[psutil.Process]:
+    """The live processes in the sessions of the family's members. With `uid`, only that user's."""
+    seen = {process.pid for process in family.seen if process.alive()}
+    sessions, everyone = {session}, []
+    for process in map(_process, psutil.pids()):
+        with suppress(OSError, psutil.Error):
+            if process and process.status() != psutil.STATUS_ZOMBIE and uid in (None, process.uids().real):
+                everyone.append((process, os.getsid(process.pid)))
+                if process.pid in seen or process.environ().get(MARK) == family.mark:
+                    sessions.add(everyone[-1][1])
+    return [process for process, own in everyone if own in sessions and own != os.getsid(0)]
+
+
+def end_family(family: Family, session: int | None = None, uid: int | None = None) -> int:
+    """SIGTERM, a wait, then SIGKILL. Returns how many processes there were."""
+    first = left = members(family, session, uid)
+    for number, wait_s in [(signal.SIGTERM, GRACE_S), (signal.SIGKILL, GRACE_S), (signal.SIGKILL, 1.0)]:
+        for process in left:
+            with suppress(psutil.Error):
+                process.send_signal(number)  # psutil refuses a process id that has been reused
+        deadline = time.monotonic() + wait_s
+        while (left := [process for process in left if _running(process)]) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if not (left := list({*left, *members(family, session, uid)})):
+            break
+    return len(first)
+
+
+def _process(pid: int) -> psutil.Process | None:
+    with suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def _running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _as_invoking_user() -> tuple[dict[str, Any], dict[str, str]]:
+    """Arguments for Popen, and the variables that sudo changed."""
+    if not (ids := invoking_user()):
+        return {}, {}
+    uid, gid = ids
+    try:
+        user = pwd.getpwuid(uid)
+    except KeyError:
+        return {"user": uid, "group": gid, "extra_groups": []}, {}
+    arguments = {"user": uid, "group": gid, "extra_groups": os.getgrouplist(user.pw_name, gid)}
+    return arguments, {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
