@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.standins import engine
 
+pytest_plugins = ["tests.standins.nvml"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )

@@ -44,12 +44,20 @@ def test_a_knob_replaces_its_flag_under_any_spelling(flag):
         ("vllm serve --seed 1 M", {"seed": 2}, "vllm serve M --seed 2"),
         ("vllm serve --enforce-eager M", {"enforce_eager": "unset"}, "vllm serve M"),
         ("vllm serve M --seed 1", {"model": "N"}, "vllm serve N --seed 1"),
-        ("vllm serve M -sc.method ngram", {"speculative_config": {"n": 2}}, "vllm serve M --speculative-config '{\"n\":2}'"),
-        ("vllm serve M --c '{\"a\":1,\"b\":2}'", {"c.b": 3}, "vllm serve M --c '{\"a\":1,\"b\":3}'"),
+        (
+            "vllm serve M -sc.method ngram",
+            {"speculative_config": {"n": 2}},
+            "vllm serve M --speculative-config '{\"n\":2}'",
+        ),
+        ('vllm serve M --c \'{"a":1,"b":2}\'', {"c.b": 3}, 'vllm serve M --c \'{"a":1,"b":3}\''),
         ("conda run -n vllm vllm serve M -n 2", {"nnodes": 1}, "conda run -n vllm vllm serve M --nnodes 1"),
-        ("docker run -p 1:8000 -q vllm/x M -q awq", {"quantization": "fp8"}, "docker run -p 1:8000 -q vllm/x M --quantization fp8"),
+        (
+            "docker run -p 1:8000 -q vllm/x M -q awq",
+            {"quantization": "fp8"},
+            "docker run -p 1:8000 -q vllm/x M --quantization fp8",
+        ),
     ],
-)  # fmt: skip
+)
 def test_settings_change_only_their_own_flag(command, settings, expected):
     assert changed(command, **settings) == expected
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("STANDINS", "."))
@@ -22,12 +23,12 @@ def calls(folder):
 
 def run(args):
     image = next(i for i, word in enumerate(args) if word.startswith("vllm/"))
-    options = list(zip(args[:image], args[1 : image + 1], strict=True))
+    options = list(pairwise(args[: image + 1]))
     if args[image] == "vllm/missing":
         print(f"docker: Error response from daemon: pull access denied for {args[image]}", file=sys.stderr)
         sys.exit(125)
     env = {"PATH": os.environ["PATH"]} | dict(value.split("=", 1) for flag, value in options if flag == "-e")
-    env |= {"PUBLISHED_PORT": value.split(":")[-2] for flag, value in options if flag == "-p"}
+    env |= {"PUBLISHED_PORT": dict(options)["-p"].split(":")[-2]} if "-p" in args[:image] else {}
     container = FOLDER / f"container-{secrets.token_hex(32)}"
     container.mkdir()
     (container / "name").write_text(dict(options).get("--name", ""))

@@ -57,6 +57,17 @@ class DockerRun(Struct, frozen=True):
     def on_host_network(self) -> bool:
         return "host" in self.values("network")
 
+    def devices(self, visible: str | None) -> list[str]:
+        """The cards that it is given: `all`, indexes or UUIDs. `visible` is its NVIDIA_VISIBLE_DEVICES."""
+        named = [value.partition("=")[2] for value in self.values("device") if value.startswith("nvidia.com/gpu=")]
+        for value in (value.strip("\"'").removeprefix("count=") for value in self.values("gpus")):
+            if listed := re.search(r"device=([\w,-]+?)(,\w+=|\"|$)", value):
+                named += listed[1].split(",")
+            else:
+                named += map(str, range(int(value))) if value.isdecimal() and int(value) < 100 else ["all"]
+        # The NVIDIA runtime, which may be the host's default, obeys the variable, and engines' images set it to all.
+        return named or (visible or "all").split(",")
+
     def published(self, port: int) -> tuple[str, int | None] | None:
         """The host's address and port for a port of the container."""
         for match in filter(None, map(_PUBLISHED.fullmatch, self.values("publish"))):

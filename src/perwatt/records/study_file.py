@@ -11,7 +11,7 @@ from perwatt.records.config import convert, plain_key, read_yaml
 from perwatt.records.errors import InputError
 from perwatt.records.goal import goal_name
 from perwatt.records.knobs import checked_knob
-from perwatt.records.load import DEFAULT_STREAMS, Distribution, RequestClass
+from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.secrets import is_secret_name, remember, secrets_in
 from perwatt.records.shell import split_command
 from perwatt.records.study import Study, Target
@@ -121,15 +121,4 @@ def _checked_class(name: str, kind: RequestClass, place: str) -> RequestClass:
         raise InputError(f"{place} has both a rate and a {other}, and each decides when requests are sent. Keep one.")
     if kind.trace and (kind.prompt_tokens or kind.output_tokens):
         raise InputError(f"{place} takes its lengths from its trace. Leave out the prompt and output tokens.")
-    for key, length in [("prompt_tokens", kind.prompt_tokens), ("output_tokens", kind.output_tokens)]:
-        if isinstance(length, Distribution):
-            _check_distribution(length, f"{place}: {key}")
     return kind if kind.rate or kind.concurrency or kind.trace else replace(kind, concurrency=DEFAULT_STREAMS)
-
-
-def _check_distribution(length: Distribution, place: str) -> None:
-    needed = ("min", "max") if length.distribution == "uniform" else ("mean", "stddev")
-    if any(getattr(length, key) is None for key in needed):
-        raise InputError(f"{place} is {length.distribution}, which needs {' and '.join(needed)}.")
-    if length.min and length.max and length.min > length.max:
-        raise InputError(f"{place} has its min above its max.")

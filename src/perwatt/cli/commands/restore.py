@@ -1,0 +1,19 @@
+import typer
+
+from perwatt.cli.options import Json
+
+
+def restore(as_json: Json = False) -> None:
+    """Undo what a killed run left behind: engines, containers, power limits and clock locks."""
+    from perwatt.records.bench_result import FORMAT
+    from perwatt.records.files import to_json
+    from perwatt.report.terminal import say
+    from perwatt.rigs.choose import restore_machine
+
+    restored = restore_machine()
+    if as_json:
+        typer.echo(to_json({"format": FORMAT, "done": restored.done, "failed": restored.failed}), nl=False)
+    else:
+        for sentence in [*restored.done, *restored.failed] or ["Nothing was left behind."]:
+            say(sentence)
+    raise typer.Exit(1 if restored.failed else 0)

@@ -1,0 +1,238 @@
+"""The rig on this machine: an engine that we start, or one that is running, and the cards under it."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.client.driver import run_load
+from perwatt.client.once import generate
+from perwatt.engines.address import public_address
+from perwatt.engines.command import Command, parse_command
+from perwatt.engines.knob_checks import check_engine_knob
+from perwatt.engines.known import ENGINES
+from perwatt.engines.layout import needs_router, replica_commands
+from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
+from perwatt.records.load import Load
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import Progress, Run
+from perwatt.records.secrets import remember
+from perwatt.records.settings import Settings, family, needs_restart, restart_part, settings_key, with_client_settings
+from perwatt.records.signals import uninterrupted
+from perwatt.records.study import Study
+from perwatt.rigs.cards import Cards
+from perwatt.rigs.fleet import Fleet
+from perwatt.rigs.guards import check_startable, other_traffic
+from perwatt.router.config import check_knob as check_router_knob
+from perwatt.workload.check import too_long
+
+GENERATE_TIMEOUT_S = 900.0
+
+
+class LocalRig:
+    def __init__(self, study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None]) -> None:
+        self._study, self._tuning, self._say = study, tuning, say
+        self._fleet = Fleet(study, folder / "logs")
+        self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
+        self._notes: list[str] = []
+        self._settings: Settings = {}
+        self._engine_key: str | None = None  # of the settings that the running engines have
+        self._router_key: str | None = None
+        self._claimed = False
+        if self._command:
+            remember(filter(None, [self._command.api_key]))
+            check_startable(self._command)
+            env, devices = _reach(self._command)
+            self._cards = Cards(study, folder, env=env, devices=devices, say=say)
+            for name, value in self._cards.engine_env.items():
+                self._command = self._command.with_env(name, value)
+        else:
+            self._fleet.attach(study.engine.url or "")
+            self._cards = Cards(study, folder, say=say)
+        self._server = next(iter(self._fleet.replicas), None)
+
+    @property
+    def facts(self) -> RigFacts:
+        command, server = self._command, self._server
+        kind = command.spec.kind if command else server and server.kind
+        priorities = ENGINES[kind].priorities if kind else {}
+        if command and command.flags.get("schedule-low-priority-values-first"):
+            priorities = {level: -value for level, value in priorities.items()}
+        own = ("engine.*", "env.*", "layout.*") if command else ()
+        client = ("client.*",) if priorities else ("client.*.concurrency",)
+        return RigFacts(
+            engine=kind,
+            version=server.version if server else _version_in_tag(command),
+            model=(command and command.model) or (server.model if server else None),
+            context_tokens=server.context_tokens if server else None,
+            command=self._study.engine.command,
+            engine_env=self._cards.engine_env,
+            flags=command.flags if command else {},
+            priorities=priorities,
+            cards=self._cards.cards,
+            measures_energy=self._cards.measures_energy,
+            permitted=(*own, "router.*", *client, *self._cards.permitted),
+            restart_s=0.0 if not command else 15.0 if kind == "llama.cpp" else 120.0,
+            notes=[*self._notes, *self._cards.notes],
+        )
+
+    def check(self, knob: str, values: Sequence[Any]) -> None:
+        if knob.startswith("gpu."):
+            self._cards.check(knob, values)
+        elif knob.startswith("router."):
+            check_router_knob(knob, values)
+        elif self._command and needs_restart(knob):
+            check_engine_knob(self._command, knob, self._study.knobs)
+        elif needs_restart(knob):
+            raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
+        elif knob.endswith(".priority") and not self.facts.priorities:
+            if kind := self.facts.engine:
+                raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")
+            raise InputError(f"{knob}: engines differ in the sign of a priority. Name this one with --kind.")
+
+    def claim(self) -> None:
+        """Refuse a server or cards that are at other work, before any request or change of ours."""
+        if self._claimed:
+            return
+        if not self._command:
+            busy = other_traffic(self._fleet.front)
+            disturbs = self._tuning or any(knob.startswith("gpu.") for knob in self._study.knobs)
+            if busy and disturbs and not self._study.allow_live:
+                raise InputError(f"{busy}. Going on would disturb them, and skew the figures. Wait, or add --allow-live.")
+            if busy:
+                self._note(f"{busy}, so the figures include their effect.")
+            elif busy is None and disturbs:
+                self._note("The server shows no engine metrics, so perwatt can't tell whether others are using it.")
+        self._cards.claim(tuning=self._tuning)
+        self._claimed = True
+
+    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+        self.claim()
+        with self._stopping_on_failure():
+            engine_key = settings_key(restart_part(settings))
+            if self._command and (fresh_start or engine_key != self._engine_key or self._fleet.any_exited()):
+                self._restart(self._command, settings)
+                self._engine_key = engine_key
+            router_key = settings_key(family(settings, "router")) if needs_router(settings) else None
+            if router_key != self._router_key:
+                self._fleet.stop_router()
+                if router_key:
+                    self._fleet.start_router(settings)
+                self._router_key = router_key
+            self._cards.apply(settings)
+            self._settings = settings
+
+    def _restart(self, command: Command, settings: Settings) -> None:
+        self._stop()
+        commands = replica_commands(command, settings, self._cards.local)
+        self._fleet.start_engines(commands, public_address(command)[1], restart_part(settings))
+        self._cards.engine_started(self._fleet.pids())
+        if self._server is None or not restart_part(settings):
+            self._server = self._fleet.replicas[0]
+
+    def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
+        load = with_client_settings(load, self._settings, self.facts.priorities)
+        self._check_fits(load)
+
+        def warm_up(seconds: float, done: Callable[[], bool]) -> None:
+            endless = {name: replace(kind, requests=None) for name, kind in load.classes.items()}
+            warming = replace(load, classes=endless, duration_s=seconds, requests=None, warmup_s=0)
+            run_load(self._fleet.front, warming, watch=lambda _: self._must_end() or done())
+
+        def watching(progress: Progress) -> bool:
+            asked = watch and watch(replace(progress, joules=meter.joules(progress.elapsed_s)))
+            return bool(asked) or self._must_end()
+
+        with self._stopping_on_failure():
+            self._cards.prepare(warm_up)
+            origin, urls = time.monotonic(), [replica.url for replica in self._fleet.replicas]
+            with self._cards.sampling(origin) as meter, self._blaming_a_dead_engine():
+                run = run_load(self._fleet.front, load, origin=origin, metrics_urls=urls, watch=watching)
+            self._fleet.check_alive()
+            if _may_have_hung(run):
+                self._fleet.check_serving()
+        return replace(run, gpus=meter.histories(), price_per_kwh=self._study.price_per_kwh)
+
+    def _check_fits(self, load: Load) -> None:
+        try:
+            for note in too_long(load, self._fleet.front.context_tokens):
+                self._note(note, keep=not restart_part(self._settings))
+        except InputError as error:
+            if self._tuning and restart_part(self._settings):  # The setting is at fault, not the workload.
+                raise Crashed(str(error)) from None
+            raise
+
+    def _must_end(self) -> bool:
+        return time.monotonic() > self._fleet.deadline_s or self._fleet.any_exited()
+
+    def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
+        timeout_s = min(GENERATE_TIMEOUT_S, self._fleet.left_s)
+        with self._stopping_on_failure(), self._blaming_a_dead_engine():
+            return generate(self._fleet.front, conversations, fields, timeout_s=timeout_s)
+
+    @contextmanager
+    def _blaming_a_dead_engine(self) -> Iterator[None]:
+        try:
+            yield
+        except PerwattError:
+            if time.monotonic() > self._fleet.deadline_s:
+                raise OutOfTime("The budget ended.") from None
+            self._fleet.check_serving()
+            raise
+
+    @contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Crashed, OutOfTime):
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        self._engine_key = self._router_key = None
+        self._fleet.stop()
+
+    def _note(self, note: str, *, keep: bool = True) -> None:
+        if note not in self._notes:
+            self._say(note)
+            self._notes += [note] * keep
+
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def set_deadline(self, at_s: float | None) -> None:
+        self._fleet.deadline_s = math.inf if at_s is None else at_s
+
+    def close(self) -> None:
+        with uninterrupted():
+            try:
+                self._cards.close()
+            finally:
+                self._stop()
+
+
+def _may_have_hung(run: Run) -> bool:
+    """Requests failed, or some were in flight and the last of the window brought no token."""
+    if any(request.status == "failed" for request in run.requests):
+        return True
+    last_token_s = max((request.last_token_s or 0 for request in run.requests), default=0)
+    waiting = any(request.status == "unfinished" for request in run.requests)
+    return waiting and run.window_end_s - last_token_s > min(10, (run.window_end_s - run.window_start_s) / 4)
+
+
+def _reach(command: Command) -> tuple[dict[str, str], list[str] | None]:
+    """The engine's environment and, for a container, the cards that Docker gives it."""
+    names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
+    env = {name: value for name in (*os.environ, *names) if (value := command.variable(name)) is not None}
+    return env, command.docker and command.docker.devices(env.get("NVIDIA_VISIBLE_DEVICES"))
+
+
+def _version_in_tag(command: Command | None) -> str | None:
+    match = command and command.docker and re.search(r":v(\d+\.\d+\.\d+)", command.docker.image)
+    return match[1] if match else None

@@ -1,0 +1,75 @@
+"""One start of an engine or of the router: waiting until it really serves, and saying why it does not."""
+
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from perwatt.engines.address import LOOPBACK
+from perwatt.engines.command import Command
+from perwatt.engines.container import Container
+from perwatt.engines.log import EngineLog, cause_in
+from perwatt.engines.process import Process
+from perwatt.records.errors import Crashed, OutOfTime
+from perwatt.records.units import format_seconds
+
+
+class Service:
+    def __init__(self, name: str, port: int, log_path: Path) -> None:
+        self.name, self.url, self.log = name, f"http://{LOOPBACK}:{port}", EngineLog(log_path)
+        self._child: Process | Container | None = None
+        self._removed: dict[str, str] = {}
+        self._doing = "while starting"
+
+    def start_engine(self, command: Command) -> None:
+        self._removed = {flag: version for flag, version in command.spec.removed.items() if flag in command.flags}
+        self._child = Container(command, self.log) if command.docker else Process(command.words, command.env, self.log)
+
+    def start_program(self, words: list[str]) -> None:
+        self._child = Process(words, {}, self.log, as_user=False)
+
+    def wait(self, problem: Callable[[], str | None], *, timeout_s: float, silence_s: float, deadline_s: float) -> None:
+        """Until `problem` finds none. It has hung if it takes `timeout_s`, or writes nothing for `silence_s`."""
+        began = time.monotonic()
+        while True:
+            self.check_alive()
+            if (found := problem()) is None:
+                break
+            now = time.monotonic()
+            if now - began > timeout_s:
+                raise self.failure(f"was not ready after {format_seconds(timeout_s)} (--start-timeout; {found})")
+            if now - self.log.last_output_s > silence_s:
+                raise self.failure(f"hung while starting, silent for {format_seconds(silence_s)} ({found})")
+            if now > deadline_s:
+                raise OutOfTime(f"The budget ended while {self.name} was starting.")
+            time.sleep(min(0.5, 0.03 + (now - began) / 20))
+        self.check_alive()  # Had it lost its port to another server, that one would have answered.
+        self.log.lines.clear()  # Whatever it complained of so far did not stop it.
+        self._doing = "under load"
+
+    def pids(self) -> set[int]:
+        return self._child.pids() if self._child else set()
+
+    def exit_status(self) -> int | None:
+        return self._child.exit_status() if self._child else None
+
+    def check_alive(self) -> None:
+        if isinstance(self._child, Process):
+            self._child.pids()
+        if (status := self.exit_status()) is None:
+            return
+        self.stop()
+        self.log.wait_for_end()
+        how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        raise self.failure(f"{how}{' (killed, as when the host runs out of memory)' * killed} {self._doing}")
+
+    def failure(self, what: str) -> Crashed:
+        cause = cause_in(list(self.log.lines)) or ""
+        hints = [f"--{flag} was removed in vLLM {version}. " for flag, version in self._removed.items() if flag in cause]
+        return Crashed(f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}")
+
+    def stop(self) -> None:
+        if self._child:
+            self._child.stop()
+            self._child = None
