@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from perwatt.records.config import convert_field, parse_yaml
 from perwatt.records.errors import InputError
-from perwatt.records.knobs import split_assignment
+from perwatt.records.knobs import checked_knob, split_assignment
 from perwatt.records.load import RequestClass
+from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.records.study_file import checked_study, file_in, read_study
 
@@ -75,3 +76,14 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
     elif "concurrency" in given:
         kind = replace(kind, rate=None)
     return {name: replace(kind, **given)}
+
+
+def settings_from(assignments: Sequence[str], study: Study) -> dict[str, Any]:
+    """The values of `--set KNOB=VALUE`."""
+    settings = {}
+    for text in assignments:
+        knob, values = checked_knob(*split_assignment(text, "--set"), study.workload, "--set:")
+        if len(values) > 1:
+            raise InputError(f"--set {knob} takes one value. To compare several, use `perwatt tune --knob {text}`.")
+        settings[knob] = values[0]
+    return without_defaults(settings)

@@ -37,6 +37,11 @@ class Command(Struct, frozen=True, kw_only=True):
         return (*container, *self.program, *(word for flag in self.args for word in flag.words))
 
     @property
+    def line(self) -> tuple[str, ...]:
+        """The words after their variables, as a user would type them."""
+        return (*(f"{name}={value}" for name, value in self.env.items() if value is not None), *self.words)
+
+    @property
     def flags(self) -> dict[str, Any]:
         """By long name: text, True for `--x`, False for `--no-x`. Those of vLLM's `--config` file are included."""
         given: dict[str, Any] = {}

@@ -27,15 +27,13 @@ def _to_stderr(line: str) -> None:
 
 @contextmanager
 def open_rig(study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None] = _to_stderr) -> Iterator[Rig]:
-    """Whatever is wrong with the study is refused here. Nothing is started before the first `apply`."""
+    """Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work."""
     for note in check_load(study.load):
         say(note)
     with closing(_rig_for(study, folder, tuning, say)) as rig:
         for knob, values in study.knobs.items():
             rig.check(knob, values)
         resolve_goal(study, rig.facts.measures_energy)
-        if claim := getattr(rig, "claim", None):
-            claim()
         yield rig
 
 

@@ -13,7 +13,19 @@ from perwatt.records.errors import InputError
 
 WATCH_S = 1.0
 # They would start the engine where our signals and our clean-up can't reach it.
-_OUT_OF_REACH = ("sudo", "su", "ssh", "systemctl", "systemd-run", "kubectl", "srun", "sbatch", "tmux", "screen", "setsid")
+_OUT_OF_REACH = (
+    "sudo",
+    "su",
+    "ssh",
+    "systemctl",
+    "systemd-run",
+    "kubectl",
+    "srun",
+    "sbatch",
+    "tmux",
+    "screen",
+    "setsid",
+)
 
 
 def check_startable(command: Command) -> None:
@@ -26,6 +38,9 @@ def check_startable(command: Command) -> None:
         raise InputError(f"Can't find the program {program}.{hint} Give its full path, or activate its environment.")
     if command.docker and any(network.startswith("container:") for network in command.docker.values("network")):
         raise InputError("A trial can't be kept on loopback in another container's network. Remove --network.")
+
+
+def check_port_free(command: Command) -> None:
     if (port := public_address(command)[1]) and port_in_use(port):
         raise InputError(
             f"The command's port {port} already answers, so its server may still be running. Stop that first, or "

@@ -28,7 +28,7 @@ from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
-from perwatt.rigs.guards import check_startable, other_traffic
+from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
 from perwatt.router.config import check_knob as check_router_knob
 from perwatt.workload.check import too_long
 
@@ -71,8 +71,7 @@ class LocalRig:
             version=server.version if server else _version_in_tag(command),
             model=(command and command.model) or (server.model if server else None),
             context_tokens=server.context_tokens if server else None,
-            command=self._study.engine.command,
-            engine_env=self._cards.engine_env,
+            command=command.line if command else (),
             flags=command.flags if command else {},
             priorities=priorities,
             cards=self._cards.cards,
@@ -96,15 +95,19 @@ class LocalRig:
                 raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")
             raise InputError(f"{knob}: engines differ in the sign of a priority. Name this one with --kind.")
 
-    def claim(self) -> None:
+    def _claim(self) -> None:
         """Refuse a server or cards that are at other work, before any request or change of ours."""
         if self._claimed:
             return
-        if not self._command:
+        if self._command:
+            check_port_free(self._command)
+        else:
             busy = other_traffic(self._fleet.front)
             disturbs = self._tuning or any(knob.startswith("gpu.") for knob in self._study.knobs)
             if busy and disturbs and not self._study.allow_live:
-                raise InputError(f"{busy}. Going on would disturb them, and skew the figures. Wait, or add --allow-live.")
+                raise InputError(
+                    f"{busy}. Going on would disturb them, and skew the figures. Wait, or add --allow-live."
+                )
             if busy:
                 self._note(f"{busy}, so the figures include their effect.")
             elif busy is None and disturbs:
@@ -113,7 +116,7 @@ class LocalRig:
         self._claimed = True
 
     def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
-        self.claim()
+        self._claim()
         with self._stopping_on_failure():
             engine_key = settings_key(restart_part(settings))
             if self._command and (fresh_start or engine_key != self._engine_key or self._fleet.any_exited()):

@@ -66,7 +66,9 @@ class Service:
 
     def failure(self, what: str) -> Crashed:
         cause = cause_in(list(self.log.lines)) or ""
-        hints = [f"--{flag} was removed in vLLM {version}. " for flag, version in self._removed.items() if flag in cause]
+        hints = [
+            f"--{flag} was removed in vLLM {version}. " for flag, version in self._removed.items() if flag in cause
+        ]
         return Crashed(f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}")
 
     def stop(self) -> None:

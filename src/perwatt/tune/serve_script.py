@@ -46,7 +46,7 @@ def serving_files(study: Study, facts: RigFacts, settings: Settings) -> dict[str
     if study.engine.url:
         body, files = _running_server(study.engine.url, facts, settings)
     else:
-        words = study.engine.command or facts.command or ("vllm", "serve", study.engine.model or "MODEL")
+        words = facts.command or study.engine.command or ("vllm", "serve", study.engine.model or "MODEL")
         body, files = _own_engine(parse_command(words, study.engine.kind), facts, settings)
     return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files}
 

@@ -1,0 +1,43 @@
+# Every target makes its own environment from Python 3.11+ and make.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test test-engines test-gpu lint pins
+
+demo: $(READY)
+	$(BIN)/perwatt tune --simulate h100-sxm --model qwen3-8b --concurrency 32 --prompt-tokens 200 --output-tokens 400
+	@echo
+	@echo 'That was simulated. The same on a real server, where caps and clock locks need root:'
+	@echo '  sudo env PATH="$$PATH" $(BIN)/perwatt tune --gpu-control --concurrency 32 --prompt-tokens 200 --output-tokens 400 -- vllm serve Qwen/Qwen3-8B'
+
+# The tests mostly wait on other processes, so more workers than cores pay off.
+test: $(READY)
+	$(BIN)/pytest -q -n 4 --dist worksteal
+
+# Needs vllm and llama-server, a GGUF model and the public data: see CONTRIBUTING.md.
+test-engines: $(READY)
+	$(BIN)/pytest -q -m engines --timeout 900 --durations 8 tests/real
+
+# Only reads a real NVIDIA card.
+test-gpu: $(READY)
+	$(BIN)/pytest -q -rs -m gpu
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "perwatt needs Python 3.11+: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Pin the newest versions that pyproject.toml allows.
+pins:
+	rm -rf $(VENV)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip list --format freeze --exclude perwatt --exclude pip --exclude setuptools > constraints.txt

@@ -1,0 +1,58 @@
+"""One measurement on any rig, and its result folder."""
+
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from perwatt.analysis.capacity import highest_rate
+from perwatt.analysis.export import requests_csv
+from perwatt.analysis.summary import summarize
+from perwatt.doctor.after_run import diagnose_run
+from perwatt.records.bench_result import BenchResult
+from perwatt.records.files import write_file, write_json
+from perwatt.records.goal import resolve_goal
+from perwatt.records.load import Load
+from perwatt.records.run import Run
+from perwatt.records.secrets import redact, without_secrets
+from perwatt.records.settings import Settings, without_defaults
+from perwatt.records.study import Study
+from perwatt.report.progress import LiveProgress
+from perwatt.rigs.protocol import Rig
+from perwatt.workload.saturate import saturating
+
+
+def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: LiveProgress) -> BenchResult:
+    live.step("Starting the engine" if study.engine.command and not study.engine.simulate else "Preparing")
+    rig.apply(settings)
+    goal, load, saturated = resolve_goal(study, rig.facts.measures_energy), study.load, None
+
+    def run_once(load: Load) -> Run:
+        live.step("Measuring")
+        return rig.run(load, live.watch)
+
+    if any(kind.rate == "auto" for kind in load.classes.values()):
+        rate, run, runs = highest_rate(load, run_once, live.say)
+    else:
+        if study.goal == "throughput":  # A goal that merely defaulted leaves the load as the user described it.
+            load, saturated = saturating(load, rig.facts, study.knobs)
+        rate, run = None, run_once(load)
+        runs = [run]
+    summary, facts = summarize(run), rig.facts
+    result: BenchResult = without_secrets(
+        BenchResult(
+            **asdict(summary),
+            simulated=facts.simulated,
+            goal=goal.name,
+            settings=without_defaults(settings),
+            findings=diagnose_run(run, summary, facts, settings),
+            notes=list(dict.fromkeys(filter(None, [goal.note, saturated, *facts.notes, *run.notes]))),
+            profile_grade=facts.profile_grade,
+            highest_rate_per_s=rate,
+        )
+    )
+    write_json(folder / "study.json", study)
+    for number, each in enumerate(runs, 1):
+        write_json(folder / "runs" / f"{number:03}.json.gz", each)
+    write_file(folder / "requests.csv", redact(requests_csv([run])))
+    write_json(folder / "result.json", result)
+    return result
