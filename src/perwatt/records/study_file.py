@@ -31,10 +31,17 @@ def read_study(path: Path) -> Study:
         name: replace(kind, trace=file_in(folder, kind.trace), prompts=file_in(folder, kind.prompts))
         for name, kind in study.workload.items()
     }
-    model = study.engine.model
-    if model and study.engine.simulate and (folder / model).exists():
-        model = file_in(folder, model)
-    return replace(study, workload=workload, engine=replace(study.engine, model=model))
+    engine = study.engine
+    if engine.simulate:
+        engine = replace(
+            engine, simulate=_name_or_file(folder, engine.simulate), model=_name_or_file(folder, engine.model)
+        )
+    return replace(study, workload=workload, engine=engine)
+
+
+def _name_or_file(folder: Path, text: str | None) -> str | None:
+    """A built-in name as it is, and a file beside the study (`my-card.yaml:2`) by its full path."""
+    return file_in(folder, text) if text and (folder / text.partition(":")[0]).exists() else text
 
 
 def _engine(data: Any, path: Path) -> Any:

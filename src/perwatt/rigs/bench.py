@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from perwatt.analysis.capacity import highest_rate
+from perwatt.analysis.checks import check_run
 from perwatt.analysis.export import requests_csv
 from perwatt.analysis.summary import summarize
-from perwatt.doctor.after_run import diagnose_run
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.files import write_file, write_json
 from perwatt.records.goal import resolve_goal
@@ -44,7 +44,7 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Live
             simulated=facts.simulated,
             goal=goal.name,
             settings=without_defaults(settings),
-            findings=diagnose_run(run, summary, facts, settings),
+            findings=check_run(run, summary),
             notes=list(dict.fromkeys(filter(None, [goal.note, saturated, *facts.notes, *run.notes]))),
             profile_grade=facts.profile_grade,
             highest_rate_per_s=rate,

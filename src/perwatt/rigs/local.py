@@ -60,7 +60,7 @@ class LocalRig:
     @property
     def facts(self) -> RigFacts:
         command, server = self._command, self._server
-        kind = command.spec.kind if command else server and server.kind
+        kind = command.spec.kind if command else server.kind if server else None
         priorities = ENGINES[kind].priorities if kind else {}
         if command and command.flags.get("schedule-low-priority-values-first"):
             priorities = {level: -value for level, value in priorities.items()}
@@ -233,7 +233,7 @@ def _reach(command: Command) -> tuple[dict[str, str], list[str] | None]:
     """The engine's environment and, for a container, the cards that Docker gives it."""
     names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
     env = {name: value for name in (*os.environ, *names) if (value := command.variable(name)) is not None}
-    return env, command.docker and command.docker.devices(env.get("NVIDIA_VISIBLE_DEVICES"))
+    return env, command.docker.devices(env.get("NVIDIA_VISIBLE_DEVICES")) if command.docker else None
 
 
 def _version_in_tag(command: Command | None) -> str | None:
