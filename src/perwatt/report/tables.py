@@ -5,11 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from perwatt.records.settings import format_settings
+from perwatt.records.goal import Goal
 from perwatt.records.summary import ClassSummary, Spread, Summary
 from perwatt.records.tune_result import Trial
 from perwatt.records.units import format_seconds
-from perwatt.report.words import LATENCY_NAMES, change, goal_figure, number, seconds
+from perwatt.report.words import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
 
 STATISTICS = ("mean", "p50", "p95", "p99", "max")
 NOTABLE_CHANGE = 0.02
@@ -37,16 +37,27 @@ class Figure(Struct, frozen=True):
         return seconds(self.value) if self.unit == "s" else number(self.value, self.unit)
 
 
+class Shown(Struct, frozen=True):
+    """A figure, and how it has changed."""
+
+    name: str
+    value: str
+    before: str = ""
+    change: str = ""
+    tone: Tone = ""
+
+
 def goal_value(summary: Summary | None, goal: str) -> Figure:
-    name = goal_figure(goal)
-    if goal == "energy":
-        return Figure(name, summary.energy.joules_per_output_token if summary and summary.energy else None, "J")
-    if goal == "throughput":
-        return Figure(name, summary.output_tokens_per_s if summary else None, "tokens/s", "higher")
-    class_name, _, figure = goal.rpartition(".")
-    latency, _, statistic = figure.partition("_")
-    part = summary.classes.get(class_name) if summary and class_name else summary
-    return Figure(name, getattr(getattr(part, f"{latency}_s", None), statistic, None), "s")
+    unit = {"energy": "J", "throughput": "tokens/s"}.get(goal, "s")
+    value = Goal(goal).value(summary) if summary else None
+    return Figure(goal_figure(goal), value, unit, "higher" if goal == "throughput" else "lower")
+
+
+def measurement(summary: Summary) -> Iterator[Table]:
+    yield totals(summary)
+    yield from latencies(summary)
+    yield slos(summary)
+    yield gpus(summary)
 
 
 def totals(summary: Summary) -> Table:
@@ -87,6 +98,22 @@ def latencies(summary: Summary) -> Iterator[Table]:
         yield Table(title if len(summary.classes) > 1 else "", ("", *STATISTICS), rows)
 
 
+def slos(summary: Summary) -> Table:
+    results = [(name, *item) for name, part in summary.classes.items() for item in part.slo.items()]
+    rows = [
+        (
+            goal_figure(f"{name}.{figure}"),
+            seconds(slo.limit_s),
+            seconds(slo.value_s),
+            NOT_MEASURED if slo.share_within is None else f"{slo.share_within:.1%}",
+            {True: "met", False: "missed", None: NOT_MEASURED}[slo.met],
+        )
+        for name, figure, slo in results
+    ]
+    tones: list[Tone] = ["good" if slo.met else "bad" for _, _, slo in results]
+    return Table("", ("SLO", "limit", "measured", "within", ""), rows, tones)
+
+
 def gpus(summary: Summary) -> Table:
     several_hosts = len({gpu.host for gpu in summary.gpus}) > 1
     rows = [
@@ -106,29 +133,45 @@ def gpus(summary: Summary) -> Table:
 def before_and_after(before: Summary, after: Summary, names: tuple[str, str], goal: str = "") -> Iterator[Table]:
     """One table for the whole load, and one for each class that both sides have."""
     shared = [name for name in before.classes if name in after.classes]
-    if len(shared) == len(before.classes) == len(after.classes) == 1:
-        sides = ([*_energy_figures(side), *_class_figures(side, goal)] for side in (before, after))
-        yield _side_by_side("", names, *sides)
-        return
-    sides = ([*_energy_figures(side), *_class_figures(side, goal, brief=bool(shared))] for side in (before, after))
-    yield _side_by_side("All requests", names, *sides)
+    single = len(shared) == len(before.classes) == len(after.classes) == 1
+    if not single:
+        whole = ([*_energy_figures(side), *_class_figures(side, goal, brief=bool(shared))] for side in (before, after))
+        yield _side_by_side("All requests", names, *whole)
     for name in shared:
-        own_goal = goal.removeprefix(f"{name}.")
-        yield _side_by_side(name, names, *(_class_figures(side.classes[name], own_goal) for side in (before, after)))
+        own_goal, slo = goal.removeprefix(f"{name}."), list(after.classes[name].slo)
+        sides = (
+            [*(_energy_figures(side) if single else ()), *_class_figures(side.classes[name], own_goal, slo)]
+            for side in (before, after)
+        )
+        yield _side_by_side("" if single else name, names, *sides)
+    yield slos(after)
 
 
-def trials(tried: Sequence[Trial], baseline: Trial, goal: str) -> Table:
+def headlines(before: Summary | None, after: Summary, goal: str) -> list[Shown]:
+    """The goal's figure, then those that a reader asks for next."""
+    name = goal.rpartition(".")[0]
+    others = ["energy"] * bool(after.energy) + [
+        "throughput",
+        *(f"{name}.{f}".lstrip(".") for f in ("ttft_p95", "tpot_p95")),
+    ]
+    chosen = list(dict.fromkeys([goal, *others]))[:4]
+    return [_shown(goal_value(before, figure), goal_value(after, figure)) for figure in chosen]
+
+
+def ranked(tried: Sequence[Trial], baseline: Trial, goal: str) -> list[tuple[Trial, Shown]]:
     """The best first; those without a figure last."""
     base = goal_value(baseline.summary, goal)
     valued = [(goal_value(trial.summary, goal), trial) for trial in tried]
     sign = -1 if base.better == "higher" else 1
     valued.sort(key=lambda pair: (pair[0].value is None, pair[1].status != "ok", sign * (pair[0].value or 0)))
-    rows = [
-        (format_settings(trial.settings), trial.status, figure.text, change(base.value, figure.value))
-        for figure, trial in valued
-    ]
-    tones = [_tone(base, figure) if trial.status == "ok" else "" for figure, trial in valued]
-    return Table("", ("Settings", "status", base.name, "change"), rows, tones)
+    return [(trial, _shown(base, figure)) for figure, trial in valued]
+
+
+def _shown(old: Figure, new: Figure) -> Shown:
+    name = f"{new.name[0].upper()}{new.name[1:]}{', GPUs only' if new.unit == 'J' else ''}"
+    if old.value is None:
+        return Shown(name, new.text)
+    return Shown(name, new.text, old.text, change(old.value, new.value), _tone(old, new))
 
 
 def _spreads(part: ClassSummary) -> list[tuple[str, Spread]]:
@@ -143,7 +186,7 @@ def _energy_figures(summary: Summary) -> list[Figure]:
     ]
 
 
-def _class_figures(part: ClassSummary, goal: str, *, brief: bool = False) -> list[Figure]:
+def _class_figures(part: ClassSummary, goal: str, slo: Sequence[str] = (), *, brief: bool = False) -> list[Figure]:
     usual = () if brief else ("ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95", "e2e_p95")
     return [
         Figure("Output tokens/s", part.output_tokens_per_s, "", "higher"),
@@ -151,7 +194,7 @@ def _class_figures(part: ClassSummary, goal: str, *, brief: bool = False) -> lis
             Figure(f"{label} {statistic}", getattr(getattr(part, f"{latency}_s"), statistic), "s")
             for latency, label in LATENCY_NAMES.items()
             for statistic in STATISTICS
-            if f"{latency}_{statistic}" in (*usual, goal)
+            if f"{latency}_{statistic}" in (*usual, goal, *slo)
         ),
         Figure("Failed requests", part.requests.failed, ""),
     ]

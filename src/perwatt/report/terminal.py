@@ -13,8 +13,9 @@ from perwatt.records.settings import format_settings, format_value
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import tables
+from perwatt.report.compare import Comparison
 from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
-from perwatt.report.words import gain_line, goal_line, number, simulated_line
+from perwatt.report.words import goal_line, number, simulated_line, verdict_line
 
 VERDICT_STYLES = {
     "improved": "bold green",
@@ -52,7 +53,7 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
         paragraph(console, f"Settings: {format_settings(result.settings)}")
     if result.highest_rate_per_s is not None:
         paragraph(console, f"Highest rate within the SLOs: {number(result.highest_rate_per_s, 'requests/s')}", "bold")
-    for table in (tables.totals(result), *tables.latencies(result), tables.gpus(result)):
+    for table in tables.measurement(result):
         draw_table(console, table)
     _show_ending(console, result, folder)
 
@@ -60,9 +61,7 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
 def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     console = open_console()
     paragraph(console, f"Verdict: {result.verdict}", VERDICT_STYLES[result.verdict])
-    paragraph(console, result.reason)
-    if result.gain and result.verdict == "improved" and "interval" not in result.reason:
-        paragraph(console, gain_line(result.gain, result.goal))
+    paragraph(console, verdict_line(result))
     _show_terms(console, result)
     if result.verdict == "improved" and result.baseline.summary and result.best.summary:
         _show_list(console, "Recipe", (format_settings({knob: value}) for knob, value in result.best.settings.items()))
@@ -71,7 +70,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
             draw_table(console, table)
     elif result.baseline.summary:
         heading(console, "The baseline stands")
-        for table in (tables.totals(result.baseline.summary), *tables.latencies(result.baseline.summary)):
+        for table in tables.measurement(result.baseline.summary):
             draw_table(console, table)
     sends = (f"{name}: {format_value(fields)}" for name, fields in result.contract.items() if fields)
     _show_list(console, "Clients must send", sends)
@@ -79,6 +78,15 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     _show_list(console, "Knobs", (_named(verdict.knob, verdict.text) for verdict in result.knobs))
     _show_trials(console, result)
     _show_ending(console, result, folder)
+
+
+def show_comparison(comparison: Comparison) -> None:
+    console, a, b = open_console(), comparison.a, comparison.b
+    for name, side in (("A", a), ("B", b)):
+        paragraph(console, f"{name} is {side.description}", "yellow" if side.simulated else "")
+    for table in tables.before_and_after(a.summary, b.summary, ("A", "B"), b.goal):
+        draw_table(console, table)
+    _show_list(console, "Notes", comparison.notes)
 
 
 def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool = True) -> None:

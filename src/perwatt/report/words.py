@@ -4,7 +4,7 @@ import math
 import re
 
 from perwatt.records.bench_result import BenchResult
-from perwatt.records.tune_result import Gain, TuneResult
+from perwatt.records.tune_result import Gain, KnobVerdict, TuneResult
 from perwatt.records.units import format_seconds
 
 NOT_MEASURED = "n/a"
@@ -67,6 +67,21 @@ def gain_line(gain: Gain, goal: str) -> str:
         f"{figure[0].upper()}{figure[1:]} is {size} {'higher' if rose else 'lower'} "
         f"(95% interval of the gain: {gain.low:.1%} to {gain.high:.1%})."
     )
+
+
+def verdict_line(result: TuneResult) -> str:
+    if result.gain and result.verdict == "improved" and "interval" not in result.reason:
+        return f"{result.reason} {gain_line(result.gain, result.goal)}"
+    return result.reason
+
+
+def class_changes(verdict: KnobVerdict) -> list[str]:
+    """A line for each class, such as "chat: TTFT p95 -12%, throughput same"."""
+    return [
+        f"{name}: {', '.join(shown)}"
+        for name, figures in verdict.classes.items()
+        if (shown := [f"{goal_figure(f)} {change(1, 1 + share)}" for f, share in figures.items() if share is not None])
+    ]
 
 
 def simulated_line(result: BenchResult | TuneResult) -> str | None:

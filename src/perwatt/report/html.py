@@ -1,0 +1,105 @@
+"""`report.html`: one file that opens offline."""
+
+import base64
+import hashlib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from perwatt.records.files import write_file
+from perwatt.records.settings import format_settings, format_value
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import TuneResult
+from perwatt.records.units import format_seconds
+from perwatt.report import charts, tables, words
+from perwatt.report.compare import Comparison, target_of
+from perwatt.report.folder import Saved, read_folder, recipe_files, shown_run
+from perwatt.report.timelines import timelines
+
+PAGE = files("perwatt.report") / "page"
+
+
+def write_report(folder: Path) -> None:
+    write_file(folder / "report.html", result_page(read_folder(folder)))
+
+
+def result_page(saved: Saved) -> str:
+    result = saved.result
+    shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": words.simulated_line(result)}
+    shared |= {"study": _study_text(saved), "findings": result.findings}
+    if isinstance(result, TuneResult):
+        return _render("tune.html", **shared, **_tune_parts(saved, result))
+    run = shown_run(saved)
+    return _render(
+        "bench.html",
+        **shared,
+        tiles=tables.headlines(None, result, result.goal),
+        figures=list(tables.measurement(result)),
+        timeline=timelines({"": run}) if run else None,
+    )
+
+
+def comparison_page(comparison: Comparison, first: Saved, second: Saved) -> str:
+    a, b = comparison.a, comparison.b
+    runs = {name: run for name, saved in (("A", first), ("B", second)) if (run := shown_run(saved))}
+    return _render(
+        "compare.html",
+        comparison=comparison,
+        simulated="Figures of a simulated side are estimates." if comparison.simulated else None,
+        tiles=tables.headlines(a.summary, b.summary, b.goal),
+        figures=list(tables.before_and_after(a.summary, b.summary, ("A", "B"), b.goal)),
+        timeline=timelines(runs) if len(runs) == 2 else None,
+    )
+
+
+def _tune_parts(saved: Saved, result: TuneResult) -> dict[str, Any]:
+    improved = result.verdict == "improved"
+    before: Summary | None = result.baseline.summary if improved else None
+    after = result.best.summary
+    if before and after:
+        figures = list(tables.before_and_after(before, after, ("baseline", "recipe"), result.goal))
+    else:
+        figures = list(tables.measurement(after)) if after else []
+    sides = {"baseline": result.baseline} | ({"recipe": result.best} if improved else {})
+    runs = {name: run for name, trial in sides.items() if (run := shown_run(saved, trial))}
+    return {
+        "tiles": tables.headlines(before, after, result.goal) if after else [],
+        "figures": figures,
+        "frontiers": list(charts.frontiers(result, saved.study)),
+        "interactions": [(found.text, charts.interaction(found, result.goal)) for found in result.interactions],
+        "trials": tables.ranked(result.trials, result.baseline, result.goal),
+        "timeline": timelines(runs) if len(runs) == len(sides) else None,
+        "recipe": recipe_files(saved.folder),
+    }
+
+
+def _study_text(saved: Saved) -> str | None:
+    return msgspec.json.format(msgspec.json.encode(saved.study)).decode() if saved.study else None
+
+
+def _render(template: str, **values: Any) -> str:
+    import jinja2
+    from markupsafe import Markup
+
+    def shown(value: Any) -> Any:
+        return words.printable(value) if type(value) is str else value
+
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("perwatt.report", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters["chart_json"] = lambda chart: msgspec.json.encode(chart).decode()  # NaN becomes null: a gap
+    pages.globals |= {"words": words, "format_settings": format_settings, "format_value": format_value}
+    pages.globals["format_seconds"] = format_seconds
+    sources = (files("plotly") / "package_data" / "plotly.min.js", PAGE / "draw.js")
+    scripts = [source.read_text(encoding="utf-8") for source in sources]
+    # The browser runs these two scripts and no other, and fetches nothing, whatever the result's text holds.
+    hashes = [f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" for script in scripts]
+    policy = f"default-src 'none'; script-src {' '.join(hashes)}; style-src 'unsafe-inline'; img-src data: blob:"
+    return pages.get_template(template).render(values, scripts=map(Markup, scripts), policy=policy)
