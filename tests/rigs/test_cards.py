@@ -138,7 +138,9 @@ def test_every_trial_is_charged_the_first_ones_cards_also_after_a_resume(four, t
 
 
 def test_layouts_are_charged_every_card_that_they_may_use(four):
-    assert indexes(started(cards_of(visible="0,1", knobs={"layout.replicas": [2]}), four[0])) == [0, 1]
+    tuned, measured = (cards_of(visible="0,1", knobs={"layout.replicas": [2]}) for _ in range(2))
+    measured.claim(tuning=False)
+    assert (indexes(started(tuned, four[0])), indexes(started(measured))) == ([0, 1], [0])
 
 
 def test_a_running_server_is_charged_the_cards_of_the_process_on_its_port(four, url):

@@ -52,7 +52,7 @@ class Cards:
         self._proven: set[str] = set()
         self._controls: dict[Device, Control] = {}
         self._in_use: str | None = None  # why the cards are not ours alone
-        self._claimed = False
+        self._claimed = self._tuning = False
         self._before: set[int] = set()
         self._in_force: dict[str, Any] = {}
         self._idle_w: dict[str, float | None] | None = None
@@ -134,7 +134,7 @@ class Cards:
         if tuning:
             self._refuse_if_in_use()
         self._before = charge.pids_on_cards()
-        self._claimed = True
+        self._claimed, self._tuning = True, tuning
         self._take_control(self._asked | set(self.permitted if tuning and self._study.gpu_control else ()))
 
     def engine_started(self, pids: Collection[int]) -> None:
@@ -142,7 +142,7 @@ class Cards:
         charge, self._idle_w = self._charge, None
         used = charge.find_engine(pids, self._before)
         if not self._fixed:
-            if any(map(_MOVES_THE_ENGINE.fullmatch, self._study.knobs)):
+            if self._tuning and any(map(_MOVES_THE_ENGINE.fullmatch, self._study.knobs)):
                 charge.local = list(dict.fromkeys([*charge.local, *used]))
                 if len(charge.local) > 1:
                     charge.notes.append(
