@@ -9,6 +9,8 @@ import sys
 
 import pytest
 
+from perwatt.client.metrics import scrape
+from perwatt.engines.address import free_port
 from tests.conftest import gone, wait_until
 from tests.standins.engine import starts
 from tests.standins.server import Fault, scripted
@@ -74,15 +76,16 @@ def test_under_sudo_the_results_belong_to_the_invoking_user(perwatt, tmp_path):
 
 
 def under_load(tmp_path, command):
-    words = [sys.executable, "-m", "perwatt", "bench", "--duration", "100s", "--concurrency", "1", "--", *command]
+    port = free_port()
+    words = [sys.executable, "-m", "perwatt", "bench", "--duration", "100s", "--", *command.format(port).split()]
     process = subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-    assert any("Measuring" in line or "warming" in line for line in process.stderr)
+    wait_until(lambda: any(sample.running == 8 for sample in scrape(f"http://127.0.0.1:{port}").values()))
     return process
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_no_process_outlives_a_signal(standins, tmp_path, number):
-    with under_load(tmp_path, ["vllm", "serve", "M"]) as process:
+    with under_load(tmp_path, "vllm serve M --port {}") as process:
         process.send_signal(number)
         assert (process.wait(60), "Traceback" in process.stderr.read()) == (130, False)
     (start,) = starts(standins)
@@ -90,9 +93,9 @@ def test_no_process_outlives_a_signal(standins, tmp_path, number):
     assert list((tmp_path / "state").glob("*.json")) == []
 
 
-@pytest.mark.parametrize("command", ["vllm serve M", "docker run -d vllm/x M"])
+@pytest.mark.parametrize("command", ["vllm serve M --port {}", "docker run -d -p {}:8000 vllm/x M"])
 def test_restore_ends_what_a_killed_run_left(perwatt, standins, tmp_path, command):
-    with under_load(tmp_path, command.split()) as process:
+    with under_load(tmp_path, command) as process:
         process.kill()
     (start,) = starts(standins)
     assert not gone(start["pid"])

@@ -75,7 +75,8 @@ def script_for(fault):
 def main():
     program = sys.argv[1]
     # Like vLLM's EngineCore, a child that outlives a parent which is killed alone; this one also leaves the session.
-    child = subprocess.Popen(["sleep", "300"], start_new_session=True, stdout=subprocess.DEVNULL)
+    contained = "PUBLISHED_PORT" in os.environ
+    child = subprocess.Popen(["sleep", "300"], start_new_session=not contained, stdout=subprocess.DEVNULL)
     start = {"args": sys.argv[2:], "pid": os.getpid(), "child": child.pid, "uid": os.getuid()}
     seen = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "KNOB_"))}
     with Path(os.environ["STANDINS"], "starts.jsonl").open("a") as file:

@@ -15,7 +15,7 @@ from perwatt.client.once import try_request
 from perwatt.client.server import Server, probe
 from perwatt.engines.address import LOOPBACK, free_port, on_loopback, port_in_use
 from perwatt.engines.command import Command
-from perwatt.records.errors import Crashed, InputError
+from perwatt.records.errors import InputError
 from perwatt.records.files import write_file
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.signals import uninterrupted
@@ -120,16 +120,15 @@ class Fleet:
             service.check_alive()
 
     def check_serving(self) -> None:
-        """After requests failed or never ended: raise Crashed if that is because a server has died or hung."""
-        for i, replica in enumerate(self.replicas):
+        """After requests failed or never ended: raise Crashed if that is because an engine of ours has died or hung."""
+        for engine, replica in zip(self._engines, self.replicas, strict=False):
             timeout_s = min(REQUEST_TIMEOUT_S, self._stall_s, self.left_s)
             error = try_request(replica, api=self._api, timeout_s=timeout_s)
-            if error and self._engines:
+            if error:
                 time.sleep(1)
             self.check_alive()
             if error and time.monotonic() < self.deadline_s and not re.search(r"\b(429|503)\b", error):
-                what = f"stopped answering under load ({error})"
-                raise self._engines[i].failure(what) if self._engines else Crashed(f"{replica.url} {what}.")
+                raise engine.failure(f"stopped answering under load ({error})")
 
     def stop_router(self) -> None:
         if self._router:
