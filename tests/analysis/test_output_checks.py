@@ -54,6 +54,14 @@ def test_a_model_that_loops_by_itself_is_not_blamed_on_the_setting():
     assert judge_output(sample(*sound()), sample(LOOP, *sound()[1:])) is None
 
 
+def test_a_model_that_always_loops_in_the_end_is_judged_by_how_far_it_gets():
+    def looping_after(characters):
+        return sample(*(text[:characters] + LOOP for text in sound()))
+
+    assert judge_output(looping_after(2800), looping_after(1600)) is None
+    assert "after 400 characters on average (baseline: 2,800)" in judge_output(looping_after(2800), looping_after(300))
+
+
 @pytest.mark.parametrize("alphabet", ["abcdefghijklmnopqrstuvwxyz", "aeжд漢字ก#\ufffd", "#$%&*+=<>~^"])
 @pytest.mark.parametrize("baseline", [None, sample(*sound())])
 def test_gibberish_is_caught(alphabet, baseline):

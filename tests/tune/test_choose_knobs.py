@@ -80,6 +80,17 @@ def test_a_model_too_large_for_one_card_keeps_its_tensor_parallelism():
     assert not [knob for knob in values(plan) if knob.startswith("layout.")]
 
 
+def test_a_layout_keeps_off_cards_that_the_command_does_not_use():
+    plan = plan_for(rig("vllm serve Qwen/Qwen3-8B -tp 2", [H100] * 8), "throughput")
+    assert values(plan)["layout.replicas"] == [2, 4]
+    assert "--gpus" in why_not(plan, "more cards")
+
+
+def test_data_parallel_ranks_that_are_split_needlessly_are_offered_whole():
+    plan = plan_for(rig("vllm serve Qwen/Qwen2.5-0.5B -tp 2 -dp 4", [H100] * 8), "throughput", concurrency=64)
+    assert plan.companions[0] == {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": 8}
+
+
 def test_a_card_that_was_found_capped_is_never_raised():
     plan = plan_for(rig("vllm serve m", [H100 | {"power_limit_w": 300.0}]), "energy")
     assert all(200 <= cap < 300 for cap in values(plan)["gpu.power-limit"])
@@ -171,7 +182,7 @@ def test_whatever_is_proposed_is_permitted_new_and_valid(command, cards, goal, l
         assert offered
         for value in offered:
             assert not is_default(knob, value, facts)
-            assert invalid({knob: value}, facts) is None
+            assert invalid({knob: value}, facts) is None or any(m.get(knob) == value for m in plan.companions)
             assert not (simulated and changes_text({knob: value}, facts))
     for move in plan.companions:
         assert all(value in values(plan)[knob] for knob, value in move.items())

@@ -6,12 +6,14 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from statistics import fmean
 
 from msgspec import Struct
 
 BLOCK = 400  # characters, about 100 tokens
 # Given the text before it, a block of prose compresses to about 0.45 of its size, and one of code to about 0.25.
 LOOP_NOVELTY = 0.1
+SOONER = 3  # rewording alone can halve how far a small model gets before it loops
 ODD_SHARE = 0.3
 COMMON_WORDS = 30  # in any language, so many words make up a third of running text
 MOST_CHARACTERS = 50_000
@@ -57,7 +59,7 @@ def judge_output(baseline: OutputSample | None, trial: OutputSample) -> str | No
             text, start = faults[0]
             sample = f' From character {start:,}: "{_excerpt(text[start:])}"' if text.strip() else ""
             return f"{len(faults)} of {len(after)} replies {what}{f' (baseline: {own})' if baseline else ''}.{sample}"
-    return _lost_recall(baseline, trial)
+    return _sooner_loops(base.long, trial.long) or _lost_recall(baseline, trial)
 
 
 def loop_start(text: str) -> int | None:
@@ -70,6 +72,19 @@ def gibberish_start(text: str, common: frozenset[str]) -> int | None:
     """Where two blocks in a row are full of odd characters, or lack the words that running text is made of."""
     blocks = [block for _, block in _blocks(text)]
     return _first_pair([_odd_share(block) > ODD_SHARE or _lacks(block, common) for block in blocks])
+
+
+def _sooner_loops(before: Sequence[str], after: Sequence[str]) -> str | None:
+    """A small model loops by itself in the end, so counting loops says nothing: how far it gets first does."""
+    own, got = ([len(text) if (at := loop_start(text)) is None else at for text in texts] for texts in (before, after))
+    looped = [(text, at) for text in after if (at := loop_start(text)) is not None]
+    if not own or len(looped) < 2 or SOONER * fmean(got) >= fmean(own):
+        return None
+    text, start = looped[0]
+    return (
+        f"Replies fell into a loop after {fmean(got):,.0f} characters on average (baseline: {fmean(own):,.0f}). "
+        f'From character {start:,}: "{_excerpt(text[start:])}"'
+    )
 
 
 def _lost_recall(baseline: OutputSample | None, trial: OutputSample) -> str | None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.catalogue.plan import LeftOut, Plan
 from perwatt.engines.catalogue.propose import arrange, propose
-from perwatt.engines.catalogue.rules import inert
+from perwatt.engines.catalogue.rules import cards_needed, inert
 from perwatt.engines.catalogue.situation import Model, Situation, Traffic
 from perwatt.hardware.models import known_model
 from perwatt.records.errors import InputError
@@ -27,7 +27,9 @@ def choose_knobs(study: Study, facts: RigFacts, goal: str) -> Plan:
     """The study's own knobs where it names any, else the catalogue's."""
     load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else study.load
     classes = [traffic_of(load, name) for name in load.classes]
-    situation = Situation(facts=facts, goal=goal, classes=classes, model=_model(study, facts))
+    situation = Situation(
+        facts=facts, goal=goal, classes=classes, cards=_cards(study, facts), model=_model(study, facts)
+    )
     if not study.knobs:
         return propose(situation)
     plan = arrange(study.knobs, situation)
@@ -54,6 +56,12 @@ def traffic_of(load: Load, name: str) -> Traffic:
         shares_prefix=any(request.blocks for request in requests),
         real_text=bool(kind.prompts),
     )
+
+
+def _cards(study: Study, facts: RigFacts) -> int:
+    """Unless the study names its cards, a layout keeps to as many as the command uses: the rest may be another's."""
+    local = sum(card.max_sm_clock_mhz is not None for card in facts.cards)  # dcgm-exporter gives no clock range
+    return local if facts.simulated or study.gpus else min(local, cards_needed({}, facts))
 
 
 def _is_priority(knob: str) -> bool:

@@ -33,21 +33,18 @@ def sample_output(rig: Rig, study: Study) -> OutputSample:
     context = rig.facts.context_tokens
     long_tokens = max(16, min(LONG_TOKENS, context - TEMPLATE_TOKENS)) if context else LONG_TOKENS
     own = _own_prompts(study, context - long_tokens - TEMPLATE_TOKENS if context else None)
-    stock = [_asking(prompt) for prompt in LONG_PROMPTS]
+    # Without a GPU a batch costs as much as its parts, and each long text takes a minute or more.
+    stock = [_asking(prompt) for prompt in LONG_PROMPTS[: None if rig.facts.cards else 2]]
     # A reply that is forced past its natural end tends to loop, so half of the long ones always get a roomy subject.
     long = [*own[: len(stock) // 2], *stock][: len(stock)]
     forced = {"max_tokens": long_tokens, "min_tokens": long_tokens, "ignore_eos": True}
-    asked = needles(_haystack_tokens(study, context))
+    asked = needles(_haystack_tokens(study, rig.facts))
     recall_tokens = min(RECALL_TOKENS, long_tokens // 4)
+    replies = rig.generate([_asking(needle.prompt) for needle in asked], {"max_tokens": recall_tokens})
     return OutputSample(
         long=rig.generate(long, forced),
         free=rig.generate(own or stock[:2], {"max_tokens": min(long_tokens, FREE_TOKENS if own else 16)}),
-        recall=[
-            Recall(needle.answer, reply)
-            for needle, reply in zip(
-                asked, rig.generate([_asking(n.prompt) for n in asked], {"max_tokens": recall_tokens}), strict=True
-            )
-        ],
+        recall=[Recall(needle.answer, reply) for needle, reply in zip(asked, replies, strict=True)],
     )
 
 
@@ -82,9 +79,11 @@ def _own_prompts(study: Study, room: int | None) -> list[Messages]:
     return [prompt.messages for _, prompt in sorted(ranked, key=lambda pair: pair[0])[:OWN_PROMPTS]]
 
 
-def _haystack_tokens(study: Study, context: int | None) -> int:
+def _haystack_tokens(study: Study, facts: RigFacts) -> int:
     """As long as the workload's longest request, since some faults show only at length."""
     longest = min(LONGEST_HAYSTACK, max(traffic_of(study.load, name).longest for name in study.workload))
-    if not context:
+    if not (context := facts.context_tokens):
         return max(SHORTEST_HAYSTACK, longest)
-    return min(max(USUAL_HAYSTACK, longest), context - min(RECALL_TOKENS + TEMPLATE_TOKENS, context // 2))
+    # The probe stays a third below the length that it is given, to fit under any tokenizer.
+    wanted = max(USUAL_HAYSTACK if facts.cards else SHORTEST_HAYSTACK, longest * 3 // 2)
+    return min(wanted, context - min(RECALL_TOKENS + TEMPLATE_TOKENS, context // 2))

@@ -1,5 +1,6 @@
 """Tips around the engine: the cards' power and clock, the layout, the router and the clients."""
 
+import math
 from collections.abc import Iterator
 
 from perwatt.engines.catalogue.defaults import GIB, default_value
@@ -16,6 +17,7 @@ RUNTIME_BYTES = 2 * GIB  # of each process on a card: its context, graphs and ac
 def tips(s: Situation) -> Iterator[Advice]:
     if s.facts.cards:
         yield from _power(s)
+    if s.cards:
         yield from _layout(s)
     yield from _router(s)
     yield from _clients(s)
@@ -25,13 +27,11 @@ def _power(s: Situation) -> Iterator[Advice]:
     if s.goal != "energy":
         yield LeftOut("gpu.power-limit and gpu.clock", "They trade speed for energy, and the goal is not energy.")
         return
-    cards = s.facts.cards
+    cards = [card for card in s.facts.cards if card.max_sm_clock_mhz or card.min_power_limit_w]  # this host's
     limit, top = default_value("gpu.power-limit", s.facts), default_value("gpu.clock", s.facts)
-    if limit and all(card.min_power_limit_w for card in cards):
+    if limit and cards and all(card.min_power_limit_w for card in cards):
         floor = max(card.min_power_limit_w or 0 for card in cards)
-        caps = within(
-            (int(max(-(-floor // 1), 5 * round(share * limit / 5))) for share in CAP_SHARES), floor, limit - 1
-        )
+        caps = within((max(math.ceil(floor), 5 * round(share * limit / 5)) for share in CAP_SHARES), floor, limit - 1)
         premise = "It saves energy only where the card would draw more than the cap, as in prefill and large batches."
         yield Tip("gpu.power-limit", caps, premise, 90)
     else:
@@ -45,10 +45,19 @@ def _power(s: Situation) -> Iterator[Advice]:
 
 
 def _layout(s: Situation) -> Iterator[Advice]:
-    if any(s.count(flag, 1) > 1 for flag in ("data-parallel-size", "dp-size", "pipeline-parallel-size", "nnodes")):
+    cards, now = s.cards, default_value("layout.tensor-parallel", s.facts)
+    spread = [f for f in ("data-parallel-size", "dp-size", "pipeline-parallel-size", "nnodes") if s.count(f, 1) > 1]
+    if spread == ["data-parallel-size"] and isinstance(now, int) and now > 1 and _fits(s, 1, now):
+        ranks = {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": now * s.count(spread[0], 1)}
+        premise = "The model fits one card, and ranks that each hold all of it need no traffic between cards."
+        promise = s.promise(energy=75, throughput=90, ttft=55, tpot=40)
+        yield from (Tip(knob, [value], premise, promise) for knob, value in ranks.items())
+        yield Move(ranks, promise)
+    if spread or not isinstance(now, int) or now > cards:
         yield LeftOut("layout", "The command spreads the model over its cards in a way of its own.")
         return
-    cards, now = len(s.facts.cards), default_value("layout.tensor-parallel", s.facts)
+    if len(s.facts.cards) > cards:
+        yield LeftOut("layouts on more cards", f"The command uses {cards}. Name those that it may use with --gpus.")
     splits = s.facts.engine != "llama.cpp"
     widths = [width for width in range(1, cards + 1 if splits else 2) if cards % width == 0 and _fits(s, width, now)]
     # With one request at a time, replicas stand idle: only splitting the model wider can help.
@@ -70,7 +79,7 @@ def _layout(s: Situation) -> Iterator[Advice]:
 
 
 def _fits(s: Situation, width: int, now: int, sharing: int = 1) -> bool:
-    memory = min(card.memory_bytes or 0 for card in s.facts.cards)
+    memory = min((card.memory_bytes for card in s.facts.cards if card.memory_bytes), default=0)
     if not s.model or not memory:
         return sharing == 1 and now / 2 <= width <= 2 * now  # a start that fails will tell
     need = s.model.weight_bytes + s.model.kv_bytes_per_token * max(kind.longest for kind in s.classes)
@@ -81,7 +90,7 @@ def _router(s: Situation) -> Iterator[Advice]:
     if not s.mixed or s.one_at_a_time:
         yield LeftOut("router.policy=length", "Grouping by length needs a mix of short and long prompts in flight.")
         return
-    promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if len(s.facts.cards) > 1 else -10)
+    promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if s.cards > 1 else -10)
     premise = "With mixed prompt lengths, it sends like with like and keeps short prompts from behind long ones."
     yield Tip("router.policy", ["length"], premise, promise)
     yield Tip(

@@ -24,10 +24,13 @@ def propose(situation: Situation) -> Plan:
     """The catalogue's own choice."""
     facts, advice = situation.facts, _advice(situation)
     left_out = [item for item in advice if isinstance(item, LeftOut) and not _barred_family(item.tip, facts)]
+    moves = [item.settings for item in advice if isinstance(item, Move)]
     tips = []
     for tip in (item for item in advice if isinstance(item, Tip)):
         values = [
-            v for place, v in enumerate(tip.values) if v not in tip.values[:place] and _is_new(tip.knob, v, facts)
+            v
+            for place, v in enumerate(tip.values)
+            if v not in tip.values[:place] and _is_new(tip.knob, v, moves, facts)
         ]
         if values and (why := _barred(tip.knob, values[0], facts)):
             left_out.append(LeftOut(tip.knob, why))
@@ -88,8 +91,10 @@ def _distance(value: Any, target: Any) -> float:
     return 0.0 if value == target else math.inf
 
 
-def _is_new(knob: str, value: Any, facts: RigFacts) -> bool:
-    return not is_default(knob, value, facts) and not invalid({knob: value}, facts)
+def _is_new(knob: str, value: Any, moves: list[dict[str, Any]], facts: RigFacts) -> bool:
+    """Not the default, and able to start alone or with its companions."""
+    ways = [{knob: value}, *(move for move in moves if move.get(knob) == value)]
+    return not is_default(knob, value, facts) and not all(invalid(way, facts) for way in ways)
 
 
 def _permitted(knob: str, facts: RigFacts) -> bool:

@@ -1,5 +1,6 @@
 """What is known of settings without trying them: which can't start, which do nothing, which can change the text."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, family, without_defaults
 
-__all__ = ["changes_text", "default_value", "heeds_priority", "inert", "invalid", "is_default", "speculates"]
+__all__ = ["changes_text", "default_value", "inert", "invalid", "is_default"]
 
 # These only decide what is computed when and where. Any other flag or variable is taken to change the text.
 _KEEPS_TEXT = {
@@ -82,6 +83,15 @@ def invalid(settings: Settings, facts: RigFacts) -> str | None:
     return next((fault for fault in _faults(settings, facts) if fault not in already), None)
 
 
+def cards_needed(settings: Settings, facts: RigFacts) -> int:
+    """By one replica."""
+    width = settings.get("layout.tensor-parallel")
+    if not isinstance(width, int):
+        width = given("tensor-parallel-size", settings, facts) or given("tp-size", settings, facts)
+    others = (given(flag, settings, facts) for flag in ("data-parallel-size", "dp-size", "pipeline-parallel-size"))
+    return math.prod(size for size in (width, *others) if isinstance(size, int))
+
+
 def _sends_priority(kind: RequestClass) -> bool:
     # A file of whole requests may hold priorities of its own.
     return bool(kind.prompts) or any("priority" in name.lower() for name in (*kind.fields, *kind.headers))
@@ -97,9 +107,9 @@ def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
         gone = flag in removed and facts.version and since(facts, *map(int, removed[flag].split(".")))
         if gone and given(flag, settings, facts) is not None:
             yield f"--{flag} was removed in version {removed[flag]}."
-    width = settings.get("layout.tensor-parallel")
-    if facts.cards and _below(len(facts.cards), width):
-        yield f"Tensor parallelism of {width} needs more than the {len(facts.cards)} cards at hand."
+    # A command that needs more cards than we see has the rest on other hosts.
+    if cards_needed({}, facts) <= len(facts.cards) < (needed := cards_needed(settings, facts)):
+        yield f"One replica would need {needed} cards, and there are {len(facts.cards)}."
     if facts.engine == "vllm":
         yield from _vllm_faults(settings, facts)
     if facts.engine == "llama.cpp":
