@@ -20,6 +20,7 @@ def bench(study: Any, assignments: Set = None, out: Out = None, as_json: Json = 
     from perwatt.cli.study_flags import settings_from
     from perwatt.records.files import to_json
     from perwatt.records.folder import unused_folder
+    from perwatt.report.html import write_report
     from perwatt.report.progress import live_progress
     from perwatt.report.terminal import show_bench
     from perwatt.rigs.bench import measure
@@ -30,6 +31,7 @@ def bench(study: Any, assignments: Set = None, out: Out = None, as_json: Json = 
     with unused_folder(out or new_folder("bench")) as folder:
         with live_progress() as live, open_rig(study, folder, tuning=False, say=live.say) as rig:
             result = measure(study, settings, rig, folder, live)
+        write_report(folder)
     if as_json:
         typer.echo(to_json(result), nl=False)
     else:
