@@ -1,0 +1,54 @@
+"""`perwatt tune`."""
+
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from perwatt.cli.options import Json, Out, new_folder, takes_study
+
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its time, and start nothing.")]
+
+
+@takes_study(tuning=True)
+def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+    """Search for better settings, prove them on fresh runs, and write the files to deploy."""
+    from perwatt.records.files import to_json
+    from perwatt.records.secrets import without_secrets
+    from perwatt.report.html import write_report
+    from perwatt.report.progress import live_progress
+    from perwatt.report.terminal import say, show_plan, show_tune
+    from perwatt.rigs.choose import open_rig
+    from perwatt.tune.folder import claimed
+    from perwatt.tune.tuner import Tuner
+
+    with ExitStack() as stack:
+        if dry_run:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            stack.enter_context(claimed(folder := out or new_folder("tune"), study))
+        with open_rig(study, folder, tuning=True) as rig:
+            tuner = Tuner(study, rig, folder)
+            plan, goal, lines = tuner.lab.plan, tuner.lab.goal, [*tuner.notes, *rig.facts.notes, *tuner.outlook()]
+            show_plan(plan, goal=goal, lines=lines, stderr=as_json or not dry_run)
+            if dry_run:
+                if as_json:
+                    shown = {"format": 1, "simulated": rig.facts.simulated, "goal": goal, "plan": plan, "notes": lines}
+                    sys.stdout.buffer.write(to_json(without_secrets(shown)))
+                return
+            try:
+                with live_progress() as live:
+                    result = tuner.run(live)
+            except KeyboardInterrupt:
+                say(f"Interrupted. To go on, repeat the command with --out {folder}", stderr=True)
+                raise
+        write_report(folder)
+    if as_json:
+        sys.stdout.buffer.write(to_json(without_secrets(result)))
+    else:
+        show_tune(result, folder)
+    if result.verdict == "infeasible" or result.baseline.summary is None:
+        raise typer.Exit(1)

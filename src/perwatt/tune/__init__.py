@@ -1,0 +1,1 @@
+"""Search, confirmation, explanation and the recipe."""

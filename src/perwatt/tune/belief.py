@@ -1,0 +1,123 @@
+"""What all the runs together say: each setting's gain, its chance of keeping the limits, and which one leads."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from perwatt.records.settings import Settings, settings_key
+from perwatt.tune.faults import Faults
+from perwatt.tune.figures import from_share, merit, merit_of
+from perwatt.tune.gp import Floats, Points, Process, chance_above, fit
+from perwatt.tune.journal import Judged, Measured
+from perwatt.tune.lab import Lab
+from perwatt.tune.limits import Limit
+from perwatt.tune.space import Space
+
+KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
+NEAR = 0.04  # A limit that no run has come this close to needs no model.
+FAIR_CHANCE = 0.25
+REFUTED = ("no-gain", "over-limit", "faulty")
+
+
+class Belief:
+    """Gains are differences in merit. It holds for the journal as it was when it was made."""
+
+    def __init__(self, lab: Lab, space: Space) -> None:
+        self._lab, self._space = lab, space
+        self.faults = Faults(lab, space)
+        self._runs = [run for run in lab.runs if run.key not in self.faults.lossy]
+        self._origin = space.points([{}])
+        self.min_gain = from_share(lab.goal, lab.study.min_gain)
+        self.goal = self._fit(lab.goal, merit_of(lab.baseline, lab.goal) or 0.0, squeeze_gains=False)
+
+    def gain(self, points: Points, over: Settings | None = None) -> tuple[Floats, Floats]:
+        return self.goal.predict(points, self._space.points([over or {}]))
+
+    def holds(self, points: Points, doubt: float = 1.0) -> Floats:
+        """The chance that every limit holds. Limits tend to break together, so it is that of the likeliest to."""
+        chance = np.ones(len(points))
+        for limit, (process, baseline_slack) in self._limits.items():
+            mean, sd = process.predict(points, self._origin if limit.slo_s is None else None)
+            chance = np.minimum(chance, chance_above(mean + baseline_slack, sd * doubt))
+        return chance
+
+    def noise_sd(self, limit: Limit) -> float:
+        return self._limits[limit][0].noise_sd if limit in self._limits else 0.0
+
+    @cached_property
+    def doubt(self) -> float:
+        """By how much the noise may exceed the model's figure, which is mostly a guess until runs are repeated."""
+        return 1 + 2 / (1 + len(self._runs) - len({run.key for run in self._runs}))
+
+    @cached_property
+    def rescue(self) -> bool:
+        """Whether the baseline breaks an SLO, so that meeting them all is a win by itself."""
+        runs = self._lab.runs_of({})
+        for limit in self._lab.limits:
+            slacks = [slack for run in runs if (slack := limit.slack(run.summary, run.summary)) is not None]
+            if limit.slo_s is not None and slacks and np.mean(slacks) < 0:
+                return True
+        return False
+
+    @cached_property
+    def candidates(self) -> list[dict[str, Any]]:
+        """The settings that were measured and could still be the recipe."""
+        out = {settings_key(j.settings) for j in self._lab.journal.all(Judged) if j.outcome in REFUTED}
+        out |= {run.key for run in self._runs if run.cut}
+        # A cap that never held a card back changes nothing, so alone it can win only by chance.
+        out |= {run.key for run in self._runs if run.idle_cap and len(run.settings) == 1}
+        tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}
+        return [s for s in tried.values() if not self.faults.banned(s) and self._space.active(s)]
+
+    def leader(self) -> dict[str, Any] | None:
+        """The candidate with the most to expect from, of those with a fair chance of being confirmed."""
+        if not self.candidates:
+            return None
+        points = self._space.points(self.candidates)
+        (mean, sd), holds = self.gain(points), self.holds(points)
+        if self.rescue:
+            worth, fair = mean - mean.min() + KNEE, holds >= FAIR_CHANCE
+        else:
+            seen = np.array([self._seen_gain(settings) for settings in self.candidates])
+            fair = (holds >= FAIR_CHANCE) & (mean > 0) & (np.maximum(mean, seen) >= self.min_gain)
+            worth, fair = mean, fair & (chance_above(mean, sd * self.doubt, self.min_gain) >= FAIR_CHANCE)
+        return self.candidates[int(np.argmax(np.where(fair, worth * holds, -np.inf)))] if fair.any() else None
+
+    def _seen_gain(self, settings: Settings) -> float:
+        """The plain difference of means in the search, where every run has the same seed."""
+        sides = [[merit_of(run.summary, self._lab.goal) for run in self._lab.runs_of(side) if run.against is None]
+                 for side in ({}, settings)]  # fmt: skip
+        before, after = ([merit for merit in side if merit is not None] for side in sides)
+        return float(np.mean(after) - np.mean(before)) if before and after else 0.0
+
+    @cached_property
+    def _limits(self) -> dict[Limit, tuple[Process, float]]:
+        """A model of the slack of each limit that matters, and what to add to its prediction."""
+        models = {}
+        for limit in self._lab.limits:
+            baseline = merit_of(self._lab.baseline, limit.figure)
+            merits = [merit for run in self._runs if (merit := _merit(run, limit.figure)) is not None]
+            if not merits or (baseline is None and limit.slo_s is None):
+                continue
+            floor = limit.floor(baseline or 0.0)
+            if min(merits) < floor + NEAR:
+                slack = 0.0 if limit.slo_s is not None else KNEE * np.arcsinh(((baseline or 0.0) - floor) / KNEE)
+                models[limit] = self._fit(limit.figure, floor, squeeze_gains=True), slack
+        return models
+
+    def _fit(self, figure: str, zero: float, *, squeeze_gains: bool) -> Process:
+        runs = [run for run in self._runs if _merit(run, figure) is not None]
+        values = np.array([_merit(run, figure) for run in runs], dtype=float) - zero
+        values = np.where(squeeze_gains | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
+        starts, seeds = np.array([run.start for run in runs]), np.array([run.seed for run in runs])
+        usual_noise = 0.02 if figure in ("energy", "throughput") else 0.03
+        return fit(
+            self._space.likeness, self._space.points(r.settings for r in runs), values, starts, seeds, usual_noise
+        )
+
+
+def _merit(run: Measured, figure: str) -> float | None:
+    if figure in run.at_least:
+        return merit(figure, run.at_least[figure])
+    return merit_of(run.summary, figure)

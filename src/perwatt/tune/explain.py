@@ -1,0 +1,183 @@
+"""Why the recipe is what it is: its changes alone and together, a verdict on each knob, and what a limit blocked."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from perwatt.records.settings import Settings, format_settings, format_value, settings_key
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
+from perwatt.records.units import format_seconds
+from perwatt.report.words import change, goal_figure
+from perwatt.tune.budget import SLACK
+from perwatt.tune.faults import Faults
+from perwatt.tune.figures import from_share, in_words, lead, to_share, value
+from perwatt.tune.journal import Judged
+from perwatt.tune.lab import Lab
+from perwatt.tune.limits import TAILS
+from perwatt.tune.space import Space
+
+Trials = Mapping[str, Trial]
+NOTABLE = 0.05  # a change in a class's figure that is worth a word
+
+
+def without(settings: Settings, *knobs: str) -> dict[str, Any]:
+    return {knob: chosen for knob, chosen in settings.items() if knob not in knobs}
+
+
+def unsent(recipe: Settings) -> dict[str, Any]:
+    """The recipe as it works when the clients do not keep their part."""
+    return without(recipe, *(knob for knob in recipe if knob.startswith("client.") and knob.endswith(".priority")))
+
+
+def measure_parts(lab: Lab, space: Space, recipe: Settings) -> None:
+    """Each change alone, and the recipe without each, as far as the budget goes."""
+    alone = [{knob: chosen} for knob, chosen in recipe.items()]
+    for parts in ([unsent(recipe), *alone], [space.active(without(recipe, knob)) for knob in recipe]):
+        while parts := [p for p in parts if space.valid(p) and not lab.runs_of(p) and not Faults(lab, space).banned(p)]:
+            cheapest = min(parts, key=lab.cost_s)
+            if SLACK * lab.cost_s(cheapest) > lab.left_s:
+                return
+            lab.measure(cheapest, "explain")
+
+
+def interactions(lab: Lab, trials: Trials, won: Judged) -> list[Interaction]:
+    recipe, baseline = won.settings, _summary(trials, {})
+    if len(recipe) < 2 or baseline is None or won.gain is None:
+        return []
+    alone = {knob: _lead(lab.goal, baseline, _summary(trials, {knob: chosen})) for knob, chosen in recipe.items()}
+    parts = [
+        f"{format_settings({knob: recipe[knob]})} alone: {_outcome(trials, {knob: recipe[knob]}, lab.goal, gained)}"
+        for knob, gained in alone.items()
+    ]
+    together = in_words(lab.goal, from_share(lab.goal, won.gain.estimate))
+    text = f"{'; '.join(parts)}; {'both' if len(recipe) == 2 else 'all together'}: {together}"
+    shares = {knob: None if gained is None else to_share(lab.goal, gained) for knob, gained in alone.items()}
+    text += f" ({goal_figure(lab.goal)})."
+    return [Interaction(knobs=list(recipe), alone=shares, together=won.gain.estimate, text=text)]
+
+
+def knob_verdicts(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> list[KnobVerdict]:
+    verdicts = []
+    for knob in space.knobs:
+        having = [trial for trial in trials.values() if knob in trial.settings]
+        if knob in recipe:
+            having = [trials[settings_key(recipe)]]
+        if having:
+            verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe))
+    return sorted(verdicts, key=lambda verdict: not verdict.kept)
+
+
+def _knob_verdict(
+    lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings
+) -> KnobVerdict:
+    """From the two trials that differ most nearly in this knob alone, and of those, the best for it."""
+    comparisons = []
+    for trial in having:
+        rest = [without(trial.settings, knob), space.active(without(trial.settings, knob))]
+        for other in trials.values():
+            gained = _lead(lab.goal, other.summary, trial.summary)
+            if knob not in other.settings and gained is not None and other.status != "cut-short":
+                apart = 0 if other.settings in rest else len(_differing(rest[0], other.settings))
+                comparisons.append(
+                    ((apart, trial.status != "ok", len(_differing(rest[0], recipe)), -gained), trial, other)
+                )
+    if not comparisons:
+        reason = (having[0].reason or "").partition("\n")[0]
+        text = f"{format_settings({knob: having[0].settings[knob]})}: {having[0].status}. {reason}"
+        return KnobVerdict(knob=knob, kept=knob in recipe, text=text.strip())
+    (apart, *_), trial, other = min(comparisons, key=lambda comparison: comparison[0])
+    assert trial.summary and other.summary
+    classes, notable = _class_changes(other.summary, trial.summary, lab.goal)
+    effect = f"{goal_figure(lab.goal)} {in_words(lab.goal, lead(lab.goal, other.summary, trial.summary))}"
+    if apart:
+        others = ", ".join(_differing(without(trial.settings, knob), other.settings))
+        where = f"never tried by itself; with {others} changed too"
+    elif knob in recipe:
+        where = "against the recipe without it"
+    else:
+        where = f"added to {format_settings(other.settings)}" if other.settings else "alone"
+    text = f"{knob}={format_value(trial.settings[knob])}, {'kept' if knob in recipe else 'left out'}: {where}, {effect}"
+    text += f" ({', '.join(notable)})." if notable else "."
+    if trial.reason and knob not in recipe:
+        text += f" That trial is {trial.status}: {trial.reason.splitlines()[0]}"
+    return KnobVerdict(knob=knob, kept=knob in recipe, text=text, classes=classes)
+
+
+def _class_changes(before: Summary, after: Summary, goal: str) -> tuple[dict[str, dict[str, float | None]], list[str]]:
+    classes: dict[str, dict[str, float | None]] = {}
+    notable = []
+    for name, was in before.classes.items():
+        pairs = {tail: (value(before, f"{name}.{tail}"), value(after, f"{name}.{tail}")) for tail in TAILS}
+        pairs["throughput"] = was.output_tokens_per_s, after.classes[name].output_tokens_per_s
+        classes[name] = {
+            figure: new / old - 1 if old and new is not None else None for figure, (old, new) in pairs.items()
+        }
+        notable += [
+            f"{goal_figure(f'{name}.{tail}')} {change(*pairs[tail])}"
+            for tail in TAILS
+            if abs(classes[name][tail] or 0) >= NOTABLE and f"{name}.{tail}" != goal
+        ]
+    return classes, notable
+
+
+def blocked(lab: Lab, faults: Faults, trials: Trials, recipe: Settings, rescue: bool) -> list[str]:
+    """What relaxing a limit would buy: the best setting that one blocked, and the one that was nearest to passing."""
+    baseline, chosen = _summary(trials, {}), _summary(trials, recipe)
+    options = []
+    for key, trial in trials.items():
+        gained = _lead(lab.goal, chosen, trial.summary)
+        if trial.status not in ("ok", "over-limit") or key in faults.lossy or key == settings_key(recipe):
+            continue
+        if baseline is None or trial.summary is None or gained is None or not trial.settings:
+            continue
+        broken = [limit for limit in lab.limits if limit.broken(trial.summary, baseline)]
+        rescues = rescue and not recipe and all(limit.slo_s is None for limit in broken)
+        if broken and (rescues or gained >= from_share(lab.goal, lab.study.min_gain)):
+            slack = min(limit.slack(trial.summary, baseline) or 0.0 for limit in broken)
+            options.append((rescues, gained, slack, _relaxing(lab, trial, baseline, gained, bool(recipe), rescues)))
+    if not options:
+        return []
+    best, nearest = max(options, key=lambda option: option[:2]), max(options, key=lambda option: option[::2][:2])
+    return list(dict.fromkeys([nearest[3], best[3]]))
+
+
+def _relaxing(lab: Lab, trial: Trial, baseline: Summary, gained: float, has_recipe: bool, rescues: bool) -> str:
+    summary = trial.summary
+    assert summary
+    broken = [limit for limit in lab.limits if limit.broken(summary, baseline)]
+    needs = [
+        f"an SLO of {format_seconds(1.01 * (value(summary, limit.figure) or 0))} for {goal_figure(limit.figure)}"
+        for limit in broken
+        if limit.slo_s is not None
+    ]
+    if worse := [-to_share(x.figure, lead(x.figure, baseline, summary) or 0) for x in broken if x.slo_s is None]:
+        needs.append(f"a tolerance of {math.ceil(100 * max(worse))}%")
+    over = "the recipe" if has_recipe else "the baseline"
+    buys = "meets every SLO" if rescues else f"has {goal_figure(lab.goal)} {in_words(lab.goal, gained)} than {over}"
+    worst = min(broken, key=lambda limit: limit.slack(summary, baseline) or 0.0)
+    return (
+        f"{format_settings(trial.settings)} {buys}, but {worst.breach(summary, baseline)}. "
+        f"It would take {' and '.join(needs)}. These figures are from the search, and not confirmed."
+    )
+
+
+def _summary(trials: Trials, settings: Settings) -> Summary | None:
+    trial = trials.get(settings_key(settings))
+    return trial.summary if trial else None
+
+
+def _lead(goal: str, before: Summary | None, after: Summary | None) -> float | None:
+    return lead(goal, before, after) if before and after else None
+
+
+def _outcome(trials: Trials, settings: Settings, goal: str, gained: float | None) -> str:
+    trial = trials.get(settings_key(settings))
+    status = trial.status if trial and trial.status != "ok" else None
+    if gained is None:
+        return status or "not measured"
+    return in_words(goal, gained) + (f" ({status})" if status else "")
+
+
+def _differing(one: Settings, other: Settings) -> list[str]:
+    return sorted(knob for knob in {*one, *other} if one.get(knob) != other.get(knob))

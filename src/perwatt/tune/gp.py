@@ -1,0 +1,106 @@
+"""A Gaussian process over settings: what the runs so far say of every setting, tried or not.
+
+Two settings are alike by the product, over knobs, of `1 - weight * (1 - likeness of their values)`. Small weights
+make effects add up, large ones let knobs interact, and a weight near zero is a knob that does not matter. Noise has
+three sources: the run, the start of the engine, and the seed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Points = NDArray[np.intp]  # a row for each setting: the index of each knob's value, where 0 is the default
+
+LEVEL_VARIANCE = 1.0  # of the mean of all settings
+NOISE_FLOOR = 0.002
+SIGNAL = 0.3  # what is expected before any run: the spread over settings, and the logit of a weight
+WEIGHT = -1.5
+
+
+@dataclass(frozen=True)
+class Process:
+    likeness: Sequence[Floats]  # for each knob, between each two of its values
+    points: Points
+    weights: Floats
+    signal: float  # a variance
+    run_sd: float
+    start_sd: float
+    inverse: Floats
+    pull: Floats
+
+    @property
+    def noise_sd(self) -> float:
+        """Of one run on a new start."""
+        return float(np.hypot(self.run_sd, self.start_sd))
+
+    def predict(self, points: Points, less: Points | None = None) -> tuple[Floats, Floats]:
+        """The mean and standard deviation at each point, or of its difference from the one point in `less`."""
+        cross = self._covariance(points, self.points)
+        if less is None:
+            cross, prior = cross + LEVEL_VARIANCE, np.full(len(points), self.signal + LEVEL_VARIANCE)
+        else:
+            cross = cross - self._covariance(less, self.points)
+            prior = 2 * (self.signal - self._covariance(points, less)[:, 0])
+        variance = prior - np.einsum("ij,ij->i", cross @ self.inverse, cross)
+        return cross @ self.pull, np.sqrt(np.maximum(variance, 1e-12))
+
+    def _covariance(self, rows: Points, columns: Points) -> Floats:
+        product = np.full((len(rows), len(columns)), self.signal)
+        for knob, (alike, weight) in enumerate(zip(self.likeness, self.weights, strict=True)):
+            product *= (1 - weight * (1 - alike))[:, columns[:, knob]][rows[:, knob]]
+        return product
+
+
+def fit(
+    likeness: Sequence[Floats], points: Points, values: Floats, starts: Points, seeds: Points, usual_noise: float
+) -> Process:
+    """The most probable weights and noise, given the runs and what is usual."""
+    from scipy.optimize import minimize
+
+    count, knobs = len(points), len(likeness)
+    unlike = np.array([1 - alike[np.ix_(points[:, k], points[:, k])] for k, alike in enumerate(likeness)])
+    unlike = unlike.reshape(knobs, count, count)
+    shared = np.array([np.eye(count), starts[:, None] == starts, seeds[:, None] == seeds])
+    # The parameters: each weight's logit, then the logarithms of the signal's and the three noises' deviations.
+    centre = np.array([WEIGHT] * knobs + [np.log(SIGNAL)] + [np.log(usual_noise)] * 3)
+    width = np.array([1.5] * knobs + [1.2, 1.0, 1.0, 1.0])
+
+    def parts(parameters: Floats) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+        weights, variances = 1 / (1 + np.exp(-parameters[:knobs])), np.exp(2 * parameters[knobs:])
+        factors = 1 - weights[:, None, None] * unlike
+        signal = variances[0] * factors.prod(axis=0)
+        whole = signal + np.tensordot(variances[1:], shared, 1) + LEVEL_VARIANCE + NOISE_FLOOR**2 * shared[0]
+        return weights, variances, factors, signal, whole
+
+    def surprise(parameters: Floats) -> tuple[float, Floats]:
+        weights, variances, factors, signal, whole = parts(parameters)
+        inverse = np.linalg.inv(whole)
+        pull, off = inverse @ values, (parameters - centre) / width
+        slope = 0.5 * (inverse - np.outer(pull, pull))
+        by_weight = -np.tensordot(unlike / factors, slope * signal) * weights * (1 - weights)
+        by_scale = 2 * np.array([np.sum(slope * signal), *(variances[1:] * np.tensordot(shared, slope))])
+        total = 0.5 * (values @ pull + np.linalg.slogdet(whole)[1] + off @ off)
+        return float(total), np.concatenate([by_weight, by_scale]) + off / width
+
+    bounds = list(zip(centre - 4 * width, centre + 4 * width, strict=True))
+    best = minimize(surprise, centre, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-4}).x
+    weights, variances, _, _, whole = parts(best)
+    inverse = np.linalg.inv(whole).astype(np.float64)
+    run_sd, start_sd = np.sqrt(variances[1:3])
+    return Process(likeness, points, weights, variances[0], run_sd, start_sd, inverse, inverse @ values)
+
+
+def chance_above(mean: Floats, sd: Floats, level: float = 0.0) -> Floats:
+    from scipy.special import ndtr
+
+    chance: Floats = ndtr((mean - level) / sd)
+    return chance
+
+
+def expected_excess(mean: Floats, sd: Floats) -> Floats:
+    """The mean of the positive part of a normal variable."""
+    density: Floats = np.exp(-0.5 * (mean / sd) ** 2) / np.sqrt(2 * np.pi)
+    return mean * chance_above(mean, sd) + sd * density

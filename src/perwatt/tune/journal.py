@@ -1,0 +1,115 @@
+"""All that a study has done, one small file an event. Every decision is a function of it, so a study can resume."""
+
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct
+
+from perwatt.engines.catalogue.plan import Plan
+from perwatt.records.files import read_json, write_json
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import Run
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Gain
+from perwatt.tune.gate import OutputSample
+
+Stage = Literal["baseline", "search", "prune", "confirm", "explain"]
+Outcome = Literal["improved", "unsure", "near-limit", "no-gain", "over-limit", "faulty"]
+
+
+class Event(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    spent_s: float = 0.0  # of the budget, by the end of this event and over all resumes
+
+
+class Began(Event, frozen=True, kw_only=True):
+    goal: str
+    plan: Plan
+    facts: RigFacts
+
+
+class Measured(Event, frozen=True, kw_only=True):
+    settings: dict[str, Any]
+    key: str  # of the settings
+    stage: Stage
+    seed: int
+    start: int  # Runs with the same number shared one start of the engine.
+    start_s: float | None  # None where the engine was already up
+    run_s: float
+    file: str
+    summary: Summary
+    bounds: dict[str, tuple[float, float]]  # of the latencies that have a limit
+    lost: dict[str, int]  # per class: the requests that failed or hung
+    cut: str | None = None  # why the run was ended early
+    at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
+    idle_cap: bool = False  # its power limit never held a card back
+    against: dict[str, Any] | None = None  # in confirmation, on both sides of a pair: the recipe
+
+
+class Crash(Event, frozen=True, kw_only=True):
+    started: bool  # The engine came up, and died later.
+    settings: dict[str, Any]
+    reason: str
+
+
+class Gated(Event, frozen=True, kw_only=True):
+    settings: dict[str, Any]  # only those that can change the text
+    sample: OutputSample
+
+
+class Look(Event, frozen=True, kw_only=True):
+    """The promise, made before its runs, to test a recipe once it has so many pairs."""
+
+    settings: dict[str, Any]
+    pairs: int
+    tail: float
+    paired: bool
+
+
+class Judged(Event, frozen=True, kw_only=True):
+    """The end of a look. After `unsure` and `near-limit` there may be another."""
+
+    settings: dict[str, Any]
+    outcome: Outcome
+    reason: str
+    pairs: int
+    budget_s: float
+    gain: Gain | None = None
+    effect: float = 0.0  # the mean and the deviation of the pairs' differences in the merit that was tested
+    pair_sd: float = 0.0
+
+
+class Ended(Event, frozen=True, kw_only=True):
+    budget_s: float
+
+
+AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Ended
+E = TypeVar("E", bound=Event)
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        paths = sorted((folder / "journal").glob("[0-9]*.json"))
+        self.events: list[Event] = [read_json(path, AnyEvent) for path in paths]  # type: ignore[arg-type]
+        self._next = int(paths[-1].name.partition("-")[0]) + 1 if paths else 1
+
+    @property
+    def spent_s(self) -> float:
+        return self.events[-1].spent_s if self.events else 0.0
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def add(self, event: Event) -> None:
+        write_json(self.folder / "journal" / f"{self._next:06}-{type(event).__name__.lower()}.json", event)
+        self.events.append(event)
+        self._next += 1
+
+    def keep(self, run: Run) -> str:
+        """Write the raw run. It counts once the event that names its file is added."""
+        file = f"runs/{len(self.all(Measured)) + 1:03}.json.gz"
+        write_json(self.folder / file, run)
+        return file
+
+    def run(self, measured: Measured) -> Run:
+        return read_json(self.folder / measured.file, Run)

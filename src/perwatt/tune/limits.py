@@ -1,0 +1,64 @@
+"""What a setting may not do: break an SLO, or worsen a class's p95 or the throughput past the tolerance."""
+
+from msgspec import Struct
+
+from perwatt.analysis.intervals import percentile_bounds
+from perwatt.analysis.latency import latencies, measured
+from perwatt.records.run import Run
+from perwatt.records.study import Study
+from perwatt.records.summary import Summary
+from perwatt.records.units import format_seconds
+from perwatt.report.words import goal_figure, percent
+from perwatt.tune.figures import from_share, in_words, lead, merit, merit_of, value
+
+SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
+
+
+class Limit(Struct, frozen=True):
+    figure: str
+    slo_s: float | None = None
+    tolerance: float = 0.0  # of the baseline's figure, where there is no SLO
+
+    def floor(self, baseline: float) -> float:
+        """The lowest merit that is allowed beside a baseline of this merit."""
+        if self.slo_s is not None:
+            return merit(self.figure, self.slo_s)
+        return baseline + from_share(self.figure, -self.tolerance)
+
+    def slack(self, summary: Summary, baseline: Summary) -> float | None:
+        """The merit to spare: negative where the limit is broken, None where a figure is missing."""
+        own, base = merit_of(summary, self.figure), merit_of(baseline, self.figure)
+        return None if own is None or (base is None and self.slo_s is None) else own - self.floor(base or 0.0)
+
+    def broken(self, summary: Summary, baseline: Summary) -> bool:
+        slack = self.slack(summary, baseline)
+        return slack is not None and slack < -1e-9
+
+    def breach(self, summary: Summary, baseline: Summary) -> str:
+        name = goal_figure(self.figure)
+        if self.slo_s is not None:
+            seen = format_seconds(value(summary, self.figure) or 0)
+            return f"{name} is {seen}, past its SLO of {format_seconds(self.slo_s)}"
+        worse = in_words(self.figure, lead(self.figure, baseline, summary))
+        return f"{name} is {worse} than the baseline's, past the tolerance of {percent(self.tolerance)}"
+
+
+def limits_of(study: Study) -> list[Limit]:
+    limits = [Limit("throughput", tolerance=study.tolerance)]
+    for name, kind in study.workload.items():
+        limits += [Limit(f"{name}.{figure}", slo_s=bound) for figure, bound in kind.slo.items()]
+        limits += [Limit(f"{name}.{tail}", tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
+    return limits
+
+
+def latency_bounds(run: Run, limits: list[Limit]) -> dict[str, tuple[float, float]]:
+    """The 95% interval of each latency that has a limit, from this run's requests alone."""
+    bounds = {}
+    for limit in limits:
+        name, _, figure = limit.figure.rpartition(".")
+        metric, _, statistic = figure.partition("_")
+        if name and (samples := latencies(measured(run, name), metric).tolist()):
+            whole = statistic == "max"
+            bounds[limit.figure] = (max(samples),) * 2 if whole else percentile_bounds(samples, SHARES[statistic])
+    return bounds

@@ -1,0 +1,50 @@
+"""Lost requests have no latency and cost no energy, so a setting that loses them must not be judged by its figures."""
+
+from collections.abc import Sequence
+
+from perwatt.analysis.latency import measured
+from perwatt.records.run import Run
+from perwatt.report.words import percent
+from perwatt.tune.journal import Measured
+
+STRAY = 0.001  # the share of requests that may be lost by chance: too few to move a p99
+VARIES = 1.25  # Where the baseline loses some too, the count varies from run to run.
+HUNG = 4  # times as long as the slowest request that finished
+
+
+def lost_requests(run: Run) -> dict[str, int]:
+    """Per class, those that failed or hung. Being in flight when the window closes is no loss."""
+    lost = {}
+    for name in run.load.classes:
+        requests = measured(run, name)
+        slowest_s = max((r.ended_s - r.scheduled_s for r in requests if r.status == "ok"), default=float("inf"))
+        silent_s = [r.ended_s - (r.last_token_s or r.scheduled_s) for r in requests if r.status == "unfinished"]
+        lost[name] = sum(r.status == "failed" for r in requests) + sum(s > HUNG * slowest_s + 1 for s in silent_s)
+    return lost
+
+
+def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: float) -> str | None:
+    """What these runs lose that the baseline's runs of the same requests do not."""
+    for name in baseline[0].lost:
+        (lost, sent, ok, rate), (usually_lost, usually_sent, usually_ok, usual_rate) = (
+            _totals(side, name) for side in (runs, baseline)
+        )
+        usual_share = usually_lost / max(1, usually_sent)
+        if lost > sent * (usual_share * VARIES + STRAY):
+            return f"{lost} of {sent} requests of {name} failed or hung, against {percent(usual_share)} in the baseline"
+        if any(run.cut for run in runs):
+            continue
+        if usually_ok and not ok:
+            return f"no request of {name} finished"
+        # A wait can't be seen to be longer than the window, so p95 may miss that one class is being starved.
+        if ok + lost < sent and usually_ok >= 10 and rate < 0.5 * (1 - tolerance) * usual_rate:
+            return f"{name} was starved: it got {percent(rate / usual_rate)} of the baseline's tokens"
+    return None
+
+
+def _totals(runs: Sequence[Measured], name: str) -> tuple[int, int, int, float]:
+    """The requests lost, sent and finished, and the output tokens a second."""
+    parts = [run.summary.classes[name] for run in runs]
+    rate = sum(part.output_tokens for part in parts) / max(sum(part.duration_s for part in parts), 1e-9)
+    sent, ok = sum(part.requests.sent for part in parts), sum(part.requests.ok for part in parts)
+    return sum(run.lost[name] for run in runs), sent, ok, rate

@@ -1,0 +1,134 @@
+"""Which settings to try next: the whole grid where it fits, else those that promise the most per second."""
+
+from typing import Any
+
+import numpy as np
+
+from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.tune.belief import FAIR_CHANCE, Belief
+from perwatt.tune.budget import FEWEST_PAIRS, SLACK, pair_s, reserve_s
+from perwatt.tune.faults import HOPELESS_RISK, Faults
+from perwatt.tune.gp import Floats, Points, chance_above, expected_excess
+from perwatt.tune.lab import Lab
+from perwatt.tune.shortlist import shortlist
+from perwatt.tune.space import Space
+
+LARGEST_GRID = 2000
+MOST_REPEATS = 3
+REPEAT_TRIALS = 3  # The time of the search's last few trials goes to repeats, where the lead is in doubt.
+NOTHING_TO_LEARN = 0.05  # an expected gain of this share of min_gain
+GATE_SHARE = 0.03  # of the time left
+CHANGE_COST = 0.002  # in merit: of two equal settings, the one with fewer changes is tried
+
+Choice = dict[str, Any] | None
+
+
+def search(lab: Lab, space: Space) -> None:
+    """Try settings until only the time for the proof is left, or nothing is left to learn."""
+    while (settings := next_trial(lab, space)) is not None:
+        run = lab.measure(settings, "search")
+        # The engine is up now. Where it writes slowly, only the recipe's text is checked.
+        if run and not run.cut and lab.gate_s(settings) <= GATE_SHARE * lab.left_s:
+            lab.gate(settings)
+
+
+def next_trial(lab: Lab, space: Space) -> Choice:
+    belief = Belief(lab, space)
+    leader = belief.leader()
+    spare_s = lab.left_s - reserve_s(lab, belief, space, leader)
+    # Much of a grid may be idle or invalid, but hardly three quarters of it.
+    if space.size <= LARGEST_GRID and (space.size / 4 - len(lab.runs) - 10) * lab.run_s({}) <= spare_s:
+        grid, grid_s = grid_left(lab, space, belief.faults)
+        if grid and grid_s <= spare_s:
+            return grid[0]
+    if leader is None or lab.left_s < FEWEST_PAIRS * pair_s(lab, leader):
+        spare_s = lab.left_s  # There is nothing that could be proved, so nothing to keep time for.
+    repeat = _repeat(lab, space, belief, leader, spare_s)
+    ending = spare_s < REPEAT_TRIALS * (lab.start_s + lab.run_s({})) and len(lab.runs) > 3 * REPEAT_TRIALS
+    if repeat is not None and ending:
+        return repeat
+    new = _opening(lab, space, belief, spare_s) or _most_promising(lab, space, belief, spare_s)
+    return new or repeat
+
+
+def grid_left(lab: Lab, space: Space, faults: Faults) -> tuple[list[dict[str, Any]], float]:
+    """The rest of the grid, in the order with the fewest restarts, and the time that it would take."""
+    points = space.every_point()[1:]
+    risk = faults.risk(points)
+    order = np.lexsort(((points != 0).sum(axis=1), risk.round(1)))
+    every = [*lab.plan.companions, *(space.settings(points[place]) for place in order if risk[place] < HOPELESS_RISK)]
+    starts: dict[str, dict[str, dict[str, Any]]] = {}
+    for settings in every:
+        if _is_new(lab, space, faults, settings):
+            starts.setdefault(settings_key(restart_part(settings)), {})[settings_key(settings)] = settings
+    groups = sorted((list(group.values()) for group in starts.values()), key=lambda group: not lab.is_up(group[0]))
+    grid = [settings for group in groups for settings in group]
+    return grid, len(grid) * lab.run_s({}) + sum(not lab.is_up(group[0]) for group in groups) * lab.start_s
+
+
+def _is_new(lab: Lab, space: Space, faults: Faults, settings: Settings) -> bool:
+    return not lab.runs_of(settings) and space.worth_trying(settings) and not faults.banned(settings)
+
+
+def _opening(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
+    """The plan's own first moves. Their parts may be useless or bad alone, so no model would lead there."""
+    for settings in lab.plan.companions:
+        fits = SLACK * lab.cost_s(settings) <= spare_s
+        if (
+            fits
+            and _is_new(lab, space, belief.faults, settings)
+            and belief.faults.risk(space.points([settings]))[0] < 0.5
+        ):
+            return settings
+    return None
+
+
+def _most_promising(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
+    points = shortlist(lab, space, belief)
+    last = lab.runs[-1].settings
+    is_up = (points == space.points([last]))[:, space.restarts].all(axis=1) & lab.is_up(last)
+    cost_s = lab.run_s({}) + lab.start_s * ~is_up
+    risk = belief.faults.risk(points)
+    promise = _promise(space, belief, points) * (1 - risk)
+    # Until there has been a run for each value, the model's calm means little.
+    floor = NOTHING_TO_LEARN * belief.min_gain if len(lab.runs) > sum(space.sizes) and not belief.rescue else -1.0
+    (open_places,) = np.nonzero((SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK) & (promise > floor))
+    for place in open_places[np.argsort(-(promise / np.maximum(cost_s, 1e-9))[open_places], kind="stable")]:
+        if _is_new(lab, space, belief.faults, settings := space.settings(points[place])):
+            return settings
+    return None
+
+
+def _promise(space: Space, belief: Belief, points: Points) -> Floats:
+    """The expected gain over the best that is known to keep the limits; with none known, the chance of keeping them."""
+    known = [{}, *belief.candidates]
+    known_points = space.points(known)
+    sound = belief.holds(known_points) >= 0.5
+    if not sound.any():
+        return belief.holds(points)
+    best = known[int(np.argmax(np.where(sound, belief.gain(known_points)[0], -np.inf)))]
+    mean, sd = belief.gain(points, over=best)
+    extra_changes = (points != 0).sum(axis=1) - len(best)
+    return expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points)
+
+
+def _repeat(lab: Lab, space: Space, belief: Belief, leader: Choice, spare_s: float) -> Choice:
+    """A setting to measure again, since noise may have put the wrong one ahead."""
+    if not belief.candidates:
+        return None
+    points = space.points(belief.candidates)
+    holds = belief.holds(points, belief.doubt)
+    mean, sd = belief.gain(points, over=leader)
+    overtakes = holds * (1 if belief.rescue and not leader else chance_above(mean, sd * belief.doubt, belief.min_gain))
+    doubted = [belief.candidates[place] for place in np.argsort(-overtakes)[:2] if overtakes[place] >= FAIR_CHANCE]
+    if leader:
+        own = space.points([leader])
+        mean, sd = belief.gain(own)
+        gains = 1.0 if belief.rescue else chance_above(mean, sd * belief.doubt)[0]
+        if doubted or gains * belief.holds(own, belief.doubt)[0] < 0.95:
+            doubted.insert(0, leader)
+    doubted += [{}] if doubted else []  # Every gain and tolerance is measured from the baseline.
+    affordable = [s for s in doubted if len(lab.runs_of(s)) < MOST_REPEATS and SLACK * lab.cost_s(s) <= spare_s]
+    if not affordable:
+        return None
+    return min(affordable, key=lambda settings: (len(lab.runs_of(settings)), lab.cost_s(settings)))

@@ -1,0 +1,88 @@
+"""Each setting that was tried, with its figures and its status."""
+
+import math
+from typing import Any
+
+from perwatt.analysis.summary import pool
+from perwatt.records.settings import settings_key
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Status, Trial
+from perwatt.tune.belief import Belief
+from perwatt.tune.confirm import judgements
+from perwatt.tune.figures import merit, merit_of
+from perwatt.tune.journal import Crash, Measured
+from perwatt.tune.lab import Lab
+from perwatt.tune.limits import Limit
+
+
+def trials_of(lab: Lab, belief: Belief) -> dict[str, Trial]:
+    """By the key of their settings, in the order tried. Their figures are the search's, all from the same requests."""
+    events = [event for event in lab.journal.events if isinstance(event, Measured | Crash)]
+    tried = {settings_key(event.settings): event.settings for event in events}
+    baseline = _summary(lab, _searched(lab, {})) or lab.baseline
+    trials = {}
+    for key, settings in tried.items():
+        runs = _searched(lab, settings)
+        summary = _summary(lab, runs)
+        status, reason = _status(lab, belief, settings, summary, baseline)
+        trials[key] = Trial(
+            settings=settings, status=status, reason=reason, summary=summary, runs=[r.file for r in runs]
+        )
+    return trials
+
+
+def _searched(lab: Lab, settings: dict[str, Any]) -> list[Measured]:
+    runs = [run for run in lab.runs_of(settings) if run.against is None]
+    return [run for run in runs if not run.cut] or runs
+
+
+def _summary(lab: Lab, runs: list[Measured]) -> Summary | None:
+    if len(runs) > 1:
+        return pool([lab.journal.run(run) for run in runs])
+    return runs[0].summary if runs else None
+
+
+def _status(
+    lab: Lab, belief: Belief, settings: dict[str, Any], summary: Summary | None, baseline: Summary
+) -> tuple[Status, str | None]:
+    faults, runs = belief.faults, _searched(lab, settings)
+    if (crash := faults.crash(settings)) or summary is None:
+        return "crashed", crash
+    if bad_text := faults.bad_text(settings):
+        return "bad-output", bad_text
+    if lossy := faults.lossy.get(settings_key(settings)):
+        return "over-limit", lossy[1]
+    if cut := runs[0].cut:
+        return "cut-short", cut
+    if judged := judgements(lab, settings):
+        outcome, reason = judged[-1].outcome, judged[-1].reason
+        past = outcome in ("over-limit", "near-limit")
+        return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome == "no-gain" else None
+    for limit in lab.limits:
+        if limit.broken(summary, baseline) and _wholly_past(lab, belief, limit, runs):
+            return "over-limit", limit.breach(summary, baseline)
+    return "ok", "its power limit never held a card back" if all(run.idle_cap for run in runs) else None
+
+
+def _wholly_past(lab: Lab, belief: Belief, limit: Limit, runs: list[Measured]) -> bool:
+    """A short run's p95 is uncertain twice over: from its few requests, and from run to run."""
+    own, base = _ends(runs, limit.figure), _ends(_searched(lab, {}), limit.figure)
+    if not own or not (base or limit.slo_s is not None):
+        return False
+    (own_merit, own_reach, _), (base_merit, _, base_reach) = own, base or (0.0, 0.0, 0.0)
+    noise = 2 * belief.noise_sd(limit)
+    reaches = [own_reach, noise / math.sqrt(len(runs)), *([base_reach, noise] if limit.slo_s is None else [])]
+    return own_merit + math.hypot(*reaches) < limit.floor(base_merit)
+
+
+def _ends(runs: list[Measured], figure: str) -> tuple[float, float, float] | None:
+    """The mean merit, and how far its interval reaches up and down."""
+    ends = []
+    for run in runs:
+        if (own := merit_of(run.summary, figure)) is not None:
+            best, worst = (merit(figure, end) for end in run.bounds[figure]) if figure in run.bounds else (own, own)
+            ends.append((own, max(0.0, best - own), max(0.0, own - worst)))
+    if not ends:
+        return None
+    mean, up, down = (sum(column) / len(ends) for column in zip(*ends, strict=True))
+    return mean, up / math.sqrt(len(ends)), down / math.sqrt(len(ends))

@@ -1,0 +1,124 @@
+"""A whole study: the baseline, the search, pruning, proof, the parts, and the result folder."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from perwatt.records.errors import InputError, OutOfTime
+from perwatt.records.files import write_json
+from perwatt.records.goal import resolve_goal
+from perwatt.records.settings import settings_key
+from perwatt.records.study import Study
+from perwatt.records.tune_result import TuneResult
+from perwatt.records.units import format_seconds
+from perwatt.report.progress import LiveProgress
+from perwatt.rigs.protocol import Rig
+from perwatt.tune.belief import Belief
+from perwatt.tune.budget import USUAL_PAIRS
+from perwatt.tune.choose_knobs import choose_knobs
+from perwatt.tune.confirm import keep_look, open_look, promise_look, winner
+from perwatt.tune.explain import measure_parts
+from perwatt.tune.faults import Faults
+from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
+from perwatt.tune.lab import Lab
+from perwatt.tune.prune import prune
+from perwatt.tune.result import result_of, write_recipe
+from perwatt.tune.search import LARGEST_GRID, grid_left, search
+from perwatt.tune.space import Space
+from perwatt.workload.saturate import saturating
+
+
+class Tuner:
+    """Making one starts nothing and writes nothing. The caller holds the folder: see `folder.claimed`."""
+
+    def __init__(self, study: Study, rig: Rig, folder: Path) -> None:
+        if automatic := [name for name, kind in study.workload.items() if kind.rate == "auto"]:
+            raise InputError(f'The rate of {automatic[0]} is "auto", which is for bench. Give tune the rate it finds.')
+        facts, journal = rig.facts, Journal(folder)
+        goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
+        if began:
+            _check_same_rig(began[0], goal.name, rig, folder)
+        plan = began[0].plan if began else choose_knobs(study, facts, goal.name)
+        load, saturated = study.load, None
+        if goal.name == "throughput":
+            load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
+        self.notes = list(filter(None, [goal.note, saturated]))
+        self.lab = Lab(study, rig, journal, goal.name, plan, load)
+        self.space = Space(plan, began[0].facts if began else facts, study.workload)
+
+    def outlook(self) -> list[str]:
+        """What the study will take, in sentences."""
+        lab, space = self.lab, self.space
+        start_s, run_s = lab.start_s * bool(space.restarts.any()), lab.run_s({})
+        budget = f"{format_seconds(lab.study.budget_s)}{' of simulated time' if lab.rig.facts.simulated else ''}"
+        times = f"A run takes about {format_seconds(run_s)}" + (
+            f", and a restart {'about' if lab.runs else 'perhaps'} {format_seconds(start_s)}." if start_s else "."
+        )
+        if lab.runs:
+            return [times, f"Resuming after {len(lab.runs)} runs: {format_seconds(lab.spent_s)} of {budget} is spent."]
+        proof_s = lab.start_s + run_s + 2 * USUAL_PAIRS * (start_s + run_s)
+        grid, grid_s = grid_left(lab, space, Faults(lab, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
+        if grid_s + proof_s <= lab.left_s:
+            whole = f"about {format_seconds(grid_s + proof_s)} of the budget of {budget}"
+            return [times, f"The baseline, all {len(grid)} other settings and a confirmation should take {whole}."]
+        search = f"It tries as many of the {len(grid) or space.size:,} settings as fit, the most promising first"
+        return [times, f"{search}, and confirms the leader, all within {budget}."]
+
+    def run(self, live: LiveProgress | None = None) -> TuneResult:
+        lab = self.lab
+        lab.live = live
+        if all(ended.budget_s < lab.study.budget_s for ended in lab.journal.all(Ended)):
+            with suppress(OutOfTime):
+                self._work()
+            lab.note(Ended(budget_s=lab.study.budget_s))
+        result = result_of(lab, self.space, [*self.notes, *lab.rig.facts.notes])
+        write_recipe(lab, result)
+        write_json(lab.journal.folder / "result.json", result)
+        return result
+
+    def _work(self) -> None:
+        lab = self.lab
+        if not lab.runs:
+            lab.measure({}, "baseline")
+        # Only now is the engine's version known, and with it what that version refuses.
+        self.space = Space(lab.plan, lab.journal.all(Began)[0].facts, lab.study.workload)
+        lab.gate({})
+        # A win ends the study, until a larger budget lets it look for a better one.
+        while not ((won := winner(lab)) and won.budget_s >= lab.study.budget_s):
+            if (look := open_look(lab) or self._next_look()) is None:
+                break
+            keep_look(lab, self.space, look)
+        if won := winner(lab):
+            measure_parts(lab, self.space, won.settings)
+
+    def _next_look(self) -> Look | None:
+        lab, space = self.lab, self.space
+        if (last := lab.journal.all(Judged)[-1:]) and last[0].outcome == "unsure":
+            return promise_look(lab, space, last[0].settings)
+        while True:
+            search(lab, space)
+            belief, won = Belief(lab, space), winner(lab)
+            if (leader := belief.leader()) is None:
+                return None
+            if won and belief.gain(space.points([leader]), over=won.settings)[0][0] < belief.min_gain:
+                return None
+            recipe = prune(lab, space, leader)
+            lab.gate(recipe)
+            if won and settings_key(recipe) == settings_key(won.settings):
+                return None
+            if not Faults(lab, space).banned(recipe):
+                return promise_look(lab, space, recipe)
+
+
+def tune(study: Study, rig: Rig, folder: Path, live: LiveProgress | None = None) -> TuneResult:
+    return Tuner(study, rig, folder).run(live)
+
+
+def _check_same_rig(began: Began, goal: str, rig: Rig, folder: Path) -> None:
+    before, now = ({card.uuid for card in facts.cards} for facts in (began.facts, rig.facts))
+    if began.goal != goal:
+        difference = f"its goal was {began.goal}, and would now be {goal}"
+    elif before and now and not before & now:
+        difference = "it was measured on other cards"
+    else:
+        return
+    raise InputError(f"The study in {folder} can't be resumed here: {difference}. Give --out another folder.")
