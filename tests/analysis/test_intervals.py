@@ -27,7 +27,7 @@ def test_the_median_of_a_hundred_lies_between_the_fortieth_and_the_sixty_first()
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=300), st.sampled_from([0.5, 0.95, 0.99]))
 def test_bounds_hold_the_samples_own_percentile(values, share):
     low, high = percentile_bounds(values, share)
-    assert low - 1e-6 <= np.quantile(values, share) <= high + 1e-6
+    assert low - 1e-6 <= np.quantile(values, share, method="inverted_cdf") <= high + 1e-6
 
 
 def test_a_difference_of_one_deviation_needs_about_thirteen_pairs():

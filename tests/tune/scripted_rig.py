@@ -2,6 +2,7 @@
 
 import math
 import random
+from pathlib import Path
 
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
@@ -22,7 +23,7 @@ FACTS = RigFacts(
     permitted=("*",),
 )
 USUAL = {"energy": 0.3, "throughput": 1000.0, "ttft": 0.2, "tpot": 0.02, "e2e": 3.0}
-PROSE = " ".join(random.Random(0).choices([f"{a}{b}{c}" for a in "bdklmst" for b in "aeiou" for c in "lnrs"], k=900))
+PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[:800])
 
 
 def study_of(knobs, **fields):

@@ -15,14 +15,11 @@ from perwatt.tune.figures import from_share, in_words, lead, to_share, value
 from perwatt.tune.journal import Judged
 from perwatt.tune.lab import Lab
 from perwatt.tune.limits import TAILS
+from perwatt.tune.prune import without
 from perwatt.tune.space import Space
 
 Trials = Mapping[str, Trial]
 NOTABLE = 0.05  # a change in a class's figure that is worth a word
-
-
-def without(settings: Settings, *knobs: str) -> dict[str, Any]:
-    return {knob: chosen for knob, chosen in settings.items() if knob not in knobs}
 
 
 def unsent(recipe: Settings) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A result folder belongs to one study, and to one perwatt at a time."""
 
 import hashlib
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,10 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from perwatt.records.errors import InputError
-from perwatt.records.files import make_folder, read_json, write_json
+from perwatt.records.files import read_json, write_json
+from perwatt.records.folder import locked_folder
 from perwatt.records.secrets import without_secrets
 from perwatt.records.study import Study
-from perwatt.records.undo import held
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.
@@ -24,21 +23,15 @@ FREE = ("budget_s", "allow_live", "engine.start_timeout_s")
 @contextmanager
 def claimed(folder: Path, study: Study) -> Iterator[None]:
     """Lock the folder for this study, or raise InputError and change nothing."""
-    mine, made = identity(study), not folder.exists()
-    if not made and not folder.is_dir():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
-    try:
-        descriptor = os.open(make_folder(folder), os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"Can't open the folder {folder}: {error.strerror}.") from None
-    with held(descriptor, f"Another perwatt is working in {folder}. Wait for it, or give --out another folder."):
+    mine = identity(study)
+    with locked_folder(folder):
         _check(folder, mine)
         try:
             write_json(folder / IDENTITY, mine)
             write_json(folder / "study.json", study)
             yield
         finally:
-            _release_if_unused(folder, made)
+            _release_if_unused(folder)
 
 
 def identity(study: Study) -> dict[str, Any]:
@@ -78,9 +71,9 @@ def _check(folder: Path, mine: dict[str, Any]) -> None:
                 "To resume it, repeat its command; only the budget may change. Or give --out another folder."
             )
         return
-    # A study whose baseline never ran leaves its logs and an empty journal.
-    ours = {"journal", "logs"} if (folder / "journal").is_dir() and not _events(folder) else set()
-    if any(path.name not in ours for path in folder.iterdir()):
+    # A baseline that never ran leaves only what the rig wrote.
+    left = {"logs", "cards.json", *([] if _events(folder) else ["journal"])}
+    if any(path.name not in left or (path.name == "logs" and not path.is_dir()) for path in folder.iterdir()):
         raise InputError(f"{folder} is not empty and holds no study to resume. Give --out a new or empty folder.")
 
 
@@ -88,16 +81,10 @@ def _events(folder: Path) -> list[Path]:
     return [path for path in (folder / "journal").glob("*") if path.name[0] != "." and path != folder / IDENTITY]
 
 
-def _release_if_unused(folder: Path, made: bool) -> None:
+def _release_if_unused(folder: Path) -> None:
     """With nothing measured, the user may mend the command and aim it at the same folder."""
-    if _events(folder) or (folder / "runs").exists():
-        return
-    with suppress(OSError):
-        (folder / "study.json").unlink(missing_ok=True)
-        (folder / IDENTITY).unlink()
+    if not _events(folder) and not (folder / "runs").exists():
         with suppress(OSError):
-            (folder / "logs").rmdir()
-        if not (folder / "logs").exists():
+            (folder / "study.json").unlink(missing_ok=True)
+            (folder / IDENTITY).unlink()
             (folder / "journal").rmdir()
-            if made:
-                folder.rmdir()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perwatt.records.settings import needs_restart, settings_key
+from perwatt.records.settings import Settings, needs_restart, settings_key
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import SLACK, proof_s
 from perwatt.tune.lab import Lab
@@ -11,34 +11,34 @@ from perwatt.tune.space import Space
 WORTH_KEEPING = 0.5  # of min_gain
 
 
+def without(settings: Settings, *knobs: str) -> dict[str, Any]:
+    return {knob: chosen for knob, chosen in settings.items() if knob not in knobs}
+
+
 def prune(lab: Lab, space: Space, leader: dict[str, Any]) -> dict[str, Any]:
     """A change whose undoing there is no time to measure stays. What is returned has been measured."""
     recipe, belief = leader, Belief(lab, space)
-    # Knobs that need no restart go first, while the leader's engine may still be up.
-    for knob in sorted(leader, key=needs_restart):
-        undone = {name: value for name, value in recipe.items() if name != knob}
-        if knob not in recipe or not space.active(undone):
+    singly = space.points(space.active(without(leader, knob)) for knob in leader)
+    loss = dict(zip(leader, -belief.gain(singly, over=leader)[0], strict=True))
+    spare = [knob for knob, holds in zip(leader, belief.holds(singly), strict=True) if holds > 0.5]
+    spare = [knob for knob in spare if loss[knob] < WORTH_KEEPING * belief.min_gain]
+    # One run may show that all the changes which look idle are. Then come those that need no restart.
+    for knobs in (spare, *([knob] for knob in sorted(leader, key=lambda knob: (needs_restart(knob), loss[knob])))):
+        undone = space.active(without(recipe, *knobs))
+        if not undone or not set(knobs) & set(recipe):
             continue
-        undone = space.active(undone)
         new = not lab.runs_of(undone) and space.valid(undone) and not belief.faults.banned(undone)
         if new and SLACK * lab.cost_s(undone) <= lab.left_s - proof_s(lab, belief, space, recipe) - lab.gate_s(recipe):
             lab.measure(undone, "prune")
             belief = Belief(lab, space)
-        if settings_key(undone) in map(settings_key, belief.candidates) and (
-            _is_idle(lab, space, recipe, knob) or _buys_nothing(space, belief, leader, recipe, undone)
-        ):
+        idle_cap = knobs == ["gpu.power-limit"] and all(run.idle_cap for run in lab.runs_of(recipe))
+        sound = settings_key(undone) in map(settings_key, belief.candidates)
+        if sound and (idle_cap or _buys_nothing(space, belief, leader, recipe, undone)):
             recipe = undone
     return recipe
 
 
-def _is_idle(lab: Lab, space: Space, recipe: dict[str, Any], knob: str) -> bool:
-    idle_cap = knob == "gpu.power-limit" and all(run.idle_cap for run in lab.runs_of(recipe))
-    return idle_cap or knob not in space.active(recipe)
-
-
-def _buys_nothing(
-    space: Space, belief: Belief, leader: dict[str, Any], recipe: dict[str, Any], undone: dict[str, Any]
-) -> bool:
+def _buys_nothing(space: Space, belief: Belief, leader: Settings, recipe: Settings, undone: Settings) -> bool:
     points = space.points([leader, recipe, undone])
     (whole, before, after), (_, held, holds) = belief.gain(points)[0], belief.holds(points)
     if holds < min(held, 0.9) - 0.15:

@@ -18,7 +18,8 @@ MOST_REPEATS = 3
 REPEAT_TRIALS = 3  # The time of the search's last few trials goes to repeats, where the lead is in doubt.
 NOTHING_TO_LEARN = 0.05  # an expected gain of this share of min_gain
 GATE_SHARE = 0.03  # of the time left
-CHANGE_COST = 0.002  # in merit: of two equal settings, the one with fewer changes is tried
+STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
+CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
 
 Choice = dict[str, Any] | None
 
@@ -109,7 +110,10 @@ def _promise(space: Space, belief: Belief, points: Points) -> Floats:
     best = known[int(np.argmax(np.where(sound, belief.gain(known_points)[0], -np.inf)))]
     mean, sd = belief.gain(points, over=best)
     extra_changes = (points != 0).sum(axis=1) - len(best)
-    return expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points)
+    # The model is most curious where everything changes at once, but such a trial can't tell the changes apart.
+    steps = np.maximum((points != space.points([best]))[:, space.restarts].sum(axis=1) - STRIDE, 0)
+    promise: Floats = expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points) * 0.5**steps
+    return promise
 
 
 def _repeat(lab: Lab, space: Space, belief: Belief, leader: Choice, spare_s: float) -> Choice:
@@ -120,7 +124,9 @@ def _repeat(lab: Lab, space: Space, belief: Belief, leader: Choice, spare_s: flo
     holds = belief.holds(points, belief.doubt)
     mean, sd = belief.gain(points, over=leader)
     overtakes = holds * (1 if belief.rescue and not leader else chance_above(mean, sd * belief.doubt, belief.min_gain))
-    doubted = [belief.candidates[place] for place in np.argsort(-overtakes)[:2] if overtakes[place] >= FAIR_CHANCE]
+    doubted: list[dict[str, Any]] = [
+        belief.candidates[place] for place in np.argsort(-overtakes)[:2] if overtakes[place] >= FAIR_CHANCE
+    ]
     if leader:
         own = space.points([leader])
         mean, sd = belief.gain(own)

@@ -1,8 +1,9 @@
 """`perwatt tune`."""
 
-import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,12 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its t
 
 @takes_study(tuning=True)
 def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = False) -> None:
-    """Search for better settings, prove them on fresh runs, and write the files to deploy."""
+    """Search for better settings, prove them on fresh runs, and write the files to deploy.
+
+    \b
+    perwatt tune --trace requests.csv -- vllm serve MODEL
+    perwatt tune --goal throughput --knob engine.max-num-seqs=64,256 --budget 30m -- vllm serve MODEL
+    """
     from perwatt.records.files import to_json
     from perwatt.records.secrets import without_secrets
     from perwatt.report.html import write_report
@@ -25,29 +31,31 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
     from perwatt.tune.folder import claimed
     from perwatt.tune.tuner import Tuner
 
+    speaker: Callable[[str], None] = partial(say, stderr=True)
     with ExitStack() as stack:
         if dry_run:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         else:
             stack.enter_context(claimed(folder := out or new_folder("tune"), study))
-        with open_rig(study, folder, tuning=True) as rig:
+        with open_rig(study, folder, tuning=True, say=lambda line: speaker(line)) as rig:
             tuner = Tuner(study, rig, folder)
             plan, goal, lines = tuner.lab.plan, tuner.lab.goal, [*tuner.notes, *rig.facts.notes, *tuner.outlook()]
             show_plan(plan, goal=goal, lines=lines, stderr=as_json or not dry_run)
             if dry_run:
                 if as_json:
                     shown = {"format": 1, "simulated": rig.facts.simulated, "goal": goal, "plan": plan, "notes": lines}
-                    sys.stdout.buffer.write(to_json(without_secrets(shown)))
+                    typer.echo(to_json(without_secrets(shown)), nl=False)
                 return
             try:
                 with live_progress() as live:
+                    speaker = live.say  # A line that went past the live display would tear it.
                     result = tuner.run(live)
             except KeyboardInterrupt:
                 say(f"Interrupted. To go on, repeat the command with --out {folder}", stderr=True)
                 raise
         write_report(folder)
     if as_json:
-        sys.stdout.buffer.write(to_json(without_secrets(result)))
+        typer.echo(to_json(without_secrets(result)), nl=False)
     else:
         show_tune(result, folder)
     if result.verdict == "infeasible" or result.baseline.summary is None:
