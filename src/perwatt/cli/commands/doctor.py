@@ -1,0 +1,84 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from perwatt.cli.options import Json
+
+Text = str | None
+Texts = list[str] | None
+Figure = float | None
+
+
+def doctor(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE|FOLDER]...",
+            readable=False,
+            help="Saved output, or - for standard input. The files are one machine, and so is each folder.",
+        ),
+    ] = None,
+    url: Annotated[Texts, Option("--url", metavar="URL", help="A server to watch. Repeat it for replicas.")] = None,
+    command: Annotated[
+        Text, Option(metavar="TEXT", help="A launch command to check, in quotes. It is not run.")
+    ] = None,
+    model: Annotated[Text, Option(metavar="NAME", help="For the ceilings: a model's name, or its config.json.")] = None,
+    tokens_per_s: Annotated[Figure, Option(metavar="N", help="Output tokens a second, of all requests.")] = None,
+    link_gbps: Annotated[Figure, Option(metavar="N", help="The link between the cards, in gigabits a second.")] = None,
+    concurrency: Annotated[Figure, Option(metavar="N", help="The requests that your clients keep open.")] = None,
+    card: Annotated[Text, Option(metavar="GPU[:COUNT]", help="The cards, where the files don't name them.")] = None,
+    duration: Annotated[str, Option(metavar="TIME", help="How long to watch.")] = "10s",
+    gpus: Annotated[Text, Option(metavar="0,1|UUIDS|none", help="The cards to watch. [default: the server's]")] = None,
+    dcgm: Annotated[Texts, Option(metavar="URL,...", help="dcgm-exporters that show cards on other hosts.")] = None,
+    probe: Annotated[bool, Option("--probe", help="Then send a small load, to test priority and blocking.")] = False,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Save what was seen, without secrets or prompts.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say why a GPU or a server is slow, idle or drawing little power.
+
+    \b
+    perwatt doctor
+    perwatt doctor --url http://127.0.0.1:8000 --probe
+    perwatt doctor head/ worker/ --model qwen3-235b-a22b-nvfp4 --tokens-per-s 20 --link-gbps 200
+    perwatt doctor --command "vllm serve MODEL --swap-space 0"
+    """
+    from perwatt.doctor.consult import Question, gather
+    from perwatt.doctor.diagnosis import diagnosis_of
+    from perwatt.doctor.saved import check_destination, save_evidence
+    from perwatt.records.files import to_json
+    from perwatt.records.secrets import without_secrets
+    from perwatt.records.units import parse_seconds
+    from perwatt.report.doctor import show_diagnosis
+    from perwatt.report.terminal import say
+
+    question = Question(
+        paths=paths or [],
+        urls=url or [],
+        dcgm=_items(",".join(dcgm or [])),
+        gpus=_items(gpus or ""),
+        duration_s=parse_seconds(duration, "--duration"),
+        probe=probe,
+        command=command,
+        model=model,
+        card=card,
+        tokens_per_s=tokens_per_s,
+        concurrency=concurrency,
+        link_gbps=link_gbps,
+    )
+    if save:
+        check_destination(save)
+    reading = gather(question, lambda line: say(line, stderr=True))
+    if save:
+        save_evidence(save, reading.machines)
+        reading.notes.append(f"The evidence is saved in {save}. `perwatt doctor` reads that file.")
+    diagnosis = without_secrets(diagnosis_of(reading))
+    if as_json:
+        typer.echo(to_json(diagnosis), nl=False)
+    else:
+        show_diagnosis(diagnosis)
+
+
+def _items(text: str) -> list[str]:
+    return text.replace(",", " ").split()

@@ -1,0 +1,1 @@
+"""Saying why: gathering evidence, and the rules that judge it."""

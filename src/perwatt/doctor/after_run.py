@@ -1,0 +1,123 @@
+"""The doctor's rules, applied to what `bench`, `tune` and `feed` have just measured."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.analysis.checks import check_run
+from perwatt.analysis.gpu_checks import check_gpus
+from perwatt.analysis.latency import measured
+from perwatt.doctor.diagnose import diagnose
+from perwatt.doctor.evidence import Evidence, Launch, Request
+from perwatt.engines.flags import flag_name
+from perwatt.engines.known import ENGINES
+from perwatt.records.diagnosis import Benchmark
+from perwatt.records.engine import EngineHistory
+from perwatt.records.finding import Finding
+from perwatt.records.gpu import GpuHistory
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import RequestRecord, Run
+from perwatt.records.settings import UNSET, Settings, family, without_defaults
+from perwatt.records.summary import Summary
+
+LIMITS = {
+    "power-brake": "a power brake on the GPUs",
+    "thermal-throttle": "the GPUs' cooling",
+    "stuck-clock": "a low GPU clock",
+    "power-capped": "the GPUs' power limit",
+    "connection-limit": "a connection limit on the way to the engine",
+    "frontend-bound": "the API server's CPU",
+    "replica-imbalance": "uneven replicas",
+    "kv-pressure": "the size of the KV cache",
+    "underfed": "too few requests running at once",
+}
+
+
+def diagnose_run(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> list[Finding]:
+    return diagnose([run_evidence(run, summary, facts, settings)])[0]
+
+
+def what_limited(
+    gpus: Sequence[GpuHistory],
+    engines: Sequence[EngineHistory],
+    in_flight: float | None = None,
+    flags: Mapping[str, Any] | None = None,
+) -> tuple[str, list[Finding]]:
+    """A sentence on what limited a job, and the findings behind it. `in_flight` is the client's mean."""
+    launch = Launch(flags=None if flags is None else dict(flags), started=True)
+    evidence = Evidence(
+        gpus=list(gpus), engines=list(engines), launch=launch, in_flight=in_flight, chosen={}, same_time=True
+    )
+    findings, engine = diagnose([evidence])[0], evidence.engine
+    utilization = evidence.working_utilization_pct
+    if cause := next((LIMITS[finding.code] for finding in findings if finding.code in LIMITS), None):
+        return f"The job was limited by {cause}.", findings
+    if engine and engine.queued_share >= 0.5:
+        return f"The job was limited by the engine, which had {engine.load_text()}.", findings
+    if utilization:
+        return f"The job was limited by the GPUs, which were {utilization:.0f}% busy.", findings
+    if engine and engine.busy:
+        return f"No limit stood out: the engine had {engine.load_text()}.", findings
+    return "What limited the job can't be told: neither the GPUs nor the engine's metrics showed it.", findings
+
+
+def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> Evidence:
+    start_s, end_s = run.window_start_s, run.window_end_s
+    gpus = [replace(gpu, samples=[s for s in gpu.samples if start_s <= s.t_s <= end_s]) for gpu in run.gpus]
+    engines = [replace(e, samples=[s for s in e.samples if start_s <= s.t_s <= end_s]) for e in run.engines]
+    open_s = sum(max(0, min(r.ended_s, end_s) - max(r.sent_s, start_s)) for r in run.requests)
+    # Our own router may hold requests back, and then the engine is meant to see fewer than were sent.
+    held_back = "router.max-in-flight" in without_defaults(settings)
+    return Evidence(
+        gpus=[gpu for gpu in gpus if gpu.samples],
+        engines=[engine for engine in engines if engine.samples],
+        launch=_launch(facts, settings),
+        benchmark=benchmark_of(summary),
+        requests=[_request(record, run, facts, settings) for record in measured(run) if record.status != "failed"],
+        in_flight=open_s / (end_s - start_s) if end_s > start_s and not held_back else None,
+        chosen=without_defaults(settings),
+        carried=check_run(run, summary) + check_gpus(run),
+        simulated=run.simulated,
+        same_time=True,
+    )
+
+
+def benchmark_of(summary: Summary) -> Benchmark:
+    return Benchmark(
+        requests_ok=summary.requests.ok,
+        requests_failed=summary.requests.failed,
+        duration_s=summary.duration_s,
+        prompt_tokens=summary.prompt_tokens,
+        output_tokens=summary.output_tokens,
+        output_tokens_per_s=summary.output_tokens_per_s,
+        ttft_p50_s=summary.ttft_s.p50,
+        ttft_p99_s=summary.ttft_s.p99,
+        tpot_mean_s=summary.tpot_s.mean,
+        e2e_mean_s=summary.e2e_s.mean,
+    )
+
+
+def _launch(facts: RigFacts, settings: Settings) -> Launch:
+    flags = None
+    if facts.engine and (facts.command or facts.simulated):
+        spec = ENGINES[facts.engine]
+        flags = facts.flags | {flag_name(spec, name): value for name, value in family(settings, "engine").items()}
+        if spec.tensor_parallel_flag and (width := family(settings, "layout").get("tensor-parallel")):
+            flags[spec.tensor_parallel_flag] = width
+        flags = {name: value for name, value in flags.items() if value != UNSET}
+    return Launch(engine=facts.engine, version=facts.version, model=facts.model, flags=flags, started=True)
+
+
+def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Settings) -> Request:
+    kind = run.load.classes[record.class_name]
+    priority = kind.fields.get("priority")
+    below = family(settings, "router").get("priority-below")
+    urgency = priority * facts.priorities.get("high", -1) if isinstance(priority, int) else 0
+    return Request(
+        sent_s=record.sent_s,
+        first_token_s=record.ended_s if record.first_token_s is None else record.first_token_s,
+        prompt_tokens=(record.prompt_tokens or 0) - (record.cached_tokens or 0),
+        urgency=1 if below and (record.prompt_tokens or below) < below else urgency,
+        ttft_slo_s=min((limit for figure, limit in kind.slo.items() if figure.startswith("ttft")), default=None),
+    )

@@ -1,0 +1,122 @@
+"""A card's readings, boiled down to what the rules ask about."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+
+from perwatt.doctor.series import column, growth, mean, span_s
+from perwatt.records.gpu import GpuHistory, GpuSample
+
+IDLE_PCT = 5
+BUSY_PCT = 80
+# Brief throttling is normal: boost overshoots, and the controller pulls it back.
+NOTABLE_SHARE = 0.05
+
+
+class CardState:
+    def __init__(self, history: GpuHistory, label: str) -> None:
+        self.card, self.samples, self.label = history.card, history.samples, label
+        self.idle_power_w = history.idle_power_w
+        self.is_gb10 = "GB10" in self.card.name.upper()
+        self.utilization = column(self.samples, "utilization_pct")
+        self.is_idle = bool(self.utilization) and max(self.utilization) <= IDLE_PCT
+
+    def at_utilization(self, low_pct: float, high_pct: float = 100) -> list[GpuSample]:
+        """Readings taken in this range. One without a utilisation counts where all the others lie in it."""
+        values = self.utilization
+        always = bool(values) and low_pct <= min(values) and max(values) <= high_pct
+        return [s for s in self.samples if (always if (u := s.utilization_pct) is None else low_pct <= u <= high_pct)]
+
+    @cached_property
+    def busy(self) -> list[GpuSample]:
+        return self.at_utilization(BUSY_PCT)
+
+    @cached_property
+    def working(self) -> list[GpuSample]:
+        """Readings that are not known to be idle."""
+        if self.is_idle:
+            return []
+        return [s for s in self.samples if s.utilization_pct is None or s.utilization_pct > IDLE_PCT]
+
+    @cached_property
+    def working_utilization_pct(self) -> float | None:
+        return mean(column(self.working, "utilization_pct"))
+
+    @cached_property
+    def working_power_w(self) -> float | None:
+        return mean(column(self.working, "power_w"))
+
+    @cached_property
+    def working_clock_mhz(self) -> float | None:
+        return mean(column(self.working, "sm_clock_mhz"))
+
+    @cached_property
+    def memory_utilization(self) -> list[float]:
+        """A GB10 prints 0 for this missing sensor, and so may a busy card whose name we don't know."""
+        values = column(self.samples, "memory_utilization_pct")
+        if self.is_gb10 or (not self.card.name and self.busy and not any(values)):
+            return []
+        return values
+
+    @cached_property
+    def events(self) -> Counter[tuple[str, ...]]:
+        """How many readings showed each set of clock events."""
+        return Counter(s.events for s in self.samples if s.events is not None)
+
+    @cached_property
+    def _counted(self) -> list[GpuSample]:
+        return [s for s in self.samples if s.event_totals_s]
+
+    def counter(self, event: str) -> tuple[list[float], float | None]:
+        """The readings of an event's counter, and the time between the first and the last."""
+        pairs = [(s.t_s, totals[event]) for s in self._counted if event in (totals := s.event_totals_s or {})]
+        span, values = span_s([t for t, _ in pairs]), [value for _, value in pairs]
+        return values if span else sorted(values), span
+
+    def share(self, *events: str) -> float | None:
+        """The share of the time that any of these events held the clock down, or None where that was not reported."""
+        shares = []
+        for event in events:
+            # The counter runs from driver load, so only its growth says anything about now.
+            values, span = self.counter(event)
+            if (grown := growth(values)) is not None and (span or not grown):
+                shares.append(min(1.0, grown / span) if span else 0.0)
+        if self.events:
+            active = sum(count for seen, count in self.events.items() if not set(seen).isdisjoint(events))
+            shares.append(active / self.events.total())
+        return max(shares, default=None)
+
+    def held_by(self, *events: str) -> bool:
+        return (self.share(*events) or 0) >= NOTABLE_SHARE
+
+    def how_long(self, *events: str) -> str:
+        return (
+            "in the one reading"
+            if self.events.total() == 1 == self.share(*events)
+            else (f"for {self.share(*events):.0%} of the time")
+        )
+
+    def clock_text(self) -> str:
+        """The end of a sentence, such as `, at 86 of 1,980 MHz`."""
+        clock = self.working_clock_mhz or mean(column(self.samples, "sm_clock_mhz"))
+        top = f" of {self.card.max_sm_clock_mhz:,}" if self.card.max_sm_clock_mhz else ""
+        return "" if clock is None else f", at {clock:,.0f}{top} MHz"
+
+
+def card_states(gpus: Sequence[GpuHistory]) -> list[CardState]:
+    several_hosts = len({gpu.card.host for gpu in gpus}) > 1
+    states = []
+    for gpu in gpus:
+        card = gpu.card
+        number = "GPU" if card.index is None else f"GPU {card.index}"
+        name = f" ({card.name.removeprefix('NVIDIA ')})" if card.name else ""
+        states.append(CardState(gpu, f"{number}{name}" + (f" on {card.host}" if several_hosts else "")))
+    return states
+
+
+def listed(sentences: Sequence[str], most: int = 3) -> str:
+    """A sentence for each card, cut short where many say much the same."""
+    rest = len(sentences) - most
+    if rest <= 1:
+        return " ".join(sentences)
+    return " ".join([*sentences[:most], f"The same holds for {rest} more cards."])

@@ -1,0 +1,90 @@
+"""From what the user gave to the machines' evidence."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.launch import launch_of_text
+from perwatt.doctor.readers.files import Reading, read_paths
+from perwatt.hardware.cards import find_cards
+from perwatt.hardware.models import find_model
+from perwatt.records.errors import InputError
+from perwatt.records.units import format_seconds
+
+LONGEST_WATCH_S = 3600
+
+
+class Question(Struct, frozen=True, kw_only=True):
+    paths: list[Path] = []
+    urls: list[str] = []
+    dcgm: list[str] = []
+    gpus: list[str] = []
+    duration_s: float = 10.0
+    probe: bool = False
+    command: str | None = None
+    model: str | None = None
+    card: str | None = None
+    tokens_per_s: float | None = None
+    concurrency: float | None = None
+    link_gbps: float | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.urls or self.dcgm or self.gpus) or not (self.paths or self.command or self.card)
+
+
+def gather(question: Question, say: Callable[[str], None]) -> Reading:
+    _check(question)
+    launch = None if question.command is None else launch_of_text(question.command, "--command", here=True)
+    reading = read_paths(question.paths)
+    for problem in reading.unreadable:
+        say(problem)
+    if question.is_live:
+        from perwatt.doctor.live import watch
+
+        say(f"Watching for {format_seconds(question.duration_s)}{', then probing' if question.probe else ''}.")
+        seen, notes = watch(
+            question.urls, question.duration_s, gpus=question.gpus, dcgm=question.dcgm, probing=question.probe
+        )
+        reading.machines.append(replace(seen, machine="live" if reading.machines else ""))
+        reading.notes += notes
+    if not reading.machines and not launch and (question.paths or not question.card):
+        raise InputError("None of the files could be used.")
+    reading.machines = [
+        replace(
+            machine,
+            launch=machine.launch.updated(launch) if launch else machine.launch,
+            model=question.model or machine.model,
+            card=question.card or machine.card,
+            tokens_per_s=question.tokens_per_s or machine.tokens_per_s,
+            in_flight=question.concurrency or machine.in_flight,
+            link_gbps=question.link_gbps or machine.link_gbps,
+        )
+        for machine in reading.machines or [Evidence()]
+    ]
+    return reading
+
+
+def _check(question: Question) -> None:
+    """Before any watching, so that a slip costs no time."""
+    figures = {
+        "tokens-per-s": question.tokens_per_s,
+        "concurrency": question.concurrency,
+        "link-gbps": question.link_gbps,
+    }
+    for flag, value in figures.items():
+        if value is not None and not 0.001 <= value <= 1e9:
+            raise InputError(f"--{flag} must be a number from 0.001 to 1,000,000,000, not {value:g}.")
+    if not 0 < question.duration_s <= LONGEST_WATCH_S:
+        raise InputError(
+            "--duration must be above 0, and at most 1h. For longer, log with nvidia-smi and give the file."
+        )
+    if question.probe and len(question.urls) != 1:
+        raise InputError("--probe sends requests, so it needs exactly one server, named with --url.")
+    if question.model:
+        find_model(question.model)
+    if question.card:
+        find_cards(question.card)

@@ -1,0 +1,88 @@
+"""Run every rule, and rank what they find."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from msgspec.structs import replace
+
+from perwatt.doctor.evidence import Evidence, joined
+from perwatt.doctor.rules.busy_wait import busy_wait
+from perwatt.doctor.rules.ceilings import ceilings
+from perwatt.doctor.rules.connection_limit import connection_limit
+from perwatt.doctor.rules.frontend_bound import frontend_bound
+from perwatt.doctor.rules.head_of_line import head_of_line
+from perwatt.doctor.rules.idle_draw import idle_draw
+from perwatt.doctor.rules.kv_pressure import kv_pressure
+from perwatt.doctor.rules.needless_split import needless_split
+from perwatt.doctor.rules.node_imbalance import node_imbalance
+from perwatt.doctor.rules.not_capped import not_capped
+from perwatt.doctor.rules.power_brake import power_brake
+from perwatt.doctor.rules.power_capped import power_capped
+from perwatt.doctor.rules.priority_ignored import priority_ignored
+from perwatt.doctor.rules.replica_imbalance import replica_imbalance
+from perwatt.doctor.rules.sensor_missing import sensor_missing
+from perwatt.doctor.rules.stale_flag import stale_flag
+from perwatt.doctor.rules.stats_disabled import stats_disabled
+from perwatt.doctor.rules.stuck_clock import stuck_clock
+from perwatt.doctor.rules.thermal_throttle import thermal_throttle
+from perwatt.doctor.rules.underfed import underfed
+from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
+
+Rule = Callable[[Evidence], Iterable[Outcome]]
+
+# These compare cards or replicas with each other, or hold for cards wherever they are.
+ACROSS_MACHINES: list[Rule] = [
+    power_brake, thermal_throttle, stuck_clock, power_capped, not_capped, node_imbalance, busy_wait, idle_draw,
+    sensor_missing, needless_split, ceilings, replica_imbalance, stale_flag,
+]  # fmt: skip
+# These judge one server.
+EACH_MACHINE: list[Rule] = [
+    connection_limit, frontend_bound, kv_pressure, priority_ignored, head_of_line, underfed, stats_disabled,
+]  # fmt: skip
+
+# Causes come before their symptoms: a measurement that is wrong, then the hardware, then what feeds the engine.
+ORDER = """
+    requests-failed client-bound power-brake thermal-throttle stuck-clock power-capped node-imbalance connection-limit
+    frontend-bound replica-imbalance link-bound kv-pressure priority-ignored head-of-line overloaded underfed
+    stats-disabled stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm
+    few-samples sensor-missing
+""".split()  # noqa: SIM905
+# Where one of these is a problem, a starved engine is only its symptom.
+STARVING = ("connection-limit", "frontend-bound", "replica-imbalance", "link-bound", "kv-pressure", "client-bound")
+
+
+def diagnose(machines: Sequence[Evidence]) -> tuple[list[Finding], list[RuledOut], list[Undecided]]:
+    whole = joined(machines)
+    outcomes = [outcome for rule in ACROSS_MACHINES for outcome in rule(whole)]
+    servers = [machine for machine in machines if machine.engines or machine.requests]
+    for server in servers if len(servers) > 1 else [whole]:
+        outcomes += (
+            _named(outcome, server.machine if len(servers) > 1 else "")
+            for rule in EACH_MACHINE
+            for outcome in rule(server)
+        )
+    findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
+    # What was found when a result was measured is kept, unless a rule has just said the same.
+    found = {finding.code for finding in findings}
+    findings += (finding for machine in machines for finding in machine.carried if finding.code not in found)
+    found = {finding.code for finding in findings}
+    rest = sorted(dict.fromkeys(outcome for outcome in outcomes if outcome.code not in found), key=_place)
+    ruled_out = [outcome for outcome in rest if isinstance(outcome, RuledOut)]
+    return _ranked(findings), ruled_out, [outcome for outcome in rest if isinstance(outcome, Undecided)]
+
+
+def _named(outcome: Outcome, machine: str) -> Outcome:
+    if not machine or isinstance(outcome, Undecided):
+        return outcome
+    return replace(outcome, evidence=f"On {machine}: {outcome.evidence}")
+
+
+def _place(outcome: Outcome) -> int:
+    return ORDER.index(outcome.code) if outcome.code in ORDER else len(ORDER)
+
+
+def _ranked(findings: list[Finding]) -> list[Finding]:
+    causes = [finding.code for finding in findings if finding.severity == "problem" and finding.code in STARVING]
+    if causes:
+        advice = f"This follows from {causes[0]}. Fix that first, then run `perwatt doctor` again."
+        findings = [replace(f, severity="note", advice=advice) if f.code == "underfed" else f for f in findings]
+    return sorted(dict.fromkeys(findings), key=lambda finding: (finding.severity != "problem", _place(finding)))

@@ -1,0 +1,84 @@
+"""A card or a core is busy with no work to do."""
+
+from collections.abc import Iterator
+
+from perwatt.doctor.card_state import BUSY_PCT, IDLE_PCT, CardState, listed
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rules.stuck_clock import GB10_HEALTHY_MHZ
+from perwatt.doctor.series import column, mean
+from perwatt.records.finding import Finding, Outcome, RuledOut
+from perwatt.records.gpu import GpuSample
+
+SPINNING_CORE = 0.8
+# A GB10 idles at about 15 W, and draws 33 W or more when it decodes.
+GB10_NO_WORK_W = 25
+
+
+def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
+    no_traffic = evidence.engine is not None and evidence.engine.is_idle
+    polling = [sentence for card in evidence.cards if (sentence := _polling(card, evidence, no_traffic))]
+    if polling:
+        yield Finding(
+            code="busy-wait",
+            severity="note",
+            confidence="likely",
+            evidence=f"{listed(polling)} It is probably polling its peer, unless another program is using it.",
+            advice="A rank that waits for its peer keeps a kernel running, so this utilisation is not work and not a "
+            "fault. Judge the card by power and tokens. `nvidia-smi pmon -c 5` shows which process it is.",
+        )
+    spinning = [p for p in evidence.processes if p.cpu_share >= SPINNING_CORE] if no_traffic else []
+    if spinning:
+        names = ", ".join(f"{process.name} at {process.cpu_share:.0%}" for process in spinning[:8])
+        yield Finding(
+            code="busy-wait",
+            severity="note",
+            confidence="likely",
+            evidence=f"With no request in the engine, its processes kept a core busy: {names}. That is a polling loop.",
+            advice="Add `--sleep-on-idle` to the command. It saves the CPU's power at no cost in latency."
+            if evidence.launch.engine == "sglang"
+            else "It costs CPU power only. `py-spy dump --pid PID` shows where it spins.",
+        )
+    if no_traffic and not polling and not spinning and (evidence.processes or evidence.cards):
+        yield RuledOut(code="busy-wait", evidence="With no traffic, nothing is spinning.")
+
+
+def workless(card: CardState) -> list[GpuSample]:
+    """Readings in which the card is busy at full clock, yet shows none of the signs of work."""
+    limit = card.card.power_limit_w
+    if card.is_gb10 or not card.card.name:
+        return [
+            s
+            for s in card.busy
+            if 0 < (s.power_w or 0) < GB10_NO_WORK_W
+            and (s.sm_clock_mhz or (GB10_HEALTHY_MHZ if card.is_gb10 else 0)) >= GB10_HEALTHY_MHZ
+        ]
+    return [s for s in card.busy if s.memory_utilization_pct == 0 and 0 < (s.power_w or 0) < 0.4 * (limit or 0)]
+
+
+def _polling(card: CardState, evidence: Evidence, no_traffic: bool) -> str | None:
+    if not card.busy or evidence.own_load:
+        return None
+    always = len(card.busy) >= 0.9 * len(card.samples)
+    if no_traffic and always:
+        return f"{_busy_text(card, card.busy)} with no request in the engine."
+    quiet = workless(card)
+    # One stray reading is the edge of a request: power and utilisation are averaged over different times.
+    if quiet and len(quiet) >= min(3, len(card.busy)):
+        return f"{_busy_text(card, quiet)}, which is about what it draws with no work."
+    for peer in evidence.cards if always else []:
+        twin = peer.card.host != card.card.host and peer.card.name == card.card.name
+        if twin and min(card.utilization) >= BUSY_PCT and _idled_meanwhile(peer, card):
+            return f"{_busy_text(card, card.busy)} even while {peer.label} was idle."
+    return None
+
+
+def _idled_meanwhile(peer: CardState, card: CardState) -> bool:
+    idle = peer.at_utilization(0, IDLE_PCT)
+    # Two machines that are busy and idle in turn may just be separate servers. A pair of Sparks seldom is.
+    return len(idle) >= min(3, len(peer.samples)) > 0 and (card.is_gb10 or not card.memory_utilization)
+
+
+def _busy_text(card: CardState, samples: list[GpuSample]) -> str:
+    power = mean(column(samples, "power_w"))
+    utilization = mean(column(samples, "utilization_pct")) or card.working_utilization_pct
+    return f"{card.label} shows {utilization:.0f}% utilisation" + (f" at {power:.1f} W" if power else "")

@@ -1,0 +1,67 @@
+"""Memory bandwidth, compute or the link: which one binds."""
+
+from collections.abc import Iterator
+
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rules.underfed import STARVED_PCT
+from perwatt.doctor.usage import Usage, usage_of
+from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
+
+# Datasheet ceilings are never reached: well-tuned decoding gets 60 to 85% of the bandwidth, and MoE models less.
+NEAR, IN_PLAY = 0.45, 0.15
+ADVICE = {
+    "memory": "Every step reads the weights again, so more requests at once are nearly free, and low power is normal. "
+    "One stream gets faster only with smaller weights or speculative decoding. `perwatt tune` tries those that apply.",
+    "compute": "The cards are full: only a smaller model, fp8 weights, cached prefixes or more cards add speed. "
+    "`perwatt tune --gpu-control` shows what a lower clock would save.",
+    "link": "Split the model over fewer cards and run replicas, or use pipeline parallelism or a faster link: "
+    "`perwatt tune --knob layout.tensor-parallel=1,2 -- COMMAND`. `nvidia-smi topo -m` shows the links.",
+}
+
+
+def ceilings(evidence: Evidence) -> Iterator[Outcome]:
+    usage = usage_of(evidence)
+    if isinstance(usage, Undecided):
+        if evidence.model or evidence.tokens_per_s or evidence.link_gbps or any(card.busy for card in evidence.cards):
+            yield usage
+        return
+    shares = {"memory": usage.memory, "compute": usage.compute, "link": usage.link + usage.link_latency}
+    binding = max(shares, key=shares.__getitem__)
+    share, text = shares[binding], _side_by_side(usage)
+    if share < (NEAR if (evidence.working_utilization_pct or 100) < STARVED_PCT else IN_PLAY):
+        yield RuledOut(code="memory-bound", evidence=f"{text} None is near its ceiling.")
+        binding = ""
+    else:
+        over = " That is over the ceiling: more requests ran at once, or it speculates, or the weights are smaller."
+        yield Finding(
+            code=f"{binding}-bound",
+            severity="problem" if binding == "link" and share >= NEAR and not evidence.own_load else "note",
+            confidence="likely" if share >= NEAR else "possible",
+            evidence=f"{text} The {binding} ceiling binds first.{over if share > 1.05 else ''}",
+            advice=ADVICE[binding],
+        )
+    if usage.cards > 1 and binding != "link":
+        full = f"The link between the cards is {_percent(usage.link)} full, so a faster one would change little."
+        yield RuledOut(code="link-bound", evidence=full)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.095 else f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
+def _side_by_side(usage: Usage) -> str:
+    card = usage.card
+    parts = [
+        f"{_percent(usage.memory)} of memory bandwidth ({usage.memory * card.bandwidth_gbs:,.0f} of "
+        f"{card.bandwidth_gbs:,.0f} GB/s)",
+        f"{_percent(usage.compute)} of compute",
+    ]
+    if usage.cards > 1:
+        parts.append(f"{_percent(usage.link)} of the {usage.link_bytes_per_s * 8e-9:,.4g} Gb/s link")
+    waits = f" Waiting on the link's latency takes about {_percent(usage.link_latency)} of the time."
+    batch = f"{usage.batch:,.0f} at a time{' (assumed)' if usage.batch_assumed else ''}"
+    return (
+        f"{usage.model.name} ({usage.model.precision}) on {usage.cards} × {card.name.removeprefix('NVIDIA ')} at "
+        f"{usage.tokens_per_s:,.0f} tokens/s, with {batch}, "
+        f"uses {', '.join(parts[:-1])} and {parts[-1]}.{waits if usage.link_latency else ''}"
+    )

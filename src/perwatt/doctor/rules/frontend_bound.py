@@ -1,0 +1,44 @@
+"""The API server's one core can't keep up with the engine."""
+
+from collections.abc import Iterator
+
+from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.series import rate
+from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
+
+FULL_CORE = 0.85
+
+
+def frontend_share(evidence: Evidence) -> float | None:
+    """Of one core, in the busiest API server process."""
+    shares = [process.cpu_share for process in evidence.processes if process.role == "frontend"]
+    shares += [share for replica in evidence.engines if (share := rate(replica.samples, "frontend_cpu_s")) is not None]
+    return max(shares, default=None)
+
+
+def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
+    engine, share, utilization = evidence.engine, frontend_share(evidence), evidence.working_utilization_pct
+    if engine and engine.is_idle:
+        return
+    if share is None:
+        if utilization and utilization < 80 and (engine or evidence.launch.engine) and not evidence.own_load:
+            yield Undecided(code="frontend-bound", missing="The API server's CPU was not watched.", command=WATCH)
+        return
+    if share < FULL_CORE:
+        yield RuledOut(code="frontend-bound", evidence=f"The API server used {share:.0%} of a core.")
+        return
+    servers = evidence.launch.number("api-server-count") or evidence.launch.data_parallel
+    engine_is_the_limit = (engine is not None and engine.queued_share >= 0.5) or (utilization or 0) >= 90
+    yield Finding(
+        code="frontend-bound",
+        severity="note" if engine_is_the_limit else "problem",
+        confidence="likely",
+        evidence=f"An API server process used {share:.0%} of a core, and Python gives it about one."
+        + (f" The engine had {engine.load_text()}." if engine else "")
+        + (f" The GPUs were {utilization:.0f}% busy." if utilization else ""),
+        advice="Add `--tokenizer-worker-num 4`, or run more replicas."
+        if evidence.launch.engine == "sglang"
+        else f"Start more of them with `--api-server-count {2 * servers:.0f}`, and give them free cores. "
+        "Replies that are not streamed, or `--stream-interval 8`, also cost less.",
+    )

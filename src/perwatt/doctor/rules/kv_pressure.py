@@ -1,0 +1,55 @@
+"""The KV cache is too small for the requests in flight."""
+
+from collections.abc import Iterator
+
+from perwatt.doctor.engine_state import EngineState
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.series import column
+from perwatt.records.finding import Finding, Outcome, RuledOut
+
+# A long prompt is refused well before the cache is wholly full.
+FULL = 0.85
+MANY_PREEMPTED = 0.05
+RESERVED = "GPU memory that looks full says nothing: the engine reserves it at start."
+
+
+def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
+    replicas = [EngineState(replica.samples) for replica in evidence.engines]
+    engine = evidence.engine
+    usage = [value for replica in replicas for value in column(replica.samples, "kv_usage")]
+    if engine is None or not (usage or engine.grown("preemptions")):
+        return
+    blocked = max(map(_blocked_share, replicas))
+    preempted, finished = engine.grown("preemptions"), engine.grown("finished")
+    so_far = max(column(engine.samples, "preemptions"), default=0)
+    if not preempted and blocked < 0.1 and not (preempted is None and so_far):
+        if engine.busy:
+            text = f"The KV cache was at most {max(usage):.0%} full, and held no request back. {RESERVED}"
+            yield RuledOut(code="kv-pressure", evidence=text)
+        return
+    thrashing = (preempted or 0) > max(2, MANY_PREEMPTED * (finished or 0))
+    # A load that saturates the server on purpose fills the cache, and loses nothing until work is thrown away.
+    serious = thrashing or (not evidence.own_load and blocked >= (0.01 if preempted else 0.2))
+    facts = [f"The KV cache reached {max(usage):.0%}"] if usage else []
+    if blocked:
+        facts.append(f"requests waited for room in {blocked:.0%} of the busy readings ({engine.load_text()})")
+    if preempted:
+        facts.append(
+            f"{preempted:,.0f} preemptions threw work away" + (f", in {finished:,.0f} requests" if finished else "")
+        )
+    elif so_far:
+        facts.append(f"there have been {so_far:,.0f} preemptions since the engine started")
+    yield Finding(
+        code="kv-pressure",
+        severity="problem" if serious else "note",
+        confidence="certain" if preempted else "likely" if blocked else "possible",
+        evidence="; ".join(facts).replace("there have", "There have", not usage) + ".",
+        advice="Admit fewer requests at once, or make room with a larger memory share, an 8-bit cache or more cards. "
+        "Swapping to the CPU does not help. On vLLM, `perwatt tune --knob engine.max-num-seqs=16,64 "
+        "--knob engine.kv-cache-dtype=fp8 -- COMMAND` tries both and checks the text.",
+    )
+
+
+def _blocked_share(replica: EngineState) -> float:
+    blocked = [sample for sample in replica.busy if sample.waiting and (sample.kv_usage or 0) >= FULL]
+    return len(blocked) / len(replica.busy) if replica.busy else 0

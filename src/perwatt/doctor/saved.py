@@ -1,0 +1,65 @@
+"""Evidence as one file to share. `perwatt doctor FILE` reads it back."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from perwatt.doctor.evidence import Evidence
+from perwatt.records.errors import InputError
+from perwatt.records.files import write_file
+from perwatt.records.secrets import without_secrets
+
+MARK = "perwatt_evidence"
+FORMAT = 1
+OMITTED = "<omitted>"
+
+
+def check_destination(path: Path) -> None:
+    """`--save *.txt` would otherwise write over the first capture."""
+    with suppress(FileNotFoundError):
+        try:
+            with path.open("rb") as file:
+                start = file.read(100)
+        except (IsADirectoryError, NotADirectoryError, PermissionError) as error:
+            raise InputError(f"--save {path}: {error.strerror}.") from None
+        if start and MARK.encode() not in start:
+            raise InputError(f"--save {path}: that file holds something else. Choose another name.")
+
+
+def save_evidence(path: Path, machines: Sequence[Evidence]) -> None:
+    document = without_secrets({MARK: FORMAT, "machines": [_without_text(machine) for machine in machines]})
+    write_file(path, msgspec.json.encode(document) + b"\n")
+
+
+def load_evidence(document: dict[str, Any]) -> list[Evidence]:
+    if document[MARK] != FORMAT:
+        raise InputError("it was saved by a newer perwatt.")
+    try:
+        return msgspec.convert(document.get("machines"), list[Evidence])
+    except msgspec.ValidationError as error:
+        raise InputError(f"it is not whole saved evidence: {error}.") from None
+
+
+def _without_text(machine: Evidence) -> Evidence:
+    """A flag may hold a template or a system prompt, and a server's error may quote a prompt."""
+    flags = machine.launch.flags and {
+        name: value if _is_setting(name, value) else OMITTED for name, value in machine.launch.flags.items()
+    }
+    carried = [
+        replace(finding, evidence="Requests failed. The result folder has the server's errors.")
+        if finding.code == "requests-failed"
+        else finding
+        for finding in machine.carried
+    ]
+    return replace(machine, launch=replace(machine.launch, flags=flags), carried=carried)
+
+
+def _is_setting(name: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return True
+    return not re.search(r"prompt$|template", name) and bool(re.fullmatch(r"[\w./:-]{0,100}", value))

@@ -1,0 +1,71 @@
+"""A diagnosis in the terminal: the verdict, what was read, and why."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from perwatt.records.diagnosis import Diagnosis, GpuReading
+from perwatt.report.console import heading, open_console, paragraph
+from perwatt.report.terminal import show_findings, show_table
+from perwatt.report.words import number, seconds
+
+
+def show_diagnosis(diagnosis: Diagnosis) -> None:
+    console = open_console()
+    ill = any(finding.severity == "problem" for finding in diagnosis.findings)
+    paragraph(console, diagnosis.verdict, "bold red" if ill else "bold")
+    if diagnosis.simulated:
+        paragraph(console, "These figures are simulated. Confirm them on the real machine.", "yellow")
+    _show_readings(diagnosis)
+    show_findings(diagnosis.findings)
+    _show_list(console, "Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out])
+    open_questions = [f"{each.code}: {each.missing} Run: {each.command}" for each in diagnosis.undecided]
+    _show_list(console, "Can't tell", open_questions)
+    _show_list(console, "Notes", diagnosis.notes)
+    _show_list(console, "Read", diagnosis.sources)
+
+
+def _show_readings(diagnosis: Diagnosis) -> None:
+    several = len({each.host for each in diagnosis.gpus} | {each.host for each in diagnosis.engines}) > 1
+    gpus = [_gpu_row(gpu, several) for gpu in diagnosis.gpus]
+    show_table("", ["GPU (means)", "power W", "SM MHz", "busy", "temp", "readings"], gpus)
+    engines = [
+        [
+            f"{engine.host} {engine.name}" if several and engine.host else engine.name,
+            number(engine.running),
+            number(engine.waiting),
+            number(engine.kv_usage and 100 * engine.kv_usage, "%"),
+            number(engine.output_tokens_per_s),
+            number(engine.readings),
+        ]
+        for engine in diagnosis.engines
+    ]
+    show_table("", ["Engine (means)", "running", "waiting", "KV cache", "tokens/s", "readings"], engines)
+    results = [
+        [each.model or "result", number(each.output_tokens_per_s), *map(seconds, (each.ttft_p50_s, each.ttft_p99_s))]
+        for each in diagnosis.benchmarks
+    ]
+    show_table("", ["Benchmark", "tokens/s", "TTFT p50", "TTFT p99"], results)
+
+
+def _gpu_row(gpu: GpuReading, several: bool) -> list[str]:
+    name = (gpu.host if several else None, gpu.index, (gpu.name or "unnamed").removeprefix("NVIDIA "))
+    return [
+        " ".join(str(part) for part in name if part is not None),
+        _out_of(gpu.power_w, gpu.power_limit_w),
+        _out_of(gpu.sm_clock_mhz and round(gpu.sm_clock_mhz), gpu.max_sm_clock_mhz),
+        number(gpu.utilization_pct and round(gpu.utilization_pct), "%"),
+        number(gpu.temperature_c and round(gpu.temperature_c), "°C"),
+        number(gpu.readings),
+    ]
+
+
+def _out_of(value: float | None, top: float | None) -> str:
+    return f"{number(value)} of {top:,.0f}" if top and value is not None else number(value)
+
+
+def _show_list(console: Console, title: str, items: Sequence[str]) -> None:
+    if items:
+        heading(console, title)
+    for item in items:
+        paragraph(console, item, indent=2)
