@@ -23,12 +23,17 @@ class Coefficients(Struct, frozen=True, kw_only=True):
 
     # Time, at the top clock. The first five are shares of the datasheet's figure.
     weight_bandwidth: Fraction = 0.85
-    expert_bandwidth: Fraction = 0.7
     kv_bandwidth: Fraction = 0.7
-    matmul_compute: Fraction = 0.7
+    link_bandwidth: Fraction = 0.7
+    matmul_compute: Fraction = 0.8
     attention_compute: Fraction = 0.5
+    quantized_bandwidth: Fraction = 0.8  # these four are shares of what plain 16-bit weights reach
+    quantized_compute: Fraction = 0.8
+    expert_bandwidth: Fraction = 0.8
+    expert_compute: Fraction = 0.7
+    serial_share: Fraction = 0.3  # 0: reading weights and multiplying overlap well; 1: their times add up
     expert_spread: Fraction = 0.8  # real tokens agree on experts: n of them reach as many as this power of n would
-    activation_passes: Cost = 20  # of each token's hidden state through memory, in a layer
+    activation_passes: Cost = 4  # of each token's hidden and feed-forward values through memory, in a layer
     layer_us: Cost = 30  # the small kernels of a layer
     expert_layer_us: Cost = 30  # routing, on top of that
     all_reduce_us: Cost = 10
@@ -39,6 +44,7 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     # Power, at the top clock.
     memory_pj: Cost = 60  # for each byte, in the memory itself
     core_byte_pj: Cost = 40  # and inside the chip, where the voltage counts
+    kv_byte_pj: Cost = 40  # on top of that for the KV cache, which attention multiplies in padded tiles
     flop_pj: Cost = 1
     active_share: Fraction = 0.1  # of the power limit, drawn while any kernel runs
     idle_floor: Fraction = 0.6  # the share of idle power that no clock lowers

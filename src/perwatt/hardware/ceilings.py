@@ -35,6 +35,5 @@ def kv_room_bytes(memory_bytes: float, model: ModelShape, cards: int = 1, batche
     Below zero the model does not fit. The working memory is an estimate: the runtime, the logits, and the widest
     activations of one full step.
     """
-    width = max(model.intermediate, model.experts_per_token * model.expert_intermediate) / cards
-    working = 2**30 + batched_tokens * ACTIVATION_BYTES * (3 * width + 4 * model.hidden)
+    working = 2**30 + batched_tokens * ACTIVATION_BYTES * (3 * model.widest / cards + 4 * model.hidden)
     return memory_bytes - model.weight_bytes / cards - working

@@ -67,15 +67,16 @@ def shape_of(config: dict[str, Any], name: str) -> ModelShape:
     heads = figures.need("num_attention_heads", "n_head", "n_heads")
     intermediate = figures.get("intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner") or 4 * hidden
     recurrent = min(layers, _recurrent_layers(figures, layers))
-    latent = figures.get("kv_lora_rank")
+    kv_heads = figures.get("num_key_value_heads", "num_kv_heads") or (1 if config.get("multi_query") else heads)
+    head_dim = figures.get("v_head_dim", "head_dim") or max(1, hidden // heads)
     precision = _precision(config.get("quantization_config"))
     return ModelShape(
         name=name,
         layers=layers,
         hidden=hidden,
         heads=heads,
-        kv_heads=figures.get("num_key_value_heads", "num_kv_heads") or (1 if config.get("multi_query") else heads),
-        head_dim=figures.get("v_head_dim", "head_dim") or max(1, hidden // heads),
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         intermediate=intermediate,
         vocab=figures.need("vocab_size"),
         context=figures.get("max_position_embeddings", "n_positions", "max_seq_len", "seq_length") or 2048,
@@ -84,13 +85,30 @@ def shape_of(config: dict[str, Any], name: str) -> ModelShape:
         window=figures.get("sliding_window"),
         window_layers=min(layers - recurrent, _window_layers(figures, family, layers)),
         recurrent_layers=recurrent,
-        latent=latent and latent + figures.get("qk_rope_head_dim"),
-        query_rank=figures.get("q_lora_rank"),
         mtp_layers=figures.get("num_nextn_predict_layers", "mtp_num_hidden_layers"),
         precision=precision,
         only_experts_quantized=precision == "mxfp4",
         **_experts(figures, family, layers),
+        **_unusual_attention(figures, hidden, heads * head_dim, kv_heads * head_dim, recurrent / layers),
     )
+
+
+def _unusual_attention(figures: _Figures, hidden: int, width: int, kv_width: int, recurrent: float) -> dict[str, Any]:
+    """Latent attention (DeepSeek) and gated linear attention (Qwen3-Next and later) have projections of their own."""
+    rank, output_rank = figures.get("q_lora_rank"), figures.get("o_lora_rank")
+    query = rank * (hidden + width) if rank else hidden * width
+    if output_rank:
+        output = output_rank * (width + figures.get("o_groups") * hidden)
+        return {"latent": kv_width, "attention_parameters": query + hidden * kv_width + output}
+    if latent := figures.get("kv_lora_rank"):
+        parameters = query + latent * (hidden + 2 * width) + width * hidden
+        return {"latent": latent + figures.get("qk_rope_head_dim"), "attention_parameters": parameters}
+    if values := figures.get("linear_num_value_heads") * figures.get("linear_value_head_dim"):
+        key_dim = figures.get("linear_key_head_dim")
+        linear, full = 2 * figures.get("linear_num_key_heads") * key_dim + 3 * values, 3 * width + 2 * kv_width
+        parameters = round(hidden * (recurrent * linear + (1 - recurrent) * full))
+        return {"state": values * key_dim, "attention_parameters": parameters}
+    return {}
 
 
 def _experts(figures: _Figures, family: str, layers: int) -> dict[str, Any]:
@@ -99,12 +117,13 @@ def _experts(figures: _Figures, family: str, layers: int) -> dict[str, Any]:
         return {}
     width = figures.need("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
     shared = figures.get("n_shared_experts", "num_shared_experts") or family.startswith("llama4")
+    beside = figures.get("intermediate_size") if figures.config.get("enable_moe_block") else 0  # Gemma 4
     every = figures.get("interleave_moe_layer_step", "decoder_sparse_step") or 1
     return {
         "experts": experts,
         "experts_per_token": min(experts, figures.need("num_experts_per_tok", "experts_per_token", "top_k_experts")),
         "expert_intermediate": width,
-        "shared_intermediate": figures.get("shared_expert_intermediate_size") or shared * width,
+        "shared_intermediate": figures.get("shared_expert_intermediate_size") or shared * width or beside,
         "dense_layers": min(layers, figures.get("first_k_dense_replace") or layers - layers // every),
     }
 
@@ -114,6 +133,8 @@ def _window_layers(figures: _Figures, family: str, layers: int) -> int:
         return 0
     if figures.config.get("layer_types"):
         return figures.count("layer_types", "sliding_attention")
+    if isinstance(ratios := figures.config.get("compress_ratios"), list):  # as large as so many full layers
+        return max(0, layers - round(sum(1 / ratio for ratio in ratios if isinstance(ratio, int) and ratio > 0)))
     every = figures.get("sliding_window_pattern") or FULL_ATTENTION_EVERY.get(family)
     return layers - layers // every if every else layers
 

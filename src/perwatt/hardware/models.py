@@ -38,6 +38,10 @@ MODELS = {
         _shape("qwen3-32b", 64, 5120, 64, 8, 128, 25600, 151936, 40960),
         _shape("qwen3-30b-a3b", 48, 2048, 32, 4, 128, 6144, 151936, 40960, moe=(128, 8, 768)),
         _shape("qwen3-235b-a22b", 94, 4096, 64, 4, 128, 12288, 151936, 40960, moe=(128, 8, 1536)),
+        _shape("qwen3.6-27b", 64, 5120, 24, 4, 256, 17408, 248320, 262144, recurrent_layers=48, state=786_432,
+               attention_parameters=112_721_920, mtp_layers=1),
+        _shape("qwen3.6-35b-a3b", 40, 2048, 16, 2, 256, 512, 248320, 262144, moe=(256, 8, 512), mtp_layers=1,
+               shared_intermediate=512, recurrent_layers=30, state=524_288, attention_parameters=31_981_568),
         _shape("llama-2-70b", 80, 8192, 64, 8, 128, 28672, 32000, 4096),
         _shape("llama-3.2-1b", 16, 2048, 32, 8, 64, 8192, 128256, 131072, tied=True),
         _shape("llama-3.2-3b", 28, 3072, 24, 8, 128, 8192, 128256, 131072, tied=True),
@@ -51,6 +55,10 @@ MODELS = {
                shared_intermediate=8192, dense_layers=24),
         _shape("gemma-3-12b", 48, 3840, 16, 8, 256, 15360, 262144, 131072, tied=True, window=1024, window_layers=40),
         _shape("gemma-3-27b", 62, 5376, 32, 16, 128, 21504, 262144, 131072, tied=True, window=1024, window_layers=52),
+        _shape("gemma-4-26b-a4b", 30, 2816, 16, 8, 256, 2112, 262144, 262144, moe=(128, 8, 704), tied=True,
+               shared_intermediate=2112, window=1024, window_layers=25),
+        _shape("granite-4.1-8b", 40, 4096, 32, 8, 128, 12800, 100352, 131072, tied=True),
+        _shape("ministral-3-8b", 34, 4096, 32, 8, 128, 14336, 131072, 262144),
         _shape("mistral-7b", 32, 4096, 32, 8, 128, 14336, 32768, 32768),
         _shape("mistral-nemo", 40, 5120, 32, 8, 128, 14336, 131072, 131072),
         _shape("mixtral-8x7b", 32, 4096, 32, 8, 128, 14336, 32000, 32768, moe=(8, 2, 14336)),
@@ -60,7 +68,10 @@ MODELS = {
         _shape("gpt-oss-120b", 36, 2880, 64, 8, 64, 2880, 201088, 131072, moe=(128, 4, 2880), window_layers=18,
                **_GPT_OSS),
         _shape("deepseek-v3", 61, 7168, 128, 128, 128, 18432, 129280, 163840, moe=(256, 8, 2048), dense_layers=3,
-               shared_intermediate=2048, latent=576, query_rank=1536, mtp_layers=1, precision="fp8"),
+               shared_intermediate=2048, latent=576, attention_parameters=169_607_168, mtp_layers=1, precision="fp8"),
+        _shape("deepseek-v4-flash", 43, 4096, 64, 1, 512, 2048, 129280, 1048576, moe=(256, 6, 2048), mtp_layers=1,
+               shared_intermediate=2048, latent=512, attention_parameters=106_954_752, window=128, window_layers=38,
+               precision="mxfp4"),
     ]
 }  # fmt: skip
 

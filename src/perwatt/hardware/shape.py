@@ -27,8 +27,9 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     window: int = 0
     window_layers: int = 0  # layers that attend to the last `window` tokens only
     recurrent_layers: int = 0  # Mamba or linear attention: they keep no KV cache
+    state: int = 0  # values that such a layer keeps for each sequence
     latent: int = 0  # values cached per token and layer by latent attention (MLA)
-    query_rank: int = 0  # of latent attention's query projection
+    attention_parameters: int = 0  # of a mean layer, where they are not the four plain projections
     mtp_layers: int = 0
     precision: str = "bf16"  # or a key of BYTES_PER_WEIGHT
     only_experts_quantized: bool = False
@@ -76,6 +77,11 @@ class ModelShape(Struct, frozen=True, kw_only=True):
         return self.trunk_bytes + self.expert_bytes + 2 * self.head_parameters * (1 if self.tied else 2)
 
     @property
+    def widest(self) -> int:
+        """The feed-forward values of one token in one layer."""
+        return self.experts_per_token * self.expert_intermediate + self.shared_intermediate or self.intermediate
+
+    @property
     def kv_layers(self) -> int:
         return self.layers - self.recurrent_layers
 
@@ -102,11 +108,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def _attention(self) -> int:
-        width = self.heads * self.head_dim
-        if not self.latent:
-            return 2 * self.hidden * (width + self.kv_heads * self.head_dim)
-        query = self.query_rank * (self.hidden + width) if self.query_rank else self.hidden * width
-        return query + self.latent * (self.hidden + 2 * width) + width * self.hidden
+        return self.attention_parameters or 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
 
     def _feed_forward(self, width: int) -> int:
         return (3 if self.gated else 2) * self.hidden * width

@@ -68,23 +68,30 @@ class StepModel:
         # A draft head is one more layer and the output head, run once for each draft token.
         passes = setup.draft_tokens if setup.draft_head else 0
         depth = 1 + passes / model.layers
-        narrow = self._flops / peak_flops(card, model)  # 8-bit products take half the time and half the energy
+        quantized = model.precision != "bf16" and not model.only_experts_quantized
         active = model.active_parameters - model.head_parameters
+        routed = model.expert_parameters * model.experts_touched(1) / active
+        # Products are counted as the plain 16-bit ones that take as long and as much energy.
+        narrow = self._flops / peak_flops(card, model) / (fit.quantized_compute if quantized else 1)
+        narrow *= 1 - routed + routed / fit.expert_compute
         self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / cards
+        self._weight_bandwidth = card.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
         self._expert_bytes = model.expert_bytes * depth / cards
         self._token_flops = 2 * active * depth * narrow / cards
         self._logit_flops = 2 * model.head_parameters * (1 + setup.draft_tokens + passes) / cards
         self._kv_bytes = model.kv_layer_bytes(cards, setup.kv_value_bytes) * depth
+        self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / cards  # 32 bits, read and written
         self._pair_flops = 4 * model.heads * model.head_dim / cards
         self._full_layers = model.kv_layers - model.window_layers
-        self._token_bytes = fit.activation_passes * model.layers * model.hidden * ACTIVATION_BYTES
+        self._token_bytes = (
+            fit.activation_passes * model.layers * (model.hidden + model.widest / cards) * ACTIVATION_BYTES
+        )
         self._sample_s = fit.top_p_ps * 1e-12 * model.vocab * setup.top_p
         self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
         latency_us = card.network_latency_us if setup.across_hosts else fit.all_reduce_us
         self._link_s = all_reduces(model) * latency_us * 1e-6 if cards > 1 else 0.0
-        self._token_link_s = (
-            link_bytes(model, cards) / (card.network_gbs if setup.across_hosts else card.link_gbs) / 1e9
-        )
+        link_gbs = card.network_gbs if setup.across_hosts else card.link_gbs
+        self._token_link_s = link_bytes(model, cards) / (link_gbs * 1e9 * fit.link_bandwidth)
 
     def cost(
         self, decodes: float, context: float, prompts: int = 0, tokens: float = 0, pairs: float = 0, rest_s: float = 0
@@ -101,29 +108,33 @@ class StepModel:
             reads += model.window_layers * min(context, decodes * model.window)
             attended += model.window_layers * min(pairs, tokens * model.window)
         kv_bytes = (reads + (attended * prompts / tokens if prompts else 0)) * self._kv_bytes
+        kv_bytes += sequences * self._state_bytes
         expert_bytes = self._expert_bytes and self._expert_bytes * model.experts_touched(all_tokens**fit.expert_spread)
         activation_bytes = all_tokens * self._token_bytes
         matmul_flops = all_tokens * self._token_flops + sequences * self._logit_flops
         attention_flops = (attended + reads * width) * self._pair_flops
 
-        weights_s = (self._trunk_bytes / fit.weight_bandwidth + expert_bytes / fit.expert_bandwidth) / self._bandwidth
+        weights_s = (self._trunk_bytes + expert_bytes / fit.expert_bandwidth) / self._weight_bandwidth
         matmul_s = matmul_flops / fit.matmul_compute / self._flops
         kv_s = kv_bytes / fit.kv_bandwidth / self._bandwidth
         attention_s = attention_flops / fit.attention_compute / self._flops
-        traffic_s = activation_bytes / self._bandwidth + sequences * self._sample_s
-        kernels_s, link_s = self._kernels_s, self._link_s + all_tokens * self._token_link_s
+        kernels_s = self._kernels_s + activation_bytes / self._bandwidth + sequences * self._sample_s
+        link_s, serial = self._link_s + all_tokens * self._token_link_s, fit.serial_share
         host_s = (fit.host_step_us + fit.host_sequence_us * sequences) * 1e-6
         moved = self._trunk_bytes + expert_bytes + kv_bytes + activation_bytes
         memory_j = moved * fit.memory_pj * 1e-12
-        core_j = (moved * fit.core_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj) * 1e-12
+        core_j = (
+            moved * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj
+        ) * 1e-12
         overlap, shared, rest_s = setup.overlap, setup.shares_card, min(rest_s, LONGEST_REST_S)
 
         def at(level: _Level) -> tuple[float, float, float, float]:
             """The step's time, its kernels' time, the energy above idle, and the power that the limit sees."""
             _, stretch, memory, voltage, idle_w, active_w = level
             # Reading and multiplying overlap, but not fully: the hypotenuse rounds the roofline's corner.
-            gpu_s = hypot(weights_s * memory, matmul_s * stretch) + hypot(kv_s * memory, attention_s * stretch)
-            gpu_s += traffic_s * memory + kernels_s * stretch + link_s
+            read_s, multiply_s = weights_s * memory, matmul_s * stretch
+            gpu_s = (1 - serial) * hypot(read_s, multiply_s) + serial * (read_s + multiply_s)
+            gpu_s += hypot(kv_s * memory, attention_s * stretch) + kernels_s * stretch + link_s
             step_s = (gpu_s if gpu_s > host_s else host_s) if overlap else gpu_s + host_s
             joules = memory_j + core_j * voltage + active_w * gpu_s
             # On a shared card the neighbour fills the gaps.

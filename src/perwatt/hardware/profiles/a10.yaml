@@ -1,5 +1,5 @@
 name: NVIDIA A10
-like: rtx-4090
+like: h100-sxm
 pattern: \bA10\b
 memory_gib: 22.49
 bandwidth_gbs: 600
@@ -10,3 +10,6 @@ min_power_limit_w: 100
 idle_w: 44
 max_clock_mhz: 1695
 link_gbs: 20
+network_gbs: 12
+# Guesses for GDDR6 and an 8 nm chip. No measurement stands behind them.
+fit: {memory_pj: 110, flop_pj: 2.6}

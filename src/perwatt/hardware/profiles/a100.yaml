@@ -1,4 +1,6 @@
 name: NVIDIA A100-SXM4-80GB
+grade: fitted
+basis: Splitwise's prefill times and ML.ENERGY's 2024 runs; no run with a power limit
 pattern: A100.SXM.*80GB
 memory_gib: 80
 bandwidth_gbs: 2039
@@ -8,3 +10,32 @@ min_power_limit_w: 100
 idle_w: 80
 max_clock_mhz: 1410
 link_gbs: 300
+fit:
+  weight_bandwidth: 0.8337
+  kv_bandwidth: 0.95
+  link_bandwidth: 0.2326
+  matmul_compute: 0.7497
+  attention_compute: 0.5688
+  quantized_bandwidth: 0.6881
+  quantized_compute: 0.5921
+  expert_bandwidth: 1.0
+  expert_compute: 0.1525
+  serial_share: 0.5183
+  expert_spread: 1.0
+  activation_passes: 2.344
+  layer_us: 28.04
+  expert_layer_us: 72.45
+  all_reduce_us: 7.664
+  top_p_ps: 198.0
+  host_step_us: 900.3
+  host_sequence_us: 15.92
+  memory_clock_share: 0.0195
+  memory_pj: 46.33
+  core_byte_pj: 121.3
+  kv_byte_pj: 77.98
+  flop_pj: 1.158
+  active_share: 0.06751
+  idle_floor: 0.6542
+  voltage_floor: 0.551
+  voltage_knee: 0.5531
+  voltage_curve: 0.8223

@@ -1,4 +1,6 @@
 name: NVIDIA GB10
+grade: fitted
+basis: vLLM runs on one DGX Spark, all at its usual clock
 pattern: GB10
 memory_gib: 119.7
 bandwidth_gbs: 273
@@ -8,3 +10,32 @@ unified_memory: true
 power_limit_w: 140
 idle_w: 12
 max_clock_mhz: 2496
+fit:
+  weight_bandwidth: 0.8634
+  kv_bandwidth: 0.8026
+  link_bandwidth: 0.9832
+  matmul_compute: 0.4482
+  attention_compute: 0.9998
+  quantized_bandwidth: 0.9434
+  quantized_compute: 0.6741
+  expert_bandwidth: 1.0
+  expert_compute: 0.7634
+  serial_share: 0.5183
+  expert_spread: 0.8885
+  activation_passes: 2.344
+  layer_us: 26.96
+  expert_layer_us: 229.2
+  all_reduce_us: 7.664
+  top_p_ps: 198.0
+  host_step_us: 900.3
+  host_sequence_us: 15.92
+  memory_clock_share: 0.0195
+  memory_pj: 17.92
+  core_byte_pj: 23.18
+  kv_byte_pj: 31.45
+  flop_pj: 1.161
+  active_share: 0.118
+  idle_floor: 0.6542
+  voltage_floor: 0.551
+  voltage_knee: 0.5531
+  voltage_curve: 0.8223

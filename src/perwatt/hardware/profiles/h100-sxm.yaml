@@ -1,4 +1,6 @@
 name: NVIDIA H100 80GB HBM3
+grade: fitted
+basis: power-limit sweeps of Qwen3-8B, and ML.ENERGY's runs of dense and MoE models
 pattern: H100.*(HBM3|SXM)
 memory_gib: 79.65
 bandwidth_gbs: 3350
@@ -11,3 +13,32 @@ min_clock_mhz: 345
 max_clock_mhz: 1980
 link_gbs: 450
 network_gbs: 50
+fit:
+  weight_bandwidth: 0.8337
+  kv_bandwidth: 0.95
+  link_bandwidth: 0.9832
+  matmul_compute: 0.92
+  attention_compute: 0.5688
+  quantized_bandwidth: 0.6881
+  quantized_compute: 0.5921
+  expert_bandwidth: 1.0
+  expert_compute: 0.1525
+  serial_share: 0.5183
+  expert_spread: 1.0
+  activation_passes: 2.344
+  layer_us: 28.04
+  expert_layer_us: 72.45
+  all_reduce_us: 7.664
+  top_p_ps: 198.0
+  host_step_us: 900.3
+  host_sequence_us: 15.92
+  memory_clock_share: 0.0195
+  memory_pj: 39.58
+  core_byte_pj: 77.76
+  kv_byte_pj: 77.98
+  flop_pj: 1.162
+  active_share: 0.06751
+  idle_floor: 0.6542
+  voltage_floor: 0.551
+  voltage_knee: 0.5531
+  voltage_curve: 0.8223

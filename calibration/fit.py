@@ -1,0 +1,102 @@
+"""Least squares on relative errors, with a pull towards the starting values where the data say little."""
+
+import numpy as np
+from msgspec.structs import replace
+from scipy.optimize import least_squares
+
+from calibration.measurements import Point
+from calibration.steady import Unknowns, predict
+from perwatt.hardware.cards import Coefficients, Profile, find_profile
+
+EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us"]
+PLAIN = [name for name in Coefficients.__struct_fields__ if name not in EXPERTS]
+_TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
+_POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
+_CLOCK = ["memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
+# What each card's data can tell. The H100 SXM has most: the others start from its fit, and keep the rest of it.
+FREE = {
+    "h100-sxm": PLAIN,
+    "h100-pcie": [*_TIME, "serial_share", *_POWER, *_CLOCK],
+    "a100": ["matmul_compute", "link_bandwidth", "memory_pj", "core_byte_pj", "flop_pj"],
+    "rtx-4090": [*_TIME, "memory_pj", *_CLOCK],
+    "gb10": [*_TIME, "attention_compute", "quantized_bandwidth", "quantized_compute", *EXPERTS, *_POWER],
+}
+GDDR_PJ = 110  # a first guess: a byte from GDDR takes two to three times the energy of one from HBM
+# No kernel reaches a datasheet's figure.
+HIGHEST = {
+    "weight_bandwidth": 0.95,
+    "kv_bandwidth": 0.95,
+    "matmul_compute": 0.92,
+    "voltage_knee": 0.95,
+    "voltage_curve": 10,
+}
+SHARES = ("bandwidth", "compute", "spread", "share", "floor")
+WEIGHTS = {"step_s": 1, "decode_s": 0.5, "prompt_s": 1, "ttft_s": 0.3, "watts": 0.5, "joules": 1, "clock_mhz": 0.3}
+CAP_SWEEP_WEIGHT = 2
+PULL = 0.05  # a coefficient that is off by a factor of e costs as much as a row that is off by this much
+OUTLIER = 0.05  # larger errors count linearly
+
+# What a source does not publish, with a first guess. Each but `spread`, the outputs' standard deviation over their
+# mean, is fitted to training rows only.
+UNKNOWNS = {
+    ("ml.energy lm-arena-chat", "prompt"): 500,
+    ("ml.energy lm-arena-chat", "spread"): 0.8,
+    ("ml.energy gpqa", "prompt"): 250,
+    ("ml.energy gpqa", "spread"): 0.5,
+    ("ml.energy sourcegraph-fim", "prompt"): 1000,
+    ("ml.energy sourcegraph-fim", "spread"): 0.7,
+    ("ml.energy 2024", "prompt"): 300,
+    ("ml.energy 2024", "spread"): 0.7,
+    ("ml.energy 2024", "host_step_us"): 10_000,
+    ("ml.energy 2024", "host_sequence_us"): 200,
+    ("rate sweep", "spread"): 1.0,
+    ("rate sweep", "host_step_us"): 1000,
+    ("rate sweep", "host_sequence_us"): 20,
+    ("llama.cpp cap sweep", "speed"): 1.0,
+    ("llama.cpp cap sweep", "core_byte_pj"): 150,  # it unpacks 3-bit weights
+    ("dgx spark", "spread"): 0.5,
+}
+
+
+def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profile, Unknowns]:
+    """Only `points` and `start` shape the result: the coefficients in the card's file play no part."""
+    card = replace(find_profile(name), fit=replace(start, memory_pj=GDDR_PJ) if name == "rtx-4090" else start)
+    points = [point for point in points if point.card == name and point.for_fit]
+    sparse = [point for point in points if point.model.experts and name == "h100-sxm"]
+    main = [point for point in points if point not in sparse]
+    sources = {point.source for point in main}
+    card, unknowns = _solve(card, UNKNOWNS, main, FREE[name], sources)
+    # The H100's MoE rows scatter widely, so they set the experts' coefficients and nothing else.
+    return _solve(card, unknowns, sparse, EXPERTS, {p.source for p in sparse} - sources) if sparse else (card, unknowns)
+
+
+def _solve(card: Profile, unknowns: Unknowns, points: list[Point], names, sources) -> tuple[Profile, Unknowns]:
+    keys = [key for key in unknowns if key[0] in sources and key[1] != "spread"]
+    start = np.log([*(getattr(card.fit, name) for name in names), *(unknowns[key] for key in keys)])
+    highest = np.log([*map(_highest, names), *[np.inf] * len(keys)])
+
+    def unpack(logs):
+        values = [float(value) for value in np.exp(logs)]
+        fit = replace(card.fit, **dict(zip(names, values, strict=False)))
+        return replace(card, fit=fit), {**unknowns, **dict(zip(keys, values[len(names) :], strict=True))}
+
+    def residuals(logs):
+        trial = unpack(logs)
+        errors = []
+        for point in points:
+            weight = CAP_SWEEP_WEIGHT if point.source == "cap sweep" else 1
+            predicted = predict(point, *trial)
+            ratios = {name: value / getattr(point, name) for name, value in predicted.items() if getattr(point, name)}
+            if "watts" in ratios:
+                ratios["joules"] = ratios["watts"] * (ratios.get("step_s") or ratios["prompt_s"])
+            errors += [(ratio, weight * WEIGHTS[name]) for name, ratio in ratios.items()]
+        ratios, weights = np.array(errors).T
+        return np.concatenate([np.log(ratios) * weights, PULL * (logs - start)])
+
+    first = np.minimum(start, highest - 1e-3)
+    found = least_squares(residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4)
+    return unpack(found.x)
+
+
+def _highest(name: str) -> float:
+    return HIGHEST.get(name, 1 if name.endswith(SHARES) else np.inf)

@@ -1,0 +1,71 @@
+"""What the step model says of a row in steady state. The fit needs it smooth and quick; the tests run the simulator."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from calibration.measurements import Point
+from perwatt.hardware.cards import Profile
+from perwatt.sim.frontend import intake_s
+from perwatt.sim.step import Setup, StepModel
+
+Unknowns = Mapping[tuple[str, str], float]  # by source and name
+A100_40GB = {"memory_gib": 40, "bandwidth_gbs": 1555}
+
+
+def card_for(point: Point, card: Profile, unknowns: Unknowns) -> Profile:
+    """The card as this row's source had it: what belongs to another engine is no part of a profile."""
+    own = {
+        name: value for (source, name), value in unknowns.items() if source == point.source and hasattr(card.fit, name)
+    }
+    card = replace(card, fit=replace(card.fit, **own)) if own else card
+    return replace(card, **A100_40GB) if point.source == "ml.energy 2024" else card
+
+
+def lengths(point: Point, unknowns: Unknowns) -> tuple[float, float]:
+    """The mean prompt, and the standard deviation of the outputs over their mean."""
+    return point.prompt or unknowns[point.source, "prompt"], unknowns.get((point.source, "spread"), 0.0)
+
+
+def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]:
+    setup = Setup(
+        card=card_for(point, card, unknowns),
+        model=point.model,
+        tensor_parallel=point.cards,
+        kv_value_bytes=1 if point.fp8_kv else 2,
+        overlap=point.overlap,
+        top_p=point.top_p,
+        power_limit_w=point.power_limit_w,
+    )
+    model, (prompt, spread) = StepModel(setup), lengths(point, unknowns)
+    if point.output == 1:
+        return _prompts_only(point, model, prompt)
+    # Long outputs stay longer, so they weigh more among the running.
+    batch, context = point.batch, prompt + point.output * (1 + spread**2) / 2
+    others = batch - 1 if point.rate else batch
+    arrivals = max(others / point.output, 1e-9)  # a step
+    mixed = -math.expm1(-arrivals)
+    prompts = arrivals / mixed
+    decode = model.cost(batch, batch * context)
+    both = model.cost(batch, batch * context, prompts, prompts * prompt, prompts * prompt**2 / 2)
+    step_s = (1 - mixed) * decode.seconds + mixed * both.seconds
+    watts = ((1 - mixed) * decode.seconds * decode.watts + mixed * both.seconds * both.watts) / step_s
+    idle = math.exp(-others) if point.rate else 0.0
+    speed = unknowns.get((point.source, "speed"), 1.0)
+    return {
+        "step_s": step_s / speed,
+        "decode_s": decode.seconds,
+        "ttft_s": intake_s(prompt) + step_s / 2 + both.seconds,
+        "watts": watts * (1 - idle) + model.idle_w * idle,
+        "clock_mhz": decode.clock_mhz,
+    }
+
+
+def _prompts_only(point: Point, model: StepModel, prompt: float) -> dict[str, float]:
+    """A lone stream leaves the card idle while the API server reads its next prompt; many fill each step with two."""
+    count, rest_s = (2, 0.0) if point.batch > 1 else (1, intake_s(prompt) if point.streams else 0.0)
+    cost = model.cost(0, 0, count, count * prompt, count * prompt**2 / 2, rest_s)
+    cycle_s = cost.seconds + rest_s
+    watts = (cost.watts * cost.seconds + model.idle_w * rest_s) / cycle_s
+    return {"prompt_s": cycle_s / count, "watts": watts, "clock_mhz": cost.clock_mhz}
