@@ -54,8 +54,8 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     priority_rules: tuple[PriorityRule, ...] = ()
     override_priority: bool = False
     health_interval_s: float = 2.0
-    idle_timeout_s: float = 75.0  # of a client between requests, or in the middle of sending one
-    stall_timeout_s: float = 3600.0  # of a reply in which no byte moves
+    idle_timeout_s: float = 120.0  # of a client that sends nothing, or reads nothing of its reply
+    stall_timeout_s: float = 3600.0  # of a replica that sends nothing
     drain_s: float = 300.0
 
     @property

@@ -1,0 +1,56 @@
+"""`perwatt route`."""
+
+import json
+import logging
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from perwatt.cli.options import Json
+from perwatt.records.errors import InputError
+
+
+def _flag(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def route(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[ROUTER.yaml]", show_default=False)] = None,
+    backend: Annotated[list[str] | None, _flag("URL", "A replica, with or without /v1. May be repeated.")] = None,
+    port: Annotated[str | None, _flag("N", "Where to listen; 0 takes a free port. [default: 9000]")] = None,
+    host: Annotated[str | None, _flag("ADDRESS", "0.0.0.0 opens it to other machines. [default: 127.0.0.1]")] = None,
+    policy: Annotated[str | None, _flag("NAME", "least-load, round-robin or length. [default: least-load]")] = None,
+    window: Annotated[str | None, _flag("TIME", "The longest hold. Alone, it implies length. [default: 3ms]")] = None,
+    max_in_flight: Annotated[str | None, _flag("N", "Requests at each replica; the rest wait here.")] = None,
+    max_queue: Annotated[str | None, _flag("N", "Waiting requests; beyond it, 429. [default: 4096]")] = None,
+    max_body_mb: Annotated[str | None, _flag("MB", "The largest request; beyond it, 413. [default: 32]")] = None,
+    priority_below: Annotated[str | None, _flag("TOKENS", "Give shorter prompts high priority.")] = None,
+    engine: Annotated[str | None, _flag("KIND", "vllm or sglang, for priority's sign. [default: ask]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Put one OpenAI-compatible address before one or more replicas. Flags outrank the file."""
+    from perwatt.router.config import load_config
+    from perwatt.router.proxy import log
+    from perwatt.router.serve import serve
+
+    # `--backend A B` hands B over as an argument.
+    backends = [*(backend or []), *(word for word in words or [] if "://" in word)]
+    files = [Path(word) for word in words or [] if "://" not in word]
+    if len(files) > 1:
+        raise InputError(f"Give one router.yaml, not {len(files)} files. A backend's URL begins with http://.")
+    flags = {"backends": backends or None, "port": port, "host": host, "policy": policy, "window": window}
+    flags |= {"max_in_flight": max_in_flight, "max_queue": max_queue, "max_body_mb": max_body_mb}
+    config = load_config(files[0] if files else None, flags | {"priority_below": priority_below, "engine": engine})
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+
+    def on_ready(url: str) -> None:
+        log.info(f"Listening on {url} with the policy {config.chosen_policy}, for {', '.join(config.backends)}")
+        if as_json:
+            ready = {"format": 1, "url": url, "policy": config.chosen_policy, "backends": config.backends}
+            print(json.dumps(ready), flush=True)
+
+    if serve(config, on_ready) != signal.SIGTERM:
+        raise KeyboardInterrupt

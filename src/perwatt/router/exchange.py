@@ -1,0 +1,166 @@
+"""One request, from the queue to the last byte of its reply."""
+
+import asyncio
+import os
+import time
+from typing import TYPE_CHECKING
+
+from perwatt.router.downstream import Downstream
+from perwatt.router.policies import Ticket
+from perwatt.router.requests import PRIORITY_HEADER, Reading, read_request, with_priority
+from perwatt.router.upstream import Backend, Upstream
+from perwatt.router.wire import Refusal, Request, end_to_end, head
+
+if TYPE_CHECKING:
+    from perwatt.router.proxy import Proxy
+
+MAX_DELIVERIES = 3  # a request that crashes its engine must not be shown to every replica
+NOT_TAKEN = (502, 503)  # loading, shutting down or full: another replica may have room
+
+
+class Exchange:
+    def __init__(self, proxy: "Proxy", client: Downstream, request: Request, *, inference: bool) -> None:
+        self.proxy, self.client, self.request, self.inference = proxy, client, request, inference
+        self.reading = read_request(request, proxy.config) if inference else Reading()
+        self.dispatcher = proxy.dispatcher if inference else proxy.bypass
+        self.ticket = Ticket(self, self.reading.prompt_tokens, self.reading.tenant, self.reading.rank(proxy.priorities))
+        self.arrived_s = time.monotonic()
+        self.backend: Backend | None = None
+        self.begun = False  # the client has had a byte
+        self._upstream: Upstream | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._repeatable = inference or request.method in (b"GET", b"HEAD", b"OPTIONS")
+        self._may_reuse = self._repeatable  # a kept connection can close under a request, which must then be repeated
+        self._deliveries = 0
+
+    def send(self, backend: Backend) -> None:
+        self.backend, self.client.moved = backend, True
+        if self._may_reuse and (upstream := backend.reuse()):
+            self._deliver(upstream)
+        else:
+            self._connecting = asyncio.create_task(self._connect(backend))
+
+    async def _connect(self, backend: Backend) -> None:
+        try:
+            upstream = await backend.connect()
+        except OSError as error:
+            self._connecting = None
+            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
+            self.proxy.set_health(backend, cause or "no answer to a connection")
+            self._retry_or(Refusal(503, "no_replica", "No replica can be reached. Try again shortly."))
+        else:
+            self._connecting = None
+            if upstream.transport.is_closing():
+                self._deliveries += 1
+                self.failed("closed the connection")
+            else:
+                self._deliver(upstream)
+
+    def _deliver(self, upstream: Upstream) -> None:
+        request, backend, body = self.request, upstream.backend, self.request.body
+        own: tuple[bytes, ...] = (b"host", b"content-length", b"expect", b"x-forwarded-for")
+        if self.reading.rewrite:
+            own += (PRIORITY_HEADER,)
+            body = with_priority(body, self.reading.given_priority, backend.priorities)
+        earlier = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
+        headers = [(b"Host", backend.authority), *end_to_end(request.headers, own), (b"Via", self.proxy.via)]
+        headers.append((b"X-Forwarded-For", b", ".join([*earlier, request.peer])))
+        if body or request.method in (b"POST", b"PUT", b"PATCH"):
+            headers.append((b"Content-Length", b"%d" % len(body)))
+        self._upstream = upstream
+        self._deliveries += 1
+        upstream.send(self, head(b"%b %b%b HTTP/1.1" % (request.method, backend.prefix, request.target), headers), body)
+
+    def relay(self, upstream: Upstream, data: bytes, *, complete: bool) -> None:
+        if complete:
+            self._upstream = None
+        if not self.begun and not self._begin(upstream, complete or bool(data)):
+            return
+        if complete:
+            self.client.end(data)
+            self._finish(str(upstream.status))
+        elif data:
+            self.client.send(data)
+
+    def _begin(self, upstream: Upstream, has_body: bool) -> bool:
+        if upstream.status >= 500:
+            upstream.backend.check_now.set()
+        if upstream.status in NOT_TAKEN and self.can_move():
+            self._retry()
+            return False
+        # vLLM sends its head while a request still waits. Kept until the first token, that request can still move.
+        if self.inference and not has_body:
+            return False
+        self.begun = True
+        self._free_body()
+        self.dispatcher.first_token(self.ticket)
+        self.client.begin(self.request, upstream.first_line, upstream.headers, sized=upstream.sized)
+        if self.inference:
+            self.proxy.metrics.first_byte.observe(time.monotonic() - self.arrived_s)
+        return True
+
+    def set_reading(self, on: bool) -> None:
+        """A slow client slows its own stream at the replica, and costs the router one buffer."""
+        if self._upstream and not (transport := self._upstream.transport).is_closing():
+            (transport.resume_reading if on else transport.pause_reading)()
+
+    def failed(self, how: str, *, stale: bool = False) -> None:
+        """`stale`: it was a kept connection that gave no byte, which says little about the replica."""
+        if self.backend:
+            self.backend.check_now.set()
+        if stale:
+            self._may_reuse = False
+            self._deliveries -= 1
+            self._retry()
+        else:
+            self._retry_or(Refusal(502, "replica_failed", f"The replica {how}."))
+
+    def time_out(self) -> None:
+        if self.backend:  # the wait in the queue is the client's to limit
+            self.give_up(Refusal(504, "replica_silent", "The replica was silent for longer than stall_timeout."))
+
+    def cancel(self) -> None:
+        self.client.exchange = None
+        self._finish("cancelled")
+
+    def give_up(self, refusal: Refusal) -> None:
+        if self.begun:
+            self.client.cut()
+        else:
+            self.client.refuse(self.request, refusal)
+        self._finish("failed")
+
+    def can_move(self) -> bool:
+        safe = self._deliveries == 0 or (self._repeatable and self._deliveries < MAX_DELIVERIES)
+        untried = set(self.dispatcher.usable()) - self.ticket.tried - {self.ticket.replica}
+        return safe and bool(untried) and not self.begun
+
+    def _retry_or(self, refusal: Refusal) -> None:
+        if self.can_move():
+            self._retry()
+        else:
+            self.give_up(refusal)
+
+    def _retry(self) -> None:
+        self._leave_backend("retried")
+        self.dispatcher.retry(self.ticket)
+        self.proxy.dispatch()
+
+    def _finish(self, outcome: str) -> None:
+        self._leave_backend(outcome)
+        self._free_body()
+        self.dispatcher.finish(self.ticket)
+        self.proxy.dispatch()
+
+    def _leave_backend(self, outcome: str) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+        if self._upstream:
+            self._upstream.drop()
+        if self.backend:
+            self.proxy.metrics.requests.labels(self.backend.url, outcome).inc()
+        self.backend = self._upstream = self._connecting = None
+
+    def _free_body(self) -> None:
+        self.proxy.buffered -= len(self.request.body)
+        self.request.body = b""

@@ -1,0 +1,99 @@
+"""The router's life: listen, check the replicas, sweep the connections, and drain."""
+
+import asyncio
+import errno
+import signal
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import uvloop
+
+from perwatt.records.errors import InputError
+from perwatt.records.open_files import allow_many_open_files
+from perwatt.records.signals import ENDING
+from perwatt.router.config import RouterConfig
+from perwatt.router.downstream import Downstream
+from perwatt.router.health import keep_checking
+from perwatt.router.proxy import Proxy, log
+
+BACKLOG = 8192  # a connection beyond it waits a second for its SYN to be sent again
+
+
+def serve(config: RouterConfig, on_ready: Callable[[str], None]) -> int:
+    """Route until a signal comes, drain, and return that signal. A second one cuts the drain short."""
+
+    async def run() -> int:
+        caught: asyncio.Queue[int] = asyncio.Queue()
+        hurry = asyncio.Event()
+        for number in ENDING:
+            if signal.getsignal(number) != signal.SIG_IGN:
+                asyncio.get_running_loop().add_signal_handler(number, caught.put_nowait, number)
+        async with routing(config, hurry) as url:
+            on_ready(url)
+            first = await caught.get()
+            second = asyncio.create_task(caught.get())
+            second.add_done_callback(lambda _: hurry.set())
+        return first
+
+    allow_many_open_files()
+    return uvloop.run(run())
+
+
+@asynccontextmanager
+async def routing(config: RouterConfig, hurry: asyncio.Event) -> AsyncIterator[str]:
+    """The router's URL while it runs. Leaving the block drains it, until `hurry` is set."""
+    proxy, loop = Proxy(config), asyncio.get_running_loop()
+    checks = [asyncio.Event() for _ in proxy.backends]
+    tasks = [loop.create_task(keep_checking(proxy, *pair)) for pair in zip(proxy.backends, checks, strict=True)]
+    tasks.append(loop.create_task(_keep_sweeping(proxy)))
+    try:
+        for checked in checks:
+            await checked.wait()
+        server = await _listen(proxy)
+        try:
+            host, port = server.sockets[0].getsockname()[:2]
+            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        finally:
+            server.close()
+            await _drain(proxy, hurry)
+    finally:
+        for task in tasks:
+            task.cancel()
+        kept = [connection.transport for backend in proxy.backends for connection in backend.idle]
+        for transport in [client.transport for client in proxy.clients] + kept:
+            transport.abort()
+        await asyncio.wait(tasks)
+
+
+async def _listen(proxy: Proxy) -> asyncio.Server:
+    host, port, loop = proxy.config.host, proxy.config.port, asyncio.get_running_loop()
+    try:
+        return await loop.create_server(lambda: Downstream(proxy), host or "127.0.0.1", port, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise InputError(f"Port {port} of {host} is in use. Choose another with --port.") from None
+        raise InputError(f"Can't listen on {host}, port {port}: {error}. Check --host and --port.") from None
+
+
+async def _keep_sweeping(proxy: Proxy) -> None:
+    while True:
+        await asyncio.sleep(min(1.0, proxy.config.idle_timeout_s / 4, proxy.config.stall_timeout_s / 4))
+        now_s = time.monotonic()
+        for client in list(proxy.clients):
+            client.sweep(now_s)
+        for backend in proxy.backends:
+            backend.sweep(now_s)
+
+
+async def _drain(proxy: Proxy, hurry: asyncio.Event) -> None:
+    proxy.draining = True
+    ends_s = time.monotonic() + proxy.config.drain_s
+    if busy := sum(not client.idle for client in proxy.clients):
+        log.info(f"Draining: {busy} still to answer. A second signal ends them at once.")
+    while proxy.clients and not hurry.is_set() and time.monotonic() < ends_s:
+        await asyncio.sleep(0.1)  # first, so that a request already on its way is not met by a closed connection
+        for client in [client for client in proxy.clients if client.idle]:
+            client.transport.close()
+    if cut := sum(not client.idle for client in proxy.clients):
+        log.info(f"The drain ended with {cut} unanswered.")
