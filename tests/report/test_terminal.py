@@ -25,7 +25,7 @@ def test_energy_is_said_to_cover_the_gpus_only_and_a_missing_reading_is_not_zero
     show_bench(samples.bench(2.0))
     out = capsys.readouterr().out
     assert "2.00 J per output token (GPUs only)" in out
-    assert re.search(r"A10 GPU-1 +n/a +200 W", out)
+    assert re.search(r"A10 +n/a +200 W", out)
 
 
 def test_a_simulated_result_says_so_with_its_grade(capsys):

@@ -13,7 +13,6 @@ from perwatt.report.words import LATENCY_NAMES, NOT_MEASURED, change, goal_figur
 
 STATISTICS = ("mean", "p50", "p95", "p99", "max")
 NOTABLE_CHANGE = 0.02
-UUID_SHOWN = 12
 
 Tone = Literal["good", "bad", ""]
 
@@ -115,10 +114,10 @@ def slos(summary: Summary) -> Table:
 
 
 def gpus(summary: Summary) -> Table:
-    several_hosts = len({gpu.host for gpu in summary.gpus}) > 1
+    several, several_hosts = len(summary.gpus) > 1, len({gpu.host for gpu in summary.gpus}) > 1
     rows = [
         (
-            " ".join(filter(None, [gpu.host if several_hosts else "", gpu.name, gpu.uuid[:UUID_SHOWN]])),
+            " ".join(filter(None, [gpu.host if several_hosts else "", gpu.name or "GPU", f"(..{gpu.uuid[-4:]})" * several])),
             number(gpu.utilization_pct, "%"),
             number(gpu.mean_power_w, "W"),
             number(gpu.power_limit_w, "W"),
@@ -168,7 +167,7 @@ def ranked(tried: Sequence[Trial], baseline: Trial, goal: str) -> list[tuple[Tri
 
 
 def _shown(old: Figure, new: Figure) -> Shown:
-    name = f"{new.name[0].upper()}{new.name[1:]}{', GPUs only' if new.unit == 'J' else ''}"
+    name = f"GPU {new.name}" if new.unit == "J" else f"{new.name[0].upper()}{new.name[1:]}"
     if old.value is None:
         return Shown(name, new.text)
     return Shown(name, new.text, old.text, change(old.value, new.value), _tone(old, new))

@@ -11,7 +11,7 @@ from perwatt.report.charts import AMBER, BLUE, GREEN, GREY, RED, Chart, label
 
 POINTS = 400
 MOST_REQUESTS = 600  # of one class in one run
-ROW_PIXELS = 150
+ROW_PIXELS = 135
 SYMBOLS = ("circle", "triangle-up", "square", "diamond", "cross")
 
 Trace = dict[str, Any]
@@ -23,7 +23,8 @@ def timelines(runs: Mapping[str, Run]) -> Chart | None:
     rows: list[tuple[str, Callable[[Run], Iterator[Trace]]]] = [
         ("GPU power,<br>total (W)", _power),
         ("SM clock,<br>mean (MHz)", _clock),
-        ("Requests", _queue),
+        ("Queue: awaiting<br>a first token", lambda run: _requests(run, waiting=True)),
+        ("Requests<br>streaming", lambda run: _requests(run, waiting=False)),
         ("TTFT (s)", lambda run: _ttft(run, alone=len(runs) == 1)),
     ]
     data: list[Trace] = []
@@ -33,9 +34,9 @@ def timelines(runs: Mapping[str, Run]) -> Chart | None:
             {"legendgroup": name, "showlegend": "name" in trace, "yaxis": f"y{len(titles) + 1}"}
             | trace
             | {
-                "name": " ".join(filter(None, [label(name) if len(runs) > 1 else "", trace.get("name")])),
-                "line": {"color": colour, "width": 1.6} | trace.get("line", {}),
-                "marker": {"color": colour, "size": 5, "opacity": 0.75} | trace.get("marker", {}),
+                "name": ": ".join(filter(None, [label(name) if len(runs) > 1 else "", trace.get("name")])),
+                "line": {"color": colour, "width": 1.6},
+                "marker": {"color": colour, "size": 6, "opacity": 0.75} | trace.get("marker", {}),
             }
             for (name, run), colour in zip(runs.items(), colours, strict=False)
             for trace in traces_of(run)
@@ -86,16 +87,14 @@ def _clock(run: Run) -> Iterator[Trace]:
         yield _line(run, clocks / len(run.gpus))
 
 
-def _queue(run: Run) -> Iterator[Trace]:
+def _requests(run: Run, *, waiting: bool) -> Iterator[Trace]:
     """Counted at the client, since an engine's gauges stand still during a long step and miss a router's queue."""
-    if not run.requests:
-        return
-    sent = np.sort([request.scheduled_s for request in run.requests])
+    sent = [request.scheduled_s for request in run.requests]
     ends = [np.inf if request.status == "unfinished" else request.ended_s for request in run.requests]
     firsts = [end if r.first_token_s is None else r.first_token_s for r, end in zip(run.requests, ends, strict=True)]
-    arrived, begun, ended = (np.searchsorted(np.sort(t), _grid(run), "right") for t in (sent, firsts, ends))
-    yield _line(run, arrived - begun) | {"name": "awaiting a first token"}
-    yield _line(run, begun - ended) | {"name": "streaming", "line": {"dash": "dot", "width": 1}}
+    entered, left = (np.searchsorted(np.sort(t), _grid(run), "right") for t in ((sent, firsts) if waiting else (firsts, ends)))
+    if sent:
+        yield _line(run, entered - left)
 
 
 def _ttft(run: Run, *, alone: bool) -> Iterator[Trace]:
@@ -110,5 +109,5 @@ def _ttft(run: Run, *, alone: bool) -> Iterator[Trace]:
             marker["color"] = (BLUE, AMBER, GREEN, RED, GREY)[place % 5]
         if kept:
             xs, ys = ([round(value, 4) for value in column] for column in zip(*kept, strict=True))
-            title = f"{label(name)} TTFT{f', worst of each {stride}' if stride > 1 else ''}"
+            title = f"{label(name)}{f', worst TTFT of each {stride}' if stride > 1 else ''}"
             yield {"x": xs, "y": ys, "mode": "markers", "marker": marker, "name": title}
