@@ -60,6 +60,13 @@ def test_chats_behind_documents_get_both_known_fixes_first():
     assert "one user" in why_not(plan, "max-num-seqs=4")
 
 
+def test_an_slo_on_ttft_brings_its_fix_forward_under_another_goal():
+    limited = DOCS_AND_CHATS | {"chat": RequestClass(rate=1.0, prompt_tokens=40, slo={"ttft_p95": 0.5})}
+    facts, fix = rig("vllm serve m", [H100]), "engine.long-prefill-token-threshold"
+    assert fix not in plan_for(facts, "energy", DOCS_AND_CHATS).companions[0]
+    assert fix in plan_for(facts, "energy", limited).companions[0]
+
+
 def test_tiny_prompts_get_no_prefill_knobs():
     plan = plan_for(rig("vllm serve m", [A10]), "energy", concurrency=8, prompt_tokens=30)
     assert not {"engine.max-num-batched-tokens", "engine.long-prefill-token-threshold"} & set(values(plan))

@@ -15,8 +15,8 @@ Chart = dict[str, Any]
 GREY, GREEN, BLUE, AMBER, RED = "#8a93a0", "#12a06a", "#3b82c4", "#dd9a1c", "#d6493e"
 MOST_CLASSES = 3
 _STATUS_MARKS = {
-    "ok": ("within the limits", BLUE, "circle"),
-    "over-limit": ("over a limit", AMBER, "circle-open"),
+    "ok": ("ok", BLUE, "circle"),
+    "over-limit": ("over limit", AMBER, "circle-open"),
     "cut-short": ("cut short", GREY, "circle-open"),
     "bad-output": ("bad output", RED, "x"),
 }
@@ -101,7 +101,7 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
     scale, unit = (1000, "ms") if max(x for x, _, _ in everything) < 2 else (1, "s")
     line = {"color": GREY, "width": 1.5, "shape": "hv", "dash": "dot"}
     data = [{"x": [scale * x for x, _ in edge], "y": [sign * y for _, y in edge], "mode": "lines", "line": line}]
-    data[0] |= {"name": "frontier", "hoverinfo": "skip"}
+    data[0] |= {"showlegend": False, "hoverinfo": "skip"}
     others = [trial for trial in result.trials if trial.settings and trial.settings != result.best.settings]
     groups = [([t for t in others if t.status == status], *mark, 8) for status, mark in _STATUS_MARKS.items()]
     groups.append(([result.baseline], "baseline", GREY, "diamond", 14))
@@ -114,9 +114,9 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
             data[-1] |= {"mode": "markers", "hoverinfo": "text"}
     wide = max(x for x, _, _ in everything) > 8 * min(x for x, _, _ in everything)
     layout: dict[str, Any] = {
-        "height": 340,
+        "height": 310,
         "xaxis": {"title": {"text": f"{label(goal_figure(latency))} ({unit})"}} | ({"type": "log"} if wide else {}),
-        "yaxis": {"title": {"text": "J per output token, GPUs only" if cost == "energy" else "Output tokens/s"}},
+        "yaxis": {"title": {"text": "GPU J per output token" if cost == "energy" else "Output tokens/s"}},
     }
     if limit_s:
         costs = [y for _, y, _ in everything]

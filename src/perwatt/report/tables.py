@@ -117,7 +117,9 @@ def gpus(summary: Summary) -> Table:
     several, several_hosts = len(summary.gpus) > 1, len({gpu.host for gpu in summary.gpus}) > 1
     rows = [
         (
-            " ".join(filter(None, [gpu.host if several_hosts else "", gpu.name or "GPU", f"(..{gpu.uuid[-4:]})" * several])),
+            " ".join(
+                filter(None, [gpu.host if several_hosts else "", gpu.name or "GPU", f"(..{gpu.uuid[-4:]})" * several])
+            ),
             number(gpu.utilization_pct, "%"),
             number(gpu.mean_power_w, "W"),
             number(gpu.power_limit_w, "W"),

@@ -15,7 +15,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
-from perwatt.report.words import goal_line, number, simulated_line, verdict_line
+from perwatt.report.words import goal_line, knob_line, number, simulated_line, verdict_line
 
 VERDICT_STYLES = {
     "improved": "bold green",
@@ -75,7 +75,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     sends = (f"{name}: {format_value(fields)}" for name, fields in result.contract.items() if fields)
     _show_list(console, "Clients must send", sends)
     _show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))
-    _show_list(console, "Knobs", (_named(verdict.knob, verdict.text) for verdict in result.knobs))
+    _show_list(console, "Knobs", map(knob_line, result.knobs))
     _show_trials(console, result)
     _show_ending(console, result, folder)
 
@@ -99,15 +99,11 @@ def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool 
         paragraph(console, plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), indent=2)
         if proposal.premise:
             paragraph(console, proposal.premise, "dim", indent=6)
-    _show_list(console, "Tried together", map(format_settings, plan.companions))
+    _show_list(console, "First guesses, each tried as one move", map(format_settings, plan.companions))
     _show_list(console, "Left out", (f"{left.tip}: {left.why}" for left in plan.left_out))
     console.print()
     for line in lines:
         paragraph(console, line)
-
-
-def _named(knob: str, text: str) -> str:
-    return text if knob in text else f"{knob}: {text}"
 
 
 def _show_terms(console: Console, result: BenchResult | TuneResult) -> None:

@@ -45,6 +45,8 @@ def timelines(runs: Mapping[str, Run]) -> Chart | None:
         titles += [title] if traces else []
     if not titles:
         return None
+    for name in runs if len(runs) > 1 else ():
+        next((trace for trace in data if trace["legendgroup"] == name), {})["showlegend"] = True
     layout: dict[str, Any] = {
         "height": 100 + ROW_PIXELS * len(titles),
         "xaxis": {"title": {"text": "Seconds since the window opened"}, "anchor": f"y{len(titles)}"},
@@ -92,7 +94,9 @@ def _requests(run: Run, *, waiting: bool) -> Iterator[Trace]:
     sent = [request.scheduled_s for request in run.requests]
     ends = [np.inf if request.status == "unfinished" else request.ended_s for request in run.requests]
     firsts = [end if r.first_token_s is None else r.first_token_s for r, end in zip(run.requests, ends, strict=True)]
-    entered, left = (np.searchsorted(np.sort(t), _grid(run), "right") for t in ((sent, firsts) if waiting else (firsts, ends)))
+    entered, left = (
+        np.searchsorted(np.sort(t), _grid(run), "right") for t in ((sent, firsts) if waiting else (firsts, ends))
+    )
     if sent:
         yield _line(run, entered - left)
 

@@ -75,6 +75,10 @@ def verdict_line(result: TuneResult) -> str:
     return result.reason
 
 
+def knob_line(verdict: KnobVerdict) -> str:
+    return verdict.text if verdict.knob in verdict.text else f"{verdict.knob}: {verdict.text}"
+
+
 def class_changes(verdict: KnobVerdict) -> list[str]:
     """A line for each class, such as "chat: TTFT p95 -12%, throughput same"."""
     return [

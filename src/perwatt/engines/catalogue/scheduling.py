@@ -7,7 +7,7 @@ from perwatt.engines.catalogue.plan import LeftOut
 from perwatt.engines.catalogue.situation import LONG_PROMPT, Advice, Move, Situation, Tip, power_of_two, within
 
 SMALLEST_STEP = 256  # below it, a GPU spends a step on reading the weights, not on the prompt
-LARGEST_STEP = 32768
+LARGEST_STEP = 16384  # above it, a step is all compute already
 
 
 def small_step(s: Situation, step: int) -> int:

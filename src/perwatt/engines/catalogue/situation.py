@@ -25,6 +25,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     output: int
     at_once: int  # a closed loop's streams, or the most arrivals within one second
     closed: bool
+    limited: tuple[str, ...] = ()  # the latencies that it has an SLO on: ttft, tpot or e2e
     shares_prefix: bool = False
     real_text: bool = False
 
@@ -62,9 +63,9 @@ class Situation(Struct, frozen=True, kw_only=True):
 
     @property
     def urgent(self) -> Traffic:
-        """The class that the goal names, or else the one with the shortest prompts."""
+        """The class that the goal names, or else one with an SLO on TTFT, or else the one with the shortest prompts."""
         named = [kind for kind in self.classes if kind.name == self.goal.rpartition(".")[0]]
-        return named[0] if named else min(self.classes, key=lambda kind: kind.typical)
+        return named[0] if named else min(self.classes, key=lambda kind: ("ttft" not in kind.limited, kind.typical))
 
     def flag(self, name: str) -> Any:
         return in_force(name, {}, self.facts)
@@ -75,9 +76,10 @@ class Situation(Struct, frozen=True, kw_only=True):
         return value if isinstance(value, int) and value > 0 else guess
 
     def promise(self, *, energy: int, throughput: int, ttft: int, tpot: int) -> int:
-        """Picks a tip's promise, from 0 to 100, for the goal in force."""
+        """Picks a tip's promise, from 0 to 100, for the goal in force, or for an SLO that may need it first."""
         figure = self.goal.rpartition(".")[2].partition("_")[0]
-        return {"energy": energy, "throughput": throughput, "ttft": ttft, "tpot": tpot}.get(figure, (ttft + tpot) // 2)
+        promises = {"energy": energy, "throughput": throughput, "ttft": ttft, "tpot": tpot, "e2e": (ttft + tpot) // 2}
+        return max([promises[figure], *(promises[limit] * 3 // 4 for kind in self.classes for limit in kind.limited)])
 
 
 class Tip(Struct, frozen=True):
