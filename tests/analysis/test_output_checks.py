@@ -87,7 +87,7 @@ def test_recall_is_held_against_the_baselines_own(before, after, bad):
     assert ('In place of 48213 it said: "A locker."' in (reason or "")) == bad
 
 
-@given(st.lists(st.tuples(st.text(max_size=60), st.integers(0, 40)), max_size=3), st.integers(0, 4))
+@given(st.lists(st.tuples(st.text("ab the\n\x00漢ж\ufffd#", max_size=60), st.integers(0, 40)), max_size=3), st.integers(0, 4))
 def test_a_setting_that_changes_nothing_always_passes(parts, recalled):
     same = sample(*(text * times for text, times in parts), recalled=recalled)
     assert judge_output(same, same) is None

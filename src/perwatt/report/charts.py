@@ -100,8 +100,8 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
     edge = undominated([(x, sign * y) for x, y, _ in sound])
     scale, unit = (1000, "ms") if max(x for x, _, _ in everything) < 2 else (1, "s")
     line = {"color": GREY, "width": 1.5, "shape": "hv", "dash": "dot"}
-    data = [{"x": [scale * x for x, _ in edge], "y": [sign * y for _, y in edge], "mode": "lines", "line": line}]
-    data[0] |= {"showlegend": False, "hoverinfo": "skip"}
+    data: list[dict[str, Any]] = [{"x": [scale * x for x, _ in edge], "y": [sign * y for _, y in edge]}]
+    data[0] |= {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
     others = [trial for trial in result.trials if trial.settings and trial.settings != result.best.settings]
     groups = [([t for t in others if t.status == status], *mark, 8) for status, mark in _STATUS_MARKS.items()]
     groups.append(([result.baseline], "baseline", GREY, "diamond", 14))
