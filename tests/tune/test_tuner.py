@@ -193,7 +193,7 @@ def test_changes_that_are_bad_alone_are_found_together_pruned_and_explained(tmp_
     assert result.contract == {"chat": {"priority": -1}}
     (interaction,) = result.interactions
     assert interaction.alone[STEP] == pytest.approx(-0.26)
-    assert "512 alone: 26% worse" in interaction.text and "25 times better" in interaction.text
+    assert re.search("priority alone: 34% worse; .*512 alone: 26% worse; both: 25 times better", interaction.text)
     assert {verdict.knob: verdict.kept for verdict in result.knobs} == {knob: knob != CLOCK for knob in knobs}
     assert next(v for v in result.knobs if v.knob == STEP).classes["chat"]["ttft_p95"] == pytest.approx(
         0.008 / 0.268 - 1

@@ -26,6 +26,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     reason: str | None
     summary: Summary | None
     runs: list[str] = []  # files, relative to the result folder
+    node: str | None = None  # where several nodes searched side by side
 
 
 class Interaction(Struct, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ class Belief:
         self._lab, self._space = lab, space
         self.faults = Faults(lab, space)
         self._runs = [run for run in lab.runs if run.key not in self.faults.lossy]
+        self._points = space.points(run.settings for run in self._runs)
         self._origin = space.points([{}])
         self.min_gain = from_share(lab.goal, lab.study.min_gain)
         self.goal = self._fit(lab.goal, merit_of(lab.baseline, lab.goal) or 0.0, squeeze_gains=False)
@@ -107,14 +108,11 @@ class Belief:
         return models
 
     def _fit(self, figure: str, zero: float, *, squeeze_gains: bool) -> Process:
-        runs = [run for run in self._runs if _merit(run, figure) is not None]
-        values = np.array([_merit(run, figure) for run in runs], dtype=float) - zero
+        values = np.array([_merit(run, figure) for run in self._runs], dtype=float) - zero
         values = np.where(squeeze_gains | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
-        starts, seeds = np.array([run.start for run in runs]), np.array([run.seed for run in runs])
-        usual_noise = 0.02 if figure in ("energy", "throughput") else 0.03
-        return fit(
-            self._space.likeness, self._space.points(r.settings for r in runs), values, starts, seeds, usual_noise
-        )
+        starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
+        known, usual_noise = ~np.isnan(values), 0.02 if figure in ("energy", "throughput") else 0.03
+        return fit(self._space.likeness, self._points[known], values[known], starts[known], seeds[known], usual_noise)
 
 
 def _merit(run: Measured, figure: str) -> float | None:

@@ -12,11 +12,11 @@ from perwatt.report.words import change, goal_figure
 from perwatt.tune.budget import SLACK
 from perwatt.tune.faults import Faults
 from perwatt.tune.figures import from_share, in_words, lead, to_share, value
-from perwatt.tune.journal import Judged
 from perwatt.tune.lab import Lab
 from perwatt.tune.limits import TAILS
 from perwatt.tune.prune import without
 from perwatt.tune.space import Space
+from perwatt.tune.trials import IDLE_CAP
 
 Trials = Mapping[str, Trial]
 NOTABLE = 0.05  # a change in a class's figure that is worth a word
@@ -27,10 +27,17 @@ def unsent(recipe: Settings) -> dict[str, Any]:
     return without(recipe, *(knob for knob in recipe if knob.startswith("client.") and knob.endswith(".priority")))
 
 
+def moves(space: Space, recipe: Settings) -> list[dict[str, Any]]:
+    """The recipe's changes, with companions that do nothing apart as one. Where they are all of it, each by itself."""
+    groups = [set(recipe) - set(space.active(without(recipe, knob))) for knob in recipe]
+    whole = {tuple(sorted(group)) for group in groups if not any(group < other for other in groups)}
+    apart = sorted(whole) if len(whole) > 1 else [(knob,) for knob in recipe]
+    return [{knob: recipe[knob] for knob in group} for group in apart]
+
+
 def measure_parts(lab: Lab, space: Space, recipe: Settings) -> None:
     """Each change alone, and the recipe without each, as far as the budget goes."""
-    alone = [{knob: chosen} for knob, chosen in recipe.items()]
-    for parts in ([unsent(recipe), *alone], [space.active(without(recipe, knob)) for knob in recipe]):
+    for parts in ([unsent(recipe), *moves(space, recipe)], [space.active(without(recipe, knob)) for knob in recipe]):
         while parts := [p for p in parts if space.valid(p) and not lab.runs_of(p) and not Faults(lab, space).banned(p)]:
             cheapest = min(parts, key=lab.cost_s)
             if SLACK * lab.cost_s(cheapest) > lab.left_s:
@@ -38,20 +45,21 @@ def measure_parts(lab: Lab, space: Space, recipe: Settings) -> None:
             lab.measure(cheapest, "explain")
 
 
-def interactions(lab: Lab, trials: Trials, won: Judged) -> list[Interaction]:
-    recipe, baseline = won.settings, _summary(trials, {})
-    if len(recipe) < 2 or baseline is None or won.gain is None:
+def interactions(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> list[Interaction]:
+    baseline = _summary(trials, {})
+    if len(recipe) < 2 or baseline is None:
         return []
-    alone = {knob: _lead(lab.goal, baseline, _summary(trials, {knob: chosen})) for knob, chosen in recipe.items()}
-    parts = [
-        f"{format_settings({knob: recipe[knob]})} alone: {_outcome(trials, {knob: recipe[knob]}, lab.goal, gained)}"
-        for knob, gained in alone.items()
-    ]
-    together = in_words(lab.goal, from_share(lab.goal, won.gain.estimate))
-    text = f"{'; '.join(parts)}; {'both' if len(recipe) == 2 else 'all together'}: {together}"
-    shares = {knob: None if gained is None else to_share(lab.goal, gained) for knob, gained in alone.items()}
-    text += f" ({goal_figure(lab.goal)})."
-    return [Interaction(knobs=list(recipe), alone=shares, together=won.gain.estimate, text=text)]
+    alone, parts = {}, []
+    for move in moves(space, recipe):
+        gained = _lead(lab.goal, baseline, _summary(trials, move))
+        alone[" + ".join(move)] = None if gained is None else to_share(lab.goal, gained)
+        parts.append(f"{format_settings(move)} alone: {_outcome(trials, move, lab.goal, gained)}")
+    # Like with like: the confirmation sent other requests than the parts got.
+    both = _lead(lab.goal, baseline, _summary(trials, recipe))
+    together = in_words(lab.goal, both)
+    parts.append(f"{'both' if len(parts) == 2 else 'all'}: {together}")
+    text = f"{'; '.join(parts)} ({goal_figure(lab.goal)}, in the search)."
+    return [Interaction(knobs=list(recipe), alone=alone, together=both and to_share(lab.goal, both), text=text)]
 
 
 def knob_verdicts(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> list[KnobVerdict]:
@@ -69,6 +77,11 @@ def _knob_verdict(
     lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings
 ) -> KnobVerdict:
     """From the two trials that differ most nearly in this knob alone, and of those, the best for it."""
+    if knob == "gpu.power-limit" and knob not in recipe:
+        if not (binding := [trial for trial in having if trial.reason != IDLE_CAP]):
+            lowest = min(trial.settings[knob] for trial in having)
+            return KnobVerdict(knob=knob, kept=False, text=f"{knob}={lowest}, left out: {IDLE_CAP}.")
+        having = binding
     comparisons = []
     for trial in having:
         rest = [without(trial.settings, knob), space.active(without(trial.settings, knob))]
@@ -124,7 +137,12 @@ def blocked(lab: Lab, faults: Faults, trials: Trials, recipe: Settings, rescue: 
     options = []
     for key, trial in trials.items():
         gained = _lead(lab.goal, chosen, trial.summary)
-        if trial.status not in ("ok", "over-limit") or key in faults.lossy or key == settings_key(recipe):
+        if (
+            trial.status not in ("ok", "over-limit")
+            or trial.reason == IDLE_CAP
+            or key in faults.lossy
+            or key == settings_key(recipe)
+        ):
             continue
         if baseline is None or trial.summary is None or gained is None or not trial.settings:
             continue
@@ -170,7 +188,7 @@ def _lead(goal: str, before: Summary | None, after: Summary | None) -> float | N
 
 def _outcome(trials: Trials, settings: Settings, goal: str, gained: float | None) -> str:
     trial = trials.get(settings_key(settings))
-    status = trial.status if trial and trial.status != "ok" else None
+    status = trial.status if trial and trial.status not in ("ok", "over-limit") else None
     if gained is None:
         return status or "not measured"
     return in_words(goal, gained) + (f" ({status})" if status else "")

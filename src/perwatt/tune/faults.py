@@ -21,6 +21,7 @@ _REFUSED = re.compile(r"unrecognized arguments?|invalid (choice|argument|\w+ val
 class Faults:
     def __init__(self, lab: Lab, space: Space) -> None:
         self._space = space
+        self.measured = {run.key for run in lab.runs}
         self._crashes = lab.journal.all(Crash)
         samples = lab.journal.all(Gated)
         baseline = next((gated.sample for gated in samples if not gated.settings), None)
@@ -54,6 +55,8 @@ class Faults:
 
     def banned(self, settings: Settings) -> bool:
         """These settings are never to be started, or started again."""
+        if not self._crashes and not self._bad_text:
+            return False
         crashes = settings_key(settings) in self._crashed or settings_key(restart_part(settings)) in self._dead_starts
         return crashes or self.bad_text(settings) is not None
 

@@ -18,6 +18,8 @@ LEVEL_VARIANCE = 1.0  # of the mean of all settings
 NOISE_FLOOR = 0.002
 SIGNAL = 0.3  # what is expected before any run: the spread over settings, and the logit of a weight
 WEIGHT = -1.5
+MOST_STEPS = 15
+SETTLED = 0.02  # in log probability
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,6 @@ def fit(
     likeness: Sequence[Floats], points: Points, values: Floats, starts: Points, seeds: Points, usual_noise: float
 ) -> Process:
     """The most probable weights and noise, given the runs and what is usual."""
-    from scipy.optimize import minimize
-
     count, knobs = len(points), len(likeness)
     unlike = np.array([1 - alike[np.ix_(points[:, k], points[:, k])] for k, alike in enumerate(likeness)])
     unlike = unlike.reshape(knobs, count, count)
@@ -68,29 +68,36 @@ def fit(
     centre = np.array([WEIGHT] * knobs + [np.log(SIGNAL)] + [np.log(usual_noise)] * 3)
     width = np.array([1.5] * knobs + [1.2, 1.0, 1.0, 1.0])
 
-    def parts(parameters: Floats) -> tuple[Floats, Floats, Floats, Floats, Floats]:
-        weights, variances = 1 / (1 + np.exp(-parameters[:knobs])), np.exp(2 * parameters[knobs:])
+    def state(parameters: Floats) -> tuple[float, Floats, Floats]:
+        """How unlikely the runs are, the inverse of their covariance, and its slope along each parameter."""
+        weights, variances = _natural(parameters, knobs)
         factors = 1 - weights[:, None, None] * unlike
-        signal = variances[0] * factors.prod(axis=0)
-        whole = signal + np.tensordot(variances[1:], shared, 1) + LEVEL_VARIANCE + NOISE_FLOOR**2 * shared[0]
-        return weights, variances, factors, signal, whole
+        parts = variances[:, None, None] * np.concatenate([factors.prod(axis=0)[None], shared])
+        whole = parts.sum(axis=0) + LEVEL_VARIANCE + NOISE_FLOOR**2 * shared[0]
+        inverse, off = np.linalg.inv(whole).astype(np.float64), (parameters - centre) / width
+        by_weight = -(weights * (1 - weights))[:, None, None] * unlike / factors * parts[0]
+        surprise = 0.5 * (values @ inverse @ values + np.linalg.slogdet(whole)[1] + off @ off)
+        return float(surprise), inverse, np.concatenate([by_weight, 2 * parts])
 
-    def surprise(parameters: Floats) -> tuple[float, Floats]:
-        weights, variances, factors, signal, whole = parts(parameters)
-        inverse = np.linalg.inv(whole)
-        pull, off = inverse @ values, (parameters - centre) / width
-        slope = 0.5 * (inverse - np.outer(pull, pull))
-        by_weight = -np.tensordot(unlike / factors, slope * signal) * weights * (1 - weights)
-        by_scale = 2 * np.array([np.sum(slope * signal), *(variances[1:] * np.tensordot(shared, slope))])
-        total = 0.5 * (values @ pull + np.linalg.slogdet(whole)[1] + off @ off)
-        return float(total), np.concatenate([by_weight, by_scale]) + off / width
-
-    bounds = list(zip(centre - 4 * width, centre + 4 * width, strict=True))
-    best = minimize(surprise, centre, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": 1e-4}).x
-    weights, variances, _, _, whole = parts(best)
-    inverse = np.linalg.inv(whole).astype(np.float64)
+    # Fisher scoring takes a few steps where a general optimiser takes dozens.
+    best, (surprise, inverse, slopes) = centre, state(centre)
+    for _ in range(MOST_STEPS):
+        pull, scaled = inverse @ values, inverse @ slopes
+        gradient = 0.5 * (np.einsum("kii->k", scaled) - slopes @ pull @ pull) + (best - centre) / width**2
+        information = 0.5 * np.einsum("kij,lji->kl", scaled, scaled) + np.diag(width**-2)
+        step = np.linalg.solve(information, gradient)
+        step /= max(1.0, np.abs(step).max() / 1.5)
+        tries = ((moved, state(moved)) for moved in (best - step, best - 0.3 * step))
+        if (better := next((tried for tried in tries if tried[1][0] < surprise - SETTLED), None)) is None:
+            break
+        best, (surprise, inverse, slopes) = better
+    weights, variances = _natural(best, knobs)
     run_sd, start_sd = np.sqrt(variances[1:3])
     return Process(likeness, points, weights, variances[0], run_sd, start_sd, inverse, inverse @ values)
+
+
+def _natural(parameters: Floats, knobs: int) -> tuple[Floats, Floats]:
+    return 1 / (1 + np.exp(-parameters[:knobs])), np.exp(2 * parameters[knobs:])
 
 
 def chance_above(mean: Floats, sd: Floats, level: float = 0.0) -> Floats:

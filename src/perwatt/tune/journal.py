@@ -87,9 +87,10 @@ E = TypeVar("E", bound=Event)
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        paths = sorted((folder / "journal").glob("[0-9]*.json"))
+    def __init__(self, folder: Path, lane: str = "") -> None:
+        """Nodes that search side by side each have a lane."""
+        self.folder, self._events_folder, self._prefix = folder, folder / "journal" / lane, lane and f"{lane}-"
+        paths = sorted(self._events_folder.glob("[0-9]*.json"))
         self.events: list[Event] = [read_json(path, AnyEvent) for path in paths]  # type: ignore[arg-type]
         self._next = int(paths[-1].name.partition("-")[0]) + 1 if paths else 1
 
@@ -98,16 +99,16 @@ class Journal:
         return self.events[-1].spent_s if self.events else 0.0
 
     def all(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, kind)]
+        return [event for event in self.events if type(event) is kind]
 
     def add(self, event: Event) -> None:
-        write_json(self.folder / "journal" / f"{self._next:06}-{type(event).__name__.lower()}.json", event)
+        write_json(self._events_folder / f"{self._next:06}-{type(event).__name__.lower()}.json", event)
         self.events.append(event)
         self._next += 1
 
     def keep(self, run: Run) -> str:
         """Write the raw run. It counts once the event that names its file is added."""
-        file = f"runs/{len(self.all(Measured)) + 1:03}.json.gz"
+        file = f"runs/{self._prefix}{len(self.all(Measured)) + 1:03}.json.gz"
         write_json(self.folder / file, run)
         return file
 

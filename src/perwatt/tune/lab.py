@@ -1,6 +1,6 @@
 """The tuner's hands: it puts settings on the rig, measures them, writes down what happened, and keeps the budget."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -36,6 +36,9 @@ class Lab:
         self.study, self.rig, self.journal, self.goal, self.plan, self.load = study, rig, journal, goal, plan, load
         self.limits = limits_of(study)
         self.live: LiveProgress | None = None
+        # Where several nodes search side by side: how many, and whether another has taken these settings.
+        self.lanes = 1
+        self.elsewhere: Callable[[Settings], bool] = lambda settings: False
         self._origin_s = rig.now_s() - journal.spent_s
         self._usable_s = study.budget_s - min(10.0, 0.02 * study.budget_s)  # The rest is for stopping the engine.
         self._up: str | None = None  # the restart part of the engine that is running
@@ -204,7 +207,10 @@ class Lab:
 
     def _tell(self, run: Measured) -> None:
         if run.stage == "search" and run.settings:
-            gained = f"{goal_figure(self.goal)} {in_words(self.goal, lead(self.goal, self.baseline, run.summary))}"
+            idle = "the cap is not binding" if run.idle_cap and len(run.settings) == 1 else None
+            gained = (
+                idle or f"{goal_figure(self.goal)} {in_words(self.goal, lead(self.goal, self.baseline, run.summary))}"
+            )
             self.say(f"{format_settings(run.settings)}: {f'cut short, {run.cut}' if run.cut else gained}")
 
 

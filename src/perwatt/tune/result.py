@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from perwatt.analysis.checks import check_run
 from perwatt.analysis.gpu_checks import cap_not_binding
+from perwatt.doctor.after_run import diagnose_run
 from perwatt.records.files import write_file
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
@@ -52,7 +52,7 @@ def result_of(lab: Lab, space: Space, notes: list[str]) -> TuneResult:
         baseline=baseline,
         best=best,
         trials=list(trials.values()),
-        interactions=explain.interactions(lab, searched, won) if won else [],
+        interactions=explain.interactions(lab, space, searched, recipe),
         contract=contract(recipe, facts.priorities),
         knobs=explain.knob_verdicts(lab, space, searched, recipe),
         notes=[
@@ -98,7 +98,7 @@ def _findings(lab: Lab, facts: RigFacts, baseline: Trial, best: Trial) -> list[F
     for trial in [best, baseline] if best.settings else [baseline]:
         measured = next(run for run in lab.runs if run.file == trial.runs[0])
         known = {code for code, _ in found}
-        for finding in check_run(lab.journal.run(measured), measured.summary):
+        for finding in diagnose_run(lab.journal.run(measured), measured.summary, facts, trial.settings):
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
             if finding.code not in known:
                 found[finding.code, finding.evidence] = replace(finding, evidence=under + finding.evidence)

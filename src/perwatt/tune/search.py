@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.records.settings import Settings, settings_key
 from perwatt.tune.belief import FAIR_CHANCE, Belief
 from perwatt.tune.budget import FEWEST_PAIRS, SLACK, pair_s, reserve_s
 from perwatt.tune.faults import HOPELESS_RISK, Faults
@@ -27,10 +27,14 @@ Choice = dict[str, Any] | None
 def search(lab: Lab, space: Space) -> None:
     """Try settings until only the time for the proof is left, or nothing is left to learn."""
     while (settings := next_trial(lab, space)) is not None:
-        run = lab.measure(settings, "search")
-        # The engine is up now. Where it writes slowly, only the recipe's text is checked.
-        if run and not run.cut and lab.gate_s(settings) <= GATE_SHARE * lab.left_s:
-            lab.gate(settings)
+        try_out(lab, settings)
+
+
+def try_out(lab: Lab, settings: Settings) -> None:
+    run = lab.measure(settings, "search")
+    # The engine is up now. Where it writes slowly, only the recipe's text is checked.
+    if run and not run.cut and lab.gate_s(settings) <= GATE_SHARE * lab.left_s:
+        lab.gate(settings)
 
 
 def next_trial(lab: Lab, space: Space) -> Choice:
@@ -38,7 +42,7 @@ def next_trial(lab: Lab, space: Space) -> Choice:
     leader = belief.leader()
     spare_s = lab.left_s - reserve_s(lab, belief, space, leader)
     # Much of a grid may be idle or invalid, but hardly three quarters of it.
-    if space.size <= LARGEST_GRID and (space.size / 4 - len(lab.runs) - 10) * lab.run_s({}) <= spare_s:
+    if space.size <= LARGEST_GRID and (space.size / 4 / lab.lanes - len(lab.runs) - 10) * lab.run_s({}) <= spare_s:
         grid, grid_s = grid_left(lab, space, belief.faults)
         if grid and grid_s <= spare_s:
             return grid[0]
@@ -54,21 +58,24 @@ def next_trial(lab: Lab, space: Space) -> Choice:
 
 def grid_left(lab: Lab, space: Space, faults: Faults) -> tuple[list[dict[str, Any]], float]:
     """The rest of the grid, in the order with the fewest restarts, and the time that it would take."""
-    points = space.every_point()[1:]
-    risk = faults.risk(points)
-    order = np.lexsort(((points != 0).sum(axis=1), risk.round(1)))
-    every = [*lab.plan.companions, *(space.settings(points[place]) for place in order if risk[place] < HOPELESS_RISK)]
-    starts: dict[str, dict[str, dict[str, Any]]] = {}
-    for settings in every:
-        if _is_new(lab, space, faults, settings):
-            starts.setdefault(settings_key(restart_part(settings)), {})[settings_key(settings)] = settings
-    groups = sorted((list(group.values()) for group in starts.values()), key=lambda group: not lab.is_up(group[0]))
+    points, cells = space.grid
+    risk, first = faults.risk(points), {settings_key(guess): n for n, guess in enumerate(lab.plan.companions)}
+    rank = np.array([first.get(cell.key, len(first)) for cell in cells])
+    starts: dict[str, list[dict[str, Any]]] = {}
+    for place in np.lexsort(((points != 0).sum(axis=1), rank, risk.round(1))):
+        cell = cells[place]
+        taken = cell.key in faults.measured or lab.elsewhere(cell.settings)
+        if not taken and risk[place] < HOPELESS_RISK and not faults.banned(cell.settings):
+            starts.setdefault(cell.start, []).append(cell.settings)
+    groups = sorted(starts.values(), key=lambda group: not lab.is_up(group[0]))
     grid = [settings for group in groups for settings in group]
-    return grid, len(grid) * lab.run_s({}) + sum(not lab.is_up(group[0]) for group in groups) * lab.start_s
+    restarts = len(groups) - (bool(grid) and lab.is_up(grid[0]))
+    return grid, (len(grid) * lab.run_s({}) + restarts * lab.start_s) / lab.lanes
 
 
 def _is_new(lab: Lab, space: Space, faults: Faults, settings: Settings) -> bool:
-    return not lab.runs_of(settings) and space.worth_trying(settings) and not faults.banned(settings)
+    taken = settings_key(settings) in faults.measured or lab.elsewhere(settings)
+    return not taken and space.worth_trying(settings) and not faults.banned(settings)
 
 
 def _opening(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:

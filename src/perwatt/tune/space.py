@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,16 @@ from perwatt.engines.catalogue.plan import Plan
 from perwatt.engines.catalogue.rules import default_value, inert, invalid
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import DEFAULT, Settings, needs_restart, settings_key, without_defaults
+from perwatt.records.settings import DEFAULT, Settings, needs_restart, restart_part, settings_key, without_defaults
 from perwatt.tune.gp import Floats, Points
 
 REACH = 0.7  # the share of a knob's range over which its values stay alike
+
+
+class Cell(NamedTuple):
+    settings: dict[str, Any]
+    key: str
+    start: str  # the key of the part that needs a restart
 
 
 class Space:
@@ -50,6 +57,12 @@ class Space:
     def every_point(self) -> Points:
         return np.indices(self.sizes, dtype=np.intp).reshape(len(self.sizes), self.size).T
 
+    @cached_property
+    def grid(self) -> tuple[Points, list[Cell]]:
+        """Every setting that is worth trying, but for the baseline."""
+        every = [settings for settings in map(self.settings, self.every_point()[1:]) if self.worth_trying(settings)]
+        return self.points(every), [Cell(s, settings_key(s), settings_key(restart_part(s))) for s in every]
+
     def active(self, settings: Settings) -> dict[str, Any]:
         """Without the knobs that do nothing beside the others."""
         while idle := inert(settings, self._facts, self._classes):
@@ -63,7 +76,7 @@ class Space:
         return self.refusal(settings) is None
 
     def worth_trying(self, settings: Settings) -> bool:
-        return self.valid(settings) and len(self.active(settings)) == len(settings)
+        return len(self.active(settings)) == len(settings) and self.valid(settings)
 
 
 def _places(values: list[Any], default: float | None) -> Floats:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from perwatt.analysis.summary import pool
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
@@ -13,6 +12,8 @@ from perwatt.tune.figures import merit, merit_of
 from perwatt.tune.journal import Crash, Measured
 from perwatt.tune.lab import Lab
 from perwatt.tune.limits import Limit
+
+IDLE_CAP = "the cap is not binding: it never held a card back"
 
 
 def trials_of(lab: Lab, belief: Belief) -> dict[str, Trial]:
@@ -37,9 +38,9 @@ def _searched(lab: Lab, settings: dict[str, Any]) -> list[Measured]:
 
 
 def _summary(lab: Lab, runs: list[Measured]) -> Summary | None:
-    if len(runs) > 1:
-        return pool([lab.journal.run(run) for run in runs])
-    return runs[0].summary if runs else None
+    """The middle run by the goal. Repeats send the same requests, so pooling them would count each twice."""
+    ordered = sorted(runs, key=lambda run: merit_of(run.summary, lab.goal) or 0.0)
+    return ordered[(len(ordered) - 1) // 2].summary if ordered else None
 
 
 def _status(
@@ -61,7 +62,7 @@ def _status(
     for limit in lab.limits:
         if limit.broken(summary, baseline) and _wholly_past(lab, belief, limit, runs):
             return "over-limit", limit.breach(summary, baseline)
-    return "ok", "its power limit never held a card back" if all(run.idle_cap for run in runs) else None
+    return "ok", IDLE_CAP if all(run.idle_cap for run in runs) else None
 
 
 def _wholly_past(lab: Lab, belief: Belief, limit: Limit, runs: list[Measured]) -> bool:

@@ -30,10 +30,10 @@ from perwatt.workload.saturate import saturating
 class Tuner:
     """Making one starts nothing and writes nothing. The caller holds the folder: see `folder.claimed`."""
 
-    def __init__(self, study: Study, rig: Rig, folder: Path) -> None:
+    def __init__(self, study: Study, rig: Rig, folder: Path, lane: str = "") -> None:
         if automatic := [name for name, kind in study.workload.items() if kind.rate == "auto"]:
             raise InputError(f'The rate of {automatic[0]} is "auto", which is for bench. Give tune the rate it finds.')
-        facts, journal = rig.facts, Journal(folder)
+        facts, journal = rig.facts, Journal(folder, lane)
         goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
         if began:
             _check_same_rig(began[0], goal.name, rig, folder)
@@ -68,20 +68,32 @@ class Tuner:
         lab.live = live
         if all(ended.budget_s < lab.study.budget_s for ended in lab.journal.all(Ended)):
             with suppress(OutOfTime):
-                self._work()
+                self.begin()
+                self.finish()
             lab.note(Ended(budget_s=lab.study.budget_s))
-        result = result_of(lab, self.space, [*self.notes, *lab.rig.facts.notes])
-        write_recipe(lab, result)
-        write_json(lab.journal.folder / "result.json", result)
+        result = self.result()
+        self.write(result)
         return result
 
-    def _work(self) -> None:
+    def result(self) -> TuneResult:
+        return result_of(self.lab, self.space, [*self.notes, *self.lab.rig.facts.notes])
+
+    def write(self, result: TuneResult) -> None:
+        write_recipe(self.lab, result)
+        write_json(self.lab.journal.folder / "result.json", result)
+
+    def begin(self) -> None:
+        """Measure the baseline, unless that has been done. Like `finish`, it raises OutOfTime."""
         lab = self.lab
         if not lab.runs:
             lab.measure({}, "baseline")
         # Only now is the engine's version known, and with it what that version refuses.
         self.space = Space(lab.plan, lab.journal.all(Began)[0].facts, lab.study.workload)
         lab.gate({})
+
+    def finish(self) -> None:
+        """Search, prune and confirm until a recipe wins or none is left, then measure the winner's parts."""
+        lab = self.lab
         # A win ends the study, until a larger budget lets it look for a better one.
         while not ((won := winner(lab)) and won.budget_s >= lab.study.budget_s):
             if (look := open_look(lab) or self._next_look()) is None:
