@@ -14,7 +14,7 @@ import typer
 _FLAGS = [
     ("url", "engine", "url", "URL", "A server that is running, with or without /v1."),
     ("simulate", "engine", "simulate", "GPU[:COUNT]", "Simulate vLLM on these cards, such as h100-sxm or a10:2."),
-    ("nodes", "engine", "nodes", "N", "Spread the simulated cards over so many hosts."),
+    ("nodes", "engine", "nodes", "N", "One engine spans so many hosts: simulated, or with --ray."),
     ("model", "engine", "model", "NAME", "The model to simulate (a name or a config.json), or to ask a server for."),
     ("kind", "engine", "kind", "ENGINE", "vllm, llama.cpp or sglang, where the command does not show it."),
     ("tokenizer", "engine", "tokenizer", "NAME", "Counts tokens where the server reports none."),
@@ -41,12 +41,20 @@ _FLAGS = [
     ("goal", "study", "goal", "GOAL", "energy, throughput, or a latency such as ttft_p95 or chat.e2e_p99."),
     ("gpus", "study", "gpus", "0,1|UUIDS|none", "The cards to meter and control. [default: the engine's]"),
     ("dcgm", "study", "dcgm", "URL,...", "dcgm-exporters that meter cards on other hosts."),
+    ("ray", "study", "ray", "ADDRESS", "A Ray cluster: for trials side by side, or one engine across its nodes."),
     ("price-per-kwh", "study", "price_per_kwh", "PRICE", "Adds the cost of a million tokens."),
 ]
 _TUNE_FLAGS = [
     ("budget", "study", "budget_s", "TIME", "All the time that the study may take. [default: 2h]"),
     ("tolerance", "study", "tolerance", "SHARE", "How much worse any p95, or throughput, may get. [default: 10%]"),
     ("min-gain", "study", "min_gain", "SHARE", "The smallest gain that is worth a change. [default: 2%]"),
+    (
+        "trials-per-node",
+        "study",
+        "trials_per_node",
+        "N",
+        "With --ray: trials that may share a host's CPU. [default: 1]",
+    ),
 ]
 _SWITCHES = [("allow-live", "allow_live", "Go ahead although the server or a card is already busy.")]
 _TUNE_SWITCHES = [("gpu-control", "gpu_control", "Let perwatt pick power limits and clocks to try.")]

@@ -52,6 +52,13 @@ def on_loopback(command: Command, port: int) -> Command:
     return replace(command, docker=docker).with_flag("host", "0.0.0.0").with_flag("port", inner)
 
 
+def without_port(command: Command) -> Command:
+    """The command with no port of the host's named, so that it gets a free one."""
+    if command.docker and not command.docker.on_host_network:
+        return replace(command, docker=command.docker.without("publish"))
+    return command.with_flag("port", 0)
+
+
 def free_port() -> int:
     with socket.socket() as listener:
         listener.bind((LOOPBACK, 0))

@@ -25,15 +25,15 @@ def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]
     count = layout.get("replicas", 1)
     if count == 1 or not cards:
         return [command] * count
-    width = _cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)
+    width = cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)
     if width > len(cards):
         raise Crashed(f"A replica needs {width} cards, and there are {len(cards)}.")
     places = [[cards[(i * width + j) % len(cards)] for j in range(width)] for i in range(count)]
     tenants = Counter(card.uuid for place in places for card in place)
-    return [_sharing(_on_cards(command, place), max(tenants[card.uuid] for card in place)) for place in places]
+    return [_sharing(on_cards(command, place), max(tenants[card.uuid] for card in place)) for place in places]
 
 
-def _cards_each(command: Command) -> int:
+def cards_each(command: Command) -> int:
     width, flags = 1, command.flags
     for name in (
         command.spec.tensor_parallel_flag,
@@ -46,7 +46,7 @@ def _cards_each(command: Command) -> int:
     return width
 
 
-def _on_cards(command: Command, cards: Sequence[Card]) -> Command:
+def on_cards(command: Command, cards: Sequence[Card]) -> Command:
     if command.docker:
         # The quotes belong to the value: Docker reads it as CSV.
         devices = f'"device={",".join(card.uuid for card in cards)}"'

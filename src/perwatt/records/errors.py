@@ -24,6 +24,10 @@ class OutOfTime(PerwattError):
     """The budget ended first. It says nothing about the settings."""
 
 
+class NodeLost(PerwattError):
+    """A node of the cluster is gone. It says nothing about the settings."""
+
+
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence with the nearest choice, or with all of them where none is near."""
     known = list(choices)

@@ -16,7 +16,7 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: tuple[str, ...] = ()  # with `simulate`, the command whose flags are the simulated baseline
     url: str | None = None
     simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
-    nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # simulated rigs only: the hosts that the cards are spread over
+    nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's cards are spread over
     model: str | None = None
     kind: EngineKind | None = None
     tokenizer: str | None = None
@@ -41,6 +41,8 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: tuple[str, ...] = ()  # indexes or UUIDs, or just `none`; empty finds the engine's own
     dcgm: tuple[str, ...] = ()  # dcgm-exporter URLs of other hosts
     price_per_kwh: Positive | None = None
+    ray: str | None = None  # the head's HOST:PORT, or auto
+    trials_per_node: Annotated[int, Meta(ge=1, le=64)] = 1
     gpu_control: bool = False
     allow_live: bool = False
 

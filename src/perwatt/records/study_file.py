@@ -78,6 +78,8 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
     }
     if study.duration_s is not None and (study.requests or study.duration_s == 0):
         raise InputError(f"{at}give either a duration above 0 or a number of requests, not both.")
+    if study.ray and study.engine.simulate:
+        raise InputError(f"{at}a simulation runs on this machine alone. Leave out ray.")
     for name in ("budget", "stall"):
         if not getattr(study, f"{name}_s"):
             raise InputError(f"{at}{name} must be above 0.")

@@ -1,24 +1,17 @@
-"""The rig that a study asks for."""
+"""The rigs that a study asks for."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from perwatt.engines.leftovers import end_leftovers
-from perwatt.gpu.restore import Restored, restore_cards
+from perwatt.engines.command import parse_command
 from perwatt.records.goal import resolve_goal
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig
 from perwatt.workload.check import check_load
 
-
-def restore_machine() -> Restored:
-    """Undo all that killed runs left behind."""
-    result = restore_cards()
-    for gone, sentence in end_leftovers():
-        (result.done if gone else result.failed).append(sentence)
-    return result
+Say = Callable[[str], None]
 
 
 def _to_stderr(line: str) -> None:
@@ -26,26 +19,55 @@ def _to_stderr(line: str) -> None:
 
 
 @contextmanager
-def open_rig(study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None] = _to_stderr) -> Iterator[Rig]:
-    """Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work."""
+def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say = _to_stderr) -> Iterator[Rig]:
+    with open_rigs(study, folder, tuning=tuning, say=say) as rigs:
+        yield next(iter(rigs.values()))
+
+
+@contextmanager
+def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say = _to_stderr) -> Iterator[dict[str, Rig]]:
+    """One rig with no name, or a named one for each lane of a Ray cluster.
+
+    Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work.
+    """
     for note in check_load(study.load):
         say(note)
-    with closing(_rig_for(study, folder, tuning, say)) as rig:
-        for knob, values in study.knobs.items():
-            rig.check(knob, values)
-        resolve_goal(study, rig.facts.measures_energy)
-        yield rig
+    with ExitStack() as stack:
+        rigs = _rigs_for(study, folder, tuning, say, stack)
+        for rig in rigs.values():
+            for knob, values in study.knobs.items():
+                rig.check(knob, values)
+            resolve_goal(study, rig.facts.measures_energy)
+        yield rigs
 
 
-def _rig_for(study: Study, folder: Path, tuning: bool, say: Callable[[str], None]) -> Rig:
+def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitStack) -> dict[str, Rig]:
     if study.engine.simulate:
         from perwatt.rigs.simulated import SimulatedRig
 
-        return SimulatedRig(study)
+        return {"": stack.enter_context(closing(SimulatedRig(study)))}
 
     from perwatt.rigs.local import LocalRig
+    from perwatt.rigs.ray.cluster import connected
+    from perwatt.rigs.ray.lanes import open_lanes
+    from perwatt.rigs.ray.span import SpanCards
+    from perwatt.rigs.restore import restore_machine
 
-    restored = restore_machine()
+    restored, cards = restore_machine(), None
     for sentence in [*restored.done, *restored.failed]:
         say(sentence)
-    return LocalRig(study, folder, tuning=tuning, say=say)
+    if study.ray:
+        nodes = stack.enter_context(connected(study.ray))
+        if not _spans_nodes(study):
+            return {
+                lane.name: lane
+                for lane in stack.enter_context(open_lanes(nodes, study, folder, tuning=tuning, say=say))
+            }
+        cards = stack.enter_context(closing(SpanCards(nodes, study, say)))
+    return {"": stack.enter_context(closing(LocalRig(study, folder, tuning=tuning, say=say, cards=cards)))}
+
+
+def _spans_nodes(study: Study) -> bool:
+    if study.engine.url or study.engine.nodes > 1:
+        return True
+    return parse_command(study.engine.command, study.engine.kind).flags.get("distributed-executor-backend") == "ray"

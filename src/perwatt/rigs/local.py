@@ -29,6 +29,7 @@ from perwatt.records.study import Study
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
+from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import check_knob as check_router_knob
 from perwatt.workload.check import too_long
 
@@ -36,7 +37,10 @@ GENERATE_TIMEOUT_S = 900.0
 
 
 class LocalRig:
-    def __init__(self, study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None], cards: SpanCards | None = None
+    ) -> None:
+        """`cards` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
         self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
@@ -49,12 +53,12 @@ class LocalRig:
             remember(filter(None, [self._command.api_key]))
             check_startable(self._command)
             env, devices = _reach(self._command)
-            self._cards = Cards(study, folder, env=env, devices=devices, say=say)
+            self._cards = cards or Cards(study, folder, env=env, devices=devices, say=say)
             for name, value in self._cards.engine_env.items():
                 self._command = self._command.with_env(name, value)
         else:
             self._fleet.attach(study.engine.url or "")
-            self._cards = Cards(study, folder, say=say)
+            self._cards = cards or Cards(study, folder, say=say)
         self._server = next(iter(self._fleet.replicas), None)
 
     @property

@@ -8,7 +8,7 @@ def restore(as_json: Json = False) -> None:
     from perwatt.records.bench_result import FORMAT
     from perwatt.records.files import to_json
     from perwatt.report.terminal import say
-    from perwatt.rigs.choose import restore_machine
+    from perwatt.rigs.restore import restore_machine
 
     restored = restore_machine()
     if as_json:

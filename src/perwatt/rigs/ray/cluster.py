@@ -1,0 +1,136 @@
+"""Joining a Ray cluster, and calling an object that lives on one of its nodes."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from perwatt.records.errors import InputError, NodeLost, PerwattError
+from perwatt.records.signals import ENDING
+from perwatt.rigs.ray.host import Host
+
+POLL_S = 1.0
+PLACING_S = 120.0
+CLOSING_S = 180.0
+
+
+class Node(Struct, frozen=True):
+    id: str
+    address: str
+    free_cards: int
+    cards: int
+
+
+@contextmanager
+def connected(address: str) -> Iterator[list[Node]]:
+    """The live nodes. It never starts a cluster: Ray's own start-up calls outside addresses."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise InputError("--ray needs Ray. In perwatt's folder, run: pip install '.[ray]'") from None
+    _check_reachable(address)
+    handlers = {number: signal.getsignal(number) for number in ENDING}
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise InputError(f"Can't join the Ray cluster at {address}: {error}") from None
+    try:
+        for number, handler in handlers.items():  # Ray's own SIGTERM handler exits without our clean-up's status.
+            signal.signal(number, handler)
+        yield _nodes()
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(f"//{address}")
+        if "/" in address or not (parts.hostname and parts.port):
+            raise ValueError
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except ValueError:
+        raise InputError(
+            f'--ray takes the head\'s HOST:PORT, such as 10.0.0.1:6379, or auto; not "{address}".'
+        ) from None
+    except OSError as error:
+        raise InputError(f"No Ray head answers at {address}: {error.strerror or error}.") from None
+
+
+def _nodes() -> list[Node]:
+    import ray
+    from ray._private.state import available_resources_per_node  # Ray's public calls give only the cluster's sum
+
+    free = available_resources_per_node()  # type: ignore[no-untyped-call]
+    nodes = [
+        Node(
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            free_cards=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            cards=int(node["Resources"].get("GPU", 0)),
+        )
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"]
+    ]
+    return sorted(nodes, key=lambda node: node.address)
+
+
+class Remote:
+    """An object on a node, with so many of the node's cards reserved for it."""
+
+    def __init__(self, node: Node, cards: int, say: Callable[[str], None]) -> None:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        self.node, self._say = node, say
+        pinned = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        options = {"num_cpus": 0, "num_gpus": cards, "max_concurrency": 4, "scheduling_strategy": pinned}
+        self._actor: Any = ray.remote(Host).options(**options).remote()
+
+    def wait_until_placed(self) -> None:
+        import ray
+
+        try:
+            ray.get(self._actor.call.remote("ready", (), {}), timeout=PLACING_S)
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(
+                f"Can't run perwatt on the node {self.node.address}: {cause} Every node needs the same perwatt, "
+                "installed beside Ray, and its cards free."
+            ) from None
+
+    def call(self, name: str, *args: Any, meanwhile: Callable[[], None] | None = None, **keywords: Any) -> Any:
+        """The method's result, or its error. Raises NodeLost."""
+        import ray
+
+        try:
+            pending = self._actor.call.remote(name, args, keywords)
+            while not ray.wait([pending], timeout=POLL_S)[0]:
+                if meanwhile:
+                    meanwhile()
+            result, error, said = ray.get(pending)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError:
+            raise NodeLost(f"The node {self.node.address} was lost.") from None
+        for line in said:
+            self._say(f"{self.node.address}: {line}")
+        if error:
+            raise error
+        return result
+
+    def close(self) -> None:
+        import ray
+
+        with suppress(ray.exceptions.RayError, PerwattError):
+            ray.get(self._actor.call.remote("close", (), {}), timeout=CLOSING_S)
+        ray.kill(self._actor)

@@ -1,0 +1,159 @@
+"""Lanes: each is a rig on one node, with cards of its own."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.engines.command import parse_command
+from perwatt.engines.layout import cards_each
+from perwatt.records.errors import Crashed, InputError, NodeLost
+from perwatt.records.files import hand_over, make_folder
+from perwatt.records.load import Load
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import Progress, Run
+from perwatt.records.settings import DEFAULT, Settings, needs_restart
+from perwatt.records.signals import uninterrupted
+from perwatt.records.study import Study
+from perwatt.rigs.ray.cluster import Node, Remote
+from perwatt.rigs.ray.node_rig import NodeRig
+
+
+class Lane:
+    """The Rig protocol, over a NodeRig. Any call may raise NodeLost."""
+
+    def __init__(self, remote: Remote, place: int, study: Study, folder: Path) -> None:
+        self._remote, self._study, self._folder = remote, study, folder
+        self._facts: RigFacts = remote.call("facts")
+        self._logs: dict[str, Path] = {}
+        # The name outlasts a restart of Ray, and changes with the cards, so that a resume finds each lane's own runs.
+        cards = "".join(card.uuid for card in self._facts.cards)
+        own = hashlib.sha256(cards.encode()).hexdigest()[:6] if cards else str(place)
+        self.name = f"{remote.node.address.replace(':', '_')}-{own}"
+
+    @property
+    def facts(self) -> RigFacts:
+        cards = [replace(card, host=self._remote.node.address) for card in self._facts.cards]
+        return replace(self._facts, command=self._study.engine.command, cards=cards)
+
+    def check(self, knob: str, values: Sequence[Any]) -> None:
+        self._call("check", knob, values)
+
+    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+        self._call("apply", dict(settings), fresh_start=fresh_start)
+
+    def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
+        def look() -> None:
+            if watch and (progress := self._remote.call("progress")) and watch(progress):
+                self._remote.call("end_run")
+
+        run: Run = self._call("measure", load, meanwhile=look)
+        return replace(
+            run, gpus=[replace(gpu, card=replace(gpu.card, host=self._remote.node.address)) for gpu in run.gpus]
+        )
+
+    def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
+        return list(self._call("generate", conversations, fields))
+
+    def now_s(self) -> float:
+        return time.monotonic()
+
+    def set_deadline(self, at_s: float | None) -> None:
+        with suppress(NodeLost):  # The next trial will find that out.
+            self._remote.call("set_time_left", None if at_s is None else at_s - self.now_s())
+
+    def close(self) -> None:
+        self._remote.close()
+
+    def _call(self, name: str, *args: Any, **keywords: Any) -> Any:
+        try:
+            result = self._remote.call(name, *args, **keywords)
+        except Crashed as crash:
+            reason, there = str(crash), self._catch_up()
+            for log, here in self._logs.items():
+                reason = reason.replace(f"{there}/{log}", str(here))
+            raise Crashed(reason) from None
+        except InputError as error:
+            raise InputError(f"{self._remote.node.address}: {error}") from None
+        self._catch_up()
+        return result
+
+    def _catch_up(self) -> str:
+        """Fetch the facts and the logs. Returns the logs' folder on the node."""
+        self._facts = self._remote.call("facts")
+        there, gained = self._remote.call("new_log_text")
+        for name, text in gained.items():
+            if name not in self._logs:
+                folder = make_folder(self._folder / "logs" / self.name)
+                self._logs[name] = folder / f"{len(list(folder.iterdir())) + 1:03}-{name.partition('-')[2]}"
+            with self._logs[name].open("ab") as file:
+                file.write(text)
+            hand_over(self._logs[name])
+        return str(there)
+
+
+@contextmanager
+def open_lanes(
+    nodes: Sequence[Node], study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None]
+) -> Iterator[list[Lane]]:
+    if study.gpus not in ((), ("none",)) or study.dcgm:
+        raise InputError(
+            "Ray hands each trial its cards. Leave out --gpus and --dcgm, or add --nodes for one engine across nodes."
+        )
+    places = _places(nodes, study)[: None if tuning else 1]
+    named = {name for kind in study.workload.values() for name in (kind.trace, kind.prompts) if name}
+    held = (
+        NodeRig,
+        study,
+        {name: Path(name).read_bytes() for name in named},
+        tuning,
+        os.environ.get("OPENAI_API_KEY", ""),
+    )
+    remotes = [Remote(node, cards, say) for node, cards, _ in places]
+
+    def lane(remote: Remote, place: int) -> Lane:
+        remote.wait_until_placed()
+        try:
+            remote.call("hold", *held)
+        except InputError as error:
+            raise InputError(f"{remote.node.address}: {error}") from None
+        return Lane(remote, place, study, folder)
+
+    with ThreadPoolExecutor(2 * len(remotes)) as pool:
+        try:
+            yield list(pool.map(lane, remotes, [place for _, _, place in places]))
+        finally:
+            with uninterrupted():
+                list(pool.map(Remote.close, remotes))
+
+
+def _places(nodes: Sequence[Node], study: Study) -> list[tuple[Node, int, int]]:
+    """For each lane: its node, its number of cards, and its place among the lanes of that host."""
+    width = _widest(study) if any(node.cards for node in nodes) else 0
+    places: list[tuple[Node, int, int]] = []
+    for node in nodes:
+        on_host = sum(other.address == node.address for other, _, _ in places)
+        room = min(study.trials_per_node - on_host, node.free_cards // width if width else study.trials_per_node)
+        places += [(node, width, on_host + i) for i in range(room)]
+    if not places:
+        raise InputError(
+            f"A trial needs {width} cards, and no node has so many free. For one engine across nodes, add --nodes N."
+        )
+    return places
+
+
+def _widest(study: Study) -> int:
+    """The cards of the widest replica that a knob asks for. More replicas than that share them."""
+    command = parse_command(study.engine.command, study.engine.kind)
+    widths = [cards_each(command)]
+    for knob, values in study.knobs.items():
+        for value in (value for value in values if value != DEFAULT and needs_restart(knob)):
+            flag = f"engine.{command.spec.tensor_parallel_flag}" if knob == "layout.tensor-parallel" else knob
+            widths.append(cards_each(command.with_settings({flag: value})))
+    return max(widths)

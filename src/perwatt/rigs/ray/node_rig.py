@@ -1,0 +1,91 @@
+"""A local rig as it runs on a Ray node: with its own cards, and copies of the driver's files."""
+
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from perwatt.engines.address import without_port
+from perwatt.engines.command import parse_command
+from perwatt.engines.layout import on_cards
+from perwatt.gpu import choose
+from perwatt.gpu.nvml import devices
+from perwatt.records.load import Load
+from perwatt.records.run import Progress, Run
+from perwatt.records.secrets import remember, secrets_in
+from perwatt.records.study import Study
+from perwatt.rigs.guards import check_port_free
+from perwatt.rigs.local import LocalRig
+
+
+class NodeRig(LocalRig):
+    def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Callable[[str], None]):
+        os.environ.update({"OPENAI_API_KEY": key} if key else {})
+        remember([key, *(value for _, _, value in secrets_in(study.engine.command))])
+        self._users = command = parse_command(study.engine.command, study.engine.kind)
+        # Ray names the cards that it reserved for us by NVML's indexes.
+        reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.card for device in devices()])
+        if reserved:
+            command = on_cards(command, reserved)
+        self._folder = Path(tempfile.mkdtemp(prefix="perwatt-"))
+        self._copies = {name: self._folder / f"{i}-{Path(name).name}" for i, name in enumerate(files)}
+        for name, copy in self._copies.items():
+            copy.write_bytes(files[name])
+        self._read: dict[str, int] = {}
+        self._ending = threading.Event()
+        self._progress: Progress | None = None
+        # Trials may share the host, so each takes a free port.
+        study = replace(study, engine=replace(study.engine, command=without_port(command).line))
+        super().__init__(study, self._folder, tuning=tuning, say=say)
+
+    def _claim(self) -> None:
+        if not self._claimed:
+            check_port_free(self._users)
+        super()._claim()
+
+    def measure(self, load: Load) -> Run:
+        def watch(progress: Progress) -> bool:
+            self._progress = progress
+            return self._ending.is_set()
+
+        self._progress = None
+        self._ending.clear()
+        classes = {
+            n: replace(k, trace=self._copy(k.trace), prompts=self._copy(k.prompts)) for n, k in load.classes.items()
+        }
+        run = self.run(replace(load, classes=classes), watch)
+        sent = run.load.classes
+        named = {n: replace(sent[n], trace=k.trace, prompts=k.prompts) for n, k in load.classes.items()}
+        return replace(run, load=replace(run.load, classes=named))
+
+    def _copy(self, name: str | None) -> str | None:
+        return name and str(self._copies[name])
+
+    def progress(self) -> Progress | None:
+        return self._progress
+
+    def end_run(self) -> None:
+        self._ending.set()
+
+    def set_time_left(self, seconds: float | None) -> None:
+        self.set_deadline(None if seconds is None else self.now_s() + seconds)
+
+    def new_log_text(self) -> tuple[str, dict[str, bytes]]:
+        """The logs' folder, and what each log has gained since the last call."""
+        gained = {}
+        for path in sorted((self._folder / "logs").glob("*.log")):
+            with path.open("rb") as file:
+                file.seek(self._read.get(path.name, 0))
+                gained[path.name], self._read[path.name] = file.read(), file.tell()
+        return str(self._folder / "logs"), {name: text for name, text in gained.items() if text}
+
+    def close(self) -> None:
+        self.set_deadline(0)  # It ends a start or a run that another thread is still waiting on.
+        try:
+            super().close()
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)

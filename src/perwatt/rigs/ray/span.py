@@ -1,0 +1,153 @@
+"""The cards of one engine that spans nodes: each node meters and controls its own."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.gpu.nvml import devices
+from perwatt.gpu.tenants import other_engines
+from perwatt.records.errors import InputError
+from perwatt.records.gpu import Card, GpuHistory
+from perwatt.records.settings import Settings
+from perwatt.records.signals import uninterrupted
+from perwatt.records.study import Study, Target
+from perwatt.rigs.card_waits import levelled_off
+from perwatt.rigs.cards import Cards
+from perwatt.rigs.ray.cluster import Node, Remote
+
+
+class NodeCards(Cards):
+    """On a node. A running engine's are the cards that carry a model; a new engine may land on any."""
+
+    def __init__(self, study: Study, say: Callable[[str], None]) -> None:
+        present = devices()
+        if study.gpus:
+            wanted = [name.lower() for name in study.gpus]
+            mine = [d for d in present if str(d.card.index) in wanted or d.card.uuid.lower() in wanted]
+        else:
+            mine = [device for device in present if study.engine.command or other_engines(device)]
+        uuids = tuple(device.card.uuid for device in mine) or ("none",)
+        super().__init__(
+            replace(study, engine=Target(command=study.engine.command), gpus=uuids, dcgm=()), env={}, say=say
+        )
+        self._sampling = ExitStack()
+
+    def settle(self) -> bool:
+        """Read idle power. Returns whether the cards are to be warmed up."""
+        asked: list[float] = []
+        self.prepare(lambda seconds, _: asked.append(seconds))
+        return bool(asked)
+
+    def begin_sampling(self, elapsed_s: float) -> None:
+        # Hosts' clocks differ, so the run's clock travels as the time since its origin. One hop's delay is the error.
+        self._meter = self._sampling.enter_context(self.sampling(time.monotonic() - elapsed_s))
+
+    def joules(self, last_s: float) -> float | None:
+        return self._meter.joules(last_s)
+
+    def levelled_off(self) -> bool:
+        return levelled_off(self._meter)
+
+    def end_sampling(self) -> list[GpuHistory]:
+        self._sampling.close()
+        return self._meter.histories()
+
+
+class SpanCards:
+    """What a local rig asks of `Cards`, for every node that has cards of the engine."""
+
+    local: list[Card] = []  # No layout is made from them: the engine places its own workers.
+    engine_env: dict[str, str] = {}
+
+    def __init__(self, nodes: Sequence[Node], study: Study, say: Callable[[str], None]) -> None:
+        self._study = study
+        hosts = {node.address: node for node in nodes}.values()
+        self._remotes = self._all = [Remote(node, 0, say) for node in hosts]
+        self._pool = ThreadPoolExecutor(len(self._remotes))
+        self._histories: list[GpuHistory] = []
+        try:
+            list(self._pool.map(Remote.wait_until_placed, self._remotes))
+            self._each("hold", NodeCards, study)
+            found = dict(zip(self._remotes, self._each("cards"), strict=True))
+            self._remotes = [remote for remote, cards in found.items() if cards]
+            self.cards = [replace(card, host=r.node.address) for r, cards in found.items() for card in cards]
+            self._check_named()
+            self.measures_energy = bool(self._remotes) and all(self._each("measures_energy"))
+            self._ask_again()
+        except BaseException:
+            self.close()
+            raise
+
+    def _check_named(self) -> None:
+        known = {"none", *(name for card in self.cards for name in (str(card.index), card.uuid.lower()))}
+        for name in self._study.gpus:
+            if name.lower() not in known:
+                raise InputError(
+                    f'--gpus: no node has a card "{name}". Give indexes, which count on every node, or whole UUIDs.'
+                )
+        if self._study.dcgm:
+            raise InputError("With --ray, each node meters its own cards. Leave out --dcgm.")
+
+    def _ask_again(self) -> None:
+        each = [set(permitted) for permitted in self._each("permitted")]
+        self.permitted = tuple(sorted(set.intersection(*each))) if each else ()
+        which = (
+            "those named" if self._study.gpus else "all" if self._study.engine.command else "those that carry a model"
+        )
+        charged = f"The cards charged are {which} on {len(self._remotes)} of the cluster's nodes: {len(self.cards)}."
+        self.notes = list(dict.fromkeys([charged, *(note for notes in self._each("notes") for note in notes)]))
+
+    def _each(self, name: str, *args: Any, **keywords: Any) -> list[Any]:
+        def call(remote: Remote) -> Any:
+            try:
+                return remote.call(name, *args, **keywords)
+            except InputError as error:
+                raise InputError(f"{remote.node.address}: {error}") from None
+
+        return list(self._pool.map(call, self._remotes))
+
+    def check(self, knob: str, values: Sequence[Any]) -> None:
+        if not self._remotes:
+            raise InputError(f"{knob}: no node has a card of the engine. Name the cards with --gpus.")
+        self._each("check", knob, values)
+        self._ask_again()
+
+    def claim(self, *, tuning: bool) -> None:
+        self._each("claim", tuning=tuning)
+        self._ask_again()
+
+    def engine_started(self, pids: Collection[int]) -> None:
+        """Its workers are Ray's children, not ours, so the cards stay as they were chosen."""
+
+    def apply(self, settings: Settings) -> None:
+        self._each("apply", dict(settings))
+
+    def prepare(self, warm_up: Callable[[float, Callable[[], bool]], object]) -> None:
+        if any(self._each("settle")):
+            with self.sampling(time.monotonic()):
+                warm_up(self._study.settle_s, lambda: all(self._each("levelled_off")))
+
+    @contextmanager
+    def sampling(self, origin: float) -> Iterator["SpanCards"]:
+        list(self._pool.map(lambda remote: remote.call("begin_sampling", time.monotonic() - origin), self._remotes))
+        try:
+            yield self
+        finally:
+            found = zip(self._remotes, self._each("end_sampling"), strict=True)
+            self._histories = [replace(h, card=replace(h.card, host=r.node.address)) for r, each in found for h in each]
+
+    def joules(self, last_s: float) -> float | None:
+        each = self._each("joules", last_s)
+        return None if not each or None in each else float(sum(each))
+
+    def histories(self) -> list[GpuHistory]:
+        return self._histories
+
+    def close(self) -> None:
+        with uninterrupted(), ThreadPoolExecutor() as pool:
+            list(pool.map(Remote.close, self._all))
+            self._all = []

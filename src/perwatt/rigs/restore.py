@@ -1,0 +1,11 @@
+"""Undoing all that killed runs left on this machine."""
+
+from perwatt.engines.leftovers import end_leftovers
+from perwatt.gpu.restore import Restored, restore_cards
+
+
+def restore_machine() -> Restored:
+    result = restore_cards()
+    for gone, sentence in end_leftovers():
+        (result.done if gone else result.failed).append(sentence)
+    return result
