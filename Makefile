@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-engines test-gpu lint pins
+.PHONY: demo test test-engines test-ray test-gpu lint pins
 
 demo: $(READY)
 	$(BIN)/perwatt tune --simulate h100-sxm --model qwen3-8b --concurrency 32 --prompt-tokens 200 --output-tokens 400
@@ -19,6 +19,10 @@ test: $(READY)
 # Needs vllm and llama-server, a GGUF model and the public data: see CONTRIBUTING.md.
 test-engines: $(READY)
 	$(BIN)/pytest -q -m engines --timeout 900 --durations 8 tests/real
+
+# Needs Linux: the cluster gets a network namespace of its own.
+test-ray: $(READY)
+	unshare -rn $(BIN)/python -m tests.standins.cluster $(BIN)/pytest -q -m cluster --timeout 400
 
 # Only reads a real NVIDIA card.
 test-gpu: $(READY)

@@ -1,7 +1,15 @@
-"""A real Ray cluster of two nodes on loopback, which calls no outside address."""
+"""A real Ray cluster of two nodes on loopback, in a network namespace of its own.
 
+Ray listens on every interface whatever address it is given, so a cluster starts only where loopback is the only one:
+
+    unshare -rn python -m tests.standins.cluster COMMAND...
+"""
+
+import fcntl
 import os
 import secrets
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -44,7 +52,7 @@ class Cluster:
         with (home / "log").open("w") as log:
             self.nodes[address] = subprocess.Popen(
                 [*command, *role, *sizes, *ports],
-                env=os.environ | RAY_ENV | own | (env or {}),
+                env=os.environ | own | (env or {}),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -64,6 +72,8 @@ class Cluster:
 
 @contextmanager
 def ray_cluster(cards=0, envs=({}, {})):
+    assert {name for name, stats in psutil.net_if_stats().items() if stats.isup} == {"lo"}, __doc__
+    os.environ.update(RAY_ENV)
     # Ray's sockets live here, and a socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         cluster = Cluster(Path(folder))
@@ -74,3 +84,9 @@ def ray_cluster(cards=0, envs=({}, {})):
         finally:
             for address in cluster.nodes:
                 cluster.kill(address, everything=True)
+
+
+if __name__ == "__main__":
+    SET_FLAGS, UP = 0x8914, 0x1  # SIOCSIFFLAGS and IFF_UP: a new namespace's loopback is down
+    fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sh22x", b"lo", UP))
+    os.execvp(sys.argv[1], sys.argv[1:])

@@ -45,7 +45,7 @@ def parse(program):
     parser.add_argument("--token-s", type=float, default=0.002)
     parser.add_argument("--ttft-s", type=float, default=0.002)
     parser.add_argument("--fault", default=os.environ.get("FAULT"))
-    for flag in ("--model", "-m", "--model-path", "--tensor-parallel-size", "--gpu-memory-utilization"):
+    for flag in ("--seed", "--model", "-m", "--model-path", "--tensor-parallel-size", "--gpu-memory-utilization"):
         parser.add_argument(flag)
     for flag in ("--metrics", "--enable-metrics"):
         parser.add_argument(flag, action="store_true")
@@ -78,7 +78,7 @@ def main():
     contained = "PUBLISHED_PORT" in os.environ
     child = subprocess.Popen(["sleep", "300"], start_new_session=not contained, stdout=subprocess.DEVNULL)
     start = {"args": sys.argv[2:], "pid": os.getpid(), "child": child.pid, "uid": os.getuid()}
-    seen = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "KNOB_"))}
+    seen = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "KNOB_", "RAY_NODE"))}
     with Path(os.environ["STANDINS"], "starts.jsonl").open("a") as file:
         file.write(json.dumps(start | {"env": seen}) + "\n")
     signal.signal(signal.SIGTERM, lambda *_: (child.kill(), os._exit(0)))
@@ -98,7 +98,7 @@ def main():
         slots=args.max_num_seqs,
         priority=args.scheduling_policy == "priority",
         api_key=args.api_key,
-        token_s=args.token_s,
+        token_s=args.token_s * float(os.environ.get("SLOWER", 1)),
         ttft_s=args.ttft_s,
         script=script_for(args.fault),
     )

@@ -91,7 +91,7 @@ class Remote:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        self.node, self._say = node, say
+        self.node, self._say, self._closing = node, say, False
         pinned = NodeAffinitySchedulingStrategy(node.id, soft=False)
         options = {"num_cpus": 0, "num_gpus": cards, "max_concurrency": 4, "scheduling_strategy": pinned}
         self._actor: Any = ray.remote(Host).options(**options).remote()
@@ -122,6 +122,8 @@ class Remote:
             raise
         except ray.exceptions.RayError:
             raise NodeLost(f"The node {self.node.address} was lost.") from None
+        if self._closing:  # Whatever it saw, it saw while we were ending its engine.
+            raise NodeLost(f"The node {self.node.address} was let go.")
         for line in said:
             self._say(f"{self.node.address}: {line}")
         if error:
@@ -131,6 +133,7 @@ class Remote:
     def close(self) -> None:
         import ray
 
+        self._closing = True
         with suppress(ray.exceptions.RayError, PerwattError):
             ray.get(self._actor.call.remote("close", (), {}), timeout=CLOSING_S)
         ray.kill(self._actor)

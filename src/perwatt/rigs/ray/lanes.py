@@ -61,6 +61,10 @@ class Lane:
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         return list(self._call("generate", conversations, fields))
 
+    def rest(self) -> None:
+        """End the engine and put the cards back, until the next `apply`."""
+        self._call("rest")
+
     def now_s(self) -> float:
         return time.monotonic()
 

@@ -17,6 +17,7 @@ from perwatt.gpu.nvml import devices
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
 from perwatt.records.secrets import remember, secrets_in
+from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
@@ -36,7 +37,7 @@ class NodeRig(LocalRig):
         for name, copy in self._copies.items():
             copy.write_bytes(files[name])
         self._read: dict[str, int] = {}
-        self._ending = threading.Event()
+        self._ending, self._busy = threading.Event(), threading.RLock()
         self._progress: Progress | None = None
         # Trials may share the host, so each takes a free port.
         study = replace(study, engine=replace(study.engine, command=without_port(command).line))
@@ -46,6 +47,14 @@ class NodeRig(LocalRig):
         if not self._claimed:
             check_port_free(self._users)
         super()._claim()
+
+    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+        with self._busy:
+            super().apply(settings, fresh_start=fresh_start)
+
+    def rest(self) -> None:
+        self._stop()
+        self._cards.apply({})
 
     def measure(self, load: Load) -> Run:
         def watch(progress: Progress) -> bool:
@@ -57,7 +66,8 @@ class NodeRig(LocalRig):
         classes = {
             n: replace(k, trace=self._copy(k.trace), prompts=self._copy(k.prompts)) for n, k in load.classes.items()
         }
-        run = self.run(replace(load, classes=classes), watch)
+        with self._busy:
+            run = self.run(replace(load, classes=classes), watch)
         sent = run.load.classes
         named = {n: replace(sent[n], trace=k.trace, prompts=k.prompts) for n, k in load.classes.items()}
         return replace(run, load=replace(run.load, classes=named))
@@ -85,6 +95,7 @@ class NodeRig(LocalRig):
 
     def close(self) -> None:
         self.set_deadline(0)  # It ends a start or a run that another thread is still waiting on.
+        self._busy.acquire(timeout=30)
         try:
             super().close()
         finally:

@@ -1,0 +1,58 @@
+"""The time of one whole study of scripted engines, confirmation included, on one Ray node and on two.
+
+unshare -rn python -m tests.standins.cluster python -m benchmarks.ray_speedup
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.standins import engine
+from tests.standins.cluster import ADDRESSES, ray_cluster
+
+# Sixty-four settings, of which one is a gain.
+TOKEN_TIMES = [0.008, *(round(0.022 + i * 0.0002, 4) for i in range(63))]
+STUDY = ["--goal", "throughput", "--concurrency", "4", "--duration", "2s", "--warmup", "0", "--output-tokens", "16"]
+
+
+def timed_study(address: str, folder: Path) -> float:
+    knob = f"engine.token-s={','.join(map(str, TOKEN_TIMES))}"
+    words = [
+        sys.executable,
+        "-m",
+        "perwatt",
+        "tune",
+        "--json",
+        "--ray",
+        address,
+        "--out",
+        folder,
+        *STUDY,
+        "--knob",
+        knob,
+    ]
+    began = time.monotonic()
+    done = subprocess.run([*words, "--", "vllm", "serve", "M", "--token-s", "0.02"], capture_output=True, check=True)
+    seconds, result = time.monotonic() - began, json.loads(done.stdout)
+    runs = len(list((folder / "runs").iterdir()))
+    print(f"{folder.name}: {seconds:.0f} s, {runs} runs, {result['verdict']} with {result['best']['settings']}")
+    return seconds
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["PATH"] = f"{engine.install(Path(scratch, 'bin'))}{os.pathsep}{os.environ['PATH']}"
+        os.environ["PERWATT_STATE_DIR"] = f"{scratch}/state"
+        with ray_cluster(envs=[{}]) as cluster:
+            one = timed_study(cluster.address, Path(scratch, "one node"))
+            cluster.start(ADDRESSES[1])
+            two = timed_study(cluster.address, Path(scratch, "two nodes"))
+    print(f"Two nodes are {one / two:.2f} times faster. The target is 1.7.")
+
+
+if __name__ == "__main__":
+    main()

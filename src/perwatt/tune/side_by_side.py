@@ -1,0 +1,195 @@
+"""A study on several lanes at once.
+
+Cards differ, so each lane measures a baseline of its own and compares only with that. The lanes share out the
+settings. Then the lane with the best leader prunes and confirms it, alone.
+"""
+
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+from msgspec.structs import replace
+
+from perwatt.records.errors import Crashed, NodeLost, OutOfTime
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.records.study import Study
+from perwatt.records.tune_result import TuneResult
+from perwatt.report.progress import LiveProgress
+from perwatt.rigs.protocol import Rig
+from perwatt.tune.belief import Belief
+from perwatt.tune.confirm import winner
+from perwatt.tune.journal import Began, Crash, Ended, Journal, Look, Measured
+from perwatt.tune.search import next_trial, try_out
+from perwatt.tune.tuner import Tuner
+
+RIVALS = 2  # So many other lanes' leaders are measured on the final lane before it picks one.
+
+
+def tuner_for(study: Study, rigs: Mapping[str, Rig], folder: Path) -> "Tuner | SideBySide":
+    return Tuner(study, rigs[""], folder) if "" in rigs else SideBySide(study, rigs, folder)
+
+
+class SideBySide:
+    def __init__(self, study: Study, rigs: Mapping[str, Rig], folder: Path) -> None:
+        earlier = {path.name: Journal(folder, path.name).all(Began) for path in (folder / "journal").glob("*/")}
+        absent = {name: cast(Rig, _Absent(began[0].facts)) for name, began in earlier.items() if began}
+        self._lanes = {name: Tuner(study, rig, folder, name) for name, rig in ({**rigs, **absent} | {**rigs}).items()}
+        self._live = list(rigs)
+        self._trying: dict[str, Settings] = {}
+        self._choosing = threading.Lock()
+        self._stopping = False
+        first = self._lanes[self._live[0]]
+        self.lab, self.outlook = first.lab, first.outlook
+        self.notes = [*first.notes, f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."]
+        spent_s = max(tuner.lab.spent_s for tuner in self._lanes.values())
+        for name, tuner in self._lanes.items():
+            tuner.lab.catch_up(spent_s)
+            tuner.lab.lanes, tuner.lab.elsewhere = len(rigs), partial(self._is_elsewhere, name)
+
+    def run(self, live: LiveProgress | None = None) -> TuneResult:
+        for tuner in self._lanes.values():
+            tuner.lab.live = live
+        budget_s = self.lab.study.budget_s
+        ended = [name for name, t in self._lanes.items() for e in t.lab.journal.all(Ended) if e.budget_s >= budget_s]
+        final = ended[0] if ended else self._work()
+        result = self._result(final)
+        self._lanes[final].write(result)
+        return result
+
+    def _work(self) -> str:
+        while True:
+            before = len(self._live)
+            self._search()
+            if len(self._live) < before:
+                continue  # The others may have finished before the lost lane's trial was free again.
+            final = self._final_lane()
+            try:
+                with suppress(OutOfTime):
+                    self._finish(final)
+            except NodeLost as lost:
+                self._drop(final, lost)
+                continue
+            self._lanes[final].lab.note(Ended(budget_s=self.lab.study.budget_s))
+            return final
+
+    def _search(self) -> None:
+        pool = ThreadPoolExecutor(len(self._live))
+        try:
+            done, _ = wait([pool.submit(self._search_on, name) for name in self._live[:]], return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+        except BaseException:
+            self._stopping = True  # Closing the rigs then ends the trials that are under way.
+            raise
+        finally:
+            pool.shutdown(wait=False)
+
+    def _search_on(self, name: str) -> None:
+        tuner = self._lanes[name]
+        try:
+            with suppress(OutOfTime):
+                tuner.begin()
+                while not self._stopping and (settings := self._take(name)) is not None:
+                    try_out(tuner.lab, settings)
+            # An idle engine may still poll, and confirmation runs alone.
+            getattr(tuner.lab.rig, "rest", lambda: None)()
+        except (NodeLost, Crashed) as lost:  # Only a baseline's crash comes this far.
+            self._drop(name, lost)
+        finally:
+            self._trying.pop(name, None)
+
+    def _take(self, name: str) -> dict[str, Any] | None:
+        tuner = self._lanes[name]
+        with self._choosing:
+            settings = next_trial(tuner.lab, tuner.space)
+            self._trying[name] = settings or {}
+            return settings
+
+    def _is_elsewhere(self, own: str, settings: Settings) -> bool:
+        """A start of the engine costs minutes, so all that can share one goes to the live lane that made it."""
+        key, start = settings_key(settings), settings_key(restart_part(settings))
+        for name, tuner in self._lanes.items():
+            if name == own:
+                continue
+            events = [event for event in tuner.lab.journal.events[:] if isinstance(event, Measured | Crash)]
+            taken = [event.settings for event in events] + [self._trying.get(name, {})]
+            dead = [event.settings for event in events if isinstance(event, Crash) and not event.started]
+            starts = taken if name in self._live and restart_part(settings) else dead
+            if key in map(settings_key, taken) or start in (settings_key(restart_part(other)) for other in starts):
+                return True
+        return False
+
+    def _drop(self, name: str, why: Exception) -> None:
+        with self._choosing:
+            if self._stopping:
+                return
+            if self._live == [name]:
+                raise why
+            self._live.remove(name)
+        self.notes.append(f"The lane {name} was given up, and the others took over. {why}")
+        self.lab.say(self.notes[-1])
+
+    def _leaders(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each lane's leader, the best first, by its gain over that lane's own baseline."""
+        found = []
+        for name, tuner in self._lanes.items():
+            if tuner.lab.runs and (leader := (belief := Belief(tuner.lab, tuner.space)).leader()):
+                found.append((float(belief.gain(tuner.space.points([leader]))[0][0]), name, leader))
+        return [(name, leader) for _, name, leader in sorted(found, key=lambda lead: -lead[0])]
+
+    def _final_lane(self) -> str:
+        """A proof that was begun goes on where it is: its pairs are from those cards."""
+        won = [name for name, tuner in self._lanes.items() if winner(tuner.lab)]
+        begun = [name for name in self._live if self._lanes[name].lab.journal.all(Look)]
+        leading = [name for name, _ in self._leaders() if name in self._live]
+        return [*won, *begun, *leading, *sorted(self._live, key=lambda name: not self._lanes[name].lab.runs)][0]
+
+    def _finish(self, name: str) -> None:
+        if name not in self._live:
+            return
+        tuner = self._lanes[name]
+        tuner.lab.lanes = 1
+        tuner.begin()
+        rivals = [leader for other, leader in self._leaders() if other != name]
+        while True:
+            for settings in rivals[:RIVALS]:
+                crashed = [settings_key(crash.settings) for crash in tuner.lab.journal.all(Crash)]
+                if not tuner.lab.runs_of(settings) and settings_key(settings) not in crashed:
+                    try_out(tuner.lab, settings)
+            tuner.finish()
+            if winner(tuner.lab) or not (rivals := rivals[RIVALS:]):
+                return
+
+    def _result(self, final: str) -> TuneResult:
+        others = {name: tuner.result() for name, tuner in self._lanes.items() if name != final and tuner.lab.runs}
+        theirs = [replace(trial, node=name) for name, result in others.items() for trial in result.trials]
+        result = self._lanes[final].result({settings_key(trial.settings): trial for trial in theirs})
+        own = [replace(trial, node=final) for trial in result.trials if trial.node is None]
+        knobs = {verdict.knob: verdict for each in [*others.values(), result] for verdict in each.knobs}
+        return replace(
+            result,
+            baseline=replace(result.baseline, node=final),
+            best=replace(result.best, node=final),
+            trials=[*own, *theirs],
+            knobs=sorted(knobs.values(), key=lambda verdict: not verdict.kept),
+            notes=list(dict.fromkeys([*result.notes, *self.notes])),
+        )
+
+
+class _Absent:
+    """The rig of a lane that has runs from before a resume, and whose node is not in the cluster now."""
+
+    def __init__(self, facts: RigFacts) -> None:
+        self.facts, self.now_s = facts, time.monotonic
+
+    def set_deadline(self, at_s: float | None) -> None:
+        """Nothing runs here."""
+
+    def apply(self, settings: Settings, *, fresh_start: bool = False) -> NoReturn:
+        raise NodeLost("Its node is not in the cluster.")
