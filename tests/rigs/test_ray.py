@@ -22,7 +22,10 @@ LOAD = ["--requests", "8", "--concurrency", "4", "--prompt-tokens", "20", "--out
 def cards(nvml, tmp_path):
     """A card for each node. The driver's own machine has none."""
     made = [StandIn(nvml._library, tmp_path / address) for address in ADDRESSES]
-    return [node.add(uuid=f"GPU-{i}abc", draw_w=watts) for i, (node, watts) in enumerate(zip(made, (120, 130), strict=False))]
+    return [
+        node.add(uuid=f"GPU-{i}abc", draw_w=watts)
+        for i, (node, watts) in enumerate(zip(made, (120, 130), strict=False))
+    ]
 
 
 @pytest.fixture
