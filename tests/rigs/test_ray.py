@@ -93,7 +93,7 @@ def test_one_engine_across_nodes_has_every_nodes_cards_metered_and_capped(cluste
                 card.carry(worker.pid)
             target = ["--json", "--ray", cluster.address, "--url", server.url]
             done = perwatt("bench", *target, "--duration", "3s", "--warmup", "0", "--set", "gpu.power-limit=125")
-            seen = perwatt("doctor", *target, "--window", "1s")
+            seen = perwatt("doctor", *target, "--duration", "1s")
         finally:
             worker.kill()
     assert done.returncode == 0, done.stderr

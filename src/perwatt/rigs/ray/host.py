@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perwatt.records.errors import PerwattError
+from perwatt.rigs.restore import restore_machine
 
 # Ray kills an actor whose driver or node is gone, and the actor's children with it. So the watchdog is no child of
 # ours and has a session of its own. It holds our pipe, and its end of file means that we are gone.
@@ -16,14 +17,6 @@ class Host:
     def __init__(self) -> None:
         self._held: Any = None
         self._said: list[str] = []
-        self._watchdog = subprocess.Popen(
-            ["sh", "-c", _WATCHDOG, sys.executable],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._watchdog.wait()
 
     def call(
         self, name: str, args: tuple[Any, ...], keywords: dict[str, Any]
@@ -31,7 +24,7 @@ class Host:
         """The result, the error for the user, and the lines said since the last call."""
         result, error = None, None
         try:
-            member = getattr(self if name in ("ready", "hold", "close") else self._held, name)
+            member = getattr(self if name in ("ready", "guard", "hold", "close") else self._held, name)
             result = member(*args, **keywords) if callable(member) else member
         except PerwattError as raised:
             error = raised
@@ -41,11 +34,20 @@ class Host:
     def ready(self) -> None:
         """It answers once Ray has placed us."""
 
-    def hold(self, make: Callable[..., Any], *args: Any) -> None:
-        from perwatt.rigs.restore import restore_machine
-
+    def guard(self) -> None:
+        """Before anything is started or changed: undo what is left from earlier, and see to our own end."""
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", _WATCHDOG, sys.executable],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._watchdog.wait()
         restored = restore_machine()
         self._said += [*restored.done, *restored.failed]
+
+    def hold(self, make: Callable[..., Any], *args: Any) -> None:
         self._held = make(*args, say=self._said.append)
 
     def close(self) -> None:

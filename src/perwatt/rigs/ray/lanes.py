@@ -124,6 +124,7 @@ def open_lanes(
     def lane(remote: Remote, place: int) -> Lane:
         remote.wait_until_placed()
         try:
+            remote.call("guard")
             remote.call("hold", *held)
         except InputError as error:
             raise InputError(f"{remote.node.address}: {error}") from None

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study, Target
 from perwatt.rigs.card_waits import levelled_off
 from perwatt.rigs.cards import Cards
-from perwatt.rigs.ray.cluster import Node, Remote
+from perwatt.rigs.ray.cluster import Node, Remote, connected
 
 
 class NodeCards(Cards):
@@ -29,7 +29,7 @@ class NodeCards(Cards):
             wanted = [name.lower() for name in study.gpus]
             mine = [d for d in present if str(d.card.index) in wanted or d.card.uuid.lower() in wanted]
         else:
-            mine = [device for device in present if study.engine.command or other_engines(device)]
+            mine = [device for device in present if not study.engine.url or other_engines(device)]
         uuids = tuple(device.card.uuid for device in mine) or ("none",)
         super().__init__(
             replace(study, engine=Target(command=study.engine.command), gpus=uuids, dcgm=()), env={}, say=say
@@ -63,7 +63,9 @@ class SpanCards:
     local: list[Card] = []  # No layout is made from them: the engine places its own workers.
     engine_env: dict[str, str] = {}
 
-    def __init__(self, nodes: Sequence[Node], study: Study, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, nodes: Sequence[Node], study: Study, say: Callable[[str], None], *, only_read: bool = False
+    ) -> None:
         self._study = study
         hosts = {node.address: node for node in nodes}.values()
         self._remotes = self._all = [Remote(node, 0, say) for node in hosts]
@@ -71,6 +73,8 @@ class SpanCards:
         self._histories: list[GpuHistory] = []
         try:
             list(self._pool.map(Remote.wait_until_placed, self._remotes))
+            if not only_read:
+                self._each("guard")
             self._each("hold", NodeCards, study)
             found = dict(zip(self._remotes, self._each("cards"), strict=True))
             self._remotes = [remote for remote, cards in found.items() if cards]
@@ -96,7 +100,7 @@ class SpanCards:
         each = [set(permitted) for permitted in self._each("permitted")]
         self.permitted = tuple(sorted(set.intersection(*each))) if each else ()
         which = (
-            "those named" if self._study.gpus else "all" if self._study.engine.command else "those that carry a model"
+            "those named" if self._study.gpus else "all" if not self._study.engine.url else "those that carry a model"
         )
         charged = f"The cards charged are {which} on {len(self._remotes)} of the cluster's nodes: {len(self.cards)}."
         self.notes = list(dict.fromkeys([charged, *(note for notes in self._each("notes") for note in notes)]))
@@ -151,3 +155,13 @@ class SpanCards:
         with uninterrupted(), ThreadPoolExecutor() as pool:
             list(pool.map(Remote.close, self._all))
             self._all = []
+
+
+@contextmanager
+def watching_cards(
+    address: str, url: str | None, gpus: Sequence[str], say: Callable[[str], None]
+) -> Iterator[SpanCards]:
+    """For the doctor, which changes nothing."""
+    study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus))
+    with connected(address) as nodes, closing(SpanCards(nodes, study, say, only_read=True)) as cards:
+        yield cards
