@@ -6,7 +6,6 @@ A bare protocol reads and times a chunk in the very callback that receives it, w
 import asyncio
 import contextlib
 import errno
-import resource
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import httptools
 
 from perwatt.client.http import Address, tls
 from perwatt.client.reply import Reply
+from perwatt.records.open_files import allow_many_open_files
 from perwatt.records.run import CLIENT_LIMIT
 
 # Servers close idle connections after 2 s or more, and llama.cpp holds a thread for each.
@@ -39,9 +39,7 @@ class Connections:
         self.all: set[Connection] = set()
         self._dialling: set[asyncio.Task[None]] = set()
         self._host = _resolved(address)
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        allow_many_open_files()
 
     def start(self, exchange: Exchange, *, reuse: bool = True) -> None:
         if reuse and self.idle:

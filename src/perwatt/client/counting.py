@@ -10,6 +10,7 @@ from perwatt.client.server import Server
 from perwatt.records.errors import InputError
 
 TIMEOUT_S = 5.0
+_BARE = {"add_special_tokens": False, "padding": None, "truncation": None}
 
 
 def tokenize(server: Server, body: dict[str, Any]) -> int | None:
@@ -27,7 +28,7 @@ def text_counter(server: Server) -> Callable[[str], int | None] | None:
         if tokenize(server, {key: "time"} | options):
             return lambda text: tokenize(server, {key: text} | options)
     tokenizer = load_tokenizer(server.tokenizer) if server.tokenizer else _tokenizer_at_hand(server.model)
-    return tokenizer and (lambda text: len(tokenizer.encode(text, add_special_tokens=False).ids))
+    return tokenizer and (lambda text: len(tokenizer.encode(text, **_BARE)))
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def load_tokenizer(name: str) -> Any:
     path = Path(name).expanduser()
     try:
         file = path / "tokenizer.json" if path.is_dir() else path
-        return Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
+        return Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json")).compile()
     except Exception as error:  # both libraries raise plain exceptions
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f'Can\'t load the tokenizer "{name}": {cause}. Give the path of a tokenizer.json.') from None

@@ -55,6 +55,7 @@ class Energy(Struct, frozen=True, kw_only=True):
     joules_per_total_token: float | None = None
     kwh_per_million_output_tokens: float | None = None
     cost_per_million_output_tokens: float | None = None
+    hosts: dict[str, float] = {}  # joules by host, where there are several
 
 
 class GpuSummary(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Opening a trace or a file of prompts, within limits."""
 
+import codecs
 import functools
 import re
 import stat
@@ -13,6 +14,7 @@ from perwatt.records.errors import InputError
 
 T = TypeVar("T")
 MAX_ROWS = 2_000_000
+_NOT_TEXT = "is not UTF-8 text. Save the file as plain text in UTF-8."
 
 
 def once_per_version(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -31,63 +33,63 @@ def once_per_version(read: Callable[[str], T]) -> Callable[[str], T]:
     return read_once
 
 
-def read_text(path: str, max_mb: int) -> str:
+def read_data(path: str, max_mb: int) -> bytes:
     if Path(path).stat().st_size > max_mb << 20:
         raise InputError(f"{path} is larger than the limit of {max_mb} MB. Keep a part of it, as with `head`.")
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line} is not UTF-8 text. Save the file as plain text in UTF-8.") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save the file as plain text in UTF-8.")
-    if text.count("\n") > MAX_ROWS * 10:
-        raise too_many_rows(path)
-    return text
+    data = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\0" in data:
+        raise InputError(f"{path} {_NOT_TEXT}")
+    if not data or data.isspace():
+        raise InputError(f"{path} is empty.")
+    return data
 
 
-def too_many_rows(path: str) -> InputError:
-    return InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Keep a part of it, as with `head`.")
+def lines_of(data: bytes, path: str) -> Iterator[str]:
+    """Split as bytes, so that U+2028 and form feeds stay inside their line."""
+    _check_rows(max(data.count(b"\n"), data.count(b"\r")) - 1, path)
+    for number, line in enumerate(data.splitlines(keepends=True), 1):
+        try:
+            yield line.decode()
+        except UnicodeDecodeError:
+            raise InputError(f"{path}, line {number} {_NOT_TEXT}") from None
 
 
-def lines_of(text: str) -> Iterator[str]:
-    """Unlike `splitlines`, this makes no second copy, and leaves U+2028 and form feeds inside their line."""
-    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
+def is_json(data: bytes) -> bool:
+    return bool(re.match(rb'\s*(\{\s*["}]|\[\s*[{\["\]])', data))
 
 
-def is_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\["\]])', text))
-
-
-def json_rows(text: str, path: str) -> Iterator[tuple[str, Any]]:
+def json_rows(data: bytes, path: str) -> Iterator[tuple[str, Any]]:
     """The place and value of each line of JSON Lines, or of each item of a JSON list."""
-    try:
-        whole = msgspec.json.decode(text)
-    except RecursionError:
-        raise InputError(f"{path} nests too deeply to be a trace or prompts.") from None
-    except msgspec.DecodeError as error:
-        first = next(line for line in lines_of(text) if line.strip()).strip()
-        if first in ("[", "{") or not first.endswith(("}", "]", '"')):
-            raise InputError(f"{path}{_line_of(error, text)}: {error}.") from None
-        yield from _json_lines(text, path)
+    rows: Iterator[tuple[str, Any]]
+    if re.match(rb"\s*(\[|\{\s*[\r\n])", data):
+        whole = _decoded(data, path, list[msgspec.Raw] | dict[str, msgspec.Raw])
+        items = whole if isinstance(whole, list) else [data]
+        _check_rows(len(items), path)
+        rows = ((f"item {number}", item) for number, item in enumerate(items, 1))
     else:
-        yield from ((f"item {n}", row) for n, row in enumerate(whole if isinstance(whole, list) else [whole], 1))
+        rows = ((f"line {number}", line) for number, line in enumerate(lines_of(data, path), 1) if line.strip())
+    return ((place, _decoded(row, f"{path}, {place}")) for place, row in rows)
 
 
-def _json_lines(text: str, path: str) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(lines_of(text), 1):
-        if line.strip():
-            try:
-                yield f"line {number}", msgspec.json.decode(line)
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise InputError(f"{path}, line {number}: {error}. Each line must be one whole JSON value.") from None
+def _decoded(data: Any, where: str, kind: Any = Any) -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError:
+        raise InputError(f"{where} nests too deeply to be a trace or prompts.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{where} {_NOT_TEXT}") from None
+    except msgspec.DecodeError as error:
+        if isinstance(data, bytes) and (at := re.search(r"byte (\d+)", str(error))):
+            where += f", line {data.count(10, 0, int(at[1])) + 1}"
+        raise InputError(f"{where}: {error}. It must be one JSON list, or one JSON value on each line.") from None
 
 
-def _line_of(error: Exception, text: str) -> str:
-    at = re.search(r"byte (\d+)", str(error))
-    return f", line {text.encode()[: int(at[1])].count(10) + 1}" if at else ""
+def _check_rows(count: int, path: str) -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Keep a part of it, as with `head`.")
 
 
-def plain_name(name: object) -> str:
+@functools.lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
     """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
-    return re.sub(r"[^a-z0-9]", "", str(name).lower().replace("µ", "u"))
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("µ", "u"))

@@ -1,6 +1,5 @@
 """Real prompts: one a line in a text file, or JSON Lines, ShareGPT or an OpenAI Batch file."""
 
-import itertools
 from typing import Any
 
 from perwatt.records.errors import InputError
@@ -32,16 +31,14 @@ def text_of(message: dict[str, Any]) -> str:
 
 @files.once_per_version
 def read_prompts(path: str) -> list[Prompt]:
-    text, suffix = files.read_text(path, MAX_MB), path.lower().rpartition(".")[2]
+    data, suffix = files.read_data(path, MAX_MB), path.lower().rpartition(".")[2]
     if suffix in ("csv", "tsv"):
         raise InputError(f"{path}: prompts come one a line in a .txt file, or as JSON Lines. For lengths, use --trace.")
-    if text.strip() and (suffix in ("json", "jsonl", "ndjson") or (suffix != "txt" and files.is_json(text))):
-        found = (_prompt(row, f"{path}, {place}") for place, row in files.json_rows(text, path))
+    if suffix in ("json", "jsonl", "ndjson") or (suffix != "txt" and files.is_json(data)):
+        found = (_prompt(row, f"{path}, {place}") for place, row in files.json_rows(data, path))
     else:
-        found = (_prompt(line.strip(), path) for line in files.lines_of(text))
-    prompts = list(itertools.islice(filter(None, found), files.MAX_ROWS + 1))
-    if len(prompts) > files.MAX_ROWS:
-        raise files.too_many_rows(path)
+        found = (_prompt(line.strip(), path) for line in files.lines_of(data, path))
+    prompts = list(filter(None, found))
     if not prompts:
         raise InputError(f"{path} holds no prompts.")
     return prompts

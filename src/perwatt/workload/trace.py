@@ -71,7 +71,7 @@ class Trace:
 
 @files.once_per_version
 def read_trace(path: str) -> Trace:
-    names, separator, rows = _table(files.read_text(path, MAX_MB), path)
+    names, separator, rows = _table(files.read_data(path, MAX_MB), path)
     if not rows:
         raise InputError(f"{path} holds no requests.")
     columns: list[list[float]] = []
@@ -98,23 +98,17 @@ def read_trace(path: str) -> Trace:
     )
 
 
-def _table(text: str, path: str) -> tuple[list[str], str, list[Row]]:
+def _table(data: bytes, path: str) -> tuple[list[str], str, list[Row]]:
     """The three columns' names as written, the separator, and the rows."""
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    names: list[str] = []
-    if files.is_json(text):
-        separator, rows = "", _json_rows(text, path, names)
-    else:
-        if text.count("\n") > files.MAX_ROWS + HEADER_WITHIN_LINES:
-            raise files.too_many_rows(path)
-        line, separator, header = _header(text, path)
-        names += _columns(header, f"{path}, line {line}")
-        rows = _csv_rows(text, path, line, separator, header, [header.index(name) for name in names])
-    kept = list(itertools.islice(rows, files.MAX_ROWS + 1))
-    if len(kept) > files.MAX_ROWS:
-        raise files.too_many_rows(path)
-    return names, separator, kept
+    if files.is_json(data):
+        names: list[str] = []
+        return names, "", list(_json_rows(data, path, names))
+    lines = files.lines_of(data, path)
+    top = list(itertools.islice(lines, HEADER_WITHIN_LINES))
+    line, separator, header = _header(top, path)
+    names = _columns(header, f"{path}, line {line}")
+    rows = _csv_rows(itertools.chain(top[line:], lines), path, line, separator, header, names)
+    return names, separator, list(rows)
 
 
 def _found(header: Sequence[str]) -> dict[str, str]:
@@ -135,11 +129,11 @@ def _columns(header: Sequence[str], where: str) -> list[str]:
     return list(found.values())
 
 
-def _header(text: str, path: str) -> tuple[int, str, list[str]]:
+def _header(top: list[str], path: str) -> tuple[int, str, list[str]]:
     """The line and separator that name the most of the three columns: a title may stand above it."""
     choices = [
         (number, separator, [name.strip() for name in names])
-        for number, line in enumerate(itertools.islice(files.lines_of(text), HEADER_WITHIN_LINES), 1)
+        for number, line in enumerate(top, 1)
         for separator in ",\t;| "
         for names in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
     ]
@@ -149,8 +143,10 @@ def _header(text: str, path: str) -> tuple[int, str, list[str]]:
     return best
 
 
-def _csv_rows(text: str, path: str, line: int, separator: str, header: list[str], at: list[int]) -> Iterator[Row]:
-    lines = itertools.islice(files.lines_of(text), line, None)
+def _csv_rows(
+    lines: Iterator[str], path: str, line: int, separator: str, header: list[str], names: list[str]
+) -> Iterator[Row]:
+    at = [header.index(name) for name in names]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     width, needed = len(header), max(at) + 1
     try:
@@ -171,10 +167,10 @@ def _csv_rows(text: str, path: str, line: int, separator: str, header: list[str]
         raise InputError(f"{path}, line {line + reader.line_num}: {error}. Is a quote left open?") from None
 
 
-def _json_rows(text: str, path: str, names: list[str]) -> Iterator[Row]:
+def _json_rows(data: bytes, path: str, names: list[str]) -> Iterator[Row]:
     """Fills `names` from the first row."""
     keys: list[str] = []
-    for place, row in files.json_rows(text, path):
+    for place, row in files.json_rows(data, path):
         if not isinstance(row, dict):
             raise InputError(f"{path}, {place} must be an object with {_EXAMPLE}.")
         if isinstance(row.get("usage"), dict):

@@ -1,0 +1,104 @@
+# ruff: noqa: E501 (one case a line)
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from perwatt.records.errors import InputError
+from perwatt.workload import files, trace
+from perwatt.workload.trace import read_trace
+
+HEADER = "time,prompt_tokens,output_tokens\n"
+ROWS = [(0, 1374, 44), (1.5, 96, 1000)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def rows(content):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.trace"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        got = read_trace(str(path))
+        times = [round(time - got.times_s[0], 3) for time in got.times_s]
+        return list(zip(times, got.prompt_tokens, got.output_tokens, strict=True))
+
+    return rows
+
+
+SAME = {
+    "azure": "TIMESTAMP,ContextTokens,GeneratedTokens\r\n2023-11-16 18:15:46.6800000,1374,44\r\n2023-11-16 18:15:48.1800000,96,1000\r\n",
+    "mooncake": '{"timestamp": 0, "input_length": 1374, "output_length": 44}\n\n{"timestamp": 1500, "input_length": 96, "output_length": 1000}',
+    "burstgpt": "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,a,1374,44,1\n6,a,9,0,9\n6.5,a,96,1000,1\n",
+    "a list with usage": json.dumps([{"created": 1.7e9 + t, "usage": {"prompt_tokens": p, "completion_tokens": o}} for t, p, o in ROWS], indent=1),
+    "tabs, other order": "OSL\tISL\tArrival Time (ms)\n44\t1374\t0\n1000\t96\t1500\n",
+    "semicolons": "\ufeffsep=;\nTime;Input Tokens;Output Tokens\n0;1.374;44\n1,5;96;1.000\n;;\n",
+    "thousands": HEADER + '0,"1,374",44\n1.5,96,1 000\n',
+    "floats": HEADER + "0.0,1374.0,44.000\n1.5e0,96.0,1000.000\n",
+    "title, blanks and padding": "Requests, by time\n\n time , prompt_tokens , output_tokens ,\n\n 0 , 1374 , 44 ,\n# note\n1.5,96,1000\n",
+    "joined files": f"{HEADER}0,1374,44\n{HEADER}1.5,96,1000\n",
+    "newest first": HEADER + "1.5,96,1000\n0,1374,44\n",
+    "unix milliseconds": HEADER + "1700000000000,1374,44\n1700000001500,96,1000\n",
+    "unix nanoseconds": HEADER + "1700000000000000000,1374,44\n1700000001500000000,96,1000\n",
+    "zones": HEADER + "2024-02-01T10:00:00Z,1374,44\n2024-02-01T11:00:01.5+01:00,96,1000\n",
+    "day first": HEADER + "12.02.2024 23:59:59,1374,44\n13.02.2024 00:00:00.5,96,1000\n",
+    "month first": HEADER + "2/12/24 11:59:59 PM,1374,44\n2/13/24 12:00:00.5 AM,96,1000\n",
+    "one day, either way": HEADER + "01/02/2024 10:00:00,1374,44\n01/02/2024 10:00:01.5,96,1000\n",
+    "past midnight": HEADER + "23:59:59,1374,44\n00:00:00.5,96,1000\n",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_way_to_save_a_trace_gives_the_same_requests(read, form):
+    assert read(SAME[form]) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (HEADER + "0,1,1\n\n1,many,1\n", 'line 4: prompt_tokens "many" is not a whole number'),
+        (HEADER + "0,1,1\n1,1\n", "line 3: output_tokens is empty"),
+        (HEADER + "0,1.5,1\n", "line 2.*not a whole number"),
+        (HEADER + "0,-1,1\n", "line 2.*negative"),
+        (HEADER + "0,1,1\nnan,1,1\n", "line 3.*not a number"),
+        (HEADER + "0,99999999999,1\n", "line 2.*limit of 10,000,000"),
+        (HEADER + "0,1,374,44\n", "line 2 has 4 cells"),
+        (HEADER + "01/02/2024 10:00,1,1\n02/02/2024 10:00,1,1\n", "line 3.*day or the month first"),
+        (HEADER + "15:46.7,1,1\n", "line 2.*lost its date and hour"),
+        (HEADER + "45246.76,1,1\n", "line 2.*count of days"),
+        (HEADER + "2024-02-01 10:00Z,1,1\n2024-02-01 10:00,1,1\n", "line 3.*time zone"),
+        ("time;prompt_tokens;output_tokens\n1,500;1;1\n", "line 2.*decimals or thousands"),
+        ("time,prompt_tokens,size\n0,1,1\n", "no column with an output length"),
+        ("0,1,1\n", "no header"),
+        (HEADER, "no requests"),
+        (" \n", "empty"),
+        ('{"ts": 0, "isl": 1, "osl": 1}\n{"ts": 1, "isl": 1, "os', "line 2"),
+        ('{"ts": 0, "isl": 1, "osl": true}\n', "not a whole number"),
+        ('{"ts": 0, "isl": 1, "osl": 1, "hash_ids": 3}\n', "hash_ids"),
+        ("[" * 100_000, "nests too deeply"),
+        (HEADER.encode("utf-16"), "UTF-8"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_trace_is_refused_with_the_place_and_the_cause(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_a_trace_past_a_limit_is_refused(read, tmp_path, monkeypatch):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate((trace.MAX_MB << 20) + 1)
+    with pytest.raises(InputError, match="limit of 256 MB"):
+        read_trace(str(tmp_path / "huge"))
+    monkeypatch.setattr(files, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="limit of 2 rows"):
+        read(HEADER + "0,1,1\n" * 3)
+
+
+@given(st.text('01.,;:-/"e \n{[', max_size=30))
+def test_any_rows_are_read_or_refused_never_a_crash(tmp_path_factory, rows):
+    path = tmp_path_factory.mktemp("trace") / "t.csv"
+    path.write_text(f"{HEADER}{rows},1,1")
+    try:
+        assert min(read_trace(str(path)).prompt_tokens) >= 1
+    except InputError as error:
+        assert str(path) in str(error)
