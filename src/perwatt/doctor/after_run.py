@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from perwatt.analysis.checks import check_run
 from perwatt.analysis.gpu_checks import check_gpus
-from perwatt.analysis.latency import measured
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.engines.flags import flag_name
@@ -74,7 +73,9 @@ def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings
         engines=[engine for engine in engines if engine.samples],
         launch=_launch(facts, settings),
         benchmark=benchmark_of(summary),
-        requests=[_request(record, run, facts, settings) for record in measured(run) if record.status != "failed"],
+        requests=[
+            _request(r, run, facts, settings) for r in run.requests if r.status != "failed" and r.ended_s > start_s
+        ],
         in_flight=open_s / (end_s - start_s) if end_s > start_s and not held_back else None,
         chosen=without_defaults(settings),
         carried=check_run(run, summary) + check_gpus(run),

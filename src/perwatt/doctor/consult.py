@@ -33,7 +33,7 @@ class Question(Struct, frozen=True, kw_only=True):
 
     @property
     def is_live(self) -> bool:
-        return bool(self.urls or self.dcgm or self.gpus) or not (self.paths or self.command or self.card)
+        return bool(self.urls or self.dcgm or self.gpus) or not (self.paths or self.card or self.command is not None)
 
 
 def gather(question: Question, say: Callable[[str], None]) -> Reading:

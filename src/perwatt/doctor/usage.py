@@ -81,11 +81,17 @@ def usage_of(evidence: Evidence) -> Usage | Undecided:
         batch=batch,
         batch_assumed=not seen,
         memory=memory(batch),
-        compute=compute_step_s(card, model, cards, output_rate + prompt_rate),
+        compute=compute_step_s(card, model, cards, output_rate + prompt_rate) / _clock_share(evidence, card),
         link=link_bytes(model, cards) * (output_rate + prompt_rate) / link,
         link_latency=all_reduces(model) * card.network_latency_us * 1e-6 * output_rate / batch if across_hosts else 0,
         link_bytes_per_s=link,
     )
+
+
+def _clock_share(evidence: Evidence, card: Profile) -> float:
+    """A cap or a lock lowers the compute ceiling with the clock, and leaves that of memory."""
+    clock = min(filter(None, (state.working_clock_mhz for state in evidence.cards if state.busy)), default=None)
+    return min(1, clock / card.max_clock_mhz) if clock else 1
 
 
 def _token_rates(evidence: Evidence) -> tuple[float | None, float]:
@@ -94,7 +100,8 @@ def _token_rates(evidence: Evidence) -> tuple[float | None, float]:
     if evidence.tokens_per_s:
         return evidence.tokens_per_s, 0
     if result and result.output_tokens_per_s:
-        computed = sum(request.prompt_tokens for request in evidence.requests) or result.prompt_tokens or 0
+        sent = result.prompt_tokens or 0
+        computed = min(sent, sum(request.prompt_tokens for request in evidence.requests) or sent)
         return result.output_tokens_per_s, computed / result.duration_s if result.duration_s else 0
     if engine and not evidence.probed:
         return engine.busy_rate("output_tokens"), engine.busy_rate("prompt_tokens") or 0

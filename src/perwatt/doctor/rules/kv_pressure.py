@@ -9,7 +9,7 @@ from perwatt.records.finding import Finding, Outcome, RuledOut
 
 # A long prompt is refused well before the cache is wholly full.
 FULL = 0.85
-MANY_PREEMPTED = 0.05
+MANY_PREEMPTED, MANY_WHEN_SATURATED = 0.05, 0.25  # of the requests
 RESERVED = "GPU memory that looks full says nothing: the engine reserves it at start."
 
 
@@ -27,8 +27,9 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
             text = f"The KV cache was at most {max(usage):.0%} full, and held no request back. {RESERVED}"
             yield RuledOut(code="kv-pressure", evidence=text)
         return
-    thrashing = (preempted or 0) > max(2, MANY_PREEMPTED * (finished or 0))
-    # A load that saturates the server on purpose fills the cache, and loses nothing until work is thrown away.
+    # A load that saturates the server on purpose fills the cache, and loses little until much work is thrown away.
+    many = MANY_WHEN_SATURATED if evidence.own_load else MANY_PREEMPTED
+    thrashing = (preempted or 0) > max(2, many * (finished or 0))
     serious = thrashing or (not evidence.own_load and blocked >= (0.01 if preempted else 0.2))
     facts = [f"The KV cache reached {max(usage):.0%}"] if usage else []
     if blocked:

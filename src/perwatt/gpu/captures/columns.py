@@ -52,7 +52,7 @@ _PATTERNS = [(field, re.compile(pattern)) for field, pattern in _NAMES]
 _UNITS = {"w", "mw", "kw", "watts", "mhz", "ghz", "c", "degc", "celsius", "pct", "percent", "mb", "mib", "gb", "gib"}
 _UNITS |= {"s", "sec", "seconds", "ms", "us"}
 # A log of several cards or machines side by side: gpu0_power, gpu1_power, or head_w, worker_w.
-_OWNER = re.compile(r"\b(?:gpu ?(\d{1,3})|(head|worker ?\d*|(?:node|spark|host) ?\d+))\b")
+_OWNER = re.compile(r"\b(?:gpu ?(\d{1,3})|(head|worker(?: ?\d+)?|(?:node|spark|host) ?\d+))\b")
 
 
 class Column(NamedTuple):

@@ -74,4 +74,4 @@ def _same_card(one: dict[str, Any], other: dict[str, Any]) -> bool:
         shared.append("index")
     # The table cuts long names short.
     shorter, longer = sorted((one.get("name", ""), other.get("name", "")), key=len)
-    return longer.startswith(shorter.rstrip(". ")) and all(one[name] == other[name] for name in shared)
+    return longer.startswith(shorter) and all(one[name] == other[name] for name in shared)

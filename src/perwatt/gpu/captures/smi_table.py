@@ -26,7 +26,7 @@ class SmiTable:
             self._t_s = date_line(line) or self._t_s
             return False
         if named := _NAME.match(line):
-            self._facts = {"index": int(named[1]), "name": named[2], "bus": bus_id(named[3])}
+            self._facts = {"index": int(named[1]), "name": named[2].rstrip(". "), "bus": bus_id(named[3])}
             return True
         found = _READINGS.match(line[:200])
         if not found or not re.fullmatch(r"\d+C|N/A|ERR!", found[1]):
