@@ -9,7 +9,8 @@ from calibration.steady import Unknowns, predict
 from perwatt.hardware.cards import Coefficients, Profile, find_profile
 
 EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us"]
-PLAIN = [name for name in Coefficients.__struct_fields__ if name not in EXPERTS]
+QUANTIZED = ["quantized_bandwidth", "quantized_compute"]
+PLAIN = [name for name in Coefficients.__struct_fields__ if name not in EXPERTS + QUANTIZED]
 _TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
 _POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
 _CLOCK = ["memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
@@ -17,9 +18,9 @@ _CLOCK = ["memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "
 FREE = {
     "h100-sxm": PLAIN,
     "h100-pcie": [*_TIME, "serial_share", *_POWER, *_CLOCK],
-    "a100": ["matmul_compute", "link_bandwidth", "memory_pj", "core_byte_pj", "flop_pj"],
+    "a100": ["matmul_compute", "memory_pj", "core_byte_pj", "flop_pj"],
     "rtx-4090": [*_TIME, "memory_pj", *_CLOCK],
-    "gb10": [*_TIME, "attention_compute", "quantized_bandwidth", "quantized_compute", *EXPERTS, *_POWER],
+    "gb10": [*_TIME, "attention_compute", *QUANTIZED, *EXPERTS, *_POWER],
 }
 GDDR_PJ = 110  # a first guess: a byte from GDDR takes two to three times the energy of one from HBM
 # No kernel reaches a datasheet's figure.
@@ -62,12 +63,21 @@ def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profi
     """Only `points` and `start` shape the result: the coefficients in the card's file play no part."""
     card = replace(find_profile(name), fit=replace(start, memory_pj=GDDR_PJ) if name == "rtx-4090" else start)
     points = [point for point in points if point.card == name and point.for_fit]
-    sparse = [point for point in points if point.model.experts and name == "h100-sxm"]
-    main = [point for point in points if point not in sparse]
-    sources = {point.source for point in main}
-    card, unknowns = _solve(card, UNKNOWNS, main, FREE[name], sources)
-    # The H100's MoE rows scatter widely, so they set the experts' coefficients and nothing else.
-    return _solve(card, unknowns, sparse, EXPERTS, {p.source for p in sparse} - sources) if sparse else (card, unknowns)
+    stages = [(FREE[name], points)]
+    if name == "h100-sxm":  # quantized and MoE rows scatter widely, so they set their own coefficients and no others
+        dense = [point for point in points if not point.model.experts]
+        stages = [
+            (PLAIN, [point for point in dense if point.model.precision == "bf16"]),
+            (QUANTIZED, [point for point in dense if point.model.precision != "bf16"]),
+            (EXPERTS, [point for point in points if point.model.experts]),
+        ]
+    unknowns, settled = UNKNOWNS, set()
+    for names, some in stages:
+        if some:
+            sources = {point.source for point in some}
+            card, unknowns = _solve(card, unknowns, some, names, sources - settled)
+            settled |= sources
+    return card, unknowns
 
 
 def _solve(card: Profile, unknowns: Unknowns, points: list[Point], names, sources) -> tuple[Profile, Unknowns]:

@@ -142,11 +142,12 @@ def _mlenergy_v2(folder):
 
 
 def _splitwise(folder):
-    """Only its long single prompts: its decode steps are bound by its own engine's kernel launches."""
+    """Only its long single prompts on two cards: the rest is bound by its own engine's launches and all-reduces."""
     table = [
         row
         for row in rows(folder / "splitwise_step_times.csv")
         if (row["model"], row["hardware"], row["batch_size"]) == ("llama2-70b", "a100-80gb", "1")
+        and row["tensor_parallel"] == "2"
         and 1024 <= int(row["prompt_size"]) <= 4096
     ]
     for group in _grouped(table, "tensor_parallel", "prompt_size"):

@@ -68,7 +68,7 @@ MODELS = {
         _shape("gpt-oss-120b", 36, 2880, 64, 8, 64, 2880, 201088, 131072, moe=(128, 4, 2880), window_layers=18,
                **_GPT_OSS),
         _shape("deepseek-v3", 61, 7168, 128, 128, 128, 18432, 129280, 163840, moe=(256, 8, 2048), dense_layers=3,
-               shared_intermediate=2048, latent=576, attention_parameters=169_607_168, mtp_layers=1, precision="fp8"),
+               shared_intermediate=2048, latent=576, attention_parameters=174_063_616, mtp_layers=1, precision="fp8"),
         _shape("deepseek-v4-flash", 43, 4096, 64, 1, 512, 2048, 129280, 1048576, moe=(256, 6, 2048), mtp_layers=1,
                shared_intermediate=2048, latent=512, attention_parameters=106_954_752, window=128, window_layers=38,
                precision="mxfp4"),

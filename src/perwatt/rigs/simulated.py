@@ -97,25 +97,20 @@ class SimulatedRig:
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
         if self._started is None:
             raise Crashed("The simulated engine is not running.")
-        settings, deployment, began_s = self._settings, self._started[1], self._clock_s
+        settings, deployment = self._settings, self._started[1]
         setup = replace(
             deployment.setup,
             power_limit_w=settings.get(gpu_knobs.POWER_LIMIT),
             clock_mhz=settings.get(gpu_knobs.CLOCK),
         )
-
-        def timed(progress: Progress) -> bool:
-            self._clock_s = min(self._deadline_s, max(self._clock_s, began_s + load.warmup_s + progress.elapsed_s))
-            return bool(watch and watch(progress))
-
         run = simulate(
             replace(deployment, setup=setup),
             with_client_settings(load, settings, VLLM.priorities),
             router_config.config_for(settings) if family(settings, "router") else None,
-            watch and timed,
-            self._deadline_s - began_s,
+            watch,
+            self._deadline_s - self._clock_s,
         )
-        self._clock_s = max(self._clock_s, began_s + run.window_end_s)
+        self._clock_s += run.window_end_s
         return replace(run, price_per_kwh=self._price)
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:

@@ -67,7 +67,8 @@ class BlockPool:
         """Free its blocks, last first. One that is `returning` may find its own text still there."""
         own = sequence.blocks
         if sequence.segments:
-            self.publish(sequence, sequence.computed)
+            # A reply's last token is never computed. Counting it in keeps the reply's segment whole.
+            self.publish(sequence, sequence.computed + (not returning))
             own -= sum(end - start for _, start, end in sequence.shared)
         self.free += own
         kept = sequence.computed // BLOCK_TOKENS - _own_start(sequence) if returning and self._caching else 0
