@@ -10,8 +10,8 @@ workload:
   corpus: {concurrency: 512, prompt_tokens: 1000, output_tokens: {distribution: uniform, min: 100, max: 300}}
 goal: throughput
 tolerance: 500% # a batch job: latency hardly matters
-warmup: 3s
-duration: 5s
+warmup: 5s
+duration: 12s
 budget: 40m
 knobs:
   engine.api-server-count: [8, 16]

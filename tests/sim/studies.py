@@ -1,6 +1,6 @@
-from perwatt.analysis.summary import summarize
 import msgspec
 
+from perwatt.analysis.summary import summarize
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig

@@ -16,7 +16,7 @@ def cards_of(machine: Machine) -> list[Card]:
     limit_w = profile.power_limit_w if settable else None
     return [
         Card(
-            uuid=f"GPU-simulated-{index}",
+            uuid=f"GPU-simulated-{index:04}",
             name=profile.name,
             host="simulated" if machine.hosts == 1 else f"simulated-{machine.host_of(index)}",
             index=index % (machine.count // machine.hosts),
