@@ -1,4 +1,6 @@
+import inspect
 import random
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -68,6 +70,24 @@ def test_gibberish_is_caught(alphabet, baseline):
     assert "gibberish" in judge_output(baseline, sample(prose(1)[:1500] + soup(alphabet), *sound()[1:]))
 
 
+def test_filler_that_never_quite_repeats_is_gibberish():
+    draw = random.Random(0)
+    filler = "".join(
+        draw.choice(["\n", "\n", ","]) * draw.randint(1, 30) + draw.choice(["", " the"]) for _ in range(70)
+    )
+    assert "gibberish" in judge_output(sample(*sound()), sample(filler, *sound()[1:]))
+
+
+def test_a_late_fault_of_one_character_tokens_is_caught():
+    assert judge_output(sample(*sound()), sample(*(text[:2300] + "!" * 500 for text in sound())))
+
+
+def test_a_table_or_some_code_among_the_prose_is_no_fault():
+    table = "".join(f"| {n:<12} | {n * 37 % 101:>10} kg |\n" for n in range(12))
+    code = inspect.getsource(textwrap.TextWrapper._wrap_chunks)
+    assert judge_output(sample(*sound()), sample(prose(1)[:2000] + table, prose(2)[:2000] + code, *sound()[2:])) is None
+
+
 def test_a_language_is_judged_by_the_baselines_own_words():
     def other(seed):
         return [text.translate({code: code + 0x3CF for code in range(97, 123)}) for text in sound(seed)]  # Cyrillic
@@ -87,7 +107,10 @@ def test_recall_is_held_against_the_baselines_own(before, after, bad):
     assert ('In place of 48213 it said: "A locker."' in (reason or "")) == bad
 
 
-@given(st.lists(st.tuples(st.text("ab the\n\x00漢ж\ufffd#", max_size=60), st.integers(0, 40)), max_size=3), st.integers(0, 4))
+@given(
+    st.lists(st.tuples(st.text("ab the\n\x00漢ж\ufffd#", max_size=60), st.integers(0, 40)), max_size=3),
+    st.integers(0, 4),
+)
 def test_a_setting_that_changes_nothing_always_passes(parts, recalled):
     same = sample(*(text * times for text, times in parts), recalled=recalled)
     assert judge_output(same, same) is None

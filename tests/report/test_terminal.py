@@ -2,6 +2,7 @@ import io
 import re
 
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 
 from perwatt.engines.catalogue.plan import LeftOut, Plan, Proposal
@@ -26,6 +27,15 @@ def test_energy_is_said_to_cover_the_gpus_only_and_a_missing_reading_is_not_zero
     out = capsys.readouterr().out
     assert "2.00 J per output token (GPUs only)" in out
     assert re.search(r"A10 +n/a +200 W", out)
+
+
+def test_an_engine_across_hosts_gets_a_line_for_each_and_their_sum(capsys):
+    result = samples.bench()
+    cards = [
+        replace(result.gpus[0], host=host, joules=joules) for host, joules in (("a", 600.0), ("a", 600.0), ("b", 300.0))
+    ]
+    show_bench(replace(result, gpus=cards))
+    assert re.search(r"a +1,200 J +20.0 W\nb +300 J +5.00 W\nall hosts +1,500 J +25.0 W", capsys.readouterr().out)
 
 
 def test_a_simulated_result_says_so_with_its_grade(capsys):

@@ -4,7 +4,7 @@ import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -13,8 +13,10 @@ from msgspec import Struct
 BLOCK = 400  # characters, about 100 tokens
 # Given the text before it, a block of prose compresses to about 0.45 of its size, and one of code to about 0.25.
 LOOP_NOVELTY = 0.1
+SOUP_NOVELTY = 0.5
 SOONER = 3  # rewording alone can halve how far a small model gets before it loops
 ODD_SHARE = 0.3
+FEWEST_LETTERS = 0.15  # prose is 0.8 letters and digits, and a table or deeply indented code about 0.3
 COMMON_WORDS = 30  # in any language, so many words make up a third of running text
 MOST_CHARACTERS = 50_000
 EXCERPT = 160
@@ -63,15 +65,27 @@ def judge_output(baseline: OutputSample | None, trial: OutputSample) -> str | No
 
 
 def loop_start(text: str) -> int | None:
-    """Where two blocks in a row say nothing that was not said before."""
-    stale = (_novelty(text[:start], block) < LOOP_NOVELTY for start, block in _blocks(text))
-    return _first_pair(list(stale))
+    """Where the text stops saying anything that it has not said before."""
+
+    def stale(start: int) -> bool:
+        return _novelty(text[:start], text[start : start + BLOCK]) < LOOP_NOVELTY
+
+    return _lasting(text, stale, at_end=stale)
 
 
 def gibberish_start(text: str, common: frozenset[str]) -> int | None:
-    """Where two blocks in a row are full of odd characters, or lack the words that running text is made of."""
-    blocks = [block for _, block in _blocks(text)]
-    return _first_pair([_odd_share(block) > ODD_SHARE or _lacks(block, common) for block in blocks])
+    """Where the text turns to odd characters or filler, or loses the words that running text is made of."""
+
+    def garbled(start: int) -> bool:
+        block = text[start : start + BLOCK]
+        return _odd_share(block) > ODD_SHARE or sum(map(str.isalnum, block)) < FEWEST_LETTERS * BLOCK
+
+    def soup(start: int) -> bool:
+        # Code and lists lack such words too, but they have patterns.
+        block = text[start : start + BLOCK]
+        return _lacks(block, common) and _novelty(text[:start], block) > SOUP_NOVELTY
+
+    return _lasting(text, lambda start: garbled(start) or soup(start), at_end=garbled)
 
 
 def _sooner_loops(before: Sequence[str], after: Sequence[str]) -> str | None:
@@ -101,12 +115,12 @@ def _lost_recall(baseline: OutputSample | None, trial: OutputSample) -> str | No
     )
 
 
-def _blocks(text: str) -> Iterator[tuple[int, str]]:
-    return ((at, text[at : at + BLOCK]) for at in range(0, min(len(text), MOST_CHARACTERS) - BLOCK + 1, BLOCK))
-
-
-def _first_pair(marks: Sequence[bool]) -> int | None:
-    return next((place * BLOCK for place in range(len(marks) - 1) if marks[place] and marks[place + 1]), None)
+def _lasting(text: str, faulty: Callable[[int], bool], *, at_end: Callable[[int], bool]) -> int | None:
+    """The start of two faulty blocks in a row, or of the last block: 500 tokens of "!" make only one."""
+    last = min(len(text), MOST_CHARACTERS) - BLOCK
+    marks = pairwise((start, faulty(start)) for start in range(0, last + 1, BLOCK))
+    found = next((start for (start, this), (_, following) in marks if this and following), None)
+    return last if found is None and last >= 0 and at_end(last) else found
 
 
 def _novelty(before: str, block: str) -> float:

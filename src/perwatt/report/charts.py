@@ -104,7 +104,7 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
     data[0] |= {"mode": "lines", "line": line, "showlegend": False, "hoverinfo": "skip"}
     others = [trial for trial in result.trials if trial.settings and trial.settings != result.best.settings]
     groups = [([t for t in others if t.status == status], *mark, 8) for status, mark in _STATUS_MARKS.items()]
-    groups.append(([result.baseline], "baseline", GREY, "diamond", 14))
+    groups.append(([result.baseline], "baseline", GREY, "diamond", 13))
     groups.append(([result.best] if result.best.settings else [], "recipe", GREEN, "star", 18))
     for trials, name, colour, symbol, size in groups:
         if found := points(trials):

@@ -22,13 +22,13 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(redact(text)), style=style)
 
 
-def paragraph(console: Console, text: str | Text, style: str = "", indent: int = 0) -> None:
+def paragraph(console: Console, text: str | Text, style: str = "", indent: int = 0, hang: int = 0) -> None:
     """Wrapped in a terminal. In a pipe a sentence stays on one line, so that it can be searched for."""
     words = plain(text, style) if isinstance(text, str) else text
-    lines = words.wrap(console, max(10, console.width - indent)) if console.is_terminal else words.split()
-    for line in lines:
+    lines = words.wrap(console, max(10, console.width - indent - hang)) if console.is_terminal else words.split()
+    for place, line in enumerate(lines):
         line.rstrip()
-        console.print(Text(" " * indent) + line, soft_wrap=True)
+        console.print(Text(" " * (indent + hang * bool(place))) + line, soft_wrap=True)
 
 
 def heading(console: Console, text: str) -> None:

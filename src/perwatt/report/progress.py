@@ -34,7 +34,7 @@ class LiveProgress:
 
     def say(self, text: str) -> None:
         """A line that stays."""
-        paragraph(self._console, text)
+        paragraph(self._console, text, hang=2)
 
     def budget(self, spent_s: float, total_s: float) -> None:
         self._budget = (total_s - spent_s, self._clock())

@@ -1,9 +1,12 @@
 """The tables of a result, as plain text cells for the terminal and the page alike."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.records.goal import Goal
 from perwatt.records.summary import ClassSummary, Spread, Summary
@@ -57,6 +60,7 @@ def measurement(summary: Summary) -> Iterator[Table]:
     yield from latencies(summary)
     yield slos(summary)
     yield gpus(summary)
+    yield hosts(summary)
 
 
 def totals(summary: Summary) -> Table:
@@ -97,7 +101,7 @@ def latencies(summary: Summary) -> Iterator[Table]:
         yield Table(title if len(summary.classes) > 1 else "", ("", *STATISTICS), rows)
 
 
-def slos(summary: Summary) -> Table:
+def slos(summary: Summary, side: str = "measured") -> Table:
     results = [(name, *item) for name, part in summary.classes.items() for item in part.slo.items()]
     rows = [
         (
@@ -110,7 +114,7 @@ def slos(summary: Summary) -> Table:
         for name, figure, slo in results
     ]
     tones: list[Tone] = ["good" if slo.met else "bad" for _, _, slo in results]
-    return Table("", ("SLO", "limit", "measured", "within", ""), rows, tones)
+    return Table("", ("SLO", "limit", side, "within", ""), rows, tones)
 
 
 def gpus(summary: Summary) -> Table:
@@ -131,6 +135,16 @@ def gpus(summary: Summary) -> Table:
     return Table("", ("GPU", "busy", "power", "limit", "clock", "temp."), rows)
 
 
+def hosts(summary: Summary) -> Table:
+    """Empty for one host."""
+    joules: defaultdict[str, float] = defaultdict(float)
+    for gpu in summary.gpus:
+        joules[gpu.host] += math.nan if gpu.joules is None else gpu.joules
+    parts = [*joules.items(), ("all hosts", sum(joules.values()))] if len(joules) > 1 and summary.energy else []
+    rows = [(name, number(part, "J"), number(part / (summary.duration_s or math.nan), "W")) for name, part in parts]
+    return Table("", ("Host", "GPU energy", "power"), rows)
+
+
 def before_and_after(before: Summary, after: Summary, names: tuple[str, str], goal: str = "") -> Iterator[Table]:
     """One table for the whole load, and one for each class that both sides have."""
     shared = [name for name in before.classes if name in after.classes]
@@ -145,7 +159,8 @@ def before_and_after(before: Summary, after: Summary, names: tuple[str, str], go
             for side in (before, after)
         )
         yield _side_by_side("" if single else name, names, *sides)
-    yield slos(after)
+    yield slos(after, names[1])
+    yield replace(hosts(after), title=f"By host: {names[1]}")
 
 
 def headlines(before: Summary | None, after: Summary, goal: str) -> list[Shown]:

@@ -116,7 +116,7 @@ def _show_list(console: Console, title: str, items: Iterable[str]) -> None:
     for place, item in enumerate(items):
         if place == 0:
             heading(console, title)
-        paragraph(console, item, indent=2)
+        paragraph(console, item, indent=2, hang=2)
 
 
 def _show_trials(console: Console, result: TuneResult) -> None:

@@ -102,7 +102,7 @@ def _requests(run: Run, *, waiting: bool) -> Iterator[Trace]:
 
 
 def _ttft(run: Run, *, alone: bool) -> Iterator[Trace]:
-    for place, name in enumerate(run.load.classes):
+    for place, name in enumerate(sorted(run.load.classes)):
         waits = [(r.scheduled_s - run.window_start_s, latency_s(r, "ttft")) for r in measured(run, name)]
         points = sorted((at, wait) for at, wait in waits if wait is not None)
         # Thinning keeps the worst of each stretch, since the tail is what this row is for.

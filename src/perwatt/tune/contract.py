@@ -88,7 +88,8 @@ def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]
     if not sent or not without:
         return ["This was not measured within the budget. Run the study again with a larger one."]
     lines = ["The same server settings, measured with the field and without it:"]
-    for table in before_and_after(sent, without, ("sent", "not sent"), goal):
+    tables = before_and_after(sent, without, ("sent", "not sent"), goal)
+    for table in (table for table in tables if table.headers[-1] == "change"):
         lines += ["", _row(*table.headers), "|---|--:|--:|--:|", *(_row(*row) for row in table.rows)]
     return lines
 

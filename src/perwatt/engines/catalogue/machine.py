@@ -10,6 +10,7 @@ from perwatt.engines.catalogue.situation import Advice, Move, Situation, Tip, wi
 CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)
 CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9)
 CLOCK_STEP_MHZ = 15
+SMALL_MODEL_BYTES = 4 * GIB  # a step of such a model is so short that the engine's CPU shows
 USABLE_MEMORY = 0.9
 RUNTIME_BYTES = 2 * GIB  # of each process on a card: its context, graphs and activations
 
@@ -67,7 +68,9 @@ def _layout(s: Situation) -> Iterator[Advice]:
     for place, (width, replicas) in enumerate(layouts[:: -1 if "tpot" in s.goal else 1][:2]):
         yield Move({"layout.tensor-parallel": width, "layout.replicas": replicas}, promise - 30 * place)
     counts = [replicas for _, replicas in layouts]
-    if splits and s.model and s.streams >= 4 and _fits(s, 1, now, sharing=2):
+    if splits and s.model and cards == 1 and s.model.weight_bytes > SMALL_MODEL_BYTES:
+        yield LeftOut("two replicas on each GPU", "One engine keeps a card busy with a model of this size.")
+    elif splits and s.model and s.streams >= 4 and _fits(s, 1, now, sharing=2):
         counts.append(2 * cards)
         yield Move({"layout.tensor-parallel": 1, "layout.replicas": 2 * cards}, 15)
     elif splits:

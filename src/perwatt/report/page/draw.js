@@ -5,7 +5,7 @@ const look = {
   plot_bgcolor: "rgba(0,0,0,0)",
   font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: ink },
   margin: { l: 10, r: 16, t: 10, b: 10 },
-  legend: { orientation: "h", traceorder: "normal", x: 0, y: 1.02, yanchor: "bottom" },
+  legend: { orientation: "h", traceorder: "normal", itemwidth: 30, font: { size: 11 }, x: 0, y: 1.02, yanchor: "bottom" },
   xaxis: axis,
   yaxis: { ...axis, title: { standoff: 10 } },
 };
