@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-import perwatt
 from perwatt.analysis.summary import summarize
 from perwatt.engines.catalogue.rules import inert
 from perwatt.records.errors import Crashed
@@ -33,7 +32,7 @@ def studies(azure_trace):
             engine=Target(simulate="h100-sxm", model="llama-3.1-8b"),
             workload={"main": RequestClass(trace=str(azure_trace), speedup=2)},
             goal="energy",
-            duration_s=60,
+            duration_s=30,
             knobs={
                 "gpu.clock": [1785, 1590, 1395, 1185, 990, 795],
                 "gpu.power-limit": [600, 500, 400, 300],
@@ -46,7 +45,7 @@ def studies(azure_trace):
             engine=Target(simulate="a10:2", model="qwen2.5-7b"),
             workload={"main": RequestClass(concurrency=8, prompt_tokens=varied(1000), output_tokens=varied(200))},
             goal="energy",
-            duration_s=240,
+            duration_s=120,
             knobs={
                 "layout.tensor-parallel": [1],
                 "layout.replicas": [2, 4],
@@ -64,7 +63,7 @@ def studies(azure_trace):
             },
             goal="chat.ttft_p95",
             tolerance=0.5,
-            duration_s=400,
+            duration_s=300,
             knobs={
                 STEP: [256, 512, 1024, 4096, 8192],
                 THRESHOLD: [64, 128, 256, 512, 1024],
@@ -78,11 +77,11 @@ def studies(azure_trace):
         ),
         "h100x8-batch": Study(
             engine=Target(simulate="h100-sxm:8", command=tuple(batch_job.split())),
-            workload={"main": RequestClass(concurrency=256, prompt_tokens=varied(500), output_tokens=varied(400))},
+            workload={"main": RequestClass(concurrency=256, prompt_tokens=varied(500), output_tokens=varied(300))},
             goal="throughput",
             tolerance=3.0,
-            duration_s=3,
-            warmup_s=2,
+            duration_s=1,
+            warmup_s=1,
             knobs={
                 "engine.api-server-count": [2, 4, 8, 16],
                 "engine.stream-interval": [4, 16],
@@ -102,7 +101,9 @@ class Table:
     def __init__(self, name, study):
         rig = SimulatedRig(study)
         self.study, self.facts = study, rig.facts
-        path = CACHE / f"{name}-{_fingerprint(study)}.json"
+        # A change to the study, or to what the simulator makes of its baseline, gives a new table.
+        digest = hashlib.sha256(msgspec.json.encode([study, _simulate(rig, study, {})]))
+        path = CACHE / f"{name}-{digest.hexdigest()[:12]}.json"
         if not path.exists():
             CACHE.mkdir(parents=True, exist_ok=True)
             distinct = {self._key(settings): settings for settings in self.grid()}
@@ -131,11 +132,3 @@ def _simulate(rig, study, settings):
     for name, metric in itertools.product(study.workload, ("ttft", "tpot", "e2e")):
         row[f"{name}.{metric}"] = value(summary, f"{name}.{metric}_p95")
     return row if all(row.values()) and not summary.requests.failed else {"dies": "It did not serve every class."}
-
-
-def _fingerprint(study):
-    """A change to the study or to the simulator makes a new table."""
-    digest, source = hashlib.sha256(msgspec.json.encode(study)), Path(perwatt.__file__).parent
-    for path in sorted([*source.glob("sim/*.py"), *source.glob("hardware/*.py"), *source.glob("hardware/*/*.yaml")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]

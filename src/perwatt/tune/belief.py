@@ -16,6 +16,8 @@ from perwatt.tune.space import Space
 
 KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
+MOST_SAMPLING_SD = 0.1
+PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
 FAIR_CHANCE = 0.25
 REFUTED = ("no-gain", "over-limit", "faulty")
 
@@ -40,8 +42,15 @@ class Belief:
         chance = np.ones(len(points))
         for limit, (process, baseline_slack) in self._limits.items():
             mean, sd = process.predict(points, self._origin if limit.slo_s is None else None)
-            chance = np.minimum(chance, chance_above(mean + baseline_slack, sd * doubt))
+            sd = np.hypot(sd * doubt, self._sampling_sd(limit))
+            chance = np.minimum(chance, chance_above(mean + baseline_slack, sd))
         return chance
+
+    def _sampling_sd(self, limit: Limit) -> float:
+        """The search sends one set of requests, and a percentile of other requests will differ."""
+        low, high = self._lab.runs[0].bounds.get(limit.figure, (1.0, 1.0))
+        sd = (merit(limit.figure, low) - merit(limit.figure, high)) / 4
+        return min(MOST_SAMPLING_SD, sd * (PAIRED_SHARE if limit.slo_s is None else 1.0))
 
     def noise_sd(self, limit: Limit) -> float:
         return self._limits[limit][0].noise_sd if limit in self._limits else 0.0
@@ -102,7 +111,7 @@ class Belief:
             if not merits or (baseline is None and limit.slo_s is None):
                 continue
             floor = limit.floor(baseline or 0.0)
-            if min(merits) < floor + NEAR:
+            if min(merits) < floor + NEAR + 2 * self._sampling_sd(limit):
                 slack = 0.0 if limit.slo_s is not None else KNEE * np.arcsinh(((baseline or 0.0) - floor) / KNEE)
                 models[limit] = self._fit(limit.figure, floor, squeeze_gains=True), slack
         return models

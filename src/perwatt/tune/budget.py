@@ -73,9 +73,8 @@ def reserve_s(lab: Lab, belief: Belief, space: Space, leader: Settings | None) -
         for knob, value in leader.items():
             parts = {settings_key({k: v for k, v in leader.items() if k != knob}), settings_key({knob: value})}
             parts_s += len(parts - tried) * (lab.run_s({}) + lab.start_s * needs_restart(knob))
-    gate_s = lab.gate_s(leader or {})
-    return (
-        proof_s(lab, belief, space, leader)
-        + (gate_s and gate_s + lab.start_s)
-        + min(parts_s, 0.15 * lab.study.budget_s)
-    )
+    # A leader that is close to a limit may fail, and the next one will need a proof of its own.
+    proofs = 2 - float(belief.holds(space.points([leader]))[0] if leader else 1.0) ** 2
+    one_s, gate_s = proof_s(lab, belief, space, leader), lab.gate_s(leader or {})
+    proofs_s = max(one_s, min(proofs * one_s, MOST_KEPT * lab.study.budget_s))
+    return proofs_s + (gate_s and gate_s + lab.start_s) + min(parts_s, 0.15 * lab.study.budget_s)

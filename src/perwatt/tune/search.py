@@ -16,7 +16,7 @@ from perwatt.tune.space import Space
 LARGEST_GRID = 2000
 MOST_REPEATS = 3
 REPEAT_TRIALS = 3  # The time of the search's last few trials goes to repeats, where the lead is in doubt.
-NOTHING_TO_LEARN = 0.05  # an expected gain of this share of min_gain
+NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
 GATE_SHARE = 0.03  # of the time left
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
 CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
