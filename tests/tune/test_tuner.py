@@ -273,3 +273,14 @@ def test_with_nothing_to_try_the_baseline_is_measured_and_stands(tmp_path):
     rig = ScriptedRig(lambda settings: {}, facts=replace(FACTS, flags={"max-num-seqs": "8"}))
     tuner = Tuner(study_of({SEQS: [8]}), rig, tmp_path)
     assert tuner.outlook() and tuner.run().verdict == "no-change" and len(rig.runs) == 1
+
+
+def test_one_failed_restart_of_the_baseline_does_not_end_the_study(tmp_path):
+    rig = ScriptedRig(lambda s: {"energy": 0.25} if s else {"refuses": "port in use"} if len(rig.starts) == 3 else {})
+    assert tune(study_of({SEQS: [8]}), rig, tmp_path).verdict == "improved"
+    assert rig.starts[2:4] == [{}, {}]
+
+
+def test_a_knob_that_holds_a_secret_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds a secret"):
+        Tuner(study_of({"env.HF_TOKEN": ["hunter2"]}), ScriptedRig(dict), tmp_path)

@@ -17,7 +17,7 @@ from perwatt.records.study import Study
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.
-FREE = ("budget_s", "allow_live", "engine.start_timeout_s")
+FREE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node")
 
 
 @contextmanager

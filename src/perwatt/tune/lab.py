@@ -80,6 +80,11 @@ class Lab:
     def cost_s(self, settings: Settings) -> float:
         return self.run_s(settings) + (0 if self.is_up(settings) else self.start_s)
 
+    def catch_up(self, spent_s: float) -> None:
+        """Count at least so much of the budget as spent: lanes share one budget."""
+        self._origin_s -= max(0.0, spent_s - self.spent_s)
+        self.rig.set_deadline(self._origin_s + self._usable_s)
+
     def note(self, event: Event) -> None:
         self.journal.add(replace(event, spent_s=self.spent_s))
 
@@ -98,6 +103,17 @@ class Lab:
     ) -> Measured | None:
         """One run, or None after a crash. Raises OutOfTime, and Crashed where the baseline itself fails."""
         settings = without_defaults(settings)
+        try:
+            return self._measure(settings, stage, seed, fresh, against)
+        except Crashed:
+            if stage == "baseline":
+                raise
+        self.say("The baseline, which ran before, has crashed. It gets one more try.")
+        return self._measure(settings, stage, seed, fresh, against)
+
+    def _measure(
+        self, settings: dict[str, Any], stage: Stage, seed: int | None, fresh: bool, against: dict[str, Any] | None
+    ) -> Measured | None:
         load = self.load if seed is None else replace(self.load, seed=seed)
         cuts: list[Cut] = []
 

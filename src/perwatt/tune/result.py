@@ -28,7 +28,7 @@ from perwatt.tune.verdict import budget_advice, verdict_of
 RECIPE_FILES = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")
 
 
-def result_of(lab: Lab, space: Space, notes: list[str]) -> TuneResult:
+def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
     if not lab.runs:
         return _without_baseline(lab, notes)
     belief, facts, won = Belief(lab, space), _facts(lab), winner(lab)
@@ -40,7 +40,7 @@ def result_of(lab: Lab, space: Space, notes: list[str]) -> TuneResult:
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=summary, runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    verdict, reason = verdict_of(lab, space, belief, searched)
+    verdict, reason = verdict_of(lab, space, belief, {**elsewhere, **searched})
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     return TuneResult(
         simulated=facts.simulated,
@@ -51,13 +51,13 @@ def result_of(lab: Lab, space: Space, notes: list[str]) -> TuneResult:
         findings=_findings(lab, facts, baseline, best),
         baseline=baseline,
         best=best,
-        trials=list(trials.values()),
+        trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
         interactions=explain.interactions(lab, space, searched, recipe),
         contract=contract(recipe, facts.priorities),
         knobs=explain.knob_verdicts(lab, space, searched, recipe),
         notes=[
             *explain.blocked(lab, belief.faults, searched, recipe, belief.rescue),
-            *_never_started(space, searched),
+            *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(lab.study, one, facts)),
             *notes,
         ],

@@ -1,14 +1,16 @@
 """A whole study: the baseline, the search, pruning, proof, the parts, and the result folder."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.files import write_json
 from perwatt.records.goal import resolve_goal
+from perwatt.records.secrets import without_secrets
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
-from perwatt.records.tune_result import TuneResult
+from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
@@ -33,6 +35,10 @@ class Tuner:
     def __init__(self, study: Study, rig: Rig, folder: Path, lane: str = "") -> None:
         if automatic := [name for name, kind in study.workload.items() if kind.rate == "auto"]:
             raise InputError(f'The rate of {automatic[0]} is "auto", which is for bench. Give tune the rate it finds.')
+        if secret := [knob for knob, values in study.knobs.items() if without_secrets(values, knob) != values]:
+            raise InputError(
+                f"The knob {secret[0]} holds a secret, and results name each value. Put it in the command."
+            )
         facts, journal = rig.facts, Journal(folder, lane)
         goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
         if began:
@@ -75,8 +81,9 @@ class Tuner:
         self.write(result)
         return result
 
-    def result(self) -> TuneResult:
-        return result_of(self.lab, self.space, [*self.notes, *self.lab.rig.facts.notes])
+    def result(self, elsewhere: Mapping[str, Trial] | None = None) -> TuneResult:
+        """`elsewhere` holds other lanes' trials: they count as tried, and are compared with nothing here."""
+        return result_of(self.lab, self.space, [*self.notes, *self.lab.rig.facts.notes], elsewhere or {})
 
     def write(self, result: TuneResult) -> None:
         write_recipe(self.lab, result)

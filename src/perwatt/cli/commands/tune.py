@@ -27,9 +27,9 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
     from perwatt.report.html import write_report
     from perwatt.report.progress import live_progress
     from perwatt.report.terminal import say, show_plan, show_tune
-    from perwatt.rigs.choose import open_rig
+    from perwatt.rigs.choose import open_rigs
     from perwatt.tune.folder import claimed
-    from perwatt.tune.tuner import Tuner
+    from perwatt.tune.side_by_side import tuner_for
 
     speaker: Callable[[str], None] = partial(say, stderr=True)
     with ExitStack() as stack:
@@ -37,8 +37,9 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         else:
             stack.enter_context(claimed(folder := out or new_folder("tune"), study))
-        with open_rig(study, folder, tuning=True, say=lambda line: speaker(line)) as rig:
-            tuner = Tuner(study, rig, folder)
+        with open_rigs(study, folder, tuning=True, say=lambda line: speaker(line)) as rigs:
+            tuner = tuner_for(study, rigs, folder)
+            rig = tuner.lab.rig
             plan, goal, lines = tuner.lab.plan, tuner.lab.goal, [*tuner.notes, *rig.facts.notes, *tuner.outlook()]
             show_plan(plan, goal=goal, lines=lines, stderr=as_json or not dry_run)
             if dry_run:
