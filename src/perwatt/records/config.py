@@ -23,6 +23,7 @@ Seconds = Annotated[float, msgspec.Meta(extra={"parse": parse_seconds})]
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+_HINTS = {"'\\t'": " Indent with spaces, not tabs.", "'`'": " Remove the ``` lines that came with a paste."}
 
 
 class _Loader(yaml.SafeLoader):
@@ -67,7 +68,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         return None if root is None else _Loader("").construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
+        hint = "".join(advice for sign, advice in _HINTS.items() if sign in str(error.problem))
         raise InputError(f"{where}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
@@ -167,7 +168,8 @@ def _member_for(value: Any, union: inspect.UnionType) -> inspect.Type:
 
 def _mapping(value: Any, place: str) -> dict[Any, Any]:
     if not isinstance(value, dict):
-        raise InputError(f'{place} must hold "key: value" pairs, not {str(value)[:60]!r}.')
+        hint = " Retype its no-break space (\\xa0) as a plain one." if "\xa0" in str(value) else ""
+        raise InputError(f'{place} must hold "key: value" pairs, not {str(value)[:60]!r}.{hint}')
     return value
 
 

@@ -38,7 +38,7 @@ def latency(summary: ClassSummary, figure: str) -> float | None:
 
 
 def goal_name(text: str, classes: list[str], place: str) -> str:
-    class_name, dot, figure = text.strip().rpartition(".")
+    class_name, dot, figure = text.strip(" .").rpartition(".")
     figure = figure.lower().replace("-", "_")
     if dot and class_name not in classes:
         raise InputError(f'{place}: the workload has no class "{class_name}". {did_you_mean(class_name, classes)}')
