@@ -207,7 +207,7 @@ def test_without_usage_or_an_endpoint_the_models_tokenizer_counts(tmp_path):
     assert (summary.token_source, summary.output_tokens) == ("tokenizer", 24)
 
 
-def test_an_unfinished_stream_without_usage_is_scaled_by_those_that_finished():
+def test_a_stream_in_flight_is_scaled_by_those_that_finished_both_live_and_afterwards():
     faults = on_generation(None, Fault(stall_after=3))
 
     def no_running_usage(seen):
@@ -215,7 +215,7 @@ def test_an_unfinished_stream_without_usage_is_scaled_by_those_that_finished():
         return faults(seen)
 
     with scripted(tokens_per_chunk=3, script=no_running_usage) as server:
-        run = bench(server, lambda progress: progress.output_tokens == 7, duration_s=60, concurrency=1)
+        run = bench(server, lambda progress: progress.output_tokens == 9, duration_s=60, concurrency=1)
     assert (summarize(run).token_source, summarize(run).output_tokens) == ("usage", 9)
 
 

@@ -112,6 +112,11 @@ def test_four_tokens_a_chunk_count_as_four_in_the_total_and_in_tpot_the_first_ch
     assert latency_s(got, "tpot") == 2 / 8
 
 
+def test_usage_beside_an_empty_last_choice_is_no_running_total():
+    got = record(read(chat(" a b"), chat(" c d"), chat(total=4), DONE))
+    assert (got.output_tokens, got.first_chunk_tokens, got.last_token_s) == (4, 2, 2)
+
+
 def test_a_first_chunk_of_one_token_before_longer_ones_counts_as_one():
     got = record(read(chat(" the"), chat(" one two six ten"), chat(" one two six ten"), last(9), DONE))
     assert latency_s(got, "tpot") == 2 / 8

@@ -53,6 +53,7 @@ def test_sharegpt_gives_the_answers_length_and_the_later_questions(saved):
         ("p.jsonl", [{"prompt": "a"}, "{oops"], "line 3"),
         ("p.jsonl", [{"prompt": "a", "max_tokens": 0}], "whole number from 1"),
         ("p.json", ['[\n{"prompt": "a"},\n]'], "line 3"),
+        ("p.json", [[{"conversations": [{"from": "humen", "value": "a"}]}]], 'item 1.*Did you mean "human"'),
         ("p.txt", [" "], "is empty"),
     ],
 )

@@ -35,6 +35,9 @@ SAME = {
     "thousands": HEADER + '0,"1,374",44\n1.5,96,1 000\n',
     "floats": HEADER + "0.0,1374.0,44.000\n1.5e0,96.0,1000.000\n",
     "title, blanks and padding": "Requests, by time\n\n time , prompt_tokens , output_tokens ,\n\n 0 , 1374 , 44 ,\n# note\n1.5,96,1000\n",
+    "a total": HEADER + "0,1374,44\n1.5,96,1000\nTotal,1470,1044\n",
+    "units in cells": HEADER + "0 s,1374,44\n1500ms,96,1000\n",
+    "pasted": '```json\n// two\n{"ts": 0, "isl": 1374, "osl": 44}\n{"ts": 1.5, "isl": 96, "osl": 1000}\n```\n',
     "joined files": f"{HEADER}0,1374,44\n{HEADER}1.5,96,1000\n",
     "newest first": HEADER + "1.5,96,1000\n0,1374,44\n",
     "unix milliseconds": HEADER + "1700000000000,1374,44\n1700000001500,96,1000\n",
@@ -57,6 +60,7 @@ def test_every_way_to_save_a_trace_gives_the_same_requests(read, form):
     [
         (HEADER + "0,1,1\n\n1,many,1\n", 'line 4: prompt_tokens "many" is not a whole number'),
         (HEADER + "0,1,1\n1,1\n", "line 3: output_tokens is empty"),
+        (HEADER + "0,1,1\n#DIV/0!,1,1\n", 'line 3: time "#DIV/0!" is not a number'),
         (HEADER + "0,1.5,1\n", "line 2.*not a whole number"),
         (HEADER + "0,-1,1\n", "line 2.*negative"),
         (HEADER + "0,1,1\nnan,1,1\n", "line 3.*not a number"),

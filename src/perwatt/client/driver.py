@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import math
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -42,10 +43,12 @@ def run_load(
     plan = plan_for(server, load, monotonic() if origin is None else origin)
     driver, sampler = _Driver(plan), MetricsSampler(metrics_urls, server.api_key, plan.origin)
     try:
+        gc.freeze()  # a full collection of what the tuner has loaded would pause the streams for tens of milliseconds
         sampler.start()
         remains = run_to_end(driver.drive(watch))
     finally:
         sampler.stop()
+        gc.unfreeze()
     for left in remains:
         for outcome in left.unfinished:
             driver.ledger.add(outcome)
@@ -168,11 +171,12 @@ class _Driver:
         for number, request in self._in_flight.items():
             if request.measured:
                 ttft_s[request.class_name].append(max(firsts.get(number, now_s) - request.scheduled_s, 0))
+        in_flight = sum(each.window_tokens + each.window_chunks * self.ledger.tokens_per_chunk for each in glances)
         return Progress(
             elapsed_s=source.elapsed_s(now_s),
             share_done=source.share_done(now_s),
             requests_ok=self.ok,
             requests_failed=self._failed,
-            output_tokens=self._window_tokens + sum(glance.window_tokens for glance in glances),
+            output_tokens=self._window_tokens + in_flight,
             ttft_s=ttft_s,
         )

@@ -86,6 +86,10 @@ class Ledger:
                 outcome.text = ""
             self._uncounted.append(outcome)
 
+    @property
+    def tokens_per_chunk(self) -> float:
+        return sum(self._tokens.values()) / chunks if (chunks := sum(self._chunks.values())) else 1.0
+
     def settle(self, server: Server | None) -> None:
         """Count by tokenizer where a server is given, and scale the rest by their class's tokens a chunk."""
         pending = [o for o in self._uncounted if o.record.status == "ok" or not self._chunks[o.record.class_name]]

@@ -155,7 +155,7 @@ class Reply:
             text, usage = choice.text or _text_in(choice.delta or choice.message), usage or choice.usage
             if choice.finish_reason:
                 self._finish_reason = choice.finish_reason
-            elif usage and usage.completion_tokens and not self._finish_reason:
+            elif not self.count and usage and usage.completion_tokens:
                 self.has_running_usage = True
             if text:
                 self.texts.append(text)

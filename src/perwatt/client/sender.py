@@ -23,6 +23,7 @@ class Glance(Struct, kw_only=True):
 
     first_token_s: dict[int, float] = {}  # by conversation
     window_tokens: int = 0
+    window_chunks: int = 0  # of the streams that have no running total of tokens
     last_token_s: float | None = None
 
 
@@ -57,9 +58,11 @@ class Sender:
 
     def glance(self) -> Glance:
         replies = {number: exchange.reply for number, (_, exchange, _) in self._open.items()}
+        inside = [(r.has_running_usage, r.count_at_window_end - r.count_at_window_start) for r in replies.values()]
         return Glance(
             first_token_s={number: reply.first_s for number, reply in replies.items() if reply.first_s is not None},
-            window_tokens=sum(reply.count_at_window_end - reply.count_at_window_start for reply in replies.values()),
+            window_tokens=sum(count for exact, count in inside if exact),
+            window_chunks=sum(count for exact, count in inside if not exact),
             last_token_s=max((reply.last_s for reply in replies.values() if reply.last_s is not None), default=None),
         )
 

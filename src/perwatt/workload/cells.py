@@ -9,6 +9,9 @@ import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from perwatt.records.errors import InputError
+from perwatt.records.units import parse_seconds
+
 _SPACING = re.compile(r"[\s'’]")
 _GROUPED = r"[1-9]\d{0,2}(?:%s\d{2,3})*%s\d{3}"
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
@@ -62,6 +65,17 @@ def _decimal_mark(cells: list[str], whole: bool, dot_is_decimal: bool) -> str:
         padded = len(marked) == len(cells) and all(cell.endswith("000") for cell in cells)
         return mark if padded and mark == "." else ".,".replace(mark, "")
     raise BadCell(index, "may have decimals or thousands. Write the column without separators for thousands")
+
+
+def durations(cells: Sequence[str]) -> list[float]:
+    """Numbers with their units, such as `250 ms`."""
+    seconds = []
+    for index, cell in enumerate(cells):
+        try:
+            seconds.append(parse_seconds(cell, ""))
+        except InputError:
+            raise BadCell(index, "is not a time with its unit, like 250ms") from None
+    return seconds
 
 
 def moments(cells: Sequence[str]) -> list[float]:

@@ -55,7 +55,12 @@ def lines_of(data: bytes, path: str) -> Iterator[str]:
 
 
 def is_json(data: bytes) -> bool:
-    return bool(re.match(rb'\s*(\{\s*["}]|\[\s*[{\["\]])', data))
+    return bool(re.match(rb'\s*+(?:(?:#|//|```).*+\s*+)*+(\{\s*["}]|\[\s*[{\["\]])', data))
+
+
+def is_remark(line: str) -> bool:
+    """An empty line, a comment, or the fence around text that was pasted from a chat."""
+    return not line.strip() or line.lstrip().startswith(("#", "//", "```"))
 
 
 def json_rows(data: bytes, path: str) -> Iterator[tuple[str, Any]]:
@@ -67,7 +72,8 @@ def json_rows(data: bytes, path: str) -> Iterator[tuple[str, Any]]:
         _check_rows(len(items), path)
         rows = ((f"item {number}", item) for number, item in enumerate(items, 1))
     else:
-        rows = ((f"line {number}", line) for number, line in enumerate(lines_of(data, path), 1) if line.strip())
+        lines = enumerate(lines_of(data, path), 1)
+        rows = ((f"line {number}", line) for number, line in lines if not is_remark(line))
     return ((place, _decoded(row, f"{path}, {place}")) for place, row in rows)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perwatt.records.errors import InputError
+from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import MAX_TOKENS
 from perwatt.workload import files
 from perwatt.workload.files import plain_name
@@ -15,7 +15,8 @@ _TEXT_KEYS = ("prompt", "text", "input", "question", "content", "query", "textin
 _LIMIT_KEYS = ("maxcompletiontokens", "maxtokens")
 _LENGTH_KEYS = ("outputtokens", "outputlength", "outputlen")
 _OURS = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
-_ROLES = {"human": "user", "user": "user", "system": "system"}
+_ANSWERING = ("gpt", "chatgpt", "assistant", "model", "bot", "bing", "bard", "function_call", "observation", "tool")
+_ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(_ANSWERING, "assistant")
 
 
 def estimate_tokens(text: str) -> int:
@@ -84,7 +85,9 @@ def _share_gpt(turns: list[dict[str, Any]], where: str) -> Prompt | None:
         role, text = turn.get("from", turn.get("role")), turn.get("value", turn.get("content"))
         if not isinstance(role, str) or not isinstance(text, str):
             raise InputError(f'{where}: each turn needs "from" and "value".')
-        said.append((_ROLES.get(role.strip().lower(), "assistant"), text))
+        if role.strip().lower() not in _ROLES:
+            raise InputError(f'{where}: a turn is from "{role[:40]}". {did_you_mean(role, _ROLES)}')
+        said.append((_ROLES[role.strip().lower()], text))
     asked = [index for index, (role, text) in enumerate(said) if role == "user" and text.strip()]
     if not asked:
         return None

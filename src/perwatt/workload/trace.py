@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ _NAMES = {
         "output completion generated response decode generation out", "tokensout osl output maxtokens"
     ),
 }
+_TOTALS = ("total", "totals", "sum", "grand total")
 _EXAMPLE = "timestamp, prompt_tokens and output_tokens"
 
 Row = tuple[str, str, str, str, tuple[int, ...]]  # place, time, prompt length, output length, blocks
@@ -152,7 +154,8 @@ def _csv_rows(
     try:
         for row in reader:
             place = f"line {line + reader.line_num}"
-            if not "".join(row).strip() or (row[0].startswith("#") and not header[0].startswith("#")):
+            is_cell = len(row) >= needed and re.match(r"#\S", row[0])  # such as #DIV/0!: no comment
+            if (files.is_remark("".join(row)) and not is_cell) or row[0].strip().lower() in _TOTALS:
                 continue
             if len(row) > width and "".join(row[width:]).strip():
                 raise InputError(
@@ -186,7 +189,7 @@ def _json_rows(data: bytes, path: str, names: list[str]) -> Iterator[Row]:
 
 def _blocks(row: dict[str, Any], where: str) -> tuple[int, ...]:
     ids = row.get("hash_ids") or next((value for key, value in row.items() if plain_name(key) == "hashids"), None) or []
-    if not isinstance(ids, list) or not all(isinstance(block, int | str) for block in ids):
+    if not isinstance(ids, list) or not all(isinstance(block, int | float | str) for block in ids):
         raise InputError(f"{where}: hash_ids must be a list of ids, one for each {BLOCK_TOKENS} tokens of the prompt.")
     return tuple(ids)
 
@@ -200,6 +203,8 @@ def _lengths(column: list[str], dot_is_decimal: bool) -> list[float]:
 
 
 def _times(column: list[str], names: list[str], dot_is_decimal: bool) -> list[float]:
+    if re.fullmatch(r"[\d.]+ ?[a-zµ]+", column[0]):
+        return cells.durations(column)
     if not cells.is_number(column[0]):
         return cells.moments(column)
     times = cells.numbers(column, whole=False, dot_is_decimal=dot_is_decimal)
