@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from perwatt.doctor import live
+from perwatt.doctor.cards import NearCards
 from perwatt.doctor.processes import CpuWatch, engines_among
 from perwatt.records.errors import InputError
 from tests.doctor.pastes import (
@@ -100,7 +101,7 @@ def test_with_no_url_the_engines_come_from_the_process_table(spinning_engine, mo
     server, processes = spinning_engine
     monkeypatch.setattr(psutil, "process_iter", lambda: processes)
     monkeypatch.setenv("OPENAI_API_KEY", "for-named-servers-only")
-    evidence, _ = live.watch([], 0.05)
+    evidence, _ = live.watch([], 0.05, NearCards([], [], []))
     assert evidence.launch.model == "m" and evidence.launch.has("disable-log-stats")
     assert [engine.name for engine in evidence.engines] == [f"127.0.0.1:{server.port}"]
     assert not any("authorization" in seen.headers for seen in server.requests)
@@ -115,4 +116,4 @@ def test_an_engines_cpu_is_watched(spinning_engine):
 def test_a_machine_with_no_card_and_no_engine_says_what_to_give(monkeypatch):
     monkeypatch.setattr(psutil, "process_iter", list)
     with pytest.raises(InputError, match="--url"):
-        live.watch([], 0.05)
+        live.watch([], 0.05, NearCards([], [], []))

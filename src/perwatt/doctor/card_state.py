@@ -1,5 +1,6 @@
 """A card's readings, boiled down to what the rules ask about."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,13 +20,17 @@ class CardState:
         self.idle_power_w = history.idle_power_w
         self.is_gb10 = "GB10" in self.card.name.upper()
         self.utilization = column(self.samples, "utilization_pct")
-        self.is_idle = bool(self.utilization) and max(self.utilization) <= IDLE_PCT
+        self._extremes = min(self.utilization, default=math.inf), max(self.utilization, default=math.inf)
+        self.is_idle = self._extremes[1] <= IDLE_PCT
 
-    def at_utilization(self, low_pct: float, high_pct: float = 100) -> list[GpuSample]:
+    def at_utilization(self, low_pct: float, high_pct: float = 1000) -> list[GpuSample]:
         """Readings taken in this range. One without a utilisation counts where all the others lie in it."""
-        values = self.utilization
-        always = bool(values) and low_pct <= min(values) and max(values) <= high_pct
-        return [s for s in self.samples if (always if (u := s.utilization_pct) is None else low_pct <= u <= high_pct)]
+        lowest, highest = self._extremes
+        if lowest > high_pct or highest < low_pct:
+            return []
+        if low_pct <= lowest and highest <= high_pct:
+            return self.samples
+        return [s for s in self.samples if (u := s.utilization_pct) is not None and low_pct <= u <= high_pct]
 
     @cached_property
     def busy(self) -> list[GpuSample]:

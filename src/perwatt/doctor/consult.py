@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perwatt.client.http import address_of
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.launch import launch_of_text
 from perwatt.doctor.readers.files import Reading, read_paths
@@ -13,6 +15,9 @@ from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.records.errors import InputError
 from perwatt.records.units import format_seconds
+
+if TYPE_CHECKING:
+    from perwatt.doctor.cards import Cards
 
 LONGEST_WATCH_S = 3600
 
@@ -31,24 +36,27 @@ class Question(Struct, frozen=True, kw_only=True):
     concurrency: float | None = None
     link_gbps: float | None = None
 
+    def __post_init__(self) -> None:
+        _check(self)
+
     @property
     def is_live(self) -> bool:
         return bool(self.urls or self.dcgm or self.gpus) or not (self.paths or self.card or self.command is not None)
 
 
-def gather(question: Question, say: Callable[[str], None]) -> Reading:
-    _check(question)
+def gather(question: Question, say: Callable[[str], None], cards: "Cards | None" = None) -> Reading:
+    """`cards` are those of a Ray cluster."""
     launch = None if question.command is None else launch_of_text(question.command, "--command", here=True)
     reading = read_paths(question.paths)
     for problem in reading.unreadable:
         say(problem)
-    if question.is_live:
+    if question.is_live or cards:
+        from perwatt.doctor.cards import NearCards
         from perwatt.doctor.live import watch
 
+        cards = cards or NearCards(question.urls, question.gpus, question.dcgm)
         say(f"Watching for {format_seconds(question.duration_s)}{', then probing' if question.probe else ''}.")
-        seen, notes = watch(
-            question.urls, question.duration_s, gpus=question.gpus, dcgm=question.dcgm, probing=question.probe
-        )
+        seen, notes = watch(question.urls, question.duration_s, cards, probing=question.probe)
         reading.machines.append(replace(seen, machine="live" if reading.machines else ""))
         reading.notes += notes
     if not reading.machines and not launch and (question.paths or not question.card):
@@ -84,6 +92,8 @@ def _check(question: Question) -> None:
         )
     if question.probe and len(question.urls) != 1:
         raise InputError("--probe sends requests, so it needs exactly one server, named with --url.")
+    for url in question.urls:
+        address_of(url)
     if question.model:
         find_model(question.model)
     if question.card:

@@ -11,42 +11,37 @@ from msgspec.structs import replace
 from perwatt.client.http import Unreachable, address_of, ask, call
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
+from perwatt.doctor.cards import Cards
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.probe import probe_order
 from perwatt.doctor.processes import CpuWatch, Engine, engines_among
 from perwatt.doctor.readers.gathered import recent_counts
 from perwatt.doctor.readers.scrapes import engine_in, ttft_counts
-from perwatt.gpu.charge import Charge
-from perwatt.gpu.sampler import Source, sampling
 from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
 from perwatt.records.secrets import remember
-from perwatt.records.study import Study, Target
 
 # Faults that the probe's load can bring out in a card that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")
 
 
-def watch(
-    urls: Sequence[str], duration_s: float, *, gpus: Sequence[str] = (), dcgm: Sequence[str] = (), probing: bool = False
-) -> tuple[Evidence, list[str]]:
+def watch(urls: Sequence[str], duration_s: float, cards: Cards, *, probing: bool = False) -> tuple[Evidence, list[str]]:
     """The evidence, and notes on how it was got. Without a URL, the engines are those of this machine."""
     notes: list[str] = []
     # Only a server that the user named is given the key.
     key = os.environ.get("OPENAI_API_KEY", "").strip() if urls else None
     remember([key or ""])
     engines = [engine for url in urls for engine in _engines_behind(url)] if urls else _find_engines(notes)
-    charge = Charge(_study(urls, gpus, dcgm), {}, None)
     before = _first_scrapes(urls or [engine.url for engine in engines], key, notes, required=bool(urls))
-    if not (before or engines or charge.sources):
+    if not (before or engines or cards.cards):
         raise InputError(
-            " ".join([*charge.notes, "This machine has no NVIDIA card to read, and no engine runs on it."])
+            " ".join([*cards.notes, "This machine has no NVIDIA card to read, and no engine runs on it."])
             + " Give a server with --url, a launch command with --command, or files: `perwatt doctor FILE...`."
         )
     origin = time.monotonic()
     metrics, cpu = MetricsSampler(list(before), key, origin), CpuWatch(engines)
-    with sampling(charge.sources, origin) as meter:
+    with cards.sampling(origin) as meter:
         metrics.start()
         try:
             time.sleep(duration_s)
@@ -65,18 +60,10 @@ def watch(
     )
     if stale := [gpu.card.label for gpu in meter.histories() if not gpu.samples]:
         notes.append(f"No fresh reading came from {', '.join(stale)}. dcgm-exporter's default period is 30 s.")
-    return _with_probe(evidence, urls[0], charge.sources) if probing else evidence, charge.notes + notes
-
-
-def _study(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> Study:
-    """The cards of one server are found as for `bench`. Those of several are all that this machine has."""
-    local = [url for url in urls if local_server(url)] if len(urls) > 1 else []
-    target = Target(url=urls[0]) if urls and not local else Target()
-    return Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm))
+    return _with_probe(evidence, urls[0], cards) if probing else evidence, cards.notes + notes
 
 
 def _engines_behind(url: str) -> list[Engine]:
-    address_of(url)
     with suppress(psutil.Error):
         return engines_among(map(psutil.Process, server.pids if (server := local_server(url)) else []))
     return []
@@ -128,9 +115,9 @@ def _launch(engines: Sequence[Engine], url: str | None, scrape: str, key: str | 
     return launch
 
 
-def _with_probe(evidence: Evidence, url: str, sources: Sequence[Source]) -> Evidence:
+def _with_probe(evidence: Evidence, url: str, cards: Cards) -> Evidence:
     server = probe(url, kind=evidence.launch.engine)
-    with sampling(sources, time.monotonic()) as meter:
+    with cards.sampling(time.monotonic()) as meter:
         requests = probe_order(server)
     findings = diagnose([Evidence(gpus=meter.histories(), chosen={})])[0]
     return replace(evidence, requests=requests, probed=True, carried=[f for f in findings if f.code in _SHOWN_BY_LOAD])

@@ -29,6 +29,11 @@ def _show_readings(diagnosis: Diagnosis) -> None:
     several = len({each.host for each in diagnosis.gpus} | {each.host for each in diagnosis.engines}) > 1
     gpus = [_gpu_row(gpu, several) for gpu in diagnosis.gpus]
     show_table("", ["GPU (means)", "power W", "SM MHz", "busy", "temp", "readings"], gpus)
+    hosts = dict.fromkeys(gpu.host for gpu in diagnosis.gpus)
+    if len(hosts) > 1 and all(gpu.power_w for gpu in diagnosis.gpus):
+        power = {host: sum(gpu.power_w or 0 for gpu in diagnosis.gpus if gpu.host == host) for host in hosts}
+        rows = [[str(host), number(watts)] for host, watts in [*power.items(), ("all", sum(power.values()))]]
+        show_table("", ["Machine", "power W"], rows)
     engines = [
         [
             f"{engine.host} {engine.name}" if several and engine.host else engine.name,

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +6,7 @@ import typer
 from typer import Option
 
 from perwatt.cli.options import Json
+from perwatt.records.errors import InputError
 
 Text = str | None
 Texts = list[str] | None
@@ -32,6 +34,7 @@ def doctor(
     duration: Annotated[str, Option(metavar="TIME", help="How long to watch.")] = "10s",
     gpus: Annotated[Text, Option(metavar="0,1|UUIDS|none", help="The cards to watch. [default: the server's]")] = None,
     dcgm: Annotated[Texts, Option(metavar="URL,...", help="dcgm-exporters that show cards on other hosts.")] = None,
+    ray: Annotated[Text, Option(metavar="ADDRESS", help="Watch the cards of every node of this Ray cluster.")] = None,
     probe: Annotated[bool, Option("--probe", help="Then send a small load, to test priority and blocking.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save what was seen, without secrets or prompts.")] = None,
     as_json: Json = False,
@@ -69,7 +72,16 @@ def doctor(
     )
     if save:
         check_destination(save)
-    reading = gather(question, lambda line: say(line, stderr=True))
+    tell = partial(say, stderr=True)
+    if ray:
+        from perwatt.rigs.ray.span import watching_cards
+
+        if question.dcgm:
+            raise InputError("--ray and --dcgm both say where the cards are. Give one of them.")
+        with watching_cards(ray, next(iter(question.urls), None), question.gpus, tell) as cards:
+            reading = gather(question, tell, cards)
+    else:
+        reading = gather(question, tell)
     if save:
         save_evidence(save, reading.machines)
         reading.notes.append(f"The evidence is saved in {save}. `perwatt doctor` reads that file.")

@@ -3,47 +3,28 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from perwatt.gpu.captures.columns import READINGS, Column, cell_reader, column_named
-from perwatt.gpu.captures.rack import IDENTITY, Rack, Slot
-from perwatt.gpu.captures.smi_query import active_events
+from perwatt.gpu.captures.columns import READINGS, Column, column_named
+from perwatt.gpu.captures.rack import Rack, Slot
+from perwatt.gpu.captures.row_layout import RowLayout
 from perwatt.gpu.captures.values import after, moment
-from perwatt.records.gpu import Card, GpuSample
+from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
-_CELLS_KEPT = 1 << 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
 DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
 _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
 _DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]")
-Cells = list[tuple[int, str, Callable[[str], Any]]]
-
-
-class _Layout:
-    """Where one card's figures stand in a row."""
-
-    def __init__(self, columns: dict[str, tuple[int, Column]], owner: tuple[str, Any] | None, commas: bool) -> None:
-        def cells(wanted: Callable[[str], bool]) -> Cells:
-            chosen = [(place, column) for field, (place, column) in columns.items() if wanted(field)]
-            return [(place, c.field, lru_cache(_CELLS_KEPT)(cell_reader(c, commas))) for place, c in chosen]
-
-        self.owner = dict([owner] if owner else [])
-        self.readings = cells(lambda field: field in READINGS)
-        self.facts = cells(lambda field: field == "bus" or field in Card.__struct_fields__)
-        self.events = cells(lambda field: field.startswith(("event", "total:")) or field.endswith("viol"))
-        self.names_card = bool(owner) or any(field in columns for field in IDENTITY if field != "name")
-        self.slots: dict[tuple[str, ...], Slot] = {}
 
 
 class Rows:
     def __init__(self, rack: Rack) -> None:
         self.kind = "power log"
         self._rack, self._header = rack, ""
-        self._layouts: list[_Layout] = []
+        self._layouts: list[RowLayout] = []
         self._separator: str | None = None
         self._width = 0
         self._time: list[int] = []
@@ -51,7 +32,7 @@ class Rows:
         self._unassigned: list[tuple[Slot, GpuSample]] = []
 
     def take(self, line: str) -> bool:
-        if line == self._header or _DMON_UNITS.match(line):  # `dmon` repeats both
+        if line == self._header or (line[0] == "#" and _DMON_UNITS.match(line)):  # `dmon` repeats both
             return bool(self._layouts)
         if self._layouts and (cells := self._cells(line)) and self._take_row(cells):
             return True
@@ -99,35 +80,24 @@ class Rows:
         common = owners[None]
         self._time = [common[field][0] for field in ("date", "time") if field in common]
         self._in_ms = "time" in common and common["time"][1].unit == "ms"
-        layouts = (_Layout(columns, owner, self._separator == ",") for owner, columns in owners.items())
-        self._layouts = [layout for layout in layouts if layout.readings or layout.events]
+        layouts = (RowLayout(columns, owner, self._separator == ",") for owner, columns in owners.items())
+        self._layouts = [layout for layout in layouts if layout.has_figures]
 
     def _take_row(self, cells: list[str]) -> bool:
+        if self._time:
+            self._set_time(cells)
         taken = False
         for layout in self._layouts:
-            values = {
-                field: value for place, field, read in layout.readings if (value := read(cells[place])) is not None
-            }
-            if layout.events:
-                values |= _events({field: read(cells[place]) for place, field, read in layout.events})
-            if not values:
-                continue
-            key = tuple([cells[place] for place, _, _ in layout.facts])
-            if (slot := layout.slots.get(key)) is None:
-                facts = {field: read(cells[place]) for place, field, read in layout.facts}
-                if facts.get("index", 0) is None:  # a row of totals, or of units
-                    continue
-                slot = layout.slots[key] = self._rack.slot(facts | layout.owner)
-            if self._time:
-                self._set_time(cells)
-            sample, taken = GpuSample(t_s=self._t_s if self._time else 0.0, **values), True
-            self._rack.add(slot, sample)
-            if not layout.names_card and self.kind == QUERY:
-                self._unassigned.append((slot, slot.samples.pop()))
+            sample = layout.sample(cells, self._t_s if self._time else 0.0)
+            if sample and (slot := layout.slot(cells, self._rack)):
+                self._rack.add(slot, sample)
+                taken = True
+                if not layout.names_card and self.kind == QUERY:
+                    self._unassigned.append((slot, slot.samples.pop()))
         return taken
 
     def _set_time(self, cells: list[str]) -> None:
-        text = cells[self._time[0]] if len(self._time) == 1 else " ".join(cells[place] for place in self._time)
+        text = cells[self._time[0]] if len(self._time) == 1 else f"{cells[self._time[0]]} {cells[self._time[1]]}"
         if (t_s := moment(text)) is not None:
             self._t_s = after(t_s, self._t_s) if ":" in text else t_s / 1000 if self._in_ms and t_s < 1e9 else t_s
 
@@ -161,21 +131,3 @@ def _cards_in_turn(times: Sequence[float]) -> int:
     starts = [0] + [place + 1 for place, gap in enumerate(gaps) if gap > min(0.25, longest / 2)]
     sizes = [later - earlier for earlier, later in pairwise(starts)]
     return sizes[0] if sizes and sizes.count(sizes[0]) > 0.9 * len(sizes) and any(0 < gap < 0.25 for gap in gaps) else 1
-
-
-def _events(cells: dict[str, Any]) -> dict[str, Any]:
-    """The fields of a sample that come from its clock events."""
-    known = {field: value for field, value in cells.items() if value is not None}
-    states = {field[6:]: value for field, value in known.items() if field.startswith("event:")}
-    # `dmon -s v`: the percent of the time that power held the clock down, and whether heat did.
-    states |= {
-        event: known[name] > 0 for name, event in (("pviol", "sw_power_cap"), ("tviol", "sw_thermal")) if name in known
-    }
-    fields: dict[str, Any] = {}
-    if "event_mask" in known:
-        fields["events"] = known["event_mask"]
-    else:
-        fields["events"] = active_events(states)
-    if totals := {field[6:]: value / 1e6 for field, value in known.items() if field.startswith("total:")}:
-        fields["event_totals_s"] = totals
-    return {field: value for field, value in fields.items() if value is not None}

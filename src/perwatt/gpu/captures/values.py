@@ -2,23 +2,25 @@
 
 import re
 import warnings
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache
 
 MIB = 1 << 20
 DAY_S = 86400
 SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gb": 1024.0, "gib": 1024.0}  # to W, MHz and MiB
 _NUMBER = re.compile(r"(\d[\d.,'’ ]{0,24}|[.,]\d{1,24})(e[-+]?\d\d?)?\s*([a-zµ°%]*)\s*(?:\[.*)?", re.I)
+_PLAIN = re.compile(r"\d{1,24}(?:\.\d{1,24})?")
+_1970 = datetime(1970, 1, 1)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d(?:\.\d+)?)")
 # As `date` and nvidia-smi print it, and as HTTP does.
 _DATE_LINE = re.compile(r"(?:date: )?((?:mon|tue|wed|thu|fri|sat|sun),? [\w ]{5,12} \d\d:\d\d:\d\d[\w +]{0,16})", re.I)
 
 
-# Readings repeat, so the cache also lets a day's samples share their floats.
-@lru_cache(maxsize=1 << 17)
 def number(cell: str, thousands: str = "") -> float | None:
     """`thousands` holds the marks that group digits in a cell such as `1,980`; any other is a decimal mark."""
+    if "." not in thousands and _PLAIN.fullmatch(cell):
+        return float(cell)
     found = _NUMBER.fullmatch(cell.strip().strip('"'))
     if not found:
         return None
@@ -37,7 +39,7 @@ def number(cell: str, thousands: str = "") -> float | None:
 def moment(cell: str) -> float | None:
     """Seconds: elapsed, since midnight or since 1970, as the cell has it. A time without a zone is taken as UTC."""
     text = cell.strip().strip('"[]')
-    if clock := _CLOCK.fullmatch(text):
+    if len(text) < 18 and (clock := _CLOCK.fullmatch(text)):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
     if ":" not in text and (value := number(text)) is not None:
         return value / 1000 if value > 1e11 else value
@@ -51,7 +53,7 @@ def moment(cell: str) -> float | None:
 
             with warnings.catch_warnings(action="ignore"):  # of zone names, which shift all readings alike
                 when = parser.parse(text, dayfirst=bool(re.match(r"\d\d?\.", text)))
-        return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
+        return when.timestamp() if when.tzinfo else (when - _1970).total_seconds()
     except (ValueError, ArithmeticError):
         return None
 
