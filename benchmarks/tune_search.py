@@ -8,6 +8,7 @@ figure. Each measures the baseline first, since the limits are relative to it. C
 
 import argparse
 import math
+import random
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -17,12 +18,13 @@ from msgspec.structs import replace
 
 from benchmarks.tune_tables import Table, studies
 from perwatt.analysis.summary import summarize
+from perwatt.engines.catalogue.plan import Plan
 from perwatt.engines.catalogue.rules import default_value
 from perwatt.records.errors import Crashed
 from perwatt.records.settings import DEFAULT, restart_part, without_defaults
 from perwatt.tune.figures import merit_of
 from perwatt.tune.limits import limits_of
-from perwatt.tune.search import next_trial
+from perwatt.tune.search import next_trial, try_out
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import ScriptedRig
 
@@ -52,16 +54,18 @@ def near_best(table):
     return sign * best, lambda s: keeps_limits(row := table(s)) and sign * row[goal] <= best + WITHIN * abs(best)
 
 
-def perwatt_s(table, good, seed, first_guesses):
+def perwatt_s(table, good, seed, guided):
     rig = TableRig(table, seed)
     with tempfile.TemporaryDirectory() as folder:
         tuner = Tuner(replace(table.study, budget_s=MOST_TRIALS * (RESTART_S + RUN_S), seed=seed), rig, Path(folder))
         lab = tuner.lab
-        if not first_guesses:
-            lab.plan = replace(lab.plan, companions=[])
-        lab.measure({}, "baseline")
+        if not guided:  # no first guesses, and knobs and values in no useful order
+            draw = random.Random(seed)
+            knobs = [replace(one, values=draw.sample(one.values, len(one.values))) for one in lab.plan.knobs]
+            lab.plan = Plan(knobs=draw.sample(knobs, len(knobs)))
+        tuner.begin()
         while len(lab.runs) < MOST_TRIALS / 3 and (settings := next_trial(lab, tuner.space)) is not None:
-            lab.measure(settings, "search")
+            try_out(lab, settings)
             if good(settings):
                 return rig.now_s()
     return math.inf
@@ -127,7 +131,7 @@ def main():
         print(
             f"{name}: {len(grid)} settings ({len(table.rows)} distinct), {sum(map(good, grid))} near the best; "
             f"{study.goal} {table({})[study.goal.removesuffix('_p95')]:.4g} to {best:.4g}\n"
-            f"  perwatt {ours / 60:.0f} (without first guesses {unguided / 60:.0f}), TPE {tpe / 60:.0f}, "
+            f"  perwatt {ours / 60:.0f} (without the catalogue {unguided / 60:.0f}), TPE {tpe / 60:.0f}, "
             f"TPE skipping restarts {tpe_skipping / 60:.0f}, random {chance / 60:.0f}: {'met' if met else 'NOT MET'}",
             flush=True,
         )

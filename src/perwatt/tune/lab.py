@@ -26,7 +26,7 @@ from perwatt.tune.figures import in_words, lead, value
 from perwatt.tune.gate import LONG_TOKENS, judge_output, sample_output
 from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Measured, Stage
 from perwatt.tune.limits import latency_bounds, limits_of
-from perwatt.tune.losses import lost_requests
+from perwatt.tune.losses import losses, lost_requests
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}
 
@@ -222,12 +222,22 @@ class Lab:
             self.note(Began(goal=self.goal, plan=self.plan, facts=self.rig.facts))
 
     def _tell(self, run: Measured) -> None:
-        if run.stage == "search" and run.settings:
-            idle = "the cap is not binding" if run.idle_cap and len(run.settings) == 1 else None
-            gained = (
-                idle or f"{goal_figure(self.goal)} {in_words(self.goal, lead(self.goal, self.baseline, run.summary))}"
-            )
-            self.say(f"{format_settings(run.settings)}: {f'cut short, {run.cut}' if run.cut else gained}")
+        if self.live and run.stage == "search" and run.settings:
+            label = " (simulated)" * self.rig.facts.simulated
+            self.say(f"{format_settings(run.settings)}: {_first_sight(self, run)}{label}")
+
+
+def _first_sight(lab: Lab, run: Measured) -> str:
+    if run.cut:
+        return f"cut short, {run.cut}"
+    if run.idle_cap and len(run.settings) == 1:
+        return "the cap is not binding"
+    summary, baseline = run.summary, lab.baseline
+    gained = f"{goal_figure(lab.goal)} {in_words(lab.goal, lead(lab.goal, baseline, summary))}"
+    broken = [limit for limit in lab.limits if limit.broken(summary, baseline) and limit.figure != lab.goal]
+    worst = min(broken, key=lambda limit: limit.slack(summary, baseline) or 0.0, default=None)
+    fault = losses([run], lab.runs[:1], lab.study.tolerance) or (worst and worst.breach(summary, baseline))
+    return f"{gained}, but {fault}" if fault else gained
 
 
 def planned_run_s(load: Load) -> float:

@@ -7,19 +7,16 @@ import numpy as np
 from perwatt.records.settings import Settings, settings_key
 from perwatt.tune.belief import FAIR_CHANCE, Belief
 from perwatt.tune.budget import FEWEST_PAIRS, SLACK, pair_s, reserve_s
+from perwatt.tune.explore import explore
 from perwatt.tune.faults import HOPELESS_RISK, Faults
-from perwatt.tune.gp import Floats, Points, chance_above, expected_excess
+from perwatt.tune.gp import chance_above
 from perwatt.tune.lab import Lab
-from perwatt.tune.shortlist import shortlist
 from perwatt.tune.space import Space
 
 LARGEST_GRID = 2000
 MOST_REPEATS = 3
 REPEAT_TRIALS = 3  # The time of the search's last few trials goes to repeats, where the lead is in doubt.
-NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
 GATE_SHARE = 0.03  # of the time left
-STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
-CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
 
 Choice = dict[str, Any] | None
 
@@ -52,8 +49,7 @@ def next_trial(lab: Lab, space: Space) -> Choice:
     ending = spare_s < REPEAT_TRIALS * (lab.start_s + lab.run_s({})) and len(lab.runs) > 3 * REPEAT_TRIALS
     if repeat is not None and ending:
         return repeat
-    new = _opening(lab, space, belief, spare_s) or _most_promising(lab, space, belief, spare_s)
-    return new or repeat
+    return explore(lab, space, belief, spare_s) or repeat
 
 
 def grid_left(lab: Lab, space: Space, faults: Faults) -> tuple[list[dict[str, Any]], float]:
@@ -71,56 +67,6 @@ def grid_left(lab: Lab, space: Space, faults: Faults) -> tuple[list[dict[str, An
     grid = [settings for group in groups for settings in group]
     restarts = len(groups) - (bool(grid) and lab.is_up(grid[0]))
     return grid, (len(grid) * lab.run_s({}) + restarts * lab.start_s) / lab.lanes
-
-
-def _is_new(lab: Lab, space: Space, faults: Faults, settings: Settings) -> bool:
-    taken = settings_key(settings) in faults.measured or lab.elsewhere(settings)
-    return not taken and space.worth_trying(settings) and not faults.banned(settings)
-
-
-def _opening(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
-    """The plan's own first moves. Their parts may be useless or bad alone, so no model would lead there."""
-    for settings in lab.plan.companions:
-        fits = SLACK * lab.cost_s(settings) <= spare_s
-        if (
-            fits
-            and _is_new(lab, space, belief.faults, settings)
-            and belief.faults.risk(space.points([settings]))[0] < 0.5
-        ):
-            return settings
-    return None
-
-
-def _most_promising(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
-    points = shortlist(lab, space, belief)
-    last = lab.runs[-1].settings
-    is_up = (points == space.points([last]))[:, space.restarts].all(axis=1) & lab.is_up(last)
-    cost_s = lab.run_s({}) + lab.start_s * ~is_up
-    risk = belief.faults.risk(points)
-    promise = _promise(space, belief, points) * (1 - risk)
-    # Until there has been a run for each value, the model's calm means little.
-    floor = NOTHING_TO_LEARN * belief.min_gain if len(lab.runs) > sum(space.sizes) and not belief.rescue else -1.0
-    (open_places,) = np.nonzero((SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK) & (promise > floor))
-    for place in open_places[np.argsort(-(promise / np.maximum(cost_s, 1e-9))[open_places], kind="stable")]:
-        if _is_new(lab, space, belief.faults, settings := space.settings(points[place])):
-            return settings
-    return None
-
-
-def _promise(space: Space, belief: Belief, points: Points) -> Floats:
-    """The expected gain over the best that is known to keep the limits; with none known, the chance of keeping them."""
-    known = [{}, *belief.candidates]
-    known_points = space.points(known)
-    sound = belief.holds(known_points) >= 0.5
-    if not sound.any():
-        return belief.holds(points)
-    best = known[int(np.argmax(np.where(sound, belief.gain(known_points)[0], -np.inf)))]
-    mean, sd = belief.gain(points, over=best)
-    extra_changes = (points != 0).sum(axis=1) - len(best)
-    # The model is most curious where everything changes at once, but such a trial can't tell the changes apart.
-    steps = np.maximum((points != space.points([best]))[:, space.restarts].sum(axis=1) - STRIDE, 0)
-    promise: Floats = expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points) * 0.5**steps
-    return promise
 
 
 def _repeat(lab: Lab, space: Space, belief: Belief, leader: Choice, spare_s: float) -> Choice:

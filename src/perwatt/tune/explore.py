@@ -1,0 +1,94 @@
+"""The next new setting, where the grid does not fit: the one that promises the most per second."""
+
+from typing import Any
+
+import numpy as np
+
+from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.tune.belief import Belief
+from perwatt.tune.budget import SLACK
+from perwatt.tune.faults import HOPELESS_RISK
+from perwatt.tune.gp import Floats, Points, expected_excess
+from perwatt.tune.lab import Lab
+from perwatt.tune.shortlist import shortlist
+from perwatt.tune.space import Space
+
+NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
+CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
+STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
+PLAN_WEIGHT = 1.5  # how far the plan's order of knobs and values counts; it fades as runs come in
+
+Choice = dict[str, Any] | None
+
+
+def explore(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
+    points, best = shortlist(lab, space, belief), _best_known(space, belief)
+    last = lab.runs[-1].settings
+    is_up = (points == space.points([last]))[:, space.restarts].all(axis=1) & lab.is_up(last)
+    cost_s = lab.run_s({}) + lab.start_s * ~is_up
+    risk = belief.faults.risk(points)
+    promise = _promise(space, belief, points, best) * (1 - risk)
+    score = promise * _plausible(space, points, best or {}, len(lab.runs)) / np.maximum(cost_s, 1e-9)
+    allowed = (SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK)
+
+    def top(among: Any) -> Choice:
+        (places,) = np.nonzero(allowed & among)
+        ranked = map(space.settings, points[places[np.argsort(-score[places], kind="stable")]])
+        return next((settings for settings in ranked if _is_new(lab, space, belief, settings)), None)
+
+    # Where the plan's best knobs need no restart, they come first, while the baseline's engine is still up.
+    leading = int(np.argmax([*space.restarts, True]))
+    early = leading and not any(restart_part(run.settings) for run in lab.runs) and len(lab.runs) <= 4 * leading
+    if early and (cheap := top((points[:, leading:] == 0).all(axis=1) & (promise > belief.min_gain / 2))):
+        return cheap
+    # Until there has been a run for each value, the model's calm means little.
+    calm = len(lab.runs) > sum(space.sizes) and best is not None
+    return _first_guess(lab, space, belief, best or {}, spare_s) or top(
+        promise > (NOTHING_TO_LEARN * belief.min_gain if calm else -1.0)
+    )
+
+
+def _is_new(lab: Lab, space: Space, belief: Belief, settings: Settings) -> bool:
+    taken = settings_key(settings) in belief.faults.measured or lab.elsewhere(settings)
+    return not taken and space.worth_trying(settings) and not belief.faults.banned(settings)
+
+
+def _first_guess(lab: Lab, space: Space, belief: Belief, best: Settings, spare_s: float) -> Choice:
+    """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there."""
+    for guess in lab.plan.companions:
+        if any(
+            restart_part(run.settings) == restart_part(guess) and all(run.settings.get(k) == guess[k] for k in guess)
+            for run in lab.runs
+        ):
+            continue
+        settings = {knob: value for knob, value in best.items() if knob.startswith("gpu.")} | guess
+        safe = SLACK * lab.cost_s(settings) <= spare_s and belief.faults.risk(space.points([settings]))[0] < 0.5
+        if safe and _is_new(lab, space, belief, settings):
+            return settings
+    return None
+
+
+def _best_known(space: Space, belief: Belief) -> Choice:
+    """The best of the settings that probably keep the limits. Where the baseline breaks an SLO, there may be none."""
+    known = [{}, *belief.candidates]
+    points = space.points(known)
+    sound = belief.holds(points) >= 0.5
+    return known[int(np.argmax(np.where(sound, belief.gain(points)[0], -np.inf)))] if sound.any() else None
+
+
+def _promise(space: Space, belief: Belief, points: Points, best: Choice) -> Floats:
+    """The expected gain over the best setting; without one, the chance of keeping the limits."""
+    if best is None:
+        return belief.holds(points)
+    mean, sd = belief.gain(points, over=best)
+    extra_changes = (points != 0).sum(axis=1) - len(best)
+    return expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points)
+
+
+def _plausible(space: Space, points: Points, best: Settings, runs: int) -> Floats:
+    """The model is most curious where every knob is at an extreme, but such a trial can't tell the changes apart."""
+    moved = points != space.points([best])
+    far_down_the_plan = (moved * (points > 0) * (points - 1 + 0.5 * np.arange(len(space.knobs)))).sum(axis=1)
+    steps = np.maximum(moved.sum(axis=1) - STRIDE, 0)
+    weight: Floats = 0.5**steps * np.exp(-PLAN_WEIGHT * far_down_the_plan / (runs + 1))
+    return weight
