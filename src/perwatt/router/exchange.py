@@ -1,14 +1,13 @@
 """One request, from the queue to the last byte of its reply."""
 
 import asyncio
-import os
 import time
 from typing import TYPE_CHECKING
 
 from perwatt.router.downstream import Downstream
 from perwatt.router.policies import Ticket
 from perwatt.router.requests import PRIORITY_HEADER, Reading, read_request, with_priority
-from perwatt.router.upstream import Backend, Upstream
+from perwatt.router.upstream import Backend, Upstream, why_unreachable
 from perwatt.router.wire import Refusal, Request, end_to_end, head
 
 if TYPE_CHECKING:
@@ -45,8 +44,7 @@ class Exchange:
             upstream = await backend.connect()
         except OSError as error:
             self._connecting = None
-            cause = os.strerror(error.errno) if isinstance(error, ConnectionError) and error.errno else str(error)
-            self.proxy.set_health(backend, cause or "no answer to a connection")
+            self.proxy.set_health(backend, why_unreachable(error))
             self._retry_or(Refusal(503, "no_replica", "No replica can be reached. Try again shortly."))
         else:
             self._connecting = None
@@ -105,7 +103,6 @@ class Exchange:
             (transport.resume_reading if on else transport.pause_reading)()
 
     def failed(self, how: str, *, stale: bool = False) -> None:
-        """`stale`: it was a kept connection that gave no byte, which says little about the replica."""
         if self.backend:
             self.backend.check_now.set()
         if stale:

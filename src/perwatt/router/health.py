@@ -42,7 +42,8 @@ async def keep_checking(proxy: Proxy, backend: Backend, checked: asyncio.Event) 
             checked.set()
             await asyncio.sleep(interval_s / 10)  # a burst of failures asks for one check, not for one each
             with suppress(TimeoutError):
-                await asyncio.wait_for(backend.check_now.wait(), interval_s * 0.9)
+                async with asyncio.timeout(interval_s * 0.9):  # wait_for can swallow a cancellation in Python 3.11
+                    await backend.check_now.wait()
 
 
 async def _fault(session: aiohttp.ClientSession, url: str) -> str | None:

@@ -5,20 +5,31 @@ import ssl
 import time
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 from urllib.parse import urlsplit
 
 import httptools
 
 from perwatt.router.wire import MAX_HEAD_BYTES, Headers, end_to_end, status_line
 
-if TYPE_CHECKING:
-    from perwatt.router.exchange import Exchange
-
 CONNECT_TIMEOUT_S = 5.0
 REUSE_S = 3.0  # vLLM and llama.cpp close a connection that was idle for 5 s
 
 _tls = cache(ssl.create_default_context)
+
+
+def why_unreachable(error: OSError) -> str:
+    return "nothing listens there" if isinstance(error, ConnectionRefusedError) else str(error) or "it does not answer"
+
+
+class Listener(Protocol):
+    """Whoever waits for a reply: a client's request in the router, or a row of `perwatt feed`."""
+
+    def relay(self, upstream: "Upstream", data: bytes, *, complete: bool) -> None:
+        """The head is in, and this is the next part of the body, which may be empty."""
+
+    def failed(self, how: str, *, stale: bool = False) -> None:
+        """`stale`: it was a kept connection that gave no byte, which says little about the replica."""
 
 
 class Backend:
@@ -56,7 +67,7 @@ class Upstream(asyncio.Protocol):
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.exchange: Exchange | None = None
+        self.exchange: Listener | None = None
         self.reused = self.heard = False
         self.status = 0
         self._parts: list[bytes] = []
@@ -65,7 +76,7 @@ class Upstream(asyncio.Protocol):
         self._complete = self._until_close = self._only_head = self._reusable = False
         self._head_bytes = 0
 
-    def send(self, exchange: "Exchange", head: bytes, body: bytes | bytearray) -> None:
+    def send(self, exchange: Listener, head: bytes, body: bytes | bytearray) -> None:
         self.exchange, self._only_head = exchange, head.startswith(b"HEAD ")
         self.status = self._head_bytes = 0
         self.heard = self._complete = self._until_close = False
