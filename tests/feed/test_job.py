@@ -1,0 +1,277 @@
+import json
+import os
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
+from pathlib import Path
+
+import pytest
+from openai.types.chat import ChatCompletion
+
+from perwatt.feed.job import Options
+from perwatt.feed.results import open_results
+from perwatt.feed.rows import Defaults
+from perwatt.feed.run import run_feed
+from perwatt.feed.sender import _retry_after_s
+from perwatt.feed.workers import Worker
+from perwatt.records.errors import InputError, PerwattError
+from tests.router.harness import until
+from tests.standins.server import Fault, scripted
+
+
+def line(name):
+    body = {"model": "scripted", "messages": [{"role": "user", "content": "a b"}], "max_tokens": 3, "user": str(name)}
+    return json.dumps({"custom_id": str(name), "method": "POST", "url": "/v1/chat/completions", "body": body}) + "\n"
+
+
+class Batch:
+    def __init__(self, folder):
+        self.requests, self.out, self.said, self.shown = folder / "in.jsonl", folder / "out.jsonl", [], []
+
+    def write(self, names):
+        self.requests.write_text("".join(map(line, names)))
+
+    def run(self, *servers, defaults=None, gpus=("none",), retry_failed=False, **options):
+        options = Options(tuple(server.url for server in servers), **{"processes": 1} | options)
+        tell = {"say": self.said.append, "show": self.shown.append, "gpus": gpus, "retry_failed": retry_failed}
+        return run_feed(self.requests, self.out, options, defaults or Defaults(), **tell)
+
+    def rows(self):
+        rows = [json.loads(text) for text in self.out.read_text().splitlines()]
+        assert len({row["custom_id"] for row in rows}) == len({row["id"] for row in rows}) == len(rows)
+        return {row["custom_id"]: row for row in rows}
+
+
+@pytest.fixture
+def batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("perwatt.feed.job.FIRST_WAIT_S", 0.01)
+    monkeypatch.setattr("perwatt.feed.job.LONGEST_WAIT_S", 0.02)
+    monkeypatch.setattr("perwatt.feed.replica.CHECK_DOWN_S", 0.01)
+    monkeypatch.setattr("perwatt.feed.replica.CHECK_GAP_S", 0.001)
+    return Batch(tmp_path)
+
+
+def by_user(faults):
+    """`faults` maps a row's name to what each of its attempts meets."""
+    left = {name: iter(each) for name, each in faults.items()}
+    return lambda seen: seen.body and next(left.get(seen.body["user"], iter(())), None)
+
+
+def attempts(server):
+    return Counter(seen.body["user"] for seen in server.requests)
+
+
+def test_the_output_is_openais_batch_format(batch):
+    batch.write(range(50))
+    with scripted(api_key="secret-key") as server:
+        result = batch.run(server, key="secret-key")
+    row = batch.rows()["49"]
+    assert (list(row), row["error"], row["response"]["status_code"]) == (
+        ["id", "custom_id", "response", "error"],
+        None,
+        200,
+    )
+    assert ChatCompletion.model_validate(row["response"]["body"]).choices[0].message.content == " w0 w1 w2"
+    assert (result.requests.ok, result.prompt_tokens, result.output_tokens, result.joules) == (50, 100, 150, None)
+
+
+def test_failures_are_retried_or_get_an_error_row_and_the_job_goes_on(batch):
+    faults = {
+        "fifth": [Fault(500), Fault(503), Fault(cut_after=0), Fault(200, b"<html>")],
+        "never": [Fault(500)] * 99,
+        "full": [Fault(429)] * 99,
+        "bad": [Fault(400, "Too long.")] * 99,
+        "moved": [Fault(307, headers={"Location": "/v1/completions"})],
+        "lies": [Fault(200, {"error": {"message": "Out of memory."}})] * 99,
+        "odd": [Fault(200, b'{\r\n "text": "a\xe2\x80\xa8b\xff",\n "usage": {"prompt_tokens": "many"}}')],
+    }
+    batch.write([*faults, "good"])
+    batch.requests.write_text(batch.requests.read_text() + "\n{broken\n")
+    with scripted(script=by_user(faults)) as server:
+        result = batch.run(server)
+    rows, made = batch.rows(), attempts(server)
+    assert {name: row["error"] and row["error"]["code"] for name, row in rows.items()} == {
+        **dict.fromkeys(["fifth", "odd", "good"]),
+        **{"never": "http_500", "full": "http_429", "bad": "http_400", "moved": "http_307", "lies": "no_reply"},
+        "line-10": "invalid_line",
+    }
+    assert [made[name] for name in faults] == [5, 6, 8, 1, 1, 6, 1]
+    assert rows["bad"]["response"]["body"]["error"]["message"] == "Too long."
+    assert rows["odd"]["response"]["body"]["text"] == "a\u2028b\ufffd"
+    assert (result.rows_ok, result.rows_failed) == (3, 6)
+
+
+def test_retry_after_holds_back_its_row_and_then_the_whole_replica(batch):
+    wait = Fault(429, headers={"Retry-After": "0.3"})
+    batch.write("abc")
+    with scripted(script=by_user({"a": [wait], "b": [wait]})) as server:
+        batch.run(server, concurrency=1)
+    first, second, *later = server.requests
+    assert [seen.body["user"] for seen in (first, second)] == ["a", "b"]
+    assert min(seen.arrived_s for seen in later) >= second.arrived_s + 0.3
+
+
+def test_retry_after_may_be_a_date_or_nonsense():
+    assert 90 < _retry_after_s(formatdate(time.time() + 120, usegmt=True)) <= 120
+    assert [_retry_after_s(text) for text in ("", "soon", "-1", "nan", "1e9")] == [0, 0, 0, 0, 3600]
+
+
+def test_a_server_that_goes_away_pauses_the_job(batch):
+    batch.write(range(100))
+    with ThreadPoolExecutor() as pool:
+        with scripted(script=by_user({"50": [Fault(stall_after=0)]}), token_s=0.002) as first:
+            running = pool.submit(batch.run, first)
+            until(lambda: attempts(first)["50"])
+        until(lambda: any("The job waits" in text for text in batch.said))
+        time.sleep(0.3)  # longer than all of a row's waits between attempts
+        with scripted(first.port):
+            assert running.result(30).requests.ok == len(batch.rows()) == 100
+
+
+def test_a_long_overload_makes_no_error_rows(batch):
+    batch.write(range(60))
+    refusals = iter([Fault(503)] * 40)
+    with scripted(script=lambda seen: seen.body and next(refusals, None)) as server:
+        assert batch.run(server).requests.ok == 60
+
+
+def test_a_replica_that_fails_everything_costs_no_row(batch):
+    batch.write(range(200))
+    with scripted(script=lambda seen: seen.body and Fault(500)) as broken, scripted(slots=4, token_s=0.001) as good:
+        assert batch.run(broken, good).requests.ok == 200
+
+
+def test_a_reply_that_never_comes_is_asked_for_again(batch):
+    batch.write("a")
+    with scripted(script=by_user({"a": [Fault(stall_after=0)]})) as server:
+        assert batch.run(server, timeout_s=0.3).requests.ok == 1
+        assert server.requests[0].cancelled
+
+
+def test_what_would_fail_every_row_stops_the_job_before_any(batch, monkeypatch):
+    batch.write("a")
+    with scripted(api_key="right") as server:
+        with pytest.raises(InputError, match="Set OPENAI_API_KEY"):
+            batch.run(server, key="wrong")
+        with pytest.raises(InputError, match='Did you mean "scripted"'):
+            batch.run(server, key="right", defaults=Defaults(model="scriptd"))
+    monkeypatch.setattr("perwatt.feed.job.START_WAIT_S", 0.05)
+    with pytest.raises(PerwattError, match="No answer from"):
+        batch.run(server)
+    assert batch.rows() == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (line("a") + line("b") + line("a"), 'lines 1 and 3 both have the id "a"'),
+        ("", "is empty"),
+        ("prompt,id\nhello,1\n", "holds no request"),
+        (json.dumps([{"prompt": "a"}, "b"], indent=1), "not JSON Lines"),
+    ],
+    ids=len,
+)
+def test_a_bad_file_is_refused_before_anything_is_sent(batch, text, message):
+    batch.requests.write_text(text)
+    with scripted() as server, pytest.raises(InputError, match=message):
+        batch.run(server)
+    assert (server.requests, batch.out.exists()) == ([], False)
+
+
+def test_it_resumes_from_an_output_cut_at_any_byte(batch):
+    batch.write("abc")
+    with scripted() as server:
+        batch.run(server)
+        whole = batch.out.read_bytes()
+        row_bytes = whole.index(b"\n") + 1
+        for cut in (0, 1, 9, row_bytes - 1, row_bytes, row_bytes + 1, len(whole) - 1, len(whole)):
+            batch.out.write_bytes(whole[:cut])
+            result = batch.run(server)
+            assert (result.requests.already_done, sorted(batch.rows())) == (whole[:cut].count(b"\n"), ["a", "b", "c"])
+            assert result.requests.ok == 3 - result.requests.already_done
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"id": 1}', line("a"), "{\n" + line("a")], ids=len)
+def test_a_file_that_is_no_output_is_left_alone(batch, text):
+    batch.write("a")
+    batch.out.write_text(text)
+    with scripted() as server, pytest.raises(InputError, match="not a row of Batch output"):
+        batch.run(server)
+    assert batch.out.read_text() == text
+
+
+def test_the_output_of_other_requests_or_of_a_running_job_is_refused(batch):
+    with scripted() as server:
+        batch.requests.write_text('"one"\n')
+        batch.run(server)
+        with open_results(batch.out), pytest.raises(InputError, match="Another perwatt feed"):
+            batch.run(server)
+        batch.requests.write_text('"two"\n')
+        with pytest.raises(InputError, match="for another request"):
+            batch.run(server)
+    assert server.requests[0].body == {"prompt": "one", "model": "scripted"}
+
+
+def test_failed_rows_stay_until_they_are_asked_for_again(batch):
+    batch.write("ab")
+    with scripted(script=by_user({"a": [Fault(400)]})) as server:
+        assert batch.run(server).rows_failed == batch.run(server).rows_failed == 1
+        assert batch.run(server, retry_failed=True).rows_failed == 0
+    assert (attempts(server), len(batch.rows())) == ({"a": 2, "b": 1}, 2)
+
+
+def test_a_full_disk_stops_the_job_with_a_message(batch):
+    batch.write(range(50))
+    batch.out = Path("/dev/full")
+    with scripted() as server, pytest.raises(PerwattError, match="No space left on device.*resumes"):  # noqa: RUF043
+        batch.run(server)
+
+
+def test_a_pipe_is_sent_as_it_comes(batch):
+    os.mkfifo(batch.requests)
+
+    def produce():
+        with batch.requests.open("w") as pipe:
+            print(line("a"), file=pipe, flush=True)
+            until(lambda: batch.out.exists() and batch.out.read_text())
+            print(line("b"), file=pipe)
+
+    threading.Thread(target=produce, daemon=True).start()
+    with scripted() as server:
+        assert batch.run(server).requests.total == len(batch.rows()) == 2
+
+
+def test_workers_share_the_sending(batch, monkeypatch):
+    os.mkfifo(batch.requests)
+    sent, send = [], Worker.send
+    monkeypatch.setattr(Worker, "send", lambda *given: (sent.append(given), send(*given)))
+
+    def produce():
+        with batch.requests.open("w") as pipe:
+            for name in range(2000):
+                print(line(name), file=pipe, flush=True)
+                time.sleep(0.02)
+                if len(sent) >= 3:
+                    return
+
+    threading.Thread(target=produce, daemon=True).start()
+    with scripted() as server:
+        result = batch.run(server, processes=2)
+    assert len(sent) >= 3
+    assert result.requests.ok == len(batch.rows()) == len(server.requests)
+
+
+def test_progress_and_the_summary_show_the_cards_and_what_limited_the_job(batch, nvml, monkeypatch):
+    monkeypatch.setattr("perwatt.feed.watch.TICK_S", 0.05)
+    monkeypatch.setattr("perwatt.feed.watch.STRETCH_S", 0.7)
+    monkeypatch.setattr("perwatt.feed.replica.SCRAPE_S", 0.05)
+    nvml.add(draw_w=100, utilization_pct=97)
+    batch.write(range(120))
+    with scripted(slots=2, token_s=0.01) as server:
+        result = batch.run(server, gpus=("0",))
+    assert result.joules == pytest.approx(100 * result.duration_s, rel=0.3)
+    assert result.joules_per_output_token == result.joules / 360
+    assert any(all(part in text for part in ("requests/s", "left", "GPU 97%", "J/token")) for text in batch.shown)
+    assert "limited by the engine" in result.limited_by
