@@ -187,7 +187,7 @@ def test_a_busy_card_refuses_tuning_and_knobs_but_not_a_measurement(nvml, url):
         cards_of(url).claim(tuning=True)
     cards = cards_of(url)
     cards.claim(tuning=False)
-    assert any("include work that is not ours" in note for note in cards.notes)
+    assert any("may include work that is not ours" in note for note in cards.notes)
     with pytest.raises(InputError, match="--allow-live"):
         cards.apply({"gpu.power-limit": 120})
     assert card.calls == []

@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +93,7 @@ class Cards:
                 " Name its own with --gpus."
             )
         if self._in_use:
-            notes.append(f"{self._in_use}, so the joules include work that is not ours.")
+            notes.append(f"{self._in_use}, so the joules may include work that is not ours.")
         if knobs.supported(self.local) and not self.permitted:
             notes.append(
                 "Power caps and clock locks are left alone. To let `tune` try them, add --gpu-control (as root)."
@@ -234,6 +234,6 @@ class Cards:
         self._proven |= wanted
 
     def _release(self, devices: list[Device]) -> None:
-        with uninterrupted():
+        with uninterrupted(), ExitStack() as stack:  # a failure on one card must not keep the others changed
             for device in devices:
-                self._controls.pop(device).close()
+                stack.callback(self._controls.pop(device).close)
