@@ -191,7 +191,7 @@ def _blocks(row: dict[str, Any], where: str) -> tuple[int, ...]:
     ids = row.get("hash_ids") or next((value for key, value in row.items() if plain_name(key) == "hashids"), None) or []
     if not isinstance(ids, list) or not all(isinstance(block, int | float | str) for block in ids):
         raise InputError(f"{where}: hash_ids must be a list of ids, one for each {BLOCK_TOKENS} tokens of the prompt.")
-    return tuple(ids)
+    return tuple(int(block) if isinstance(block, float) else block for block in ids)
 
 
 def _lengths(column: list[str], dot_is_decimal: bool) -> list[float]:
