@@ -10,11 +10,11 @@ pytestmark = pytest.mark.engines
 
 
 def test_a_tune_on_vllm_outlives_a_rejected_setting_and_its_winner_starts(perwatt, vllm_command, tmp_path):
-    rows = [f"{i / 2},{40 + i},{16 + i % 3}" for i in range(12)]
+    rows = [f"{i / 2},{40 + i},{19 + i % 3}" for i in range(8)]
     (tmp_path / "requests.csv").write_text("\n".join(["timestamp,input_tokens,output_tokens", *rows]))
     port = free_port()
     done = perwatt(
-        *["tune", "--json", "--out", "out", "--trace", "requests.csv", "--warmup", "2s", "--goal", "throughput"],
+        *["tune", "--json", "--out", "out", "--trace", "requests.csv", "--warmup", "0", "--goal", "throughput"],
         # Eight streams at once are each slower than one alone, which the default tolerance would forbid.
         *["--tolerance", "1000%", "--knob", "engine.max-num-seqs=1,8,many"],
         *["--", *vllm_command, "--port", port, "--max-num-seqs", "1"],

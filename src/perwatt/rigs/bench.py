@@ -5,9 +5,10 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from perwatt.analysis.capacity import highest_rate
-from perwatt.analysis.checks import check_run
 from perwatt.analysis.export import requests_csv
+from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.summary import summarize
+from perwatt.doctor.after_run import diagnose_run
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.files import write_file, write_json
 from perwatt.records.goal import resolve_goal
@@ -38,13 +39,16 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Live
         rate, run = None, run_once(load)
         runs = [run]
     summary, facts = summarize(run), rig.facts
+    findings = diagnose_run(run, summary, facts, settings)
+    if (cap_w := settings.get("gpu.power-limit")) and (idle_cap := cap_not_binding([run], cap_w)):
+        findings = [*(finding for finding in findings if finding.code != idle_cap.code), idle_cap]
     result: BenchResult = without_secrets(
         BenchResult(
             **asdict(summary),
             simulated=facts.simulated,
             goal=goal.name,
             settings=without_defaults(settings),
-            findings=check_run(run, summary),
+            findings=findings,
             notes=list(dict.fromkeys(filter(None, [goal.note, saturated, *facts.notes, *run.notes]))),
             profile_grade=facts.profile_grade,
             highest_rate_per_s=rate,
