@@ -47,7 +47,7 @@ def main():
     parser.add_argument("--lines", type=int, default=1_000_000)
     lines = parser.parse_args().lines
     print(
-        "| Job | Sent | A CPU-second | A CPU-second of the main process | A second | Peak RSS |\n|---|---|---|---|---|---|"
+        "| Job | Sent | A CPU-second | Of the main process | A second | Peak RSS |\n|---|---|---|---|---|---|"
     )
     with tempfile.TemporaryDirectory() as folder, scripted("--slots", 256, "--ttft-s", 0.005) as server:
         requests, out = write_requests(Path(folder, "requests.jsonl"), lines), Path(folder, "out.jsonl")

@@ -43,10 +43,10 @@ def show(name, fixed, by_metrics, by_timings):
         return sum(each["output_tokens"] for each in results) / sum(each["duration_s"] for each in results)
 
     best = max(fixed, key=lambda concurrency: rate(fixed[concurrency]))
-    cells = [
-        f"{rate(results) / rate(fixed[best]):.1%} at {' and '.join(str(r['concurrency']) for r in results[-1]['replicas'])}"
-        for results in (by_metrics, by_timings)
-    ]
+    cells = []
+    for results in (by_metrics, by_timings):
+        held = " and ".join(str(replica["concurrency"]) for replica in results[-1]["replicas"])
+        cells.append(f"{rate(results) / rate(fixed[best]):.1%} at {held}")
     print(f"| {name} | {rate(fixed[best]):,.0f} tokens/s at {best} | {' | '.join(cells)} |", flush=True)
 
 

@@ -1,7 +1,6 @@
 """Servers that a benchmark starts on loopback, and ends."""
 
 import contextlib
-import http.client
 import os
 import signal
 import socket
@@ -10,7 +9,6 @@ import sys
 import time
 
 from perwatt.client.http import Unreachable, address_of, call
-
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended then too
 
@@ -21,7 +19,7 @@ def free_port():
 
 
 def healthy(url):
-    with contextlib.suppress(Unreachable, http.client.HTTPException):
+    with contextlib.suppress(Unreachable):
         return call(address_of(url), "/health")[0] == 200
     return False
 

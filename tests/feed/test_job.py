@@ -94,7 +94,7 @@ def test_failures_are_retried_or_get_an_error_row_and_the_job_goes_on(batch):
     rows, made = batch.rows(), attempts(server)
     assert {name: row["error"] and row["error"]["code"] for name, row in rows.items()} == {
         **dict.fromkeys(["fifth", "odd", "good"]),
-        **{"never": "http_500", "full": "http_429", "bad": "http_400", "moved": "http_307", "lies": "no_reply"},
+        "never": "http_500", "full": "http_429", "bad": "http_400", "moved": "http_307", "lies": "no_reply",
         "line-10": "invalid_line",
     }
     assert [made[name] for name in faults] == [5, 6, 8, 1, 1, 6, 1]
