@@ -46,9 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lines", type=int, default=1_000_000)
     lines = parser.parse_args().lines
-    print(
-        "| Job | Sent | A CPU-second | Of the main process | A second | Peak RSS |\n|---|---|---|---|---|---|"
-    )
+    print("| Job | Sent | A CPU-second | Of the main process | A second | Peak RSS |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, scripted("--slots", 256, "--ttft-s", 0.005) as server:
         requests, out = write_requests(Path(folder, "requests.jsonl"), lines), Path(folder, "out.jsonl")
         measure("one process", requests, server.url, out, "--processes=1")

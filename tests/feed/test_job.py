@@ -94,7 +94,11 @@ def test_failures_are_retried_or_get_an_error_row_and_the_job_goes_on(batch):
     rows, made = batch.rows(), attempts(server)
     assert {name: row["error"] and row["error"]["code"] for name, row in rows.items()} == {
         **dict.fromkeys(["fifth", "odd", "good"]),
-        "never": "http_500", "full": "http_429", "bad": "http_400", "moved": "http_307", "lies": "no_reply",
+        "never": "http_500",
+        "full": "http_429",
+        "bad": "http_400",
+        "moved": "http_307",
+        "lies": "no_reply",
         "line-10": "invalid_line",
     }
     assert [made[name] for name in faults] == [5, 6, 8, 1, 1, 6, 1]
@@ -137,10 +141,26 @@ def test_a_long_overload_makes_no_error_rows(batch):
         assert batch.run(server).requests.ok == 60
 
 
-def test_a_replica_that_fails_everything_costs_no_row(batch):
-    batch.write(range(200))
-    with scripted(script=lambda seen: seen.body and Fault(500)) as broken, scripted(slots=4, token_s=0.001) as good:
-        assert batch.run(broken, good).requests.ok == 200
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_replica_that_fails_everything_costs_no_row(batch, status):
+    batch.write(range(60))
+    with scripted(script=lambda seen: seen.body and Fault(status)) as broken, scripted(slots=4, token_s=0.001) as good:
+        assert batch.run(broken, good).requests.ok == 60
+
+
+def test_rows_leave_a_replica_that_hangs(batch, monkeypatch):
+    monkeypatch.setattr("perwatt.feed.replica.PATIENCE_S", 0.1)
+    monkeypatch.setattr("perwatt.feed.replica.CHECK_UP_S", 0.01)
+    batch.write(range(20))
+    with scripted(token_s=0.02) as good:
+
+        def hang(seen):
+            if seen.body:
+                until(lambda: len(attempts(good)) == 20)
+
+        with scripted(script=hang) as hung:
+            assert batch.run(hung, good, concurrency=2).requests.ok == 20
+    assert any("does not answer" in text for text in batch.said)
 
 
 def test_a_reply_that_never_comes_is_asked_for_again(batch):

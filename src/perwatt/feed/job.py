@@ -64,8 +64,8 @@ class Job:
         self.first_errors: dict[str, str] = {}
         self.origin = time.monotonic()
         self.steady: tuple[float, float] | None = None  # when the last new row went out, and the mean in flight by then
-        self.workers: list[Worker] = []
         self._sender = Sender(options.urls, options.key, options.timeout_s, self._answered)
+        self.senders: list[Sender | Worker] = [self._sender]
         self._numbers = itertools.count()
         self._flying: dict[int, tuple[Row, int, Replica, Mark]] = {}  # with the attempts that each has used
         self._waiting: list[tuple[float, int, Row, int]] = []  # a heap, by the time of the next attempt
@@ -118,7 +118,7 @@ class Job:
                 await asyncio.sleep(2)
                 if time.process_time() - cpu_s > 2 * BUSY_CORE:
                     break
-            self._spawn(Worker(options.urls, options.key, options.timeout_s, self._answered).run(self.workers.append))
+            self._spawn(Worker(options.urls, options.key, options.timeout_s, self._answered).run(self.senders.append))
 
     def _checked(self, replica: Replica, fault: str | None, hangs: bool) -> None:
         if fault != replica.fault and (fault or replica.ok or self.tally.retries):
@@ -129,8 +129,8 @@ class Job:
             replica.pace.forget()
             replica.failures = replica.refusals = 0
         replica.fault = fault
-        for sender in [self._sender, *self.workers] if hangs else []:
-            sender.abandon(replica.index)  # type: ignore[attr-defined]
+        for sender in self.senders if hangs else []:
+            sender.abandon(replica.index)
         if not (fault or self._started):
             self._started, defaults = True, self.source.defaults
             self.source.defaults = replace(defaults, model=defaults.model or replica.model)
@@ -178,8 +178,8 @@ class Job:
         number = next(self._numbers)
         self._flying[number] = row, attempts + 1, replica, replica.pace.sent(now_s)
         # Of several processes the job's own sends nothing: it has the reading and the writing to do.
-        senders = self.workers if len(self.workers) > 1 else [self._sender, *self.workers]
-        senders[number % len(senders)].send(number, replica.index, row.path, row.body)  # type: ignore[attr-defined]
+        senders = self.senders[1:] if len(self.senders) > 2 else self.senders
+        senders[number % len(senders)].send(number, replica.index, row.path, row.body)
         return True
 
     def _on_trial(self, replica: Replica) -> bool:
@@ -207,7 +207,7 @@ class Job:
             self._due.append((row, attempts - 1))
             self._checked(replica, answer.error, False)
             replica.check_now.set()
-        elif 300 <= answer.status < 500 and answer.status not in RETRIED_CLIENT_ERRORS:
+        elif self._is_permanent(answer.status):
             self._fail(row, answer, f"http_{answer.status}", answer.error)
         else:
             self._slow_down(replica, answer, now_s)
@@ -215,6 +215,11 @@ class Job:
         if not self._over.done():
             self._offer(replica, now_s)
             self._wake()
+
+    def _is_permanent(self, status: int) -> bool:
+        # One replica with the wrong model gives 404 at once, and would so take most rows from the others.
+        elsewhere = status == 404 and len(self.replicas) > 1
+        return 300 <= status < 500 and status not in RETRIED_CLIENT_ERRORS and not elsewhere
 
     def _slow_down(self, replica: Replica, answer: Answer, now_s: float) -> None:
         replica.check_now.set()
@@ -240,7 +245,9 @@ class Job:
         self.results.add(row, response, {"code": code, "message": message})
         self.tally.failed += 1
         self.errors[code] += 1
-        self.first_errors.setdefault(code, f"{row.custom_id[:80]}: {message}")
+        if code not in self.first_errors:
+            self.first_errors[code] = f"{row.custom_id[:80]}: {message}"
+            self.say(f"The first error row with {code} is {self.first_errors[code]}")
 
 
 def _wait_s(doublings: int) -> float:

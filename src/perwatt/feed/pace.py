@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 FIRST_LIMIT = 8
-QUEUE_SHARE = 1 / 3  # of the running requests, kept waiting so that no slot stands empty while we are told
+QUEUE_SHARE = 1 / 3  # of the requests being served, kept waiting so that no slot stands empty while we are told
 WORTH_IT = 0.07  # the least elasticity of throughput that pays for more; on a saturating curve, 93% of its top
 CLEAR = 0.85  # an elasticity that needs no second round
 NOISE = 0.6  # over the root of a round's requests: a change in throughput that chance can bring
@@ -98,7 +98,7 @@ class Pace:
         if not waiting and ours <= 0.7 * self.in_flight:
             return  # they are stale, or the time goes by outside the engine: the search decides
         self._queued_once |= waiting > 0
-        spare = max(2, math.ceil(ours * QUEUE_SHARE))
+        spare = max(2, math.ceil(max(ours, self.in_flight - waiting) * QUEUE_SHARE))
         if waiting > 2 * spare:
             self._wanted = round(max(self.in_flight - waiting, 0)) + spare
         else:

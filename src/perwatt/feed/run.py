@@ -138,7 +138,7 @@ def _summary(job: Job, watch: Watch, duration_s: float) -> FeedResult:
         joules=joules,
         joules_per_output_token=joules / tokens if joules and tokens else None,
         gpu_utilization_pct=sum(filter(None, busy)) / len(busy) if busy and None not in busy else None,
-        processes=1 + len(job.workers),
+        processes=len(job.senders),
         replicas=[ReplicaSummary(url=r.url, ok=r.ok, concurrency=r.steady_limit) for r in job.replicas],
         errors=[ErrorSummary(code=c, count=n, example=job.first_errors[c]) for c, n in job.errors.most_common()],
         limited_by=limited_by,

@@ -55,7 +55,8 @@ class Worker:
     async def run(self, on_ready: Callable[["Worker"], None]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:  # a session of its own keeps Ctrl-C for the job
-            process = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=theirs, start_new_session=True)
+            command = [sys.executable, "-P", "-m", __name__]
+            process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         try:
             self._channel = _Channel(*await asyncio.open_unix_connection(sock=ours, limit=1 << 22))
             self._channel.put(("start", *self._settings))

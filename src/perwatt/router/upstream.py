@@ -105,7 +105,9 @@ class Upstream(asyncio.Protocol):
         self.heard, broken = True, False
         try:
             self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # it landed in one of the parser's callbacks
+                raise error.__context__ from None
             broken, self._reusable = not self._complete, False
         if not self.status:
             self._head_bytes += len(data)
