@@ -39,6 +39,11 @@ def test_the_sign_is_the_engines_own_and_an_unmeasured_cost_is_not_guessed():
     assert "not measured" in text
 
 
+def test_the_examples_use_a_containers_published_port():
+    facts = replace(VLLM, command=("docker", "run", "-p", "9001:8000", "vllm/vllm-openai", "--model", "m"))
+    assert "http://localhost:9001/v1" in contract_md(STUDY, facts, BEST, None)
+
+
 def test_a_recipe_that_asks_nothing_of_clients_has_no_contract():
     assert contract_md(STUDY, VLLM, samples.trial({"gpu.clock": 900}), None) is None
 

@@ -14,6 +14,7 @@ Chart = dict[str, Any]
 
 GREY, GREEN, BLUE, AMBER, RED = "#8a93a0", "#12a06a", "#3b82c4", "#dd9a1c", "#d6493e"
 MOST_CLASSES = 3
+LOG_AXIS = {"type": "log", "minorloglabels": "complete"}  # else 20 is written as a small 2
 _STATUS_MARKS = {
     "ok": ("ok", BLUE, "circle"),
     "over-limit": ("over limit", AMBER, "circle-open"),
@@ -115,7 +116,7 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
     wide = max(x for x, _, _ in everything) > 8 * min(x for x, _, _ in everything)
     layout: dict[str, Any] = {
         "height": 310,
-        "xaxis": {"title": {"text": f"{label(goal_figure(latency))} ({unit})"}} | ({"type": "log"} if wide else {}),
+        "xaxis": {"title": {"text": f"{label(goal_figure(latency))} ({unit})"}} | (LOG_AXIS if wide else {}),
         "yaxis": {"title": {"text": "GPU J per output token" if cost == "energy" else "Output tokens/s"}},
     }
     if limit_s:

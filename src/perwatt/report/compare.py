@@ -59,7 +59,7 @@ def target_of(saved: Saved) -> str | None:
     if not saved.study:
         return None
     target = saved.study.engine
-    simulated = f"{target.model or 'the model'} on {target.simulate}" if target.simulate else None
+    simulated = " on ".join(filter(None, [target.model, target.simulate])) if target.simulate else None
     return ", ".join(filter(None, [simulated, target.url, shlex.join(target.command)]))
 
 

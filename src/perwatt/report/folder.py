@@ -80,7 +80,7 @@ def _read_run(folder: Path, path: Path) -> Run | None:
 
 def _read_result(path: Path) -> BenchResult | TuneResult:
     document: Any = read_json(path, object)
-    if not isinstance(document, dict) or "format" not in document:
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise InputError(f"{path} was not written by `perwatt bench` or `perwatt tune`.")
     if document["format"] != FORMAT:
         raise InputError(f"{path} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")

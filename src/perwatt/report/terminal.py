@@ -10,7 +10,7 @@ from perwatt.engines.catalogue.plan import Plan
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.finding import Finding
 from perwatt.records.settings import format_settings, format_value
-from perwatt.records.tune_result import TuneResult
+from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
@@ -64,7 +64,8 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     paragraph(console, verdict_line(result))
     _show_terms(console, result)
     if result.verdict == "improved" and result.baseline.summary and result.best.summary:
-        _show_list(console, "Recipe", (format_settings({knob: value}) for knob, value in result.best.settings.items()))
+        changes = (format_settings({knob: value}) for knob, value in result.best.settings.items())
+        _show_list(console, f"Recipe{_place(result.best)}", changes)
         sides = (result.baseline.summary, result.best.summary)
         for table in tables.before_and_after(*sides, ("baseline", "recipe"), result.goal):
             draw_table(console, table)
@@ -106,6 +107,10 @@ def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool 
         paragraph(console, line)
 
 
+def _place(trial: Trial) -> str:
+    return f" (on {trial.node})" if trial.node else ""
+
+
 def _show_terms(console: Console, result: BenchResult | TuneResult) -> None:
     paragraph(console, goal_line(result.goal))
     if simulated := simulated_line(result):
@@ -125,7 +130,7 @@ def _show_trials(console: Console, result: TuneResult) -> None:
     heading(console, f"Trials: {counts or 'none'}, in {spent}")
     faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
     for trial in faults[:MOST_FAULTS_SHOWN]:
-        paragraph(console, f"{trial.status}: {format_settings(trial.settings)}", indent=2)
+        paragraph(console, f"{trial.status}{_place(trial)}: {format_settings(trial.settings)}", indent=2)
         paragraph(console, trial.reason or "", "dim", indent=4)
     if len(faults) > MOST_FAULTS_SHOWN:
         paragraph(console, f"The report has the other {len(faults) - MOST_FAULTS_SHOWN}.", indent=2)

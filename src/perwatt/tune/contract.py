@@ -5,6 +5,8 @@ import re
 import shlex
 from typing import Any
 
+from perwatt.engines.address import public_address
+from perwatt.engines.command import parse_command
 from perwatt.engines.known import ENGINES
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -80,8 +82,8 @@ def _examples(kind: RequestClass, sent: dict[str, Any], study: Study, facts: Rig
 def _base_url(study: Study, facts: RigFacts) -> str:
     if study.engine.url:
         return f"{study.engine.url.rstrip('/').removesuffix('/v1')}/v1"
-    port = facts.flags.get("port") or ENGINES[facts.engine or "vllm"].port
-    return f"http://localhost:{port}/v1"
+    port = public_address(parse_command(facts.command, facts.engine))[1] if facts.command else None
+    return f"http://localhost:{port or ENGINES[facts.engine or 'vllm'].port}/v1"
 
 
 def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]:
