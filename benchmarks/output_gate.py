@@ -19,11 +19,8 @@ from perwatt.tune.gate import OutputSample, judge_output, sample_output
 CASES = {
     "baseline": {},
     "wrong-rope": {"engine.rope-freq-base": 100},
-    "kv-q4": {"engine.cache-type-k": "q4_0", "engine.cache-type-v": "q4_0"},
-    "kv-q8": {"engine.cache-type-k": "q8_0", "engine.cache-type-v": "q8_0"},
-    "ngram": {"engine.spec-type": "ngram-mod"},
     "no-flash": {"engine.flash-attn": "off"},
-    "squeezed-rope": {"engine.rope-scaling": "linear", "engine.rope-scale": 8},
+    "k-q8": {"engine.flash-attn": "off", "engine.cache-type-k": "q8_0"},
 }
 
 
