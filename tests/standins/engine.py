@@ -49,7 +49,7 @@ def parse(program):
         parser.add_argument(flag)
     for flag in ("--metrics", "--enable-metrics"):
         parser.add_argument(flag, action="store_true")
-    return parser.parse_args(sys.argv[2:])
+    return parser.parse_known_args(sys.argv[2:])[0] if "ANY_FLAG" in os.environ else parser.parse_args(sys.argv[2:])
 
 
 def script_for(fault):

@@ -1,0 +1,113 @@
+"""Every `perwatt` command in the docs is run, page by page, with stand-ins for its engine, cards and files.
+
+A real measurement is shortened, and a real tune stops at its plan. A command that would reach past what the test
+started (a Ray cluster, another host, any engine on this machine) only has its flags checked.
+"""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from perwatt.cli.app import app
+from perwatt.engines.address import free_port
+from tests.standins.server import scripted
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+POWER_LOG = (
+    "timestamp, power.draw [W], clocks.current.sm [MHz], utilization.gpu [%]\n2026/01/02 03:04:05, 47, 2500, 96\n"
+)
+FILES = {
+    "requests.csv": "timestamp,input_tokens,output_tokens\n0,30,2\n0.05,40,7\n",
+    "requests.jsonl": json.dumps({"custom_id": "a", "prompt": "Say hello"}) + "\n",
+    "gpu.txt": POWER_LOG,
+    "head/gpu.csv": POWER_LOG,
+    "worker/gpu.csv": POWER_LOG,
+    "vllm.log": "INFO 01-02 03:04:05 [loggers.py:1] Engine 000: Avg prompt throughput: 9.0 tokens/s, Avg generation "
+    "throughput: 90.0 tokens/s, Running: 2 reqs, Waiting: 0 reqs, GPU KV cache usage: 1.0%\n",
+}
+
+
+def steps(text):
+    """A page's YAML blocks and commands, in order."""
+    for match in re.finditer(r"^```(\w*)\n((?s:.*?))^```|((?:^    .*\n)+)", text, re.M):
+        if match[1] == "yaml":
+            yield match[2]
+        for line in (match[2] or match[3]).replace("\\\n", " ").splitlines():
+            if command := re.match(r"\s*(?:\$ )?(?:sudo (?:\S+ )*?)?perwatt (\w.*)", line):
+                yield shlex.split(command[1], comments=True)
+
+
+def shortened(words):
+    simulated = "--simulate" in words or any(
+        "simulate:" in Path(w).read_text() for w in words[1:2] if w.endswith(".yaml")
+    )
+    if words[0] == "tune":
+        return ["--budget", "12m"] if simulated else ["--dry-run"]
+    if words[0] == "bench" and not simulated:
+        length = ["--requests", "4"] if "--requests" in words else ["--duration", "0.3s"]
+        return [*length, "--warmup", "0", *["--rate", "20"] * ("auto" in words)]
+    return ["--duration", "0.3s"] * (words[0] == "doctor")
+
+
+def run(words, engine_command):
+    if words[0] == "route":
+        command = [sys.executable, "-m", "perwatt", *words, "--port", "0", "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as router:
+            listening = router.stdout.readline()
+            router.terminate()
+        return listening and router.returncode == 0, words
+    result = CliRunner().invoke(app, [*words, *shortened(words)], obj=engine_command, catch_exceptions=False)
+    return result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(steps(p.read_text()))], ids=lambda page: page.name)
+def test_a_pages_commands_run(page, standins, nvml, tmp_path, monkeypatch):
+    nvml.add(), nvml.add()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ANY_FLAG", "1")
+    (standins / "python").write_text('#!/bin/sh\nshift 2\nexec sglang "$@"\n')
+    (standins / "python").chmod(0o755)
+    shutil.copytree(ROOT / "examples", "examples")
+    shutil.copytree(ROOT / "benchmarks" / "studies", "benchmarks/studies")
+    for name, text in FILES.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    with scripted(token_s=0.0002) as one, scripted() as two:
+        text = re.sub(r"http://(127.0.0.1|localhost):8000", one.url, page.read_text())
+        text = text.replace("http://127.0.0.1:8001", two.url).replace("-p 8000:", f"-p {free_port()}:")
+        last_yaml = ""
+        for step in steps(text):
+            if isinstance(step, str):
+                last_yaml = step
+                continue
+            words, engine_command = (
+                (step[: step.index("--")], step[step.index("--") + 1 :]) if "--" in step else (step, [])
+            )
+            for name in (word for word in words[1:2] if word.endswith(".yaml") and not Path(word).exists()):
+                Path(name).write_text(last_yaml)
+            elsewhere = any("://" in word and word not in (one.url, two.url) for word in words)
+            looks_around = words[0] == "doctor" and not {"--url", "--command", "--card", *FILES, "head/"} & set(words)
+            if elsewhere or looks_around or "--ray" in words:
+                assert typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
+            else:
+                succeeded, output = run(words, engine_command)
+                assert succeeded, output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
