@@ -163,6 +163,7 @@ def test_a_change_from_an_unmeasured_figure_is_null(tmp_path):
         ({"result.json": '{"format": 2}'}, 2, "format 2"),
         ({"result.json": '{"format": 1}'}, 2, "not a whole result"),
         ({"result.json": '{"format": 1, "verd'}, 2, "Can't read"),
+        ({"result.json": "[" * 100_000}, 2, "Can't read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
