@@ -26,6 +26,7 @@ def row(value, **defaults):
         ),
         ({"id": 0, "messages": HI, "seed": 1}, {"model": "m"}, ("0", CHAT, {"messages": HI, "seed": 1, "model": "m"})),
         ({"prompt": "hi"}, {"max_tokens": 5}, ("line-7", COMPLETIONS, {"prompt": "hi", "max_tokens": 5})),
+        ({"id": 2.0, "messages": None, "prompt": "hi"}, {}, ("2", COMPLETIONS, {"prompt": "hi"})),
         ("hi", {"chat": True}, ("line-7", CHAT, {"messages": HI})),
         (b"{not json", {"text": True}, ("line-7", COMPLETIONS, {"prompt": "{not json"})),
         ({"input": "hi"}, {"max_tokens": 5}, ("line-7", "/v1/embeddings", {"input": "hi"})),
@@ -39,6 +40,7 @@ def test_each_form_of_row_becomes_a_request(line, defaults, expected):
 @pytest.mark.parametrize(
     ("line", "custom_id", "cause"),
     [
+        ('"a"'.encode("utf-16-le"), "line-7", "not UTF-8"),
         (b'{"prompt": ', "line-7", "truncated"),
         (b'{"prompt": "\xe9"}', "line-7", "not UTF-8"),
         (b'{"a":' + b"[" * 9999 + b"]" * 9999 + b"}", "line-7", "nests"),
@@ -66,10 +68,15 @@ def test_any_line_is_a_request_or_a_fault(data, start):
     assert bool(made.fault) != bool(made.body)
 
 
-@given(st.lists(st.sampled_from([b"", b" ", b"a", b"a b\r", b"x" * 30])), st.integers(1, 9), st.booleans())
-def test_lines_are_the_same_however_the_reads_fall(lines, read_bytes, ends_whole):
+@given(
+    st.lists(st.sampled_from([b"", b" ", b"a", b"a \x85\xff", b"x" * 30])),
+    st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    st.integers(1, 9),
+    st.booleans(),
+)
+def test_lines_are_the_same_however_the_reads_fall(lines, newline, read_bytes, ends_whole):
     reading, writing = os.pipe()
-    os.write(writing, b"\xef\xbb\xbf" + b"\n".join(lines) + b"\n" * ends_whole)
+    os.write(writing, b"\xef\xbb\xbf" + newline.join(lines) + newline * ends_whole)
     os.close(writing)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows, "READ_BYTES", read_bytes)

@@ -1,6 +1,7 @@
 """The input: lines of OpenAI's Batch format, or plain prompts or messages, each turned into a request."""
 
 import codecs
+import io
 import os
 import re
 import zlib
@@ -18,6 +19,7 @@ READ_BYTES = 1 << 17
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_NULL = msgspec.Raw(b"null")
 _PATH = re.compile(r"(/[\w-]+)+/?", re.ASCII)
 
 Line = tuple[int, bytes | None]  # its number, and its text unless that is beyond the limit
@@ -47,12 +49,14 @@ def read_lines(descriptor: int, name: str) -> Iterator[list[Line]]:
     """The lines that are not blank, a few at a time, and from a pipe as soon as they are whole."""
     number, size = 0, 0
     begun: list[bytes] = []
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     while True:
         try:
             data = os.read(descriptor, READ_BYTES)
         except OSError as error:
             raise InputError(f"Can't read {name}: {error.strerror}.") from None
-        *ends, rest = (data or b"\n").split(b"\n")
+        # Latin-1 keeps every byte as it is, so that a line which is not UTF-8 spoils only itself.
+        *ends, rest = newlines.decode((data or b"\n").decode("latin-1")).encode("latin-1").split(b"\n")
         lines: list[Line] = []
         for end in ends:
             number += 1
@@ -91,14 +95,20 @@ def row_of(line: Line, defaults: Defaults) -> Row:
 
 def _fields_of(text: bytes, defaults: Defaults) -> dict[str, Any]:
     decoded = text.decode()
+    if "\0" in decoded:  # as in UTF-16
+        raise ValueError("it is not UTF-8")
     if defaults.text:
         return {"prompt": decoded}
-    return {"prompt": msgspec.json.decode(text, type=str)} if text.startswith(b'"') else _decode_fields(text)
+    if text.startswith(b'"'):
+        return {"prompt": msgspec.json.decode(text, type=str)}
+    # A table saved as JSON Lines has every column in every row.
+    return {name: value for name, value in _decode_fields(text).items() if value != _NULL}
 
 
 def _take_id(fields: dict[str, Any]) -> str | None:
     for name in ("custom_id", "id"):
-        if name in fields and (value := msgspec.json.decode(fields.pop(name))) not in (None, ""):
+        if name in fields and (value := msgspec.json.decode(fields.pop(name))) != "":
+            value = int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
             if type(value) not in (str, int):
                 raise ValueError(f'"{name}" must be text or a whole number')
             return str(value)
