@@ -27,7 +27,6 @@ RAY_ENV = {
     "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
-    "RAY_raylet_start_wait_time_s": "200",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
@@ -58,7 +57,7 @@ class Cluster:
                 stderr=log,
                 start_new_session=True,
             )
-        wait_until(lambda: self.nodes[address].poll() is not None or "--block" in (home / "log").read_text(), 240)
+        wait_until(lambda: self.nodes[address].poll() is not None or "--block" in (home / "log").read_text(), 120)
         assert self.nodes[address].poll() is None, (home / "log").read_text()
 
     def kill(self, address, *, everything=False):
