@@ -32,21 +32,25 @@ def speed(trace):
             "qwen3-8b",
             RequestClass(concurrency=32, prompt_tokens=200, output_tokens=400),
         ),
-        "4,096 streams on eight H100s": ("h100-sxm:8", "qwen2.5-0.5b -dp 8", RequestClass(concurrency=4096)),
+        "4,096 streams, eight H100s": (
+            "h100-sxm:8",
+            "qwen2.5-0.5b -dp 8",
+            RequestClass(concurrency=4096, requests=16384),
+        ),
     }
     for name, (gpu, command, kind) in loads.items():
-        began_s = time.perf_counter()
+        began_s = time.process_time()
         result = run(gpu, command, {"main": kind}, {})
         summarize(result)
-        took_s = time.perf_counter() - began_s
+        took_s = time.process_time() - began_s
         print(
-            f"{name}: {result.window_end_s:.0f} s in {took_s:.3f} s, {result.window_end_s / took_s:,.0f} times real "
-            f"time, {took_s / len(result.requests) * 1e6:.0f} us a request"
+            f"{name}: {result.window_end_s:.0f} s in {took_s:.3f} s of CPU, "
+            f"{result.window_end_s / took_s:,.0f} times real time, {took_s / len(result.requests) * 1e6:.0f} us a request"
         )
 
 
 def chats_behind_documents(folder):
-    """The run made on real vLLM, with every length and limit four times as large, as a GB10 is faster than a CPU."""
+    """The run made on real vLLM, with the documents and limits four times as large, as a GB10 is faster than a CPU."""
     small, threshold = {"engine.max-num-batched-tokens": 1024}, {"engine.long-prefill-token-threshold": 256}
     rows = {
         "baseline": {},

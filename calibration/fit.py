@@ -10,7 +10,8 @@ from perwatt.hardware.cards import Coefficients, Profile, find_profile
 
 EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us"]
 QUANTIZED = ["quantized_bandwidth", "quantized_compute"]
-PLAIN = [name for name in Coefficients.__struct_fields__ if name not in EXPERTS + QUANTIZED]
+API_SERVER = ["api_request_us", "api_output_token_us", "api_chunk_us"]  # no table tells these
+PLAIN = [name for name in Coefficients.__struct_fields__ if name not in [*EXPERTS, *QUANTIZED, *API_SERVER]]
 _TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
 _POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
 _CLOCK = ["memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]

@@ -87,7 +87,7 @@ def _load(point: Point, card: Profile, unknowns: Unknowns, context: int) -> Load
     if point.requests or not spread:
         return Load(classes={"main": kind}, duration_s=None, requests=point.requests or 5 * point.streams, warmup_s=0)
     life_s = point.output * predict(replace(point, batch=point.streams), card, unknowns)["step_s"]
-    return Load(classes={"main": kind}, warmup_s=2 * life_s, duration_s=max(2, 400 / point.streams) * life_s)
+    return Load(classes={"main": kind}, warmup_s=3 * life_s, duration_s=max(2, 800 / point.streams) * life_s)
 
 
 def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:

@@ -40,7 +40,7 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
     )
     model, (prompt, spread) = StepModel(setup), lengths(point, unknowns)
     if point.output == 1:
-        return _prompts_only(point, model, prompt)
+        return _prompts_only(point, model, prompt, intake_s(card.fit, prompt))
     # Long outputs stay longer, so they weigh more among the running.
     batch, context = point.batch, prompt + point.output * (1 + spread**2) / 2
     others = batch - 1 if point.rate else batch
@@ -56,15 +56,15 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
     return {
         "step_s": step_s / speed,
         "decode_s": decode.seconds,
-        "ttft_s": intake_s(prompt) + step_s / 2 + both.seconds,
+        "ttft_s": intake_s(card.fit, prompt) + step_s / 2 + both.seconds,
         "watts": watts * (1 - idle) + model.idle_w * idle,
         "clock_mhz": decode.clock_mhz,
     }
 
 
-def _prompts_only(point: Point, model: StepModel, prompt: float) -> dict[str, float]:
+def _prompts_only(point: Point, model: StepModel, prompt: float, reading_s: float) -> dict[str, float]:
     """A lone stream leaves the card idle while the API server reads its next prompt; many fill each step with two."""
-    count, rest_s = (2, 0.0) if point.batch > 1 else (1, intake_s(prompt) if point.streams else 0.0)
+    count, rest_s = (2, 0.0) if point.batch > 1 else (1, reading_s if point.streams else 0.0)
     cost = model.cost(0, 0, count, count * prompt, count * prompt**2 / 2, rest_s)
     cycle_s = cost.seconds + rest_s
     watts = (cost.watts * cost.seconds + model.idle_w * rest_s) / cycle_s

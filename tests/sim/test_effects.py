@@ -2,6 +2,7 @@
 
 import pytest
 
+from perwatt.hardware.cards import find_profile
 from tests.sim.studies import run_of, study_of, summary_of
 
 SMALL_STEP = {"engine.max-num-batched-tokens": 512}
@@ -91,5 +92,7 @@ def test_one_api_server_starves_the_cards_of_a_small_model():
     load = {"duration_s": 1.0, "warmup_s": 1.0}
     study = study_of("h100-sxm:4", "qwen2.5-0.5b", "-dp 4 -asc 1", load=load, concurrency=200, output_tokens=lengths)
     one, four = summary_of(study), summary_of(study, {"engine.api-server-count": 4})
-    assert one.output_tokens_per_s == pytest.approx(100 / (0.0015 + 256 * 2.5e-6 + 100 * 25e-6), rel=0.1)
+    fit = find_profile("h100-sxm").fit
+    request_us = fit.api_request_us + 256 * fit.api_prompt_token_us + 100 * (fit.api_output_token_us + fit.api_chunk_us)
+    assert one.output_tokens_per_s == pytest.approx(100e6 / request_us, rel=0.1)
     assert four.output_tokens_per_s > 3 * one.output_tokens_per_s

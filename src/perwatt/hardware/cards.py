@@ -41,6 +41,11 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     host_step_us: Cost = 1000  # the engine's CPU, for each step
     host_sequence_us: Cost = 20  # and for each sequence in it
     memory_clock_share: Cost = 0.05  # of the time in memory that stretches as the SM clock falls
+    # The API server's CPU. Only the prompt token is fitted; the rest are guesses.
+    api_request_us: Cost = 1500
+    api_prompt_token_us: Cost = 2
+    api_output_token_us: Cost = 10
+    api_chunk_us: Cost = 15
     # Power, at the top clock.
     memory_pj: Cost = 60  # for each byte, in the memory itself
     core_byte_pj: Cost = 40  # and inside the chip, where the voltage counts

@@ -44,7 +44,7 @@ class Cluster:
         self._devices.append(Device(self._idle_w[-1], setup.card.min_clock_mhz))
         self.replicas: list[list[Engine]] = []
         for groups in deployment.places:
-            frontend = Frontend(deployment.api_servers, deployment.stream_interval)
+            frontend = Frontend(setup.card.fit, deployment.api_servers, deployment.stream_interval)
             self.replicas.append(
                 [
                     Engine(Scheduler(deployment.rules), model, frontend, self._devices[group], overlap=setup.overlap)

@@ -1,23 +1,20 @@
 """The API server: CPU that every request and every streamed token must pass through, first come, first served."""
 
-# No public measurement separates these three; docs/simulator.md says where they come from.
-REQUEST_S = 0.0015
-PROMPT_TOKEN_S = 2.5e-6
-OUTPUT_TOKEN_S = 10e-6
-CHUNK_S = 15e-6
+from perwatt.hardware.cards import Coefficients
+
 TURN_S = 0.05  # its event loop takes in so much new work at a time, and then serves the open streams
 
 
-def intake_s(prompt_tokens: float) -> float:
-    return REQUEST_S + PROMPT_TOKEN_S * prompt_tokens
+def intake_s(fit: Coefficients, prompt_tokens: float) -> float:
+    return (fit.api_request_us + fit.api_prompt_token_us * prompt_tokens) * 1e-6
 
 
 class Frontend:
     """The processes of one server, as one queue. Streaming is a steady flow of work; a request is a lump."""
 
-    def __init__(self, processes: int, stream_interval: int) -> None:
-        self._processes = processes
-        self._token_s = (OUTPUT_TOKEN_S + CHUNK_S / stream_interval) / processes
+    def __init__(self, fit: Coefficients, processes: int, stream_interval: int) -> None:
+        self._fit, self._processes = fit, processes
+        self._token_s = (fit.api_output_token_us + fit.api_chunk_us / stream_interval) * 1e-6 / processes
         self._at_s = self._backlog_s = self._flow = self._work_s = 0.0
 
     def delay_s(self, now_s: float) -> float:
@@ -30,7 +27,7 @@ class Frontend:
 
     def take_in(self, now_s: float, prompt_tokens: int) -> float:
         """Returns when the engine gets the request."""
-        wait_s, own_s = self.delay_s(now_s), intake_s(prompt_tokens)
+        wait_s, own_s = self.delay_s(now_s), intake_s(self._fit, prompt_tokens)
         self._backlog_s += own_s / self._processes
         self._work_s += own_s / self._processes
         return now_s + wait_s + own_s

@@ -11,31 +11,35 @@ idle_w: 80
 max_clock_mhz: 1410
 link_gbs: 300
 fit:
-  weight_bandwidth: 0.8337
+  weight_bandwidth: 0.8338
   kv_bandwidth: 0.95
-  link_bandwidth: 0.2326
-  matmul_compute: 0.7497
-  attention_compute: 0.5688
-  quantized_bandwidth: 0.6881
-  quantized_compute: 0.5921
+  link_bandwidth: 1.0
+  matmul_compute: 0.7213
+  attention_compute: 0.479
+  quantized_bandwidth: 0.6868
+  quantized_compute: 0.5887
   expert_bandwidth: 1.0
-  expert_compute: 0.1525
-  serial_share: 0.5183
+  expert_compute: 0.1536
+  serial_share: 0.5015
   expert_spread: 1.0
-  activation_passes: 2.344
-  layer_us: 28.04
-  expert_layer_us: 72.45
-  all_reduce_us: 7.664
-  top_p_ps: 198.0
-  host_step_us: 900.3
-  host_sequence_us: 15.92
-  memory_clock_share: 0.0195
-  memory_pj: 46.33
-  core_byte_pj: 121.3
-  kv_byte_pj: 77.98
-  flop_pj: 1.158
-  active_share: 0.06751
-  idle_floor: 0.6542
-  voltage_floor: 0.551
-  voltage_knee: 0.5531
-  voltage_curve: 0.8223
+  activation_passes: 2.168
+  layer_us: 28.3
+  expert_layer_us: 69.89
+  all_reduce_us: 7.897
+  top_p_ps: 202.4
+  host_step_us: 893.4
+  host_sequence_us: 16.46
+  memory_clock_share: 0.0196
+  api_request_us: 1500.0
+  api_prompt_token_us: 1.417
+  api_output_token_us: 10.0
+  api_chunk_us: 15.0
+  memory_pj: 48.78
+  core_byte_pj: 117.7
+  kv_byte_pj: 76.28
+  flop_pj: 1.494
+  active_share: 0.04733
+  idle_floor: 0.6536
+  voltage_floor: 0.5238
+  voltage_knee: 0.55
+  voltage_curve: 0.9089

@@ -11,31 +11,35 @@ power_limit_w: 140
 idle_w: 12
 max_clock_mhz: 2496
 fit:
-  weight_bandwidth: 0.8634
-  kv_bandwidth: 0.8026
-  link_bandwidth: 0.9832
-  matmul_compute: 0.4482
+  weight_bandwidth: 0.8632
+  kv_bandwidth: 0.8005
+  link_bandwidth: 1.0
+  matmul_compute: 0.4466
   attention_compute: 0.9998
   quantized_bandwidth: 0.9434
-  quantized_compute: 0.6741
+  quantized_compute: 0.6728
   expert_bandwidth: 1.0
-  expert_compute: 0.7634
-  serial_share: 0.5183
-  expert_spread: 0.8885
-  activation_passes: 2.344
-  layer_us: 26.96
-  expert_layer_us: 229.2
-  all_reduce_us: 7.664
-  top_p_ps: 198.0
-  host_step_us: 900.3
-  host_sequence_us: 15.92
-  memory_clock_share: 0.0195
-  memory_pj: 17.92
-  core_byte_pj: 23.18
-  kv_byte_pj: 31.45
-  flop_pj: 1.161
-  active_share: 0.118
-  idle_floor: 0.6542
-  voltage_floor: 0.551
-  voltage_knee: 0.5531
-  voltage_curve: 0.8223
+  expert_compute: 0.7644
+  serial_share: 0.5015
+  expert_spread: 0.8889
+  activation_passes: 2.168
+  layer_us: 27.25
+  expert_layer_us: 228.8
+  all_reduce_us: 7.897
+  top_p_ps: 202.4
+  host_step_us: 893.4
+  host_sequence_us: 16.46
+  memory_clock_share: 0.0196
+  api_request_us: 1500.0
+  api_prompt_token_us: 1.417
+  api_output_token_us: 10.0
+  api_chunk_us: 15.0
+  memory_pj: 18.99
+  core_byte_pj: 23.54
+  kv_byte_pj: 27.95
+  flop_pj: 1.172
+  active_share: 0.1159
+  idle_floor: 0.6536
+  voltage_floor: 0.5238
+  voltage_knee: 0.55
+  voltage_curve: 0.9089

@@ -13,31 +13,35 @@ min_clock_mhz: 345
 max_clock_mhz: 1755
 link_gbs: 50
 fit:
-  weight_bandwidth: 0.8993
-  kv_bandwidth: 0.7246
-  link_bandwidth: 0.9832
-  matmul_compute: 0.9029
-  attention_compute: 0.5688
-  quantized_bandwidth: 0.6881
-  quantized_compute: 0.5921
+  weight_bandwidth: 0.8981
+  kv_bandwidth: 0.7464
+  link_bandwidth: 1.0
+  matmul_compute: 0.9111
+  attention_compute: 0.479
+  quantized_bandwidth: 0.6868
+  quantized_compute: 0.5887
   expert_bandwidth: 1.0
-  expert_compute: 0.1525
-  serial_share: 0.4506
+  expert_compute: 0.1536
+  serial_share: 0.4909
   expert_spread: 1.0
-  activation_passes: 2.344
-  layer_us: 38.07
-  expert_layer_us: 72.45
-  all_reduce_us: 7.664
-  top_p_ps: 198.0
-  host_step_us: 900.3
-  host_sequence_us: 15.92
-  memory_clock_share: 0.02081
-  memory_pj: 25.32
-  core_byte_pj: 57.43
-  kv_byte_pj: 37.77
-  flop_pj: 0.9263
-  active_share: 0.1821
-  idle_floor: 0.6538
-  voltage_floor: 0.7363
-  voltage_knee: 0.4889
-  voltage_curve: 1.584
+  activation_passes: 2.168
+  layer_us: 37.8
+  expert_layer_us: 69.89
+  all_reduce_us: 7.897
+  top_p_ps: 202.4
+  host_step_us: 893.4
+  host_sequence_us: 16.46
+  memory_clock_share: 0.0207
+  api_request_us: 1500.0
+  api_prompt_token_us: 1.417
+  api_output_token_us: 10.0
+  api_chunk_us: 15.0
+  memory_pj: 25.25
+  core_byte_pj: 63.65
+  kv_byte_pj: 33.43
+  flop_pj: 0.967
+  active_share: 0.1539
+  idle_floor: 0.6536
+  voltage_floor: 0.7182
+  voltage_knee: 0.4884
+  voltage_curve: 1.532
