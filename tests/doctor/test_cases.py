@@ -110,3 +110,13 @@ def test_an_engine_starved_by_its_own_limit_is_told_to_raise_it(tmp_path):
     diagnosis = ask_about(tmp_path, SWINGING, log(*[(4, 60, 2, 900)] * 5))
     assert problems(diagnosis) == ["underfed"]
     assert "--max-num-seqs 16" in finding(diagnosis, "underfed").advice
+
+
+def test_sparks_are_known_by_their_readings_where_no_file_names_them(tmp_path):
+    folders = [write(tmp_path / name, dmon=dmon([(0, 47, 74, 96, 0, 2502)] * 3)) for name in ("head", "worker")]
+    diagnosis = ask(*folders, model="deepseek-ai/DeepSeek-V4-Flash", tokens_per_s=30, link_gbps=200)
+    assert codes(diagnosis) == ["not-capped", "memory-bound", "sensor-missing"] and "link-bound" in ruled_out(diagnosis)
+
+
+def test_llama_cpp_that_leaves_its_cards_waiting_is_no_problem(tmp_path):
+    assert problems(ask_about(tmp_path, SWINGING, command="llama-server -m m.gguf")) == []

@@ -12,6 +12,8 @@ IDLE_PCT = 5
 BUSY_PCT = 80
 # Brief throttling is normal: boost overshoots, and the controller pulls it back.
 NOTABLE_SHARE = 0.05
+# A healthy GB10 holds 2,280 to 2,530 MHz under load.
+GB10_HEALTHY_MHZ, GB10_TOP_MHZ = 2200, 3003
 
 
 class CardState:
@@ -19,9 +21,18 @@ class CardState:
         self.card, self.samples, self.label = history.card, history.samples, label
         self.idle_power_w = history.idle_power_w
         self.is_gb10 = "GB10" in self.card.name.upper()
-        self.utilization = column(self.samples, "utilization_pct")
+        self._columns: dict[str, list[float]] = {}
+        self.utilization = self.column("utilization_pct")
         self._extremes = min(self.utilization, default=math.inf), max(self.utilization, default=math.inf)
         self.is_idle = self._extremes[1] <= IDLE_PCT
+
+    def column(self, field: str, samples: list[GpuSample] | None = None) -> list[float]:
+        """The known values of a field, in all readings or in some."""
+        if samples is not None and samples is not self.samples:
+            return column(samples, field)
+        if field not in self._columns:
+            self._columns[field] = column(self.samples, field)
+        return self._columns[field]
 
     def at_utilization(self, low_pct: float, high_pct: float = 1000) -> list[GpuSample]:
         """Readings taken in this range. One without a utilisation counts where all the others lie in it."""
@@ -39,29 +50,36 @@ class CardState:
     @cached_property
     def working(self) -> list[GpuSample]:
         """Readings that are not known to be idle."""
-        if self.is_idle:
-            return []
+        if self.is_idle or self._extremes[0] > IDLE_PCT:
+            return [] if self.is_idle else self.samples
         return [s for s in self.samples if s.utilization_pct is None or s.utilization_pct > IDLE_PCT]
 
     @cached_property
     def working_utilization_pct(self) -> float | None:
-        return mean(column(self.working, "utilization_pct"))
+        return mean(self.column("utilization_pct", self.working))
 
     @cached_property
     def working_power_w(self) -> float | None:
-        return mean(column(self.working, "power_w"))
+        return mean(self.column("power_w", self.working))
 
     @cached_property
     def working_clock_mhz(self) -> float | None:
-        return mean(column(self.working, "sm_clock_mhz"))
+        return mean(self.column("sm_clock_mhz", self.working))
 
     @cached_property
     def memory_utilization(self) -> list[float]:
         """A GB10 prints 0 for this missing sensor, and so may a busy card whose name we don't know."""
-        values = column(self.samples, "memory_utilization_pct")
+        values = self.column("memory_utilization_pct")
         if self.is_gb10 or (not self.card.name and self.busy and not any(values)):
             return []
         return values
+
+    @property
+    def seems_gb10(self) -> bool:
+        """A card without a name that has its top clock, or its clock, power and missing memory sensor."""
+        no_sensor = self.column("memory_utilization_pct") and not self.memory_utilization
+        frugal = (self.working_clock_mhz or 0) >= GB10_HEALTHY_MHZ and 0 < (self.working_power_w or 0) < 100
+        return not self.card.name and (bool(no_sensor and frugal) or self.card.max_sm_clock_mhz == GB10_TOP_MHZ)
 
     @cached_property
     def events(self) -> Counter[tuple[str, ...]]:
@@ -103,7 +121,7 @@ class CardState:
 
     def clock_text(self) -> str:
         """The end of a sentence, such as `, at 86 of 1,980 MHz`."""
-        clock = self.working_clock_mhz or mean(column(self.samples, "sm_clock_mhz"))
+        clock = self.working_clock_mhz or mean(self.column("sm_clock_mhz"))
         top = f" of {self.card.max_sm_clock_mhz:,}" if self.card.max_sm_clock_mhz else ""
         return "" if clock is None else f", at {clock:,.0f}{top} MHz"
 

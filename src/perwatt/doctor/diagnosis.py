@@ -47,7 +47,7 @@ def _verdict(findings: Sequence[Finding], machines: Sequence[Evidence], open_que
 
 
 def _gpu(state: CardState) -> GpuReading:
-    card, power = state.card, column(state.samples, "power_w")
+    card, power = state.card, state.column("power_w")
     return GpuReading(
         name=card.name or None,
         host=card.host or None,
@@ -57,12 +57,12 @@ def _gpu(state: CardState) -> GpuReading:
         power_w=mean(power),
         peak_power_w=max(power, default=None),
         power_limit_w=card.power_limit_w,
-        sm_clock_mhz=mean(column(state.samples, "sm_clock_mhz")),
+        sm_clock_mhz=mean(state.column("sm_clock_mhz")),
         max_sm_clock_mhz=card.max_sm_clock_mhz,
         utilization_pct=mean(state.utilization),
         memory_utilization_pct=mean(state.memory_utilization),
-        temperature_c=mean(column(state.samples, "temperature_c")),
-        memory_used_bytes=mean(column(state.samples, "memory_used_bytes")),
+        temperature_c=mean(state.column("temperature_c")),
+        memory_used_bytes=mean(state.column("memory_used_bytes")),
         memory_bytes=card.memory_bytes,
         clock_events=sorted({event for seen in state.events for event in seen}) if state.events else None,
     )

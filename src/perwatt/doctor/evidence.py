@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from perwatt.doctor.card_state import CardState, card_states
 from perwatt.doctor.engine_state import EngineState, engine_state
+from perwatt.engines.catalogue.defaults import typed
 from perwatt.engines.known import ENGINES
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
@@ -35,11 +36,8 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return replace(flagged, engine=other.engine or self.engine, version=version, model=other.model or self.model)
 
     def number(self, flag: str | None) -> float | None:
-        value = (self.flags or {}).get(flag or "")
-        try:
-            return None if value is None or isinstance(value, bool) else float(value)
-        except (TypeError, ValueError):
-            return None
+        value = typed((self.flags or {}).get(flag or ""))
+        return value if type(value) in (int, float) and 0 < value < 1e12 else None
 
     def has(self, flag: str) -> bool:
         return (self.flags or {}).get(flag, False) is not False

@@ -9,16 +9,20 @@ from pathlib import Path
 
 from perwatt.doctor.evidence import Launch
 from perwatt.engines.command import Command, parse_command
+from perwatt.records.errors import InputError
 from perwatt.records.secrets import remember, secrets_in
 from perwatt.records.shell import split_command
 from perwatt.records.study import EngineKind
 
+MOST_CHARACTERS = 30_000
 # What follows the engine's own command in a line of a start script.
-_SHELL_TAIL = re.compile(r"""\s+(?:[\d&]?>|\||&\s*$)[^'"]*$""")
+_SHELL_TAIL = re.compile(r"""\s(?:[\d&]?>|\||&\s*$)[^'"]*$""")
 
 
 def launch_of_text(text: str, place: str, *, here: bool) -> Launch:
     """`here` says that the command would run on this machine, so the version installed here counts."""
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"{place} is longer than the limit of {MOST_CHARACTERS:,} characters.")
     words = split_command(re.sub(r"\$\((\w+)[^()]*\)", r"\1", _SHELL_TAIL.sub("", text)), place, expand=False)
     return launch_of(words, here=here)
 

@@ -95,6 +95,9 @@ def _first_scrapes(urls: Sequence[str], key: str | None, notes: list[str], *, re
             raise InputError(
                 f"--url: /metrics answers HTTP {status}. Set OPENAI_API_KEY, or give the engine's own port."
             )
+        if status in (401, 403):
+            notes.append(f"{url} needs an API key. Set OPENAI_API_KEY, and give the server with --url.")
+            continue
         scrapes[url] = data.decode(errors="replace") if status == 200 else ""
     return scrapes
 

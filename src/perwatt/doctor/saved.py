@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -14,9 +14,12 @@ from perwatt.records.errors import InputError
 from perwatt.records.files import write_file
 from perwatt.records.secrets import without_secrets
 
+T = TypeVar("T")
+
 MARK = "perwatt_evidence"
 FORMAT = 1
 OMITTED = "<omitted>"
+MOST_READINGS = 100_000  # keeps the file small enough to share, and to read back
 
 
 def check_destination(path: Path) -> None:
@@ -32,7 +35,8 @@ def check_destination(path: Path) -> None:
 
 
 def save_evidence(path: Path, machines: Sequence[Evidence]) -> None:
-    document = without_secrets({MARK: FORMAT, "machines": [_without_text(machine) for machine in machines]})
+    most = MOST_READINGS // max(1, sum(len(each.gpus) + len(each.engines) + 1 for each in machines))
+    document = without_secrets({MARK: FORMAT, "machines": [_without_text(_thinned(each, most)) for each in machines]})
     write_file(path, msgspec.json.encode(document) + b"\n")
 
 
@@ -43,6 +47,18 @@ def load_evidence(document: dict[str, Any]) -> list[Evidence]:
         return msgspec.convert(document.get("machines"), list[Evidence])
     except msgspec.ValidationError as error:
         raise InputError(f"it is not whole saved evidence: {error}.") from None
+
+
+def _thinned(machine: Evidence, most: int) -> Evidence:
+    def thin(samples: list[T]) -> list[T]:
+        return samples[:: len(samples) // most + 1]
+
+    return replace(
+        machine,
+        gpus=[replace(gpu, samples=thin(gpu.samples)) for gpu in machine.gpus],
+        engines=[replace(engine, samples=thin(engine.samples)) for engine in machine.engines],
+        requests=machine.requests[:most],
+    )
 
 
 def _without_text(machine: Evidence) -> Evidence:

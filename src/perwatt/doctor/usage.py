@@ -44,7 +44,9 @@ def card_of(evidence: Evidence) -> Profile | None:
     if evidence.card:
         return find_cards(evidence.card)[0]
     cards = sorted(evidence.cards, key=lambda card: card.is_idle)
-    return next(filter(None, (profile_of(card.card.name) for card in cards)), None)
+    return next(
+        filter(None, (profile_of("NVIDIA GB10" if card.seems_gb10 else card.card.name) for card in cards)), None
+    )
 
 
 def usage_of(evidence: Evidence) -> Usage | Undecided:

@@ -90,7 +90,8 @@ def test_dmon_violation_columns_are_clock_events(cards):
         "timestamp, power.draw [W], clocks.current.sm [MHz], utilization.gpu [%]\n"
         "2026/03/02 23:59:59.000, 47.50 W, 2502 MHz, 96 %\n2026/03/03 00:00:01.000, 14.70 W, 2411 MHz, 0 %\n",
         "elapsed_s,cpu_power_w,power_w,sm_mhz,gpu_util\n10,5,47.5,2502,96\n\n12,5,14.7,2411,0\n",
-        'My Spark\n"Time";"Power (W)";"SM clock (MHz)";"Util %"\n23:59:59;47,5;2.502;96\n00:00:01;14,7;2.411;0\n;;;\n',
+        'Log\n"Time";"Power (W)";"SM clock (MHz)";"Util %"\n23:59:59;47,5;2.502;96\n00:00:01;14,7;2.411;0\n'
+        ";;;\nSum;62;;",
         "ts\tpower_mw\tclock_ghz\tutil\n1772445600000\t47500\t2.502\t96\n1772445602000\t14700\t2.411\t0\n",
         "| time | power | clock | util |\n|---|---|---|---|\n"
         "| 1 | 47.5 W | 2,502 MHz | 96% |\n| 3 | 14.7 W | 2,411 MHz | 0% |",

@@ -44,7 +44,7 @@ def doctor(
     \b
     perwatt doctor
     perwatt doctor --url http://127.0.0.1:8000 --probe
-    perwatt doctor head/ worker/ --model qwen3-235b-a22b-nvfp4 --tokens-per-s 20 --link-gbps 200
+    perwatt doctor head/ worker/ --model deepseek-v4-flash --tokens-per-s 30 --link-gbps 200
     perwatt doctor --command "vllm serve MODEL --swap-space 0"
     """
     from perwatt.doctor.consult import Question, gather

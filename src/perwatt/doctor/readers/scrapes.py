@@ -11,7 +11,10 @@ from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.captures.values import date_line
 from perwatt.records.study import EngineKind
 
-_SERIES = re.compile(r"((?:vllm:|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?) +[-+\dN]")
+LONGEST_LINE = 5000
+_SERIES = re.compile(
+    r"((?:vllm:|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?) +[-+\dN]\S{0,30}(?: \d+)?$"
+)
 _BUCKET = re.compile(r'^\w+:time_to_first_token_seconds_bucket\{[^}\n]*?\ble="([^"]+)".*\} (\S+)', re.M)
 _STARTED = re.compile(r"^process_start_time_seconds (\S+)", re.M)
 
@@ -39,7 +42,7 @@ class Scrapes:
         self._t_s = self._next_s = 0.0
 
     def take(self, line: str) -> bool:
-        if not (found := _SERIES.match(line)):
+        if len(line) > LONGEST_LINE or not (found := _SERIES.match(line)):
             self._next_s = date_line(line) or self._next_s
             return False
         if found[1] in self._lines:

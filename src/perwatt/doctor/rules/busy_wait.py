@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import BUSY_PCT, IDLE_PCT, CardState, listed
+from perwatt.doctor.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, listed
 from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.rules.stuck_clock import GB10_HEALTHY_MHZ
 from perwatt.doctor.series import column, mean
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import CardState, listed
+from perwatt.doctor.card_state import GB10_HEALTHY_MHZ, CardState, listed
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.power_capped import is_capped
-from perwatt.doctor.rules.stuck_clock import GB10_HEALTHY_MHZ, is_slow
+from perwatt.doctor.rules.stuck_clock import is_slow
 from perwatt.doctor.rules.thermal_throttle import too_hot
 from perwatt.doctor.series import growth
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
@@ -53,7 +53,7 @@ def _reason(card: CardState) -> str | None:
     if card.share("sw_power_cap") is None:
         if power and limit and power < WELL_BELOW * limit:
             return drawn
-        if card.is_gb10 and clock and clock >= GB10_HEALTHY_MHZ:
+        if (card.is_gb10 or card.seems_gb10) and clock and clock >= GB10_HEALTHY_MHZ:
             return drawn or f"it runs at {clock:,.0f} MHz"
         return None
     counter, span = card.counter("sw_power_cap")

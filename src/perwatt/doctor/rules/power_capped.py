@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from perwatt.doctor.card_state import CardState, listed
 from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import column
 from perwatt.records.finding import Finding, Outcome
 
 AT_LIMIT = 0.97
@@ -55,7 +54,7 @@ def _costs_speed(card: CardState) -> bool:
 
 def _share_at_limit(card: CardState) -> float:
     limit = card.card.power_limit_w
-    power = column(card.working, "power_w") if limit else []
+    power = card.column("power_w", card.working) if limit else []
     return sum(watts >= AT_LIMIT * limit for watts in power) / len(power) if limit and power else 0
 
 

@@ -28,11 +28,11 @@ def sensor_missing(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def _missing(card: CardState) -> Iterator[str]:
-    if all(sample.power_w is None and sample.energy_j is None for sample in card.samples):
+    if not card.column("power_w"):
         yield "the readings hold no power."
     if not card.utilization:
         yield "the readings hold no utilisation (a card in MIG mode reports none)."
     if card.is_gb10:
         yield "this chip reports no memory figures: N/A, and a `mem` of 0, mean unsupported."
-    elif not card.memory_utilization and any(sample.memory_utilization_pct == 0 for sample in card.busy):
+    elif not card.memory_utilization and card.column("memory_utilization_pct", card.busy):
         yield "`mem` reads 0 under load, which is how a GB10 shows that it has no such sensor."

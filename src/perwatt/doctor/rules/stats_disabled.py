@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.rules.underfed import STARVED_PCT
+from perwatt.doctor.rules.underfed import underfed
 from perwatt.engines.known import ENGINES
 from perwatt.records.finding import Finding, Outcome
 
@@ -17,14 +17,14 @@ def stats_disabled(evidence: Evidence) -> Iterator[Outcome]:
         cure = "Remove `--disable-log-stats`"
     elif evidence.engines or (evidence.own_load and not evidence.metrics_hidden):
         return
-    elif needed and (evidence.metrics_hidden or (launch.flags is not None and not launch.has(needed))):
+    elif needed and not launch.has(needed) and (evidence.metrics_hidden or launch.flags is not None):
         cause, cure = f"Without `--{needed}`, {launch.engine} serves no /metrics.", f"Add `--{needed}`"
     elif evidence.metrics_hidden:
-        cause = "The server's /metrics holds none of the engine's own series."
+        cause = "The server's /metrics holds none of the engine's own series (if it is a router, watch its replicas)."
         cure = "Remove vLLM's `--disable-log-stats`, or add SGLang's `--enable-metrics` or llama.cpp's `--metrics`"
     else:
         return
-    in_the_way = (evidence.working_utilization_pct or 100) < STARVED_PCT and not evidence.own_load
+    in_the_way = any(isinstance(found, Finding) and found.severity == "problem" for found in underfed(evidence))
     yield Finding(
         code="stats-disabled",
         severity="problem" if in_the_way else "note",

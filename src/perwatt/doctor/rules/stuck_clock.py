@@ -12,8 +12,7 @@ from perwatt.doctor.series import column, mean
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
 
-# A healthy GB10 holds 2,280 to 2,530 MHz under load. A stuck one holds 500 to 800 MHz at 15 to 20 W.
-GB10_HEALTHY_MHZ = 2200
+# A stuck GB10 holds 500 to 800 MHz at 15 to 20 W.
 GB10_STUCK_MHZ = 1000
 GB10_STUCK_W = 30
 # Shares of the top clock. People lock clocks as low as the first to save energy, and a lock can't be read back.
@@ -42,7 +41,7 @@ def stuck_clock(evidence: Evidence) -> Iterator[Outcome]:
                 else "If it stays low, power the machine off and on."
             ),
         )
-    elif clocks := [c for card in evidence.cards if (c := mean(column(card.busy, "sm_clock_mhz")))]:
+    elif clocks := [c for card in evidence.cards if (c := mean(card.column("sm_clock_mhz", card.busy)))]:
         if not any(map(_explained, evidence.cards)):
             yield RuledOut(code="stuck-clock", evidence=f"Busy cards run at {min(clocks):,.0f} MHz or more.")
     elif low := [c for c in evidence.cards if not c.utilization and 0 < (c.working_clock_mhz or 0) < GB10_STUCK_MHZ]:
@@ -52,7 +51,7 @@ def stuck_clock(evidence: Evidence) -> Iterator[Outcome]:
 
 def is_slow(card: CardState) -> bool:
     slow = _slow_samples(card)
-    return bool(slow) and len(slow) >= len(column(card.busy, "sm_clock_mhz")) / 4 and not _explained(card)
+    return bool(slow) and len(slow) >= len(card.column("sm_clock_mhz", card.busy)) / 4 and not _explained(card)
 
 
 def _explained(card: CardState) -> bool:
@@ -62,6 +61,8 @@ def _explained(card: CardState) -> bool:
 def _slow_samples(card: CardState) -> list[GpuSample]:
     top = card.card.max_sm_clock_mhz
     below = LOW * top if top and not card.is_gb10 else 1500 if card.is_gb10 else GB10_STUCK_MHZ
+    if min(card.column("sm_clock_mhz"), default=below) >= below:
+        return []
     return [s for s in card.busy if s.sm_clock_mhz and s.sm_clock_mhz < below]
 
 

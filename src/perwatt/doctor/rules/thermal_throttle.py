@@ -40,7 +40,7 @@ def thermal_throttle(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def _peak_c(card: CardState) -> float:
-    return max(column(card.samples, "temperature_c"), default=0)
+    return max(card.column("temperature_c"), default=0)
 
 
 def _slowed_when_hot(card: CardState) -> str | None:

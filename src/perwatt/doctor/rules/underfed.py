@@ -32,6 +32,11 @@ def underfed(evidence: Evidence) -> Iterator[Outcome]:
         yield RuledOut(code="underfed", evidence=text)
 
 
+def _is_a_fault(evidence: Evidence) -> bool:
+    """llama.cpp samples on the CPU and uses its cards in turn, so it leaves them waiting even when all is well."""
+    return not evidence.own_load and evidence.launch.engine != "llama.cpp"
+
+
 def _has_room(evidence: Evidence, engine: EngineState) -> bool:
     kv, slots = engine.busy_mean("kv_usage"), evidence.launch.slots
     if slots and (engine.busy_mean("running") or 0) > slots * engine.replicas / 2:
@@ -40,7 +45,7 @@ def _has_room(evidence: Evidence, engine: EngineState) -> bool:
 
 
 def _gpu_text(evidence: Evidence) -> str:
-    values = sorted(value for card in evidence.cards for value in column(card.working, "utilization_pct"))
+    values = sorted(value for card in evidence.cards for value in card.column("utilization_pct", card.working))
     low, high = values[len(values) // 20], values[-1 - len(values) // 20]
     swing = f", swinging between {low:.0f} and {high:.0f}%" if high - low >= 10 else ""
     return f"The GPUs were {evidence.working_utilization_pct:.0f}% busy{swing}."
@@ -61,7 +66,7 @@ def _from_cards(evidence: Evidence) -> Outcome:
     )
     return Finding(
         code="underfed",
-        severity="problem" if known_server and not in_bursts and not evidence.own_load else "note",
+        severity="problem" if known_server and not in_bursts and _is_a_fault(evidence) else "note",
         confidence="possible",
         evidence=f"{_gpu_text(evidence)} An engine with enough requests keeps them above 90%.{limits} {RESERVED}",
         advice="The suspects are a client that keeps too little in flight, a connection pool, a saturated API server "
@@ -94,7 +99,7 @@ def _without_a_queue(evidence: Evidence, engine: EngineState, starved: bool) -> 
     steady = len(engine.busy) >= 0.9 * len(engine.samples) and (engine.busy_mean("running") or 0) >= 2
     return Finding(
         code="underfed",
-        severity="problem" if starved and steady and not evidence.own_load else "note",
+        severity="problem" if starved and steady and _is_a_fault(evidence) else "note",
         confidence="likely",
         evidence=(f"{_gpu_text(evidence)} " if starved else "")
         + f"The engine had room for more: {engine.load_text()}."

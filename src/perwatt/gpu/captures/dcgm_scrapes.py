@@ -6,6 +6,8 @@ from perwatt.gpu.captures.rack import Rack
 from perwatt.gpu.captures.values import date_line
 from perwatt.gpu.dcgm import parse_dcgm
 
+LONGEST_LINE = 5000
+
 
 class DcgmScrapes:
     kind = "dcgm-exporter"
@@ -16,7 +18,7 @@ class DcgmScrapes:
         self._t_s = self._next_s = 0.0
 
     def take(self, line: str) -> bool:
-        if not line.startswith("DCGM_FI_"):
+        if not line.startswith("DCGM_FI_") or len(line) > LONGEST_LINE:
             self._next_s = date_line(line) or self._next_s
             return False
         series = line.rpartition("}")[0]

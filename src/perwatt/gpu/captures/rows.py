@@ -17,7 +17,7 @@ MOST_INTERLEAVED = 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
 DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
 _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
-_DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]")
+_DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]", re.I)
 
 
 class Rows:
@@ -85,6 +85,8 @@ class Rows:
 
     def _take_row(self, cells: list[str]) -> bool:
         if self._time:
+            if cells[self._time[0]].strip(" :").isalpha():  # a spreadsheet's row of totals or means
+                return False
             self._set_time(cells)
         taken = False
         for layout in self._layouts:
@@ -92,7 +94,7 @@ class Rows:
             if sample and (slot := layout.slot(cells, self._rack)):
                 self._rack.add(slot, sample)
                 taken = True
-                if not layout.names_card and self.kind == QUERY:
+                if not layout.names_card:
                     self._unassigned.append((slot, slot.samples.pop()))
         return taken
 
@@ -105,7 +107,7 @@ class Rows:
         """Without an index column, `--query-gpu` lists the cards in turn, a few milliseconds apart."""
         rows, self._unassigned = self._unassigned, []
         cards = _cards_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
-        if len(rows) > 1 and not self._time:
+        if len(rows) > 1 and not self._time and self.kind == QUERY:
             self._rack.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
         slots: dict[tuple[int, int], Slot] = {}
         for place, (slot, sample) in enumerate(rows):

@@ -38,6 +38,13 @@ def number(cell: str, thousands: str = "") -> float | None:
 @lru_cache(maxsize=64)
 def moment(cell: str) -> float | None:
     """Seconds: elapsed, since midnight or since 1970, as the cell has it. A time without a zone is taken as UTC."""
+    try:  # the quick way, for the two usual spellings
+        if ":" in cell:
+            return (datetime.fromisoformat(cell.replace("/", "-")) - _1970).total_seconds()
+        if 0 <= (plain := float(cell)) < 1e11:
+            return plain
+    except (ValueError, TypeError):
+        pass
     text = cell.strip().strip('"[]')
     if len(text) < 18 and (clock := _CLOCK.fullmatch(text)):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
