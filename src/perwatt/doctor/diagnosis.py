@@ -39,6 +39,10 @@ def _verdict(findings: Sequence[Finding], machines: Sequence[Evidence], open_que
         return f"One problem: {problems[0]}."
     seen = [card.is_idle for machine in machines for card in machine.cards]
     seen += [machine.engine.is_idle for machine in machines if machine.engine]
+    if any(machine.probed for machine in machines) and {"priority-ignored", "head-of-line"} & {
+        f.code for f in findings
+    }:
+        return "No problem under the present traffic. The notes say what the probe's traffic ran into."
     if seen and all(seen) and not any(machine.benchmark for machine in machines):
         return "All is well at rest. Nothing was running, and most faults show only under load."
     if not seen and not any(machine.benchmark or machine.launch.flags or machine.requests for machine in machines):
