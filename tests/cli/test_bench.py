@@ -103,3 +103,20 @@ def test_restore_ends_what_a_killed_run_left(perwatt, standins, tmp_path, comman
     assert (done.returncode, "leftover" in done.stdout) == (0, True)
     wait_until(lambda: gone(start["pid"]) and gone(start["child"]))
     assert list((tmp_path / "state").glob("*.json")) == []
+
+
+def test_a_command_without_its_dashes_gets_the_fix(perwatt):
+    done = perwatt("tune", "--kind", "vllm", "--dry-run", "vllm", "serve", "M", "--max-num-seqs", "4")
+    assert (done.returncode, done.stderr) == (
+        2,
+        "Put -- before the engine's command: perwatt tune [FLAGS] -- vllm ...\n",
+    )
+
+
+def test_where_no_rate_meets_the_slo_the_result_says_so(perwatt):
+    done = perwatt(
+        "bench", "--json", "--simulate", "a10", "--model", "qwen3-8b", "--rate", "auto", "--slo", "ttft_p95=1ms"
+    )
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["highest_rate_per_s"]) == (1, None)
+    assert any(note.startswith("No rate that was tried met the SLOs") for note in result["notes"])

@@ -129,6 +129,7 @@ def test_a_mistake_is_refused_with_its_place_and_fix(old, new, message):
         ("--url h --goal speed", '--goal: "speed" is not a goal'),
         ("--url h --knob gpu.powerlimit=1", 'Did you mean "gpu.power-limit"?'),
         ("--url h --duration 1s --requests 2", "not both"),
+        ("--url h --knob engine.x=1 8", "write the values as A,B"),
         ("--url ftp://h", "is not a URL"),
         ("--url h -- vllm serve M", "Give one engine"),
     ],

@@ -3,16 +3,19 @@
 import importlib
 import pkgutil
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
 
 from perwatt.cli import commands
-from perwatt.records.errors import PerwattError
+from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.secrets import redact
 from perwatt.records.signals import interrupt_on_signals
 
 INTERRUPTED = 130
+_PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")
+_SWITCHES = ("--json", "--dry-run", "--allow-live", "--gpu-control")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,12 +42,20 @@ def perwatt(
     """Fewer joules per token from your LLM server, with tail latency flat."""
 
 
+def _refuse_command_without_dashes(words: list[str]) -> None:
+    for before, word in pairwise(words if words[:1] in (["bench"], ["tune"]) else []):
+        takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
+        if not takes_value and word.rpartition("/")[2] in _PROGRAMS:
+            raise InputError(f"Put -- before the engine's command: perwatt {words[0]} [FLAGS] -- {word} ...")
+
+
 def main() -> None:
     interrupt_on_signals()
     # Click would hand over the engine's command as one more positional argument, not told apart from a study file.
     words = sys.argv[1:]
     split = words.index("--") if "--" in words and words[0] in ("bench", "tune") else len(words)
     try:
+        _refuse_command_without_dashes(words[:split])
         app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
     except PerwattError as error:
         print(redact(str(error)), file=sys.stderr)

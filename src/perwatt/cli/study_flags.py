@@ -25,6 +25,8 @@ class Given(NamedTuple):
 
 
 def study_from(file: Path | None, command: Sequence[str], flags: Sequence[Given], knobs: Sequence[str]) -> Study:
+    if file and knobs and not file.suffix and not file.exists():
+        raise InputError(f'There is no study file "{file}". If it is a value of a knob, write the values as A,B.')
     study = read_study(file) if file else Study(engine=Target(), workload={})
     parts: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
     for flag, part, field, value in flags:

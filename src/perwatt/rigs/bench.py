@@ -25,7 +25,7 @@ from perwatt.workload.saturate import saturating
 def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: LiveProgress) -> BenchResult:
     live.step("Starting the engine" if study.engine.command and not study.engine.simulate else "Preparing")
     rig.apply(settings)
-    goal, load, saturated = resolve_goal(study, rig.facts.measures_energy), study.load, None
+    goal, load, how = resolve_goal(study, rig.facts.measures_energy), study.load, None
 
     def run_once(load: Load) -> Run:
         live.step("Measuring")
@@ -33,9 +33,11 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Live
 
     if any(kind.rate == "auto" for kind in load.classes.values()):
         rate, run, runs = highest_rate(load, run_once, live.say)
+        shown = ", ".join(f"{k.rate:.3g}" for name, k in run.load.classes.items() if load.classes[name].rate == "auto")
+        how = None if rate else f"No rate that was tried met the SLOs. These figures are at {shown} requests a second."
     else:
         if study.goal == "throughput":  # A goal that merely defaulted leaves the load as the user described it.
-            load, saturated = saturating(load, rig.facts, study.knobs)
+            load, how = saturating(load, rig.facts, study.knobs)
         rate, run = None, run_once(load)
         runs = [run]
     summary, facts = summarize(run), rig.facts
@@ -49,7 +51,7 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Live
             goal=goal.name,
             settings=without_defaults(settings),
             findings=findings,
-            notes=list(dict.fromkeys(filter(None, [goal.note, saturated, *facts.notes, *run.notes]))),
+            notes=list(dict.fromkeys(filter(None, [goal.note, how, *facts.notes, *run.notes]))),
             profile_grade=facts.profile_grade,
             highest_rate_per_s=rate,
         )
