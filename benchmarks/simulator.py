@@ -45,7 +45,8 @@ def speed(trace):
         took_s = time.process_time() - began_s
         print(
             f"{name}: {result.window_end_s:.0f} s in {took_s:.3f} s of CPU, "
-            f"{result.window_end_s / took_s:,.0f} times real time, {took_s / len(result.requests) * 1e6:.0f} us a request"
+            f"{result.window_end_s / took_s:,.0f} times real time, "
+            f"{took_s / len(result.requests) * 1e6:.0f} us a request"
         )
 
 
