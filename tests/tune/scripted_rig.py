@@ -35,7 +35,7 @@ class ScriptedRig:
     """`truth(settings)` gives what differs from USUAL.
 
     Its keys: `energy`, `throughput`, `[class.]ttft|tpot|e2e`; `failed` and `hung`, counts of each class's requests;
-    `refuses` and `dies`, a crash's cause at the start and under load; `text`, every reply.
+    `refuses` and `dies`, a crash's cause at the start and under load; `start_s`; `text`, every reply.
     """
 
     def __init__(self, truth, *, noise=0.0, start_noise=0.0, start_s=120.0, seed=0, facts=FACTS, requests=20):
@@ -54,7 +54,7 @@ class ScriptedRig:
         if fresh_start or part != self.up:
             self.up = None
             self.starts.append(restart_part(settings))
-            if not self._spend(self.start_s):
+            if not self._spend(self.truth(self.settings).get("start_s", self.start_s)):
                 raise OutOfTime
             if cause := self.truth(self.settings).get("refuses"):
                 raise Crashed(cause)

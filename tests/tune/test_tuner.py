@@ -284,3 +284,9 @@ def test_one_failed_restart_of_the_baseline_does_not_end_the_study(tmp_path):
 def test_a_knob_that_holds_a_secret_is_refused(tmp_path):
     with pytest.raises(InputError, match="holds a secret"):
         Tuner(study_of({"env.HF_TOKEN": ["hunter2"]}), ScriptedRig(dict), tmp_path)
+
+
+def test_a_start_that_hangs_is_a_crash_and_leaves_time_for_the_rest(tmp_path):
+    rig = ScriptedRig(lambda s: {"start_s": 1e6} if s.get(SEQS) == 16 else {"energy": 0.1} if s else {}, start_s=10)
+    result = tune(study_of({SEQS: [16, 8]}, budget_s=1000.0), rig, tmp_path)
+    assert (result.verdict, trial(result, {SEQS: 16}).status) == ("improved", "crashed")

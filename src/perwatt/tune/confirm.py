@@ -152,19 +152,19 @@ def _judge(lab: Lab, look: Look, pairs: list[Pair]) -> Judged:
         return _record(lab, look, pairs, "over-limit" if final else "near-limit", broken[0].breach(after, before))
     if not whole:
         return _record(lab, look, pairs, "no-gain", "it fell behind on fresh runs")
+    shown = gained.low > 0 and gained.estimate >= min_gain
     if rescued:
-        return _judge_rescue(lab, look, pairs, rescued, before)
-    if gained.low > 0 and gained.estimate >= min_gain:
-        return _record(lab, look, pairs, "improved", gain_line(to_gain(lab.goal, gained), lab.goal))
-    return _record(lab, look, pairs, "unsure", gain_line(to_gain(lab.goal, gained), lab.goal))
+        return _judge_rescue(lab, look, pairs, rescued, before, shown)
+    return _record(lab, look, pairs, "improved" if shown else "unsure", gain_line(to_gain(lab.goal, gained), lab.goal))
 
 
-def _judge_rescue(lab: Lab, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary) -> Judged:
+def _judge_rescue(lab: Lab, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary, shown: bool) -> Judged:
     """Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ."""
     worst = min(rescued, key=lambda limit: limit.slack(before, before) or 0.0)
     gained = _lead(pairs, worst.figure, look.tail, look.paired)
     reason = f"The recipe meets every SLO. Under the baseline, {worst.breach(before, before)}."
-    return _record(lab, look, pairs, "improved" if gained and gained.low > 0 else "unsure", reason, worst.figure)
+    differs = shown or (gained is not None and gained.low > 0)
+    return _record(lab, look, pairs, "improved" if differs else "unsure", reason, worst.figure)
 
 
 def _record(

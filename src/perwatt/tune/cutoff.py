@@ -22,8 +22,10 @@ class Cut(Struct, frozen=True):
     at_least: dict[str, float] = {}
 
 
-def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit]) -> Cut | None:
+def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: str) -> Cut | None:
     elapsed_s, done = progress.elapsed_s, max(progress.share_done, 1e-3)
+    if cut := _overruns(progress, baseline, limits, goal):
+        return cut
     if elapsed_s < EARLIEST_SHARE * baseline.duration_s or elapsed_s * (1 - done) / done < WORTH_SAVING_S:
         return None
     if progress.requests_failed > 2 * baseline.requests.failed + 0.1 * baseline.requests.sent + 2:
@@ -31,6 +33,16 @@ def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit]) -> 
     for limit in limits:
         if cut := _too_slow(progress, baseline, limit) or _waits_too_long(progress, baseline, limit):
             return cut
+    return None
+
+
+def _overruns(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: str) -> Cut | None:
+    """A run of a fixed number of requests takes as much longer as its throughput is lower."""
+    must_gain = goal == "throughput" and all(limit.slo_s is None for limit in limits)
+    kept = 1.0 if must_gain else next(1 - limit.tolerance for limit in limits if limit.figure == "throughput")
+    if progress.elapsed_s * kept > HOPELESS * baseline.duration_s + WORTH_SAVING_S:
+        taken, usual = format_seconds(progress.elapsed_s), format_seconds(baseline.duration_s)
+        return Cut(f"it had taken {taken} over what the baseline did in {usual}")
     return None
 
 

@@ -106,7 +106,9 @@ def _knob_verdict(
     elif knob in recipe:
         where = "against the recipe without it"
     else:
-        where = f"added to {format_settings(other.settings)}" if other.settings else "alone"
+        companions = without(trial.settings, knob, *other.settings)
+        places = [f"with {format_settings(companions)}"] * bool(companions)
+        where = ", ".join(places + [f"added to {format_settings(other.settings)}"] * bool(other.settings)) or "alone"
     text = f"{knob}={format_value(trial.settings[knob])}, {'kept' if knob in recipe else 'left out'}: {where}, {effect}"
     text += f" ({', '.join(notable)})." if notable else "."
     if trial.reason and knob not in recipe:

@@ -18,6 +18,7 @@ from perwatt.records.settings import Settings, format_settings, restart_part, se
 from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
+from perwatt.records.units import format_seconds
 from perwatt.report.progress import LiveProgress
 from perwatt.report.words import goal_figure
 from perwatt.rigs.protocol import Rig
@@ -120,7 +121,7 @@ class Lab:
         def watch(progress: Progress) -> bool:
             if self.live:
                 self.live.watch(progress)
-            if stage == "search" and settings and (cut := hopeless(progress, self.baseline, self.limits)):
+            if stage == "search" and settings and (cut := hopeless(progress, self.baseline, self.limits, self.goal)):
                 cuts.append(cut)
             return bool(cuts)
 
@@ -194,7 +195,18 @@ class Lab:
         restarts, began_s = fresh or not self.is_up(settings), self.rig.now_s()
         if restarts:
             self._up, self._start = None, self._start + 1
-        self.rig.apply(settings, fresh_start=fresh)
+        # A start that hangs must not use up a budget that is shorter than the start's own timeout.
+        patience_s = max(10 * self.start_s, self.study.budget_s / 4)
+        impatient = bool(settings) and patience_s < self.left_s
+        try:
+            self.rig.set_deadline(began_s + patience_s if impatient else self._origin_s + self._usable_s)
+            self.rig.apply(settings, fresh_start=fresh)
+        except OutOfTime:
+            if not impatient:
+                raise
+            raise Crashed(f"It hung: it was not serving after {format_seconds(patience_s)}.") from None
+        finally:
+            self.rig.set_deadline(self._origin_s + self._usable_s)
         self._up = settings_key(restart_part(settings))
         return self.rig.now_s() - began_s if restarts else None
 
