@@ -158,7 +158,9 @@ def _judge(lab: Lab, look: Look, pairs: list[Pair]) -> Judged:
     return _record(lab, look, pairs, "improved" if shown else "unsure", gain_line(to_gain(lab.goal, gained), lab.goal))
 
 
-def _judge_rescue(lab: Lab, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary, shown: bool) -> Judged:
+def _judge_rescue(
+    lab: Lab, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary, shown: bool
+) -> Judged:
     """Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ."""
     worst = min(rescued, key=lambda limit: limit.slack(before, before) or 0.0)
     gained = _lead(pairs, worst.figure, look.tail, look.paired)
