@@ -65,7 +65,7 @@ def on_scripted(name):
 def on_llama_cpp(command):
     """In turn and twice over, the second time backwards, since a CPU's speed drifts."""
     rows = [{"prompt": " ".join(words(str(n), 8)), "max_tokens": 8 + n % 9, "ignore_eos": True} for n in range(60)]
-    runs = {2: [], 4: [], 8: [], "metrics": [], "timings": []}
+    runs = {4: [], 8: [], "metrics": [], "timings": []}
     for kind in [*runs, *reversed(runs)]:
         server = started(*command, *["--metrics"] * (kind == "metrics"))
         runs[kind].append(feed(rows, [server], *["--concurrency", kind] * isinstance(kind, int)))

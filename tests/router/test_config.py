@@ -20,6 +20,11 @@ def test_flags_outrank_the_file_and_a_tenants_window_only_clamps(tmp_path):
     assert [config.window_for(tenant) for tenant in ("live", "slow")] == [0.001, 0.003]
 
 
+def test_a_rules_priority_is_a_word_or_a_number():
+    config = load_config(None, ONE | {"priority_rules": [{"priority": "High"}, {"priority": -3}]})
+    assert [rule.priority for rule in config.rules] == ["high", -3]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -33,6 +38,7 @@ def test_flags_outrank_the_file_and_a_tenants_window_only_clamps(tmp_path):
         (ONE | {"window": "3"}, "needs a unit"),
         (ONE | {"window": "3m"}, "above the limit"),
         (ONE | {"window": "3ms", "policy": "round-robin"}, "only to the policy length"),
+        (ONE | {"priority_rules": [{"priority": "urgent"}]}, "must be high, low or a whole number"),
         (ONE | {"max_in_flight": "0"}, "at least 1"),
         (ONE | {"priority_below": "9", "engine": "llama.cpp"}, "no request priority"),
     ],

@@ -1,5 +1,6 @@
 """`router.yaml`, and the `router.*` knobs that become one."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -24,10 +25,19 @@ MAX_WINDOW_S = 10.0
 MAX_BACKENDS = 1024
 
 
+def _parse_priority(value: object, where: str) -> str | int:
+    text = str(value).strip().lower()
+    if text in ("high", "low"):
+        return text
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+        raise InputError(f'{where} must be high, low or a whole number, not "{value}".')
+    return int(text)
+
+
 class PriorityRule(Struct, frozen=True, kw_only=True):
     """Applies to a request that meets every condition given."""
 
-    priority: Literal["high", "low"] | int  # a number is sent as it is
+    priority: Annotated[Literal["high", "low"] | int, Meta(extra={"parse": _parse_priority})]  # a number goes as it is
     below: Tokens | None = None
     above: Tokens | None = None
     tenant: str | None = None
