@@ -117,6 +117,12 @@ def test_unreadable_files_are_named_and_the_rest_are_used(tmp_path):
         ask(*bad)
 
 
+def test_the_trials_of_an_unfinished_study_are_not_taken_for_machines(tmp_path):
+    write(write(tmp_path, **{"study.json": "{}"}) / "runs", trial=query())
+    reading = read_paths([tmp_path])
+    assert reading.machines == [] and "did not finish" in reading.unreadable[0]
+
+
 def test_a_file_past_the_size_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MOST_FILE_CHARACTERS", 100)
     assert "over the limit" in read_paths([write(tmp_path, q=query()) / "q"]).unreadable[0]

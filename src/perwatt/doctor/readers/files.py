@@ -70,7 +70,10 @@ def _read_folder(folder: Path, reading: Reading, depth: int) -> None:
     except OSError as error:
         reading.unreadable.append(f"{folder}: {error.strerror}.")
         return
-    if folder / "result.json" in files and folder / "runs" in folders:
+    if folder / "study.json" in files and folder / "result.json" not in files:
+        reading.unreadable.append(f"{folder}: its study did not finish. Resume it, or give one file from its runs/.")
+        return
+    if folder / "result.json" in files and (folder / "runs" in folders or folder / "study.json" in files):
         files, folders = [folder / "result.json"], []
     if not entries or len(entries) > MOST_FILES:
         reading.unreadable.append(f"{folder}: it holds {f'more than {MOST_FILES:,}' if entries else 'no'} files.")
