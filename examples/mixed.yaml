@@ -1,15 +1,16 @@
-# Short chats behind long documents on one DGX Spark: changes that fail alone and work together.
+# Short chats behind long documents on one DGX Spark: which changes help alone, and which only together?
 # Simulated: perwatt tune examples/mixed.yaml
 engine:
   simulate: gb10
   command: vllm serve Qwen/Qwen3.6-35B-A3B-FP8 --max-model-len 65536 --max-num-seqs 32 --max-num-batched-tokens 16384 --gpu-memory-utilization 0.8
 workload:
-  docs: {concurrency: 12, prompt_tokens: 20000, output_tokens: 100}
-  chat: {rate: 0.3, prompt_tokens: 200, output_tokens: 60}
+  docs: {trace: documents.csv, slo: {ttft_p95: 30s}} # eight at once, every 100 s
+  # A chat that no longer waits shares its steps with documents, so its tokens come more slowly.
+  chat: {rate: 0.3, prompt_tokens: 200, output_tokens: 60, slo: {tpot_p95: 400ms}}
 goal: chat.ttft_p95
 tolerance: 25%
-warmup: 30s
-duration: 4m
+warmup: 10s
+duration: 5m
 budget: 6h
 knobs:
   engine.max-num-batched-tokens: [2048, 4096]
