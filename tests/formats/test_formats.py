@@ -1,0 +1,65 @@
+"""What a release stored must open in every later one. Never change the files under `1/`: migrate them in the source.
+
+Their figures are simulated or scripted. Each folder's report.html is left out for its size.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from perwatt.cli.app import app
+from perwatt.router.config import load_config
+from tests.standins.server import scripted
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("1"), tmp_path / "1"))
+
+
+def document(*words):
+    result = CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def holds_all_of(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds_all_of(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds_all_of, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("folder", ["bench", "tune"])
+def test_a_result_folder_opens_whole(folder):
+    stored = json.loads(Path(folder, "result.json").read_text())
+    assert stored["format"] == 1
+    assert holds_all_of(document("report", folder, "--html", "page.html"), stored)
+    assert "simulated" in Path("page.html").read_text()
+    assert document("doctor", folder)["unreadable"] == []
+
+
+def test_a_study_resumes_without_measuring_again():
+    stored, runs = json.loads(Path("tune/result.json").read_text()), sorted(Path("tune/runs").iterdir())
+    resumed = document("tune", "study.yaml", "--out", "tune")
+    assert (resumed["verdict"], resumed["best"]["settings"]) == ("improved", {"gpu.clock": 1380})
+    assert holds_all_of(resumed["best"]["summary"], stored["best"]["summary"])
+    assert sorted(Path("tune/runs").iterdir()) == runs
+
+
+def test_a_router_file_opens():
+    config = load_config(Path("router.yaml"), {})
+    assert (config.policy, config.window_s, config.max_in_flight, len(config.rules)) == ("length", 0.003, 64, 1)
+
+
+def test_a_feed_goes_on_after_its_stored_output():
+    stored = Path("results.jsonl").read_text()
+    with scripted() as server:
+        document("feed", "requests.jsonl", "--url", server.url, "--out", "results.jsonl")
+    text = Path("results.jsonl").read_text()
+    assert text.startswith(stored)
+    assert [json.loads(line)["custom_id"] for line in text.splitlines()] == ["a", "b"]
