@@ -42,10 +42,11 @@ def main():
     parser.add_argument("--studies", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--gains", type=float, nargs="+", default=[0.0, 0.1])
+    parser.add_argument("--spaces", nargs="+", choices=SPACES, default=list(SPACES))
     args = parser.parse_args()
-    for name, knobs in SPACES.items():
+    for name in args.spaces:
         for gain in args.gains:
-            counts = Counter(verdict(knobs, gain, args.first_seed + seed) for seed in range(args.studies))
+            counts = Counter(verdict(SPACES[name], gain, args.first_seed + seed) for seed in range(args.studies))
             print(
                 f"{name}, true gain {gain:.0%}: {counts['improved'] / args.studies:.1%} improved {dict(counts)}",
                 flush=True,

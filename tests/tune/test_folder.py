@@ -34,6 +34,12 @@ def test_the_budget_and_allow_live_may_change(tmp_path):
     assert (tmp_path / "runs/002.json.gz").exists()
 
 
+def test_a_knobs_values_may_be_in_another_order(tmp_path):
+    for values in ([4, 8], [8, 4]):
+        finish(tmp_path, replace(STUDY, knobs={"engine.max-num-seqs": values}))
+    assert len(list(tmp_path.glob("runs/*"))) == 1
+
+
 def test_a_trace_counts_by_its_contents_and_not_by_its_path(tmp_path):
     def study(name, tokens):
         (tmp_path / name).write_text(f"timestamp,input_length,output_length\n0,{tokens},5\n1,{tokens},5\n")

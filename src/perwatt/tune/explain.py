@@ -62,19 +62,25 @@ def interactions(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> li
     return [Interaction(knobs=list(recipe), alone=alone, together=both and to_share(lab.goal, both), text=text)]
 
 
-def knob_verdicts(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> list[KnobVerdict]:
+def knob_verdicts(
+    lab: Lab, space: Space, trials: Trials, recipe: Settings, confirmed: tuple[Trial, Trial]
+) -> list[KnobVerdict]:
     verdicts = []
     for knob in space.knobs:
+        if knob in recipe and not space.active(without(recipe, knob)):  # The confirmation measured just this.
+            pair = {settings_key(trial.settings): trial for trial in confirmed}
+            verdicts.append(_knob_verdict(lab, space, pair, knob, [confirmed[1]], recipe, "in confirmation"))
+            continue
         having = [trial for trial in trials.values() if knob in trial.settings]
         if knob in recipe:
             having = [trials[settings_key(recipe)]]
         if having:
-            verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe))
+            verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe, "in the search"))
     return sorted(verdicts, key=lambda verdict: not verdict.kept)
 
 
 def _knob_verdict(
-    lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings
+    lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings, source: str
 ) -> KnobVerdict:
     """From the two trials that differ most nearly in this knob alone, and of those, the best for it."""
     if knob == "gpu.power-limit" and knob not in recipe:
@@ -99,7 +105,7 @@ def _knob_verdict(
     (apart, *_), trial, other = min(comparisons, key=lambda comparison: comparison[0])
     assert trial.summary and other.summary
     classes, notable = _class_changes(other.summary, trial.summary, lab.goal)
-    effect = f"{goal_figure(lab.goal)} {in_words(lab.goal, lead(lab.goal, other.summary, trial.summary))}"
+    effect = f"{goal_figure(lab.goal)} {in_words(lab.goal, lead(lab.goal, other.summary, trial.summary))} {source}"
     if apart:
         others = ", ".join(_differing(without(trial.settings, knob), other.settings))
         where = f"never tried by itself; with {others} changed too"

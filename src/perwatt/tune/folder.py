@@ -13,6 +13,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.files import read_json, write_json
 from perwatt.records.folder import locked_folder
 from perwatt.records.secrets import without_secrets
+from perwatt.records.settings import format_value
 from perwatt.records.study import Study
 
 IDENTITY = "journal/identity.json"
@@ -40,7 +41,8 @@ def identity(study: Study) -> dict[str, Any]:
         name: replace(kind, trace=_digest(kind.trace), prompts=_digest(kind.prompts))
         for name, kind in study.workload.items()
     }
-    data = msgspec.json.decode(msgspec.json.encode(without_secrets(replace(study, workload=workload))))
+    knobs = {knob: sorted(values, key=format_value) for knob, values in study.knobs.items()}
+    data = msgspec.json.decode(msgspec.json.encode(without_secrets(replace(study, workload=workload, knobs=knobs))))
     return {name: value for name, value in _flat(data, "") if name not in FREE}
 
 
@@ -68,7 +70,7 @@ def _check(folder: Path, mine: dict[str, Any]) -> None:
         if differing := sorted(name for name in mine | theirs if mine.get(name) != theirs.get(name)):
             raise InputError(
                 f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "
-                "To resume it, repeat its command; only the budget may change. Or give --out another folder."
+                "To resume it, repeat its command, with a larger budget if you like. Or give --out another folder."
             )
         return
     # A baseline that never ran leaves only what the rig wrote.

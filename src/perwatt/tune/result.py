@@ -54,7 +54,7 @@ def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, 
         trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
         interactions=explain.interactions(lab, space, searched, recipe),
         contract=contract(recipe, facts.priorities),
-        knobs=explain.knob_verdicts(lab, space, searched, recipe),
+        knobs=explain.knob_verdicts(lab, space, searched, recipe, (baseline, best)),
         notes=[
             *explain.blocked(lab, belief.faults, searched, recipe, belief.rescue),
             *_never_started(space, {**elsewhere, **searched}),

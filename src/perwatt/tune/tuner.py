@@ -65,7 +65,8 @@ class Tuner:
         grid, grid_s = grid_left(lab, space, Faults(lab, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
         if grid_s + proof_s <= lab.left_s:
             whole = f"about {format_seconds(grid_s + proof_s)} of the budget of {budget}"
-            return [times, f"The baseline, all {len(grid)} other settings and a confirmation should take {whole}."]
+            others = "the one other setting" if len(grid) == 1 else f"all {len(grid)} other settings"
+            return [times, f"The baseline, {others} and a confirmation should take {whole}."] if grid else [times]
         search = f"It tries as many of the {len(grid) or space.size:,} settings as fit, the most promising first"
         return [times, f"{search}, and confirms the leader, all within {budget}."]
 
