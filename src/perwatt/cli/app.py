@@ -24,7 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _module in pkgutil.iter_modules(commands.__path__):
-    app.command()(getattr(importlib.import_module(f"{commands.__name__}.{_module.name}"), _module.name))
+    _command = getattr(importlib.import_module(f"{commands.__name__}.{_module.name}"), _module.name)
+    app.command(short_help=_command.__doc__.partition("\n")[0])(_command)
 
 
 def _show_version(asked: bool) -> None:

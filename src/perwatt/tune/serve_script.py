@@ -13,7 +13,7 @@ from perwatt.engines.command import Command, parse_command
 from perwatt.engines.layout import needs_router, replica_commands
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.secrets import REDACTED, redact, secrets_in
-from perwatt.records.settings import Settings, format_settings, restart_part
+from perwatt.records.settings import Settings, family, format_settings, restart_part
 from perwatt.records.study import Study
 from perwatt.router.config import router_yaml
 
@@ -41,7 +41,11 @@ wait $!"""
 
 def serving_files(study: Study, facts: RigFacts, settings: Settings) -> dict[str, str]:
     changes = " ".join(redact(format_settings(restart_part(settings)) if restart_part(settings) else "none").split())
-    lines = ["#!/bin/sh", f"# Written by perwatt{', from a simulated study' * facts.simulated}. Changes: {changes}"]
+    lines = [
+        "#!/bin/sh",
+        f"# Written by perwatt{', from a simulated study' * facts.simulated}. Changes to the command: {changes}",
+    ]
+    lines += ["# The GPU settings are in gpu.sh. Run that first, as root."] * bool(family(settings, "gpu"))
     lines += ["set -eu", *['recipe=$(cd "$(dirname "$0")" && pwd)'] * needs_router(settings)]
     if study.engine.url:
         body, files = _running_server(study.engine.url, facts, settings)

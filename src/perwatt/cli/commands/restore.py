@@ -4,7 +4,10 @@ from perwatt.cli.options import Json
 
 
 def restore(as_json: Json = False) -> None:
-    """Undo what a killed run left behind: engines, containers, power limits and clock locks."""
+    """Undo what a killed run left behind.
+
+    It ends leftover engines and containers, and puts power limits and clock locks back.
+    """
     from perwatt.records.bench_result import FORMAT
     from perwatt.records.files import to_json
     from perwatt.report.terminal import say
