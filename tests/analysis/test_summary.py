@@ -14,6 +14,7 @@ from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord, Run
+from perwatt.workload.trace import read_trace
 
 
 def request(at=0.0, ttft=1.0, **changes):
@@ -98,6 +99,19 @@ def test_goodput_counts_the_requests_within_each_slo_and_within_all():
     ttft, e2e = figures.slo.values()
     assert (ttft.met, ttft.share_within, e2e.met, e2e.share_within) == (False, 0.5, True, 0.75)
     assert (ttft.goodput_per_s, e2e.goodput_per_s, figures.goodput_per_s) == pytest.approx((0.02, 0.03, 0.02))
+
+
+def test_a_request_that_finishes_after_the_window_leaves_goodput_alone():
+    run = run_of([request(), request(99, 5)], RequestClass(slo={"ttft_p95": 2}))
+    assert summarize(run).goodput_per_s == 1 / 100
+
+
+def test_the_export_replays_as_a_trace(tmp_path):
+    failed = waiting(2, status="failed", prompt_tokens=None, error="x")
+    requests = [request(-3, measured=False), request(1), failed, request(4), waiting(5)]
+    (tmp_path / "requests.csv").write_text(requests_csv([run_of(requests)]))
+    trace = read_trace(str(tmp_path / "requests.csv"))
+    assert (list(trace.times_s), list(trace.prompt_tokens), list(trace.output_tokens)) == ([1, 4], [100] * 2, [11] * 2)
 
 
 def counters(**growth):

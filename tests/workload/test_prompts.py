@@ -80,6 +80,15 @@ def test_a_bad_class_is_refused_before_anything_starts(kind, message):
         check_load(Load(classes={"main": RequestClass(**kind)}))
 
 
+def test_times_that_are_taken_for_milliseconds_are_said_to_be(saved):
+    def notes(time):
+        trace = saved(f"{time}.csv", f"{time},input_length,output_length", "0,1,1", "2,1,1")
+        return check_load(Load(classes={"main": RequestClass(trace=trace)}, duration_s=None))
+
+    assert "milliseconds" in notes("timestamp")[0]
+    assert notes("timestamp_s") == []
+
+
 def test_requests_too_long_for_the_model_are_reported_and_refused_if_none_fits(saved):
     trace = saved("t.csv", "time,isl,osl", "0,90,10", "1,91,10", "2,500,1")
     load = Load(classes={"main": RequestClass(trace=trace)}, duration_s=None)

@@ -43,7 +43,8 @@ def highest_rate(
     if runs[0].cut_short or not any(request.status == "ok" for request in runs[0].requests):
         return None, runs[0], runs
     rate = max(finished, 1) / seconds
-    lowest = max(rate * LOWEST_SHARE, FEWEST_REQUESTS / (load.duration_s or math.inf))
+    sparse = FEWEST_REQUESTS / (load.duration_s or math.inf)
+    lowest = max(rate * LOWEST_SHARE, sparse)
     low, high, best = 0.0, math.inf, None
     while high > low * PRECISION and high > lowest * PRECISION and low < MAX_RATE and len(runs) < MAX_RUNS:
         rate = float(f"{min(max(rate, lowest), MAX_RATE):.3g}")
@@ -55,6 +56,10 @@ def highest_rate(
             say(f"{rate:g} requests/s: {problem or 'meets the SLOs'}")
         low, high, best = (low, rate, best) if problem else (rate, high, runs[-1])
         rate = low * 2 if high == math.inf else math.sqrt(low * high) or high / 2
+    if say and not low and high <= lowest * PRECISION:
+        idle = "the server is all but idle at it"
+        why = f"a lower one would put fewer than {FEWEST_REQUESTS} requests in a run. Try a longer --duration"
+        say(f"No rate below {high:g} requests/s was tried: {why if lowest == sparse else idle}.")
     return low or None, best or runs[-1], runs
 
 

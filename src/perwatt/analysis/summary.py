@@ -48,8 +48,13 @@ def window_totals(run: Run, class_name: str | None = None) -> tuple[float, int |
     return (
         sum(r.window_tokens for r in served),
         sum(filter(None, prompts)) if prompts and None not in prompts else None,
-        sum(r.status == "ok" and _inside(r, r.last_token_s, start, end) for r in served),
+        len(_finished_inside(run, class_name)),
     )
+
+
+def _finished_inside(run: Run, class_name: str | None) -> list[RequestRecord]:
+    ok = (r for r in run.requests if r.status == "ok" and class_name in (None, r.class_name))
+    return [r for r in ok if _inside(r, r.last_token_s, run.window_start_s, run.window_end_s)]
 
 
 def _inside(request: RequestRecord, time_s: float | None, start_s: float, end_s: float) -> bool:
@@ -68,7 +73,11 @@ def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
         f"{metric}_s": spread_of(np.concatenate([latencies(some, metric) for some in by_run])) for metric in METRICS
     }
     slo = next((run.load.classes[name].slo for run in runs if name and name in run.load.classes), {})
-    finished_per_s = sum(finished for _, _, finished in totals) / duration_s if duration_s > 0 else None
+    finished = [request for run in runs for request in _finished_inside(run, name)] if slo else []
+
+    def goodput(limits: Mapping[LatencyFigure, float]) -> float | None:
+        return sum(_within(request, limits) for request in finished) / duration_s if duration_s > 0 else None
+
     return ClassSummary(
         requests=RequestCounts(sent=len(requests), **{s: statuses.count(s) for s in ("ok", "failed", "unfinished")}),
         prompt_tokens=sum(filter(None, prompts)) if prompts and None not in prompts else None,
@@ -76,8 +85,8 @@ def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
         token_source=_token_source(requests),
         duration_s=duration_s,
         output_tokens_per_s=output_tokens / duration_s if duration_s > 0 and output_tokens else None,
-        goodput_per_s=_goodput(requests, slo, finished_per_s) if slo else None,
-        slo={figure: _judge(requests, figure, limit_s, spreads, finished_per_s) for figure, limit_s in slo.items()},
+        goodput_per_s=goodput(slo) if slo else None,
+        slo={key: _judge(requests, key, limit_s, spreads, goodput({key: limit_s})) for key, limit_s in slo.items()},
         **spreads,
     )
 
@@ -91,16 +100,7 @@ def _token_source(requests: list[RequestRecord]) -> TokenSource:
 def _within(request: RequestRecord, slo: Mapping[LatencyFigure, float]) -> bool:
     """Where one latency has limits at several percentiles, a single request is held to the loosest."""
     limits = {figure.partition("_")[0]: limit_s for figure, limit_s in sorted(slo.items(), key=lambda item: item[1])}
-    return request.status != "failed" and all((latency_s(request, m) or 0) <= limit for m, limit in limits.items())
-
-
-def _goodput(
-    requests: list[RequestRecord], slo: Mapping[LatencyFigure, float], finished_per_s: float | None
-) -> float | None:
-    ok = [request for request in requests if request.status == "ok"]
-    if finished_per_s is None:
-        return None
-    return finished_per_s * sum(_within(request, slo) for request in ok) / max(len(ok), 1)
+    return all((latency_s(request, m) or 0) <= limit for m, limit in limits.items())
 
 
 def _judge(
@@ -108,7 +108,7 @@ def _judge(
     figure: LatencyFigure,
     limit_s: float,
     spreads: dict[str, Spread],
-    finished_per_s: float | None,
+    goodput_per_s: float | None,
 ) -> SloResult:
     metric, _, statistic = figure.partition("_")
     value_s: float | None = getattr(spreads[f"{metric}_s"], statistic)
@@ -119,5 +119,5 @@ def _judge(
         value_s=value_s,
         met=None if value_s is None else value_s <= limit_s,
         share_within=int((samples <= limit_s).sum()) / judged if judged else None,
-        goodput_per_s=_goodput(requests, {figure: limit_s}, finished_per_s),
+        goodput_per_s=goodput_per_s,
     )

@@ -52,7 +52,7 @@ def _fit(count: Callable[[Messages], int | None], server: Server) -> Scale | Non
     """Two prompts that differ by each word once give the mean cost of a word, and what is added around them."""
     shuffled = secrets.SystemRandom().sample(WORDS, len(WORDS))
     more = shuffled[: (server.context_tokens or 1 << 30) // 4]
-    start = shuffled[-FEW_WORDS:]
+    start = [WORDS[0], *shuffled[1 - FEW_WORDS :]]  # with no space before it, a longer word may cost two tokens
     short = count(_message(start))
     long = short and count(_message(start + more))
     if not short or not long or not 0.5 < (per_word := (long - short) / max(len(more), 1)) < 16:

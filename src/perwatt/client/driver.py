@@ -55,6 +55,7 @@ def run_load(
     driver.ledger.settle(None if driver.cut_short else server)
     records = sorted(driver.ledger.records, key=lambda record: record.scheduled_s)
     start_s, end_s = driver.window
+    ended_late = sum(record.status == "ok" and (record.last_token_s or 0) > end_s for record in records)
     return Run(
         load=load,
         window_start_s=start_s,
@@ -64,7 +65,7 @@ def run_load(
         cut_short=driver.cut_short,
         client_cpu_share=max((left.cpu_share for left in remains if left.cpu_share is not None), default=None),
         client_lag_s=max((left.lag_s for left in remains if left.lag_s is not None), default=None),
-        notes=notes_on(plan, driver.ok, driver.ended_early),
+        notes=notes_on(plan, driver.ok, driver.ended_early, ended_late),
     )
 
 

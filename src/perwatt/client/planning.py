@@ -40,7 +40,7 @@ def processes_for(load: Load) -> int:
     return load.processes or max(min(math.ceil(needed), cores // 2), 1)
 
 
-def notes_on(plan: Plan, ok: int, ended_early: int) -> list[str]:
+def notes_on(plan: Plan, ok: int, ended_early: int, ended_late: int) -> list[str]:
     notes, classes = [], plan.load.classes
     if ok and any(not plan.scales[name].known and not kind.prompts for name, kind in classes.items()):
         notes.append("There was no way to count a prompt's tokens, so each synthetic prompt has a word for a token.")
@@ -48,5 +48,10 @@ def notes_on(plan: Plan, ok: int, ended_early: int) -> list[str]:
         notes.append(
             f"{ended_early:,} of {ok:,} replies were shorter than asked: the server does not heed ignore_eos, or its "
             "context ran out. The figures count the tokens that came."
+        )
+    if ended_late > 0.05 * ok:
+        notes.append(
+            f"{ended_late:,} requests finished only after the window's end. Their latencies count, but of their tokens "
+            "only those that came inside it."
         )
     return notes

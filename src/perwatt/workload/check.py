@@ -65,7 +65,9 @@ def _trace_notes(load: Load, name: str, path: str) -> list[str]:
     if kind.turns > 1:
         raise InputError(f"workload.{name}: a trace's rows are whole requests. Remove either `turns` or `trace`.")
     if trace.skipped:
-        notes.append(f"{path}: {trace.skipped:,} of its rows have a length of 0 and are left out.")
+        notes.append(f"{path}: {trace.skipped:,} rows are left out as failed, unfinished, warm-up or of length 0.")
+    if trace.in_milliseconds and not streams_of(kind):
+        notes.append(f"{path} has Mooncake's columns, so its times are milliseconds. For seconds, write timestamp_s.")
     count, asked = count_of(load, name) or len(trace), kind.requests or load.requests or 0
     if asked > count:
         notes.append(f"{path} has only {count:,} rows, fewer than the {asked:,} requests asked for.")

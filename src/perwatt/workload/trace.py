@@ -19,7 +19,7 @@ HEADER_WITHIN_LINES = 50
 
 # Within each list, an earlier name wins.
 _TIMES = """timestamp arrivaltime arrivedat arrival time datetime starttime start requesttime createdat created sentat
-    ts t offset timeoffset elapsed date""".split()  # noqa: SIM905
+    scheduled ts t offset timeoffset elapsed date""".split()  # noqa: SIM905
 _UNITS = {"": None, "utc": None} | {
     prefix + name: seconds
     for names, seconds in [
@@ -47,7 +47,10 @@ _NAMES = {
         "output completion generated response decode generation out", "tokensout osl output maxtokens"
     ),
 }
+# As in the requests.csv that `bench` writes.
+_NOT_REPLAYED = (("measured", "false"), ("status", "failed"), ("status", "unfinished"))
 _TOTALS = ("total", "totals", "sum", "grand total")
+_MOONCAKE = ("timestamp", "inputlength", "outputlength")
 _EXAMPLE = "timestamp, prompt_tokens and output_tokens"
 
 Row = tuple[str, str, str, str, tuple[int, ...]]  # place, time, prompt length, output length, blocks
@@ -61,7 +64,8 @@ class Trace:
     prompt_tokens: Sequence[int]
     output_tokens: Sequence[int]
     blocks: Sequence[tuple[int, ...]] | None
-    skipped: int  # rows with a length of 0, which is how logs mark a request that failed
+    skipped: int  # rows of requests that failed, which logs often mark by a length of 0
+    in_milliseconds: bool  # only because the columns have Mooncake's names
 
     def __len__(self) -> int:
         return len(self.times_s)
@@ -97,6 +101,7 @@ def read_trace(path: str) -> Trace:
         output_tokens=array("i", (int(outputs[i]) for i in order)),
         blocks=[rows[i][4] for i in order] if any(row[4] for row in rows) else None,
         skipped=len(rows) - len(order),
+        in_milliseconds=tuple(map(plain_name, names)) == _MOONCAKE and cells.is_number(rows[0][1]) and min(times) < 1e9,
     )
 
 
@@ -150,6 +155,7 @@ def _csv_rows(
 ) -> Iterator[Row]:
     at = [header.index(name) for name in names]
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    left_out = [(header.index(name), value) for name, value in _NOT_REPLAYED if name in header]
     width, needed = len(header), max(at) + 1
     try:
         for row in reader:
@@ -164,6 +170,8 @@ def _csv_rows(
                 )
             row += [""] * (needed - len(row))
             time, prompt, output = row[at[0]].strip(), row[at[1]].strip(), row[at[2]].strip()
+            if any(row[column : column + 1] == [value] for column, value in left_out):
+                prompt = output = "0"
             if prompt != header[at[1]]:  # files that were joined repeat their header
                 yield place, time, prompt, output, ()
     except csv.Error as error:
@@ -217,8 +225,8 @@ def _unnamed_unit(times: list[float], names: list[str]) -> float:
     for unit in (1.0, 1e-3, 1e-6, 1e-9):
         if 1e9 <= first * unit < 4e9:  # Unix time, from 2001 to 2096
             return unit
-    if names == ["timestamp", "inputlength", "outputlength"]:
-        return 1e-3  # Mooncake
+    if tuple(names) == _MOONCAKE:
+        return 1e-3
     if first > 40_000 and last < min(first + 30, 60_000) and not all(time.is_integer() for time in times):
         raise cells.BadCell(0, "looks like a spreadsheet's count of days. Format it as a date, or name it time_s")
     return 1.0
