@@ -51,6 +51,19 @@ def test_an_ordinary_bench_has_no_problem(cards, workload, settings):
     assert judged(*simulated(cards, workload, settings), settings)[1] == []
 
 
+def test_a_busy_spark_at_low_power_is_said_not_to_be_capped():
+    assert "not-capped" in judged(*simulated("gb10", streams(4), {}), {})[0]
+
+
+def test_head_of_line_quotes_the_results_own_worst_wait_and_advises_only_what_is_new():
+    settings = PRIORITY | {"client.chat.priority": "high"}
+    workload = MIXED | {"docs": replace(MIXED["docs"], prompt_tokens=30000)}
+    run, facts = simulated("gb10", workload, settings, 200)
+    found = judged(run, facts, settings)[0]["head-of-line"]
+    assert f"up to {summarize(run).classes['chat'].ttft_s.max:.3g} s" in found.evidence
+    assert "--scheduling-policy" not in found.advice
+
+
 def test_a_chosen_cap_that_binds_is_a_note():
     settings = {"gpu.power-limit": 100}
     findings, _ = judged(*simulated("a10", streams(64), settings), settings)

@@ -83,6 +83,6 @@ def _place(outcome: Outcome) -> int:
 def _ranked(findings: list[Finding]) -> list[Finding]:
     causes = [finding.code for finding in findings if finding.severity == "problem" and finding.code in STARVING]
     if causes:
-        advice = f"This follows from {causes[0]}. Fix that first, then run `perwatt doctor` again."
+        advice = f"This follows from {causes[0]}. Fix that first, then look again."
         findings = [replace(f, severity="note", advice=advice) if f.code == "underfed" else f for f in findings]
     return sorted(dict.fromkeys(findings), key=lambda finding: (finding.severity != "problem", _place(finding)))

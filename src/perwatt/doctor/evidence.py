@@ -69,6 +69,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     prompt_tokens: int = 0  # that had to be computed
     urgency: float = 0  # its priority, turned so that higher goes first on any engine
     ttft_slo_s: float | None = None
+    warm_up: bool = False  # it may block others, but its own wait is no part of the result
 
 
 class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):

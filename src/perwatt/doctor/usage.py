@@ -53,7 +53,8 @@ def usage_of(evidence: Evidence) -> Usage | Undecided:
     model, card, (output_rate, prompt_rate) = model_of(evidence), card_of(evidence), _token_rates(evidence)
     if not (model and card and output_rate):
         needs = {"the model": model, "a token rate": output_rate, "the kind of card": card}
-        missing = " and ".join(name for name, known in needs.items() if not known)
+        *first, last = (name for name, known in needs.items() if not known)
+        missing = f"{', '.join(first)} and {last}" if first else last
         return Undecided(
             code="memory-bound",
             missing=f"To set memory, compute and link against their ceilings takes {missing}.",

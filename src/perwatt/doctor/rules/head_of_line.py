@@ -10,6 +10,7 @@ from perwatt.doctor.commands import PROBE
 from perwatt.doctor.engine_state import EngineState
 from perwatt.doctor.evidence import Evidence, Request
 from perwatt.doctor.rules.kv_pressure import FULL
+from perwatt.doctor.rules.priority_ignored import schedules_by_priority
 from perwatt.doctor.series import column
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
@@ -19,12 +20,6 @@ NOTICED_S, PAINFUL_S = 0.5, 2.0
 SLOWER = 5
 STALL_S = 20
 TAIL_S, TAIL_RATIO = 5.0, 10
-ADVICE = (
-    "A prompt in prefill takes each step's whole budget, and priority only jumps prompts that still queue. "
-    "On vLLM, cap one prompt's share with `--long-prefill-token-threshold`, or combine a smaller "
-    "`--max-num-batched-tokens`, `--scheduling-policy priority` and clients that send `priority`: each alone can make "
-    "it worse. `perwatt tune STUDY.yaml --goal CLASS.ttft_p95` tries them together."
-)
 
 
 def head_of_line(evidence: Evidence) -> Iterator[Outcome]:
@@ -36,23 +31,51 @@ def head_of_line(evidence: Evidence) -> Iterator[Outcome]:
     tail = _tail(evidence)
     if stalled >= STALL_S:
         text = f"For {format_seconds(stalled)}, requests queued and decoding all but stopped, with room in the cache."
-        yield _finding(f"{text} That is how a long prefill looks.{f' {tail}' if tail else ''}", "problem", "likely")
+        yield _finding(
+            evidence, f"{text} That is how a long prefill looks.{f' {tail}' if tail else ''}", "problem", "likely"
+        )
     elif tail:
         yield _finding(
-            f"{tail} Long prompts do that, and so do bursts that `{PROBE}` would tell apart.", "note", "possible"
+            evidence,
+            f"{tail} Long prompts do that, and so do bursts that `{PROBE}` would tell apart.",
+            "note",
+            "possible",
         )
     elif not evidence.requests and evidence.engine and evidence.engine.queued_share >= 0.2:
         yield Undecided(code="head-of-line", missing="Requests queued, but not which ones.", command=PROBE)
 
 
-def _finding(text: str, severity: Literal["problem", "note"], confidence: Literal["likely", "possible"]) -> Finding:
-    return Finding(code="head-of-line", severity=severity, confidence=confidence, evidence=text, advice=ADVICE)
+def _finding(
+    evidence: Evidence, text: str, severity: Literal["problem", "note"], confidence: Literal["likely", "possible"]
+) -> Finding:
+    return Finding(
+        code="head-of-line", severity=severity, confidence=confidence, evidence=text, advice=_advice(evidence)
+    )
+
+
+def _advice(evidence: Evidence) -> str:
+    """Only what is not in force already."""
+    launch, cap = evidence.launch, "`--long-prefill-token-threshold`"
+    sent = len({request.urgency for request in evidence.requests}) > 1 and not evidence.probed
+    if launch.number("long-prefill-token-threshold"):
+        cure = f"Lower {cap} until the long prompts together leave part of a step free, or give them their own replica."
+    elif sent and schedules_by_priority(launch):
+        cure = f"Priority is in force, so what is left is to cap one prompt's share of a step. On vLLM: {cap}."
+    else:
+        cure = (
+            f"On vLLM, cap one prompt's share with {cap}, or combine a smaller `--max-num-batched-tokens`, "
+            "`--scheduling-policy priority` and clients that send `priority`: each alone can make it worse."
+        )
+    return (
+        "A prompt in prefill takes each step's whole budget, and priority only jumps prompts that still queue. "
+        f"{cure} `perwatt tune STUDY.yaml --goal CLASS.ttft_p95` measures such settings."
+    )
 
 
 def _from_requests(evidence: Evidence) -> Iterator[Outcome]:
     longest = max(request.prompt_tokens for request in evidence.requests)
     long = [r for r in evidence.requests if r.prompt_tokens >= max(LONG_TOKENS, longest / 3)]
-    short = [r for r in evidence.requests if 0 < r.prompt_tokens <= longest / 5]
+    short = [r for r in evidence.requests if 0 < r.prompt_tokens <= longest / 5 and not r.warm_up]
     if not long or not short:
         return
     behind, clear = _split(short, long)
@@ -68,8 +91,10 @@ def _from_requests(evidence: Evidence) -> Iterator[Outcome]:
         return
     hurt = [request for request in blocked if _wait_s(request) > (request.ttft_slo_s or PAINFUL_S)]
     yield _finding(
+        evidence,
         f"{len(blocked)} of {len(short)} short requests waited behind prompts of up to {longest:,} tokens, for up to "
-        f"{worst}. With the way clear they take about {format_seconds(alone_s)}."
+        f"{worst}. {'With the way clear they took' if clear else 'Their own prefill should take'} about "
+        f"{format_seconds(alone_s)}."
         + (" This was the probe's traffic: it matters if yours mixes such lengths." if evidence.probed else ""),
         "problem" if len(hurt) >= 0.05 * len(short) and not evidence.probed else "note",
         "likely",

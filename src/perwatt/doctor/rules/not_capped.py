@@ -1,8 +1,9 @@
 """Low power is not the power limit's doing."""
 
+import math
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.doctor.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.power_capped import is_capped
@@ -12,7 +13,7 @@ from perwatt.doctor.series import growth
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 
-WELL_BELOW = 0.9
+WELL_BELOW, PUZZLING = 0.9, 0.5  # shares of the limit
 
 
 def not_capped(evidence: Evidence) -> Iterator[Outcome]:
@@ -24,15 +25,17 @@ def not_capped(evidence: Evidence) -> Iterator[Outcome]:
     if unknown := [card for card in cards if card.label not in reasons and card.working]:
         grown = growth(unknown[0].counter("sw_power_cap")[0])
         missing = (
-            f"The power cap counter of {unknown[0].label} grew by {format_seconds(grown)}, in readings without a time."
+            f"{unknown[0].label}: the power cap counter grew by {format_seconds(grown)}, in readings without a time."
             if grown
-            else f"The readings of {unknown[0].label} don't say whether its power limit is holding it back."
+            else f"{unknown[0].label}: the readings don't say whether its power limit holds it back."
         )
         yield Undecided(code="power-capped", missing=missing, command=THROTTLES)
     if not reasons:
         return
     text = listed([f"{label} is not capped: {reason}." for label, reason in reasons.items()])
-    if evidence.own_load or any(is_slow(c) or too_hot(c) or c.held_by("power_brake", "hw_slowdown") for c in cards):
+    # After a run, it is worth a finding only where the power is low enough to puzzle.
+    expected = evidence.own_load and not _puzzling(evidence, cards)
+    if expected or any(is_slow(c) or too_hot(c) or c.held_by("power_brake", "hw_slowdown") for c in cards):
         yield RuledOut(code="power-capped", evidence=text)
         return
     spark = " A DGX Spark that decodes at 35 to 50 W and about 2,500 MHz is healthy."
@@ -45,6 +48,12 @@ def not_capped(evidence: Evidence) -> Iterator[Outcome]:
         "card was full, and decoding draws little because it waits for memory. A lower clock may save energy at the "
         "same speed: `perwatt tune --gpu-control`.",
     )
+
+
+def _puzzling(evidence: Evidence, cards: list[CardState]) -> bool:
+    chosen = any(knob.startswith("gpu.") for knob in evidence.chosen or {})
+    low = all((card.working_power_w or 0) < PUZZLING * (card.card.power_limit_w or math.inf) for card in cards)
+    return low and not chosen and (evidence.working_utilization_pct or 0) >= BUSY_PCT
 
 
 def _reason(card: CardState) -> str | None:

@@ -32,6 +32,8 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
             f"than energy, `sudo nvidia-smi -i {card.card.index or 0} -pl {default:.0f}` puts the default back, and "
             "`perwatt tune --gpu-control` measures the trade."
         )
+    elif all(0 < (each.share("sw_power_cap") or 0) < 0.5 for each in capped):
+        advice = "Only bursts, such as prefill, reach the limit. `perwatt tune --gpu-control` measures what that costs."
     else:
         advice = (
             "The card is doing all that its power limit allows. "
@@ -70,6 +72,6 @@ def _sentence(card: CardState) -> str:
         + (f"{limit:.0f} W limit" if limit else "power limit")
         + (f" (the default is {card.card.default_power_limit_w:.0f} W)" if _share_of_default(card) < 1 else "")
         + (f" {card.how_long('sw_power_cap')}" if card.share("sw_power_cap") else "")
-        + (f", drawing {power:.0f} W" if power else "")
+        + (f", drawing {power:.0f} W{' on average' if len(card.samples) > 1 else ''}" if power else "")
         + f"{card.clock_text()}."
     )

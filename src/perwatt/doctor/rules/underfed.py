@@ -28,7 +28,7 @@ def underfed(evidence: Evidence) -> Iterator[Outcome]:
     elif starved or (utilization is None and _has_room(evidence, engine)):
         yield _without_a_queue(evidence, engine, starved)
     elif utilization is not None:
-        text = f"The GPUs had a kernel running {utilization:.0f}% of the time, so they did not wait for requests."
+        text = f"While they had work, the GPUs ran a kernel {utilization:.0f}% of the time, so they were not waiting."
         yield RuledOut(code="underfed", evidence=text)
 
 
