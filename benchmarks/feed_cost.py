@@ -17,13 +17,14 @@ import psutil
 from benchmarks.loopback import scripted
 
 
-def measure(name, requests, url, out, *flags):
-    command = [sys.executable, "-m", "perwatt", "feed", requests, "--url", url, "--out", out, "--json", *flags]
+def measure(name, requests, url, out, processes):
+    command = [sys.executable, "-m", "perwatt", "feed", requests, "--url", url, "--out", out, "--json"]
+    command.append(f"--processes={processes}")
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as job:
-        own, cpu_s, peak = psutil.Process(job.pid), {}, 0
+        own, family, cpu_s, peak = psutil.Process(job.pid), [], {}, 0
         while job.poll() is None:
             with suppress(psutil.Error):
-                family = [own, *own.children()]
+                family = family if len(family) == processes else [own, *own.children()]
                 cpu_s |= {process.pid: sum(process.cpu_times()[:2]) for process in family}
                 peak = max(peak, sum(process.memory_info().rss for process in family))
             time.sleep(0.05)
@@ -49,12 +50,12 @@ def main():
     print("| Job | Sent | A CPU-second | Of the main process | A second | Peak RSS |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, scripted("--slots", 256, "--ttft-s", 0.005) as server:
         requests, out = write_requests(Path(folder, "requests.jsonl"), lines), Path(folder, "out.jsonl")
-        measure("one process", requests, server.url, out, "--processes=1")
+        measure("one process", requests, server.url, out, 1)
         with out.open("r+b") as file:
             file.truncate(out.stat().st_size * 9 // 10)
-        measure("resumed at 90%", requests, server.url, out, "--processes=1")
+        measure("resumed at 90%", requests, server.url, out, 1)
         out.unlink()
-        measure("three processes", write_requests(requests, lines // 4), server.url, out, "--processes=3")
+        measure("three processes", write_requests(requests, lines // 4), server.url, out, 3)
 
 
 if __name__ == "__main__":
