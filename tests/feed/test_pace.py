@@ -80,3 +80,14 @@ def test_stale_gauges_and_other_clients_do_not_raise_the_limit():
     assert pace.limit == 8
     pace.saw(500, 300)
     assert pace.limit < 8
+
+
+def test_gauges_that_speak_only_now_and_then_do_not_ratchet_the_search_up():
+    pace, now_s, marks = Pace(20_000), 0.0, deque()
+    for count in range(20_000):
+        marks.extend(pace.sent(now_s) for _ in range(pace.limit - pace.in_flight))
+        now_s += 0.001  # whatever the limit, as where the client or the front end is the bottleneck
+        pace.ended(marks.popleft(), now_s, 1.0)
+        if count % 200 == 0:
+            pace.saw(2, 1)
+    assert pace.limit <= 24

@@ -14,7 +14,7 @@ CLEAR = 0.85  # an elasticity that needs no second round
 NOISE = 0.6  # over the root of a round's requests: a change in throughput that chance can bring
 LEAP, PROBE = 3, 1.5  # the largest and the smallest step
 LONGEST_HOLD = 16  # rounds between probes
-ROUND_S = 0.05  # the least, so that a round of quick requests outlasts a hiccup
+QUICK_ROUND_S, SETTLED_ROUND_S = 0.05, 0.5  # the least, so that a round of quick requests outlasts a hiccup
 CALM_ROUNDS = 4  # without a refusal, before the lid lifts
 
 
@@ -22,7 +22,7 @@ CALM_ROUNDS = 4  # without a refusal, before the lid lifts
 class _Round:
     """The requests sent in a stretch of time. Judging by whichever end first would overlook those that queue."""
 
-    began_s: float
+    until_s: float
     wanted: int
     sent: int = 0
     ended: int = 0
@@ -59,9 +59,9 @@ class Pace:
         self._advance(now_s)
         self.in_flight += 1
         if self._round is None:
-            self._round = _Round(now_s, max(24, self.limit) if self._settled else max(FIRST_LIMIT, self.limit // 2))
+            self._round = self._new_round(now_s)
         current = self._round
-        current.closed |= current.sent >= current.wanted and now_s - current.began_s >= ROUND_S
+        current.closed |= current.sent >= current.wanted and now_s >= current.until_s
         current.sent += not current.closed
         return None if current.closed else current, self._share_s
 
@@ -79,11 +79,7 @@ class Pace:
             current.work += work
             current.share_s += self._share_s - share_at_s
         # The few longest would hold up every round.
-        if (
-            current.sent >= current.wanted
-            and now_s - current.began_s >= ROUND_S
-            and current.ended >= 0.87 * current.sent
-        ):
+        if current.sent >= current.wanted and now_s >= current.until_s and current.ended >= 0.87 * current.sent:
             self._round = None
             if current.share_s:
                 self._judge(current.work / current.share_s, current.ended)
@@ -98,6 +94,8 @@ class Pace:
         if not waiting and ours <= 0.7 * self.in_flight:
             return  # they are stale, or the time goes by outside the engine: the search decides
         self._queued_once |= waiting > 0
+        if self._before and not self._hold:  # a step that the search can no longer judge must not stay
+            self._wanted = self._before[0]
         spare = max(2, math.ceil(max(ours, self.in_flight - waiting) * QUEUE_SHARE))
         if waiting > 2 * spare:
             self._wanted = round(max(self.in_flight - waiting, 0)) + spare
@@ -108,6 +106,11 @@ class Pace:
     def forget(self) -> None:
         """What was timed so far says nothing of what comes next."""
         self._round, self._before, self._hold, self._settled = None, None, 0, False
+
+    def _new_round(self, now_s: float) -> _Round:
+        if self._settled:
+            return _Round(now_s + SETTLED_ROUND_S, max(24, self.limit))
+        return _Round(now_s + QUICK_ROUND_S, max(FIRST_LIMIT, self.limit // 2))
 
     def _judge(self, rate: float, count: int) -> None:
         limit, settled, self._settled = self.limit, self._settled, True
