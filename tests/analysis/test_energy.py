@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
 
-from perwatt.analysis.energy import energy_of, gpu_summaries, pool_energy, pool_gpus
+from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.gpu_checks import cap_not_binding, check_gpus
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.load import Load
@@ -34,7 +34,7 @@ def codes(run):
 def test_every_figure_follows_from_the_joules():
     other = history(card=replace(CARD, uuid="GPU-b"), idle_w=40)
     run = run_of(history(idle_w=60), other, price_per_kwh=0.30)
-    energy = energy_of(run, 500, 1500, 8)
+    energy = pool_energy([run], 500, 1500, 8)
     assert (energy.joules, energy.mean_power_w, energy.idle_power_w) == approx((4000, 400, 100))
     assert (energy.joules_per_output_token, energy.joules_per_total_token) == approx((8, 2))
     assert (energy.joules_above_idle, energy.joules_per_request) == approx((3000, 500))
@@ -44,22 +44,22 @@ def test_every_figure_follows_from_the_joules():
 
 
 def test_what_was_not_measured_is_none():
-    energy = energy_of(run_of(history(idle_w=60), history()), 0, None, 0)
+    energy = pool_energy([run_of(history(idle_w=60), history())], 0, None, 0)
     assert energy.idle_power_w is energy.joules_above_idle is energy.joules_per_output_token is None
     assert energy.joules_per_request is energy.joules_per_total_token is energy.cost_per_million_output_tokens is None
-    assert energy_of(run_of(), 5, 5, 1) is None
-    assert energy_of(run_of(history(), window=(3, 3)), 5, 5, 1) is None
+    assert pool_energy([run_of()], 5, 5, 1) is None
+    assert pool_energy([run_of(history(), window=(3, 3))], 5, 5, 1) is None
 
 
 def test_warm_up_and_drain_are_outside_the_window():
     spent = lambda t: 1e6 + 500 * min(t, 1) + 200 * (min(max(t, 1), 11) - 1) + 50 * max(t - 11, 0)  # noqa: E731
-    assert energy_of(run_of(history(energy_j=spent)), 1, 1, 1).joules == approx(2000)
+    assert pool_energy([run_of(history(energy_j=spent))], 1, 1, 1).joules == approx(2000)
 
 
 @given(st.floats(0, 0.1), st.floats(0.5, 1), st.floats(3, 10))
 def test_a_counter_that_ticks_every_100_ms_is_right_within_two_percent(phase, start, length):
     ticking = history(every_s=0.051, energy_j=lambda t: 1e6 + 200 * ((t + phase) // 0.1) * 0.1)
-    energy = energy_of(run_of(ticking, window=(start, start + length)), 1, 1, 1)
+    energy = pool_energy([run_of(ticking, window=(start, start + length))], 1, 1, 1)
     assert (energy.source, energy.joules) == ("counter", approx(200 * length, rel=0.02))
 
 
@@ -76,27 +76,27 @@ def test_a_counter_that_ticks_every_100_ms_is_right_within_two_percent(phase, st
 )
 def test_a_faulty_counter_gives_way_to_power(counter, fault):
     run = run_of(history(energy_j=counter))
-    energy, (finding,) = energy_of(run, 1, 1, 1), check_gpus(run)
+    energy, (finding,) = pool_energy([run], 1, 1, 1), check_gpus(run)
     assert (energy.joules, energy.source) == (approx(2000), "integrated power")
     assert (finding.code, finding.severity) == ("sensor-missing", "note")
     assert fault in finding.evidence
 
 
 def test_a_reset_before_the_window_does_no_harm():
-    assert energy_of(run_of(history(energy_j=lambda t: 1e6 if t < 0.3 else 200 * t)), 1, 1, 1).source == "counter"
+    assert pool_energy([run_of(history(energy_j=lambda t: 1e6 if t < 0.3 else 200 * t))], 1, 1, 1).source == "counter"
 
 
 @pytest.mark.parametrize("power", [None, lambda t: 200 if t < 6 else None, lambda t: None if 3 < t < 8 else 200])
 def test_one_unmeasured_card_leaves_no_total(power):
     run = run_of(history(), history(card=replace(CARD, uuid="GPU-b"), energy_j=None, power_w=power))
-    assert energy_of(run, 1, 1, 1) is None
-    assert [gpu.mean_power_w for gpu in gpu_summaries(run)] == [approx(200), None]
+    assert pool_energy([run], 1, 1, 1) is None
+    assert [gpu.mean_power_w for gpu in pool_gpus([run])] == [approx(200), None]
     assert [(finding.code, finding.severity) for finding in check_gpus(run)] == [("sensor-missing", "problem")]
 
 
 def test_sensors_that_disagree_are_reported():
     run = run_of(history(power_w=350))
-    assert (energy_of(run, 1, 1, 1).joules, codes(run)) == (approx(2000), ["sensors-disagree"])
+    assert (pool_energy([run], 1, 1, 1).joules, codes(run)) == (approx(2000), ["sensors-disagree"])
 
 
 def test_pooled_runs_weigh_by_their_length():
@@ -109,8 +109,8 @@ def test_pooled_runs_weigh_by_their_length():
 def test_an_exporter_that_refreshes_every_30_s_is_too_coarse_for_a_minute_but_not_for_ten():
     minute = run_of(history(42, 30, from_s=12, refresh_s=30), window=(5, 65))
     longer = run_of(history(582, 30, from_s=12, refresh_s=30), window=(5, 605))
-    assert (energy_of(minute, 1, 1, 1).joules, codes(minute)) == (approx(12_000), ["few-samples"])
-    energy = energy_of(longer, 1, 1, 1)
+    assert (pool_energy([minute], 1, 1, 1).joules, codes(minute)) == (approx(12_000), ["few-samples"])
+    energy = pool_energy([longer], 1, 1, 1)
     assert (energy.joules, energy.source, codes(longer)) == (approx(120_000), "dcgm counter", [])
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from perwatt.analysis.energy import energy_of
+from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.gpu.dcgm import Exporter, parse_dcgm
 from perwatt.gpu.sampler import sampling
@@ -70,9 +70,9 @@ def test_a_live_exporter_gives_joules_and_a_stale_one_a_warning(monkeypatch):
             time.sleep(0.02)
         end = meter.now_s()
     live, stale = (run_of(history, window=(0, end)) for history in meter.histories())
-    energy = energy_of(live, 1, 1, 1)
+    energy = pool_energy([live], 1, 1, 1)
     assert (energy.source, energy.joules) == ("dcgm counter", approx(70 * end, rel=0.2))
-    assert energy_of(stale, 1, 1, 1) is None
+    assert pool_energy([stale], 1, 1, 1) is None
     assert "refresh period is too coarse" in check_gpus(stale)[0].evidence
 
 

@@ -9,7 +9,7 @@ import time
 import pytest
 from pytest import approx
 
-from perwatt.analysis.energy import energy_of
+from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.analysis.gpu_series import card_energy, event_share
 from perwatt.gpu.nvml import devices, driver_fault
@@ -65,7 +65,7 @@ def test_a_card_with_neither_sensor_gives_no_joules_rather_than_zero(nvml):
     with sampling(devices(), time.monotonic()) as meter:
         wait_for_samples(meter, 3)
     run = run_of(*meter.histories(), window=(0, meter.now_s()))
-    assert energy_of(run, 10, 10, 1) is meter.joules(1.0) is None
+    assert pool_energy([run], 10, 10, 1) is meter.joules(1.0) is None
     assert [finding.code for finding in check_gpus(run)] == ["sensor-missing"]
 
 

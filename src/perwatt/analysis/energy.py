@@ -15,15 +15,13 @@ def window_of(run: Run) -> Window:
     return run.window_start_s, run.window_end_s
 
 
-def energy_of(run: Run, output_tokens: float, prompt_tokens: float | None, requests: float) -> Energy | None:
-    """None unless every card was measured: the joules of some would pass for the joules of all."""
-    return pool_energy([run], output_tokens, prompt_tokens, requests)
-
-
 def pool_energy(
     runs: Sequence[Run], output_tokens: float, prompt_tokens: float | None, requests: float
 ) -> Energy | None:
-    """The energy of several runs as one. The counts are their totals."""
+    """The energy of these runs as one, whose totals the counts are.
+
+    None unless every card was measured: the joules of some would pass for the joules of all.
+    """
     runs = [run for run in runs if _seconds(run) > 0]
     if not runs or not all(run.gpus for run in runs):
         return None
@@ -54,10 +52,6 @@ def pool_energy(
         kwh_per_million_output_tokens=kwh,
         cost_per_million_output_tokens=None if kwh is None or price is None else kwh * price,
     )
-
-
-def gpu_summaries(run: Run) -> list[GpuSummary]:
-    return pool_gpus([run])
 
 
 def pool_gpus(runs: Sequence[Run]) -> list[GpuSummary]:
