@@ -140,3 +140,9 @@ def test_a_cap_above_the_draw_is_not_binding():
 )
 def test_a_cap_that_one_card_may_have_reached_is_not_dismissed(readings):
     assert cap_not_binding([run_of(history(), history(**readings))], 300) is None
+
+
+def test_joules_are_given_by_host_only_where_there_are_several():
+    beside, far = history(card=replace(CARD, uuid="GPU-b")), history(card=replace(CARD, uuid="GPU-c", host="far"))
+    assert pool_energy([run_of(history(), beside, far)] * 2, 1, 1, 1).hosts == approx({"here": 8000, "far": 4000})
+    assert pool_energy([run_of(history(), beside)], 1, 1, 1).hosts == {}

@@ -25,16 +25,17 @@ def pool_energy(
     runs = [run for run in runs if _seconds(run) > 0]
     if not runs or not all(run.gpus for run in runs):
         return None
-    joules, sources = 0.0, set()
+    hosts: defaultdict[str, float] = defaultdict(float)
+    sources = set()
     for run in runs:
         for history in run.gpus:
             found = card_energy(history, window_of(run))
             if found.joules is None:
                 return None
-            joules += found.joules
+            hosts[history.card.host] += found.joules
             method = "integrated power" if found.by_counter is None else "counter"
             sources.add("simulated" if run.simulated else method if history.refresh_s is None else f"dcgm {method}")
-    seconds = sum(map(_seconds, runs))
+    joules, seconds = sum(hosts.values()), sum(map(_seconds, runs))
     idle_w = _weighted([(_idle_w(run), _seconds(run)) for run in runs])
     per_token = joules / output_tokens if output_tokens else None
     kwh = None if per_token is None else per_token * 1e6 / JOULES_PER_KWH
@@ -51,6 +52,7 @@ def pool_energy(
         joules_per_total_token=joules / all_tokens if all_tokens else None,
         kwh_per_million_output_tokens=kwh,
         cost_per_million_output_tokens=None if kwh is None or price is None else kwh * price,
+        hosts=dict(hosts) if len(hosts) > 1 else {},
     )
 
 
