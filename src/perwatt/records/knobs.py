@@ -7,7 +7,7 @@ from typing import Any
 from perwatt.records.config import parse_yaml
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.secrets import is_secret_name
-from perwatt.records.settings import DEFAULT, format_value
+from perwatt.records.settings import DEFAULT, format_value, settings_key
 from perwatt.records.units import parse_seconds
 
 MAX_VALUES = 1000
@@ -65,6 +65,10 @@ def _of(group: str, knobs: Collection[str]) -> list[str]:
 
 
 def _anything(value: Any, place: str) -> Any:
+    try:
+        settings_key({"knob": value})
+    except TypeError:
+        raise InputError(f"{place}: a mapping's keys must be text. Put them in quotes.") from None
     if isinstance(value, bytes | set) or "\0" in format_value(value):
         raise InputError(f"{place}: a value must be text, a number, a list or a mapping.")
     return value
@@ -102,6 +106,8 @@ _FIXED = {
     "gpu.clock": _number("MHz"),
     "router.policy": _one_of("least-load", "round-robin", "length"),
     "router.window": _time,
+    "router.max-in-flight": _number(),
+    "router.priority-below": _number(),
 }
 _CLIENT = {"priority": _one_of("high", "low"), "concurrency": _number()}
 _GROUPS = ("layout", "gpu", "router", "client")
