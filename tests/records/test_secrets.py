@@ -16,6 +16,7 @@ from perwatt.records.study import Study, Target
             "-e HF_TOKEN=<redacted> --env=AWS_SECRET_ACCESS_KEY=<redacted>",
         ),
         ("HTTPS_PROXY=http://me:pw@proxy", "HTTPS_PROXY=http://<redacted>@proxy"),
+        ("vllm serve --hf-token a org/model", "vllm serve --hf-token <redacted> org/model"),
         ("docker run -e HF_TOKEN vllm/x M", None),
         ("--max-num-batched-tokens 8 --tokenizer T --api-key-file keys", None),
     ],

@@ -39,6 +39,7 @@ def secrets_in(command: Sequence[str]) -> list[tuple[int, str, str]]:
         name, equals, value = re.sub(r"^(--env=|-e=?)(?=\w+=)", "", word).partition("=")
         if flag and not word.startswith("-"):
             found.append((position, flag, word))
+            flag = flag if "api" in flag.lower() else None  # After any other, the next word is the model or the image.
         elif equals and value and is_secret_name(name):
             found.append((position, name, value))
         if word.startswith("-"):
