@@ -1,5 +1,6 @@
 import pytest
 
+from perwatt.records.errors import InputError
 from perwatt.records.files import read_json, write_json
 from perwatt.records.load import RequestClass
 from perwatt.records.secrets import redact, redact_command
@@ -36,3 +37,9 @@ def test_a_stored_study_has_no_secret_and_still_opens(tmp_path):
     stored = read_json(tmp_path / "study.json", Study)
     assert stored.workload["main"].headers == {"X-Api-Key": "<redacted>", "X-Team": "search"}
     assert stored.engine.url == "http://<redacted>@host"
+
+
+def test_a_stored_study_that_is_not_utf8_gets_a_message(tmp_path):
+    (tmp_path / "study.json").write_bytes('{"engine": {"model": "café"}, "workload": {}}'.encode("latin-1"))
+    with pytest.raises(InputError, match="Can't read"):
+        read_json(tmp_path / "study.json", Study)

@@ -69,5 +69,5 @@ def read_json(path: Path, kind: type[T]) -> T:
     try:
         data = path.read_bytes()
         return msgspec.json.decode(gzip.decompress(data) if path.suffix == ".gz" else data, type=kind)
-    except (OSError, EOFError, RecursionError, zlib.error, msgspec.DecodeError) as error:
+    except (OSError, EOFError, RecursionError, UnicodeDecodeError, zlib.error, msgspec.DecodeError) as error:
         raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None

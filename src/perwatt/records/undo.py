@@ -95,7 +95,7 @@ def orphans(kind: str, change_type: type[T]) -> list[Orphan[T]]:
     """The records of one kind that a dead perwatt left, oldest first."""
     found = []
     for path in state_folder().glob(f"{kind}-*.json"):
-        with suppress(OSError, msgspec.DecodeError):
+        with suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
             info = path.lstat()
             if not stat.S_ISREG(info.st_mode) or info.st_size > 1 << 20:
                 continue
