@@ -215,3 +215,12 @@ def test_a_running_server_permits_no_knob_that_needs_a_restart(rig_for):
             pass
         with rig_for(url=server.url) as rig:
             assert rig.facts.permitted == ("router.*", "client.*")
+
+
+@pytest.mark.parametrize("form", ["http://me:hunter22@{}", "http://{}/v1/chat/completions"])
+def test_no_router_is_put_before_a_url_that_it_would_not_take(rig_for, form):
+    with scripted() as server, rig_for(url=form.format(server.url.partition("//")[2])) as rig:
+        assert "router.*" not in rig.facts.permitted
+        with pytest.raises(InputError, match="can't stand before") as refusal:
+            rig.check("router.policy", ["length"])
+    assert "hunter22" not in str(refusal.value)

@@ -21,7 +21,7 @@ from perwatt.records.settings import Settings, format_settings
 from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
-from perwatt.router.config import router_yaml
+from perwatt.router.config import backend_url, router_yaml
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels
 FAILED_REQUESTS = 5  # in a row, from an engine that says that it is up
@@ -98,7 +98,7 @@ class Fleet:
     def start_router(self, settings: Settings) -> None:
         """A process of its own, as it will be deployed."""
         port, log = free_port(), self._next_log("router")
-        backends = [replica.url for replica in self.replicas]
+        backends = [backend_url(replica.url) for replica in self.replicas]  # It refuses a URL with a password.
         write_file(log.with_suffix(".yaml"), router_yaml(settings, backends, LOOPBACK, port, self.replicas[0].kind))
         with uninterrupted():
             self._router = Service("The router", port, log)

@@ -30,6 +30,7 @@ from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
 from perwatt.rigs.ray.span import SpanCards
+from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
 from perwatt.workload.check import too_long
 
@@ -70,6 +71,7 @@ class LocalRig:
             priorities = {level: -value for level, value in priorities.items()}
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
+        router = () if _router_refusal(self._study.engine.url) else ("router.*",)
         return RigFacts(
             engine=kind,
             version=server.version if server else _version_in_tag(command),
@@ -80,7 +82,7 @@ class LocalRig:
             priorities=priorities,
             cards=self._cards.cards,
             measures_energy=self._cards.measures_energy,
-            permitted=(*own, "router.*", *client, *self._cards.permitted),
+            permitted=(*own, *router, *client, *self._cards.permitted),
             restart_s=0.0 if not command else 15.0 if kind == "llama.cpp" else 120.0,
             notes=[*self._notes, *self._cards.notes],
         )
@@ -90,6 +92,8 @@ class LocalRig:
             self._cards.check(knob, values)
         elif knob.startswith("router."):
             check_router_knob(knob, values)
+            if refusal := _router_refusal(self._study.engine.url):
+                raise InputError(f"{knob}: the router can't stand before this server. {refusal}")
         elif self._command and needs_restart(knob):
             check_engine_knob(self._command, knob, self._study.knobs)
         elif needs_restart(knob):
@@ -222,6 +226,16 @@ class LocalRig:
                 self._cards.close()
             finally:
                 self._stop()
+
+
+def _router_refusal(url: str | None) -> str | None:
+    """The router takes fewer forms of URL than the load client does."""
+    try:
+        if url and backend_url(url).endswith(("/completions", "/v1/models", "/metrics")):
+            return "Give the server's URL without an endpoint."
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _may_have_hung(run: Run) -> bool:
