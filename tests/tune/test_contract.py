@@ -62,3 +62,12 @@ def test_the_examples_run_as_written(api, monkeypatch):
         bodies = [seen.body for seen in server.requests]
     assert len(bodies) == 1 + bool(shutil.which("curl"))
     assert all((body["priority"], body["model"]) == (-1, model) for body in bodies)
+
+
+def test_the_examples_use_the_servers_root_however_its_url_was_given():
+    study = replace(STUDY, engine=Target(url="https://me:pw@host/llm/v1/chat/completions"))
+    assert 'base_url="https://host/llm/v1"' in contract_md(study, VLLM, BEST, None)
+
+
+def test_sglangs_order_is_told_as_its_command_set_it():
+    assert "lowest number first" in contract_md(STUDY, replace(VLLM, engine="sglang", command=()), BEST, None)

@@ -5,6 +5,7 @@ import re
 import shlex
 from typing import Any
 
+from perwatt.client.http import address_of
 from perwatt.engines.address import public_address
 from perwatt.engines.command import parse_command
 from perwatt.engines.known import ENGINES
@@ -20,7 +21,7 @@ from perwatt.report.words import printable
 
 SIGNS = {
     "vllm": "vLLM serves the lowest number first, and a request without one counts as 0.",
-    "sglang": "SGLang serves the highest number first, and a request without one comes last of all.",
+    "sglang": "SGLang serves the {first} number first, and a request without one comes last of all.",
 }
 
 
@@ -36,7 +37,8 @@ def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | N
     lines += [_row(name, _duty(fields.get(name), client.get(f"{name}.concurrency"))) for name in study.workload]
     if fields:
         silent = "A missing or misspelt field gets no error: the request is served as any other."
-        lines += ["", f"{SIGNS.get(facts.engine or '', '')} {silent}".strip()]
+        first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
+        lines += ["", f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip()]
         lines += ["", "Clients that can't be changed can go through `perwatt route --priority-below TOKENS`."]
         for name, sent in fields.items():
             lines += ["", f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, study, facts)]
@@ -81,7 +83,8 @@ def _examples(kind: RequestClass, sent: dict[str, Any], study: Study, facts: Rig
 
 def _base_url(study: Study, facts: RigFacts) -> str:
     if study.engine.url:
-        return f"{study.engine.url.rstrip('/').removesuffix('/v1')}/v1"
+        address = address_of(study.engine.url)
+        return f"{'https' if address.secure else 'http'}://{address.headers['Host']}{address.root}/v1"
     port = public_address(parse_command(facts.command, facts.engine))[1] if facts.command else None
     return f"http://localhost:{port or ENGINES[facts.engine or 'vllm'].port}/v1"
 
