@@ -17,8 +17,8 @@ BOTH = {"gpu.power-limit": 120, "gpu.clock": 1200}
 def run(tmp_path):
     """The script's status and the calls that it made, with nothing on PATH but an nvidia-smi that echoes."""
 
-    def run(script, *args, status=0):
-        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "smi $*"; exit {status}\n')
+    def run(script, *args, status=0, listed=""):
+        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\necho "smi $*"; echo {listed}; exit {status}\n')
         (tmp_path / "nvidia-smi").chmod(0o755)
         (tmp_path / "gpu.sh").write_text(script)
         command = ["/bin/sh", tmp_path / "gpu.sh", *args]
@@ -51,3 +51,11 @@ def test_a_simulated_recipe_says_so_and_goes_by_index(run):
 
 def test_there_is_no_script_without_a_gpu_setting():
     assert gpu_script({"engine.max-num-seqs": 8, "gpu.clock": "default"}, FACTS) is None
+
+
+def test_one_script_sets_each_hosts_own_cards_of_an_engine_across_hosts(run):
+    script = gpu_script({"gpu.power-limit": 120}, replace(FACTS, cards=[A, replace(A, uuid="GPU-c", host="there")]))
+    assert run(script, listed="GPU-a") == (0, ["-i GPU-a -pl 120"])
+    assert run(script, listed="GPU-c") == (0, ["-i GPU-c -pl 120"])
+    assert run(script, "undo", listed="GPU-c") == (0, ["-i GPU-c -pl 140"])
+    assert run(script, listed="GPU-z") == (1, [])

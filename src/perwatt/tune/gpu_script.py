@@ -13,7 +13,7 @@ _SCRIPT = """\
 #   sudo ./gpu.sh undo    {undo_means}
 # They last until reboot, or until the driver unloads. With persistence mode off (nvidia-smi -pm 1 turns it on),
 # the driver can unload whenever no program has the card open.
-set -u
+set -u{several_hosts}
 
 apply() {{
 {apply}
@@ -36,6 +36,17 @@ case "${{1:-apply}}" in
         exit 2 ;;
 esac
 """
+_SEVERAL_HOSTS = """
+
+# The cards are on several hosts. Run this on each: it sets those that it finds there.
+found=$(nvidia-smi -L)
+case "$found" in
+    {any_card}) ;;
+    *) echo "gpu.sh: none of the cards that were measured is on this host." >&2; exit 1 ;;
+esac
+if_here() {{
+    case "$found" in *"$2"*) nvidia-smi "$@" ;; esac
+}}"""
 
 
 def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
@@ -47,9 +58,12 @@ def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
     if not cards or not (limit_w or clock_mhz):
         return None
     apply, undo = [], []
-    for position, card in enumerate(card for card in cards if card.host == cards[0].host):
+    first_host = [card for card in cards if card.host == cards[0].host]
+    spread = not facts.simulated and len(cards) > len(first_host)
+    program, any_card = "if_here" if spread else "nvidia-smi", " | ".join(f"*{shlex.quote(c.uuid)}*" for c in cards)
+    for position, card in enumerate(cards if spread else first_host):
         # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
-        command = f"nvidia-smi -i {position if facts.simulated else shlex.quote(card.uuid)}"
+        command = f"{program} -i {position if facts.simulated else shlex.quote(card.uuid)}"
         if limit_w:
             apply.append(f"{command} -pl {limit_w:g}")
             undo.append(f"{command} -pl {_found_limit_w(card):g}")
@@ -61,6 +75,7 @@ def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
         origin="GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
         if facts.simulated
         else "The GPU settings that perwatt measured, for the cards that it measured them on.",
+        several_hosts=_SEVERAL_HOSTS.format(any_card=any_card) * spread,
         undo_means=", and ".join(back),
         apply=" &&\n".join(f"    {line}" for line in apply),
         undo="\n".join(f"    {line} || status=1" for line in undo),
