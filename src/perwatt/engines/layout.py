@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from perwatt.engines.command import Command
+from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.records.errors import Crashed
 from perwatt.records.gpu import Card
 from perwatt.records.settings import Settings, family
@@ -35,13 +36,7 @@ def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]
 
 def cards_each(command: Command) -> int:
     width, flags = 1, command.flags
-    for name in (
-        command.spec.tensor_parallel_flag,
-        "pipeline-parallel-size",
-        "pp-size",
-        "data-parallel-size",
-        "dp-size",
-    ):
+    for name in (command.spec.tensor_parallel_flag, *SPREADING_FLAGS):
         width *= int(flags[name]) if name and str(flags.get(name)).isdecimal() else 1
     return width
 

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from perwatt.records.study import EngineKind
 
+# Each multiplies the cards of one replica, as tensor parallelism does. These are vLLM's names and SGLang's.
+SPREADING_FLAGS = ("data-parallel-size", "dp-size", "pipeline-parallel-size", "pp-size")
+
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
     """Flags are written by their long names, without dashes."""

@@ -1,6 +1,6 @@
 import pytest
 
-from perwatt.engines.catalogue.rules import changes_text, default_value, inert, invalid, is_default
+from perwatt.engines.catalogue.rules import cards_needed, changes_text, default_value, inert, invalid, is_default
 from perwatt.records.gpu import Card
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -91,3 +91,7 @@ def test_a_window_is_idle_only_under_another_policy():
 def test_an_unknown_flag_is_taken_to_change_the_text():
     risky = {"engine.kv-cache-dtype": "fp8", "engine.never-heard-of": 1, "env.VLLM_ATTENTION_BACKEND": "X"}
     assert set(changes_text(risky | {"engine.max_num_seqs": 8, "gpu.clock": 900}, vllm())) == set(risky)
+
+
+def test_sglangs_pipeline_stages_count_among_a_replicas_cards():
+    assert cards_needed({}, RigFacts(engine="sglang", flags={"tp-size": "2", "pp-size": "2"})) == 4

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from perwatt.engines.catalogue.defaults import GIB, default_value
 from perwatt.engines.catalogue.plan import LeftOut
 from perwatt.engines.catalogue.situation import Advice, Move, Situation, Tip, within
+from perwatt.engines.spec import SPREADING_FLAGS
 
 CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)
 CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9)
@@ -47,7 +48,7 @@ def _power(s: Situation) -> Iterator[Advice]:
 
 def _layout(s: Situation) -> Iterator[Advice]:
     cards, now = s.cards, default_value("layout.tensor-parallel", s.facts)
-    spread = [f for f in ("data-parallel-size", "dp-size", "pipeline-parallel-size", "nnodes") if s.count(f, 1) > 1]
+    spread = [f for f in (*SPREADING_FLAGS, "nnodes") if s.count(f, 1) > 1]
     if spread == ["data-parallel-size"] and isinstance(now, int) and now > 1 and _fits(s, 1, now):
         ranks = {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": now * s.count(spread[0], 1)}
         premise = "The model fits one card, and ranks that each hold all of it need no traffic between cards."

@@ -17,6 +17,7 @@ from perwatt.engines.catalogue.defaults import (
     since,
 )
 from perwatt.engines.known import ENGINES
+from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, family, without_defaults
@@ -88,7 +89,7 @@ def cards_needed(settings: Settings, facts: RigFacts) -> int:
     width = settings.get("layout.tensor-parallel")
     if not isinstance(width, int):
         width = given("tensor-parallel-size", settings, facts) or given("tp-size", settings, facts)
-    others = (given(flag, settings, facts) for flag in ("data-parallel-size", "dp-size", "pipeline-parallel-size"))
+    others = (given(flag, settings, facts) for flag in SPREADING_FLAGS)
     return math.prod(size for size in (width, *others) if isinstance(size, int))
 
 
