@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest import approx
@@ -57,6 +57,7 @@ def test_warm_up_and_drain_are_outside_the_window():
 
 
 @given(st.floats(0, 0.1), st.floats(0.5, 1), st.floats(3, 10))
+@example(0.0859375, 0.625, 3.0)
 def test_a_counter_that_ticks_every_100_ms_is_right_within_two_percent(phase, start, length):
     ticking = history(every_s=0.051, energy_j=lambda t: 1e6 + 200 * ((t + phase) // 0.1) * 0.1)
     energy = pool_energy([run_of(ticking, window=(start, start + length))], 1, 1, 1)

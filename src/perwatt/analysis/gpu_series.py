@@ -42,6 +42,9 @@ def card_energy(history: GpuHistory, window: Window) -> CardEnergy:
     if stood_s.max() > max(FROZEN_S, history.refresh_s or 0) or len(ticks) == 1 < len(times):
         return CardEnergy(by_counter=None, by_power=by_power, counter_fault="froze")
     times, joules = times[ticks], joules[ticks]
+    # The reading before the window may itself be a repeat.
+    earlier_s, earlier_j = inside(history, "energy_j", (times[0] - FROZEN_S, times[0]))
+    times[0] = earlier_s[earlier_j == joules[0]].min(initial=times[0])
     if len(times) < 2 or max(times[0] - start, end - times[-1]) > _blind_s(history):
         return CardEnergy(by_counter=None, by_power=by_power, counter_fault="gave too few readings")
     # Where the readings stop short of the window's edge, their mean power fills the rest.
