@@ -295,3 +295,12 @@ def test_progress_and_the_summary_show_the_cards_and_what_limited_the_job(batch,
     assert result.joules_per_output_token == result.joules / 360
     assert any(all(part in text for part in ("requests/s", "left", "GPU 97%", "J/token")) for text in batch.shown)
     assert "limited by the engine" in result.limited_by
+
+
+def test_the_doctor_is_told_only_of_requests_at_replicas_that_have_metrics(batch, monkeypatch):
+    told = []
+    monkeypatch.setattr("perwatt.feed.run.what_limited", lambda *given: (told.append(given[2]), []))
+    batch.write(range(100))
+    with scripted(token_s=0.01) as seen, scripted(token_s=0.01, metrics=False) as unseen:
+        batch.run(seen, unseen, concurrency=4)
+    assert 0 < told[0] <= 4

@@ -63,7 +63,7 @@ class Job:
         self.errors: Counter[str] = Counter()  # by code
         self.first_errors: dict[str, str] = {}
         self.origin = time.monotonic()
-        self.steady: tuple[float, float] | None = None  # when the last new row went out, and the mean in flight by then
+        self.steady_until_s = 0.0  # when the last new row went out
         self._sender = Sender(options.urls, options.key, options.timeout_s, self._answered)
         self.senders: list[Sender | Worker] = [self._sender]
         self._numbers = itertools.count()
@@ -152,11 +152,11 @@ class Job:
         while open_replicas:
             open_replicas = [replica for replica in open_replicas if self._offer(replica, now_s)]
         self.results.flush()
-        if self.source.exhausted and not self.steady:
-            elapsed_s = now_s - self.origin
-            self.steady = elapsed_s, sum(replica.pace.busy_s for replica in self.replicas) / elapsed_s
+        if self.source.exhausted and not self.steady_until_s:
+            self.steady_until_s = now_s - self.origin
             for replica in self.replicas:
                 replica.steady_limit = replica.pace.limit
+                replica.mean_in_flight = replica.pace.busy_s / self.steady_until_s
         if self.source.exhausted and not (self._flying or self._waiting or self._due):
             self._over.set_result(None)
 

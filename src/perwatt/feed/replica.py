@@ -30,7 +30,7 @@ class Replica:
         self.ok = self.replies = 0
         self.failures = self.refusals = 0  # in a row
         self.paused_until_s = self.next_trial_s = 0.0
-        self.steady_limit = pace.limit
+        self.steady_limit, self.mean_in_flight = pace.limit, 0.0  # up to the drain
         self.samples: defaultdict[str, deque[EngineSample]] = defaultdict(lambda: deque(maxlen=KEPT_SAMPLES))
         self.check_now = asyncio.Event()
 

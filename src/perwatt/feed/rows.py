@@ -138,7 +138,7 @@ def _path_for(body: dict[str, Any]) -> str:
     for name, path in (("messages", CHAT), ("prompt", COMPLETIONS), ("input", EMBEDDINGS)):
         if name in body:
             return path
-    raise ValueError('it has none of the keys "body", "messages", "prompt" and "input"')
+    raise ValueError('it needs a value for one of "body", "messages", "prompt" and "input"')
 
 
 def _completed(path: str, body: dict[str, Any], defaults: Defaults) -> bytes:

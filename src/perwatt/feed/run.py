@@ -107,7 +107,7 @@ def run_feed(
 def _summary(job: Job, watch: Watch, duration_s: float) -> FeedResult:
     tally, done, tokens = job.tally, job.results.done, job.tally.output_tokens
     # The ramp and the drain of any job look like a starved engine, so the rules see only the time between.
-    until_s, in_flight = job.steady or (0.0, None)
+    until_s = job.steady_until_s
     gpus = [
         replace(gpu, samples=kept) for gpu in watch.histories if (kept := [s for s in gpu.samples if s.t_s <= until_s])
     ]
@@ -117,6 +117,8 @@ def _summary(job: Job, watch: Watch, duration_s: float) -> FeedResult:
         for rank, samples in replica.samples.items()
         if (steady := [sample for sample in samples if min(until_s / 4, RAMP_S) <= sample.t_s <= until_s])
     ]
+    # The rules set this against what the engines held, so a replica without metrics must not count.
+    in_flight = sum(replica.mean_in_flight for replica in job.replicas if replica.samples) or None
     limited_by, findings = what_limited(gpus, engines, in_flight) if tally.ok else (None, [])
     busy = [mean(gpu, "utilization_pct", (gpu.samples[0].t_s, duration_s)) for gpu in watch.histories if gpu.samples]
     joules = watch.joules if duration_s else None

@@ -17,7 +17,7 @@ Option = typer.Option
 
 
 def feed(
-    words: Annotated[list[str], typer.Argument(metavar="REQUESTS.jsonl", show_default=False)],
+    words: Annotated[list[str], typer.Argument(metavar="REQUESTS.jsonl", hidden=True)],
     url: Annotated[list[str], Option("--url", metavar="URL", help="A replica, with or without /v1. May be repeated.")],
     out: Annotated[Path, Option(metavar="RESULTS.jsonl", help="Rows are added here. The same command resumes.")],
     model: Annotated[

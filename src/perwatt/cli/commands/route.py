@@ -17,7 +17,7 @@ def _flag(metavar: str, help: str) -> Any:
 
 
 def route(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[ROUTER.yaml]", show_default=False)] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[ROUTER.yaml]", hidden=True)] = None,
     backend: Annotated[list[str] | None, _flag("URL", "A replica, with or without /v1. May be repeated.")] = None,
     port: Annotated[str | None, _flag("N", "Where to listen; 0 takes a free port. [default: 9000]")] = None,
     host: Annotated[str | None, _flag("ADDRESS", "0.0.0.0 opens it to other machines. [default: 127.0.0.1]")] = None,
