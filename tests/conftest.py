@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,11 @@ from hypothesis import HealthCheck, settings
 from tests.standins import engine
 
 pytest_plugins = ["tests.standins.nvml"]
+
+# Under nohup the processes that tests start would inherit an ignored SIGHUP, which perwatt respects. A handler is not
+# inherited.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -42,7 +42,7 @@ def steps(text):
         if match[1] == "yaml":
             yield match[2]
         for line in (match[2] or match[3]).replace("\\\n", " ").splitlines():
-            if command := re.match(r"\s*(?:\$ )?(?:sudo (?:\S+ )*?)?perwatt(?:\)")? (\w.*)", line):
+            if command := re.match(r"\s*(?:\$ )?(?:sudo (?:\S+ )*?)?perwatt(?:\)\")? (\w.*)", line):
                 yield shlex.split(command[1], comments=True)
 
 
