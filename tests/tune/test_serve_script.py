@@ -10,6 +10,7 @@ from perwatt.engines.address import free_port, port_in_use
 from perwatt.records.errors import PerwattError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
+from perwatt.rigs.simulated import SimulatedRig
 from perwatt.tune.serve_script import serving_files
 from tests.conftest import gone, wait_until
 from tests.standins.engine import starts
@@ -67,6 +68,13 @@ def test_a_docker_command_is_kept_as_the_user_deploys_it(tmp_path):
     assert " ".join(text.splitlines()[-1].split()) == (
         'exec docker run -d --name prod --restart always -p 80:8000 -e HF_TOKEN="${HF_TOKEN:?}" vllm/x M --seed 1'
     )
+
+
+def test_a_simulated_recipe_has_the_flags_that_were_simulated():
+    study = Study(engine=Target(simulate="a10:2", model="Qwen/Qwen3-14B"), workload={})
+    text = serving_files(study, SimulatedRig(study).facts, {})["serve.sh"]
+    assert "vllm serve Qwen/Qwen3-14B" in text
+    assert "--tensor-parallel-size 2" in text
 
 
 def test_the_script_starts_every_replica_and_the_router_and_ends_them_all(standins, tmp_path):

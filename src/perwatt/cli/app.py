@@ -59,7 +59,9 @@ def main() -> None:
         _refuse_command_without_dashes(words[:split])
         app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
     except PerwattError as error:
-        print(redact(str(error)), file=sys.stderr)
+        from perwatt.report.words import printable
+
+        print(printable(redact(str(error))), file=sys.stderr)
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -71,7 +71,8 @@ def takes_study(*, tuning: bool) -> Callable[[Callable[..., None]], Callable[...
     flags = _FLAGS + _TUNE_FLAGS * tuning
     switches = _SWITCHES + _TUNE_SWITCHES * tuning
     shared: dict[str, tuple[Any, Any]] = {
-        "file": (Annotated[Path | None, typer.Argument(metavar="[STUDY] [-- COMMAND...]", show_default=False)], None),
+        # Typer adds the outer brackets.
+        "file": (Annotated[Path | None, typer.Argument(metavar="STUDY] [-- COMMAND...", hidden=True)], None),
         **{f: (Annotated[str | None, typer.Option(f"--{n}", metavar=m, help=h)], None) for n, _, f, m, h in flags},
         **{f: (Annotated[bool, typer.Option(f"--{n}", help=h)], False) for n, f, h in switches},
         **({"knobs": (Annotated[list[str] | None, _KNOB], None)} if tuning else {}),

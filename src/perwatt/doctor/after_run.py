@@ -112,7 +112,8 @@ def _launch(facts: RigFacts, settings: Settings) -> Launch:
 
 def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Settings) -> Request:
     kind = run.load.classes[record.class_name]
-    priority = kind.fields.get("priority")
+    header = next((value for name, value in kind.headers.items() if name.lower() == "x-vllm-priority"), "")
+    priority = int(header) if header.removeprefix("-").isdecimal() else kind.fields.get("priority")
     below = family(settings, "router").get("priority-below")
     urgency = priority * facts.priorities.get("high", -1) if isinstance(priority, int) else 0
     return Request(

@@ -22,8 +22,8 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
     for line in _WANTED.findall(f"\n{text}"):
         try:
             (family,) = text_string_to_metric_families(line)
-            sample = family.samples[0]
-        except (ValueError, IndexError):
+            sample = family.samples[0]._replace(value=float(family.samples[0].value))
+        except (ValueError, IndexError, OverflowError):
             continue  # a line that was cut
         if sample.name == _FRONTEND_CPU:
             frontend_cpu_s = sample.value

@@ -94,6 +94,8 @@ class LocalRig:
             check_router_knob(knob, values)
             if refusal := _router_refusal(self._study.engine.url):
                 raise InputError(f"{knob}: the router can't stand before this server. {refusal}")
+            if knob == "router.priority-below" and self.facts.flags.get("schedule-low-priority-values-first"):
+                raise InputError(f"{knob} sends SGLang's usual sign, which this command reverses. Remove that flag.")
         elif self._command and needs_restart(knob):
             check_engine_knob(self._command, knob, self._study.knobs)
         elif needs_restart(knob):

@@ -1,6 +1,7 @@
 """`router.yaml`, and the `router.*` knobs that become one."""
 
 import re
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -128,7 +129,8 @@ def backend_url(text: str) -> str:
         raise InputError(f'"{text}" is not a server\'s URL. Write one at a time, like http://127.0.0.1:8000.')
     if url.username is not None:
         raise InputError(f"The URL of {url.hostname} holds a user name. Send an API key instead.")
-    return f"{url.scheme}://{url.netloc.lower()}{url.path.rstrip('/').removesuffix('/v1')}"
+    root = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url.path, count=1)
+    return f"{url.scheme}://{url.netloc.lower()}{root}"
 
 
 def check_knob(knob: str, values: Sequence[Any]) -> None:

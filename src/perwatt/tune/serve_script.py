@@ -45,14 +45,22 @@ def serving_files(study: Study, facts: RigFacts, settings: Settings) -> dict[str
         "#!/bin/sh",
         f"# Written by perwatt{', from a simulated study' * facts.simulated}. Changes to the command: {changes}",
     ]
+    if facts.simulated and not study.engine.command:
+        lines.append("# The model is named as the simulator was given it. vLLM needs its hub id or its folder.")
     lines += ["# The GPU settings are in gpu.sh. Run that first, as root."] * bool(family(settings, "gpu"))
     lines += ["set -eu", *['recipe=$(cd "$(dirname "$0")" && pwd)'] * needs_router(settings)]
     if study.engine.url:
         body, files = _running_server(study.engine.url, facts, settings)
     else:
-        words = facts.command or study.engine.command or ("vllm", "serve", study.engine.model or "MODEL")
-        body, files = _own_engine(parse_command(words, study.engine.kind), facts, settings)
+        body, files = _own_engine(_baseline_command(study, facts), facts, settings)
     return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files}
+
+
+def _baseline_command(study: Study, facts: RigFacts) -> Command:
+    if words := facts.command or study.engine.command:
+        return parse_command(words, study.engine.kind)
+    simulated = parse_command(("vllm", "serve", study.engine.model or "MODEL"))
+    return simulated.with_settings({f"engine.{flag}": value for flag, value in facts.flags.items()})
 
 
 def _running_server(url: str, facts: RigFacts, settings: Settings) -> tuple[list[str], dict[str, str]]:
@@ -63,7 +71,9 @@ def _running_server(url: str, facts: RigFacts, settings: Settings) -> tuple[list
 
 
 def _own_engine(command: Command, facts: RigFacts, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    replicas = replica_commands(command, settings, facts.cards)
+    # Cards that only a dcgm-exporter shows come after this host's own.
+    own = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
+    replicas = replica_commands(command, settings, own)
     lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if _names_relative_path(replicas[0]) else []
     if not needs_router(settings):
         return [*lines, f"exec {_shell_line(replicas[0])}"], {}

@@ -20,7 +20,8 @@ def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) 
     open_loops = [name for name, kind in load.classes.items() if not kind.concurrency]
     if not open_loops:
         return load, None
-    streams = _widest(_SLOT_FLAGS, facts, knobs) or _USUAL_SLOTS.get(facts.engine or "", _OTHER_SLOTS)
+    baseline = _widest(_SLOT_FLAGS, facts, {}) or _USUAL_SLOTS.get(facts.engine or "", _OTHER_SLOTS)
+    streams = max(baseline, _widest(_SLOT_FLAGS, facts, knobs))
     streams *= max(_widest(_COPY_FLAGS, facts, knobs), 1) * max([1, *_whole(knobs.get("layout.replicas", ()))])
     streams += (streams + 3) // 4  # A short queue fills each slot as soon as it is free.
     rates = {name: rate if isinstance(rate := load.classes[name].rate, float | int) else 1.0 for name in open_loops}

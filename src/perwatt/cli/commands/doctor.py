@@ -19,7 +19,7 @@ def doctor(
         typer.Argument(
             metavar="[FILE|FOLDER]...",
             readable=False,
-            help="Saved output, or - for standard input. The files are one machine, and so is each folder.",
+            hidden=True,
         ),
     ] = None,
     url: Annotated[Texts, Option("--url", metavar="URL", help="A server to watch. Repeat it for replicas.")] = None,
@@ -40,6 +40,8 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say why a GPU or a server is slow, idle or drawing little power.
+
+    FILE is saved output, or - for standard input. The files are one machine, and so is each folder.
 
     \b
     perwatt doctor

@@ -125,7 +125,7 @@ def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:
     if not facts.cards or not (memory := facts.cards[0].memory_bytes) or "performance-mode" in facts.flags:
         return None
     name = facts.cards[0].name.lower()
-    if "gb10" in name and not since(facts, 0, 35):
+    if "gb10" in name and not (facts.simulated or since(facts, 0, 35)):
         return None if since(facts, 0, 31) else (8192, 1024)  # the exception for it came after 0.30
     if memory >= 160 * GIB and not since(facts, 0, 30):
         return None  # the top tier came at some time between 0.10 and 0.30
