@@ -1,7 +1,6 @@
 """`router.yaml`, and the `router.*` knobs that become one."""
 
 import re
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal

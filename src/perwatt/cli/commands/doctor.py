@@ -17,7 +17,7 @@ def doctor(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE|FOLDER]...",
+            metavar="FILE|FOLDER",
             readable=False,
             hidden=True,
         ),
