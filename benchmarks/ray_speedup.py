@@ -15,12 +15,13 @@ from tests.standins import engine
 from tests.standins.cluster import ADDRESSES, ray_cluster
 
 # Sixty-four settings, of which one is a gain.
-TOKEN_TIMES = [0.008, *(round(0.022 + i * 0.0002, 4) for i in range(63))]
-STUDY = ["--goal", "throughput", "--concurrency", "4", "--duration", "2s", "--warmup", "0", "--output-tokens", "16"]
+SLOTS = [*range(1, 64), 128]
+STUDY = ["--goal", "throughput", "--concurrency", "128", "--duration", "2s", "--warmup", "0", "--output-tokens", "8"]
+ENGINE = ["vllm", "serve", "M", "--max-num-seqs", "64", "--token-s", "0.05"]
 
 
 def timed_study(address: str, folder: Path) -> float:
-    knob = f"engine.token-s={','.join(map(str, TOKEN_TIMES))}"
+    knob = f"engine.max-num-seqs={','.join(map(str, SLOTS))}"
     words = [
         sys.executable,
         "-m",
@@ -36,7 +37,7 @@ def timed_study(address: str, folder: Path) -> float:
         knob,
     ]
     began = time.monotonic()
-    done = subprocess.run([*words, "--", "vllm", "serve", "M", "--token-s", "0.02"], capture_output=True, check=True)
+    done = subprocess.run([*words, "--", *ENGINE], capture_output=True, check=True)
     seconds, result = time.monotonic() - began, json.loads(done.stdout)
     runs = len(list((folder / "runs").iterdir()))
     print(f"{folder.name}: {seconds:.0f} s, {runs} runs, {result['verdict']} with {result['best']['settings']}")

@@ -15,7 +15,7 @@ from tests.standins.server import scripted
 
 pytestmark = pytest.mark.cluster
 
-LOAD = ["--requests", "8", "--concurrency", "4", "--prompt-tokens", "20", "--output-tokens", "12", "--warmup", "0"]
+LOAD = ["--requests", "8", "--concurrency", "8", "--prompt-tokens", "20", "--output-tokens", "12", "--warmup", "0"]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def cluster(standins, cards, tmp_path):
 
 def tuning(cluster, tmp_path, *more):
     words = [sys.executable, "-m", "perwatt", "tune", "--json", "--out", "out", "--ray", cluster.address, *LOAD, *more]
-    command = ["--", "vllm", "serve", "M", "--token-s", "0.03"]
+    command = ["--", "vllm", "serve", "M", "--token-s", "0.03", "--max-num-seqs", "2"]
     return subprocess.Popen([*words, *command], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
 
 
@@ -47,19 +47,16 @@ def starts_on(standins, address):
 
 
 def test_a_study_outlives_a_node_that_is_killed_in_a_trial(cluster, standins, tmp_path):
-    knob = "engine.token-s=0.034,0.036,0.038,0.04,0.042,0.01"
+    knob = "engine.max-num-seqs=3,4,5,6,7,8"
     with tuning(cluster, tmp_path, "--goal", "throughput", "--knob", knob) as process:
-        lost = wait_until(lambda: starts_on(standins, ADDRESSES[1])[2:], 200)[0]
+        lost = wait_until(lambda: starts_on(standins, ADDRESSES[1])[1:], 200)[0]
         cluster.kill(ADDRESSES[1])
         result = json.loads(process.communicate(timeout=300)[0])
-    assert (result["verdict"], result["best"]["settings"]) == ("improved", {"engine.token-s": 0.01})
+    assert (result["verdict"], result["best"]["settings"]) == ("improved", {"engine.max-num-seqs": 8})
     assert result["best"]["node"] == result["baseline"]["node"] and result["best"]["node"].startswith(ADDRESSES[0])
-    assert {trial["settings"].get("engine.token-s") for trial in result["trials"]} == {
-        None,
-        *json.loads(f"[{knob[15:]}]"),
-    }
+    assert {trial["settings"].get("engine.max-num-seqs") for trial in result["trials"]} == {None, 3, 4, 5, 6, 7, 8}
     assert "crashed" not in {trial["status"] for trial in result["trials"]}
-    value = lost["args"][lost["args"].index("--token-s") + 1]
+    value = lost["args"][lost["args"].index("--max-num-seqs") + 1]
     assert any(value in start["args"] for start in starts_on(standins, ADDRESSES[0]))
     assert any("was lost" in note for note in result["notes"])
     wait_until(lambda: all(gone(start["pid"]) and gone(start["child"]) for start in starts(standins)))
