@@ -26,6 +26,7 @@ def varied(mean):
 
 
 def studies(azure_trace):
+    assistant = "vllm serve qwen3-8b --max-model-len auto --max-num-batched-tokens 2048"
     batch_job = "vllm serve qwen2.5-0.5b --data-parallel-size 8 --api-server-count 1 --max-num-seqs 1024"
     return {
         "h100-azure": Study(
@@ -56,7 +57,7 @@ def studies(azure_trace):
             },
         ),
         "gb10-chats": Study(
-            engine=Target(simulate="gb10", model="qwen3-8b"),
+            engine=Target(simulate="gb10", command=tuple(assistant.split())),
             workload={
                 "docs": RequestClass(concurrency=6, prompt_tokens=varied(8000), output_tokens=varied(100)),
                 "chat": RequestClass(rate=0.3, prompt_tokens=varied(200), output_tokens=varied(100)),

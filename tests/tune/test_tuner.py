@@ -291,3 +291,15 @@ def test_a_start_that_hangs_is_a_crash_and_leaves_time_for_the_rest(tmp_path):
     rig = ScriptedRig(lambda s: {"start_s": 1e6} if s.get(SEQS) == 16 else {"energy": 0.1} if s else {}, start_s=10)
     result = tune(study_of({SEQS: [16, 8]}, budget_s=1000.0), rig, tmp_path)
     assert (result.verdict, trial(result, {SEQS: 16}).status) == ("improved", "crashed")
+
+
+def test_a_knob_that_is_off_at_zero_is_not_taken_for_its_smallest_value(tmp_path):
+    threshold = "engine.long-prefill-token-threshold"
+
+    def truth(settings):
+        tokens = settings.get(threshold)
+        return {"chat.ttft": 0.02 + tokens / 20_000, "docs.ttft": 0.2 * (1 + 256 / tokens)} if tokens else {}
+
+    study = study_of({threshold: [64, 128, 256, 1024]}, workload=TWO_CLASSES, goal="chat.ttft_p95", tolerance=0.5)
+    assert tune(study, ScriptedRig(truth), tmp_path).best.settings == {threshold: 1024}
+    assert len(list(tmp_path.glob("journal/*-look.json"))) == 1

@@ -15,6 +15,7 @@ from perwatt.tune.limits import Limit
 from perwatt.tune.space import Space
 
 KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
+FAR_PAST = 0.5  # in merit: 65% past a limit
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
 MOST_SAMPLING_SD = 0.1
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
@@ -77,8 +78,13 @@ class Belief:
         out |= {run.key for run in self._runs if run.cut}
         # A cap that never held a card back changes nothing, so alone it can win only by chance.
         out |= {run.key for run in self._runs if run.idle_cap and len(run.settings) == 1}
+        # No model may talk a plain breach away as noise.
+        out |= {run.key for run in self._runs if run.against is None and self._far_past(run)}
         tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}
         return [s for s in tried.values() if not self.faults.banned(s) and self._space.active(s)]
+
+    def _far_past(self, run: Measured) -> bool:
+        return any((limit.slack(run.summary, self._lab.baseline) or 0.0) < -FAR_PAST for limit in self._lab.limits)
 
     def leader(self) -> dict[str, Any] | None:
         """The candidate with the most to expect from, of those with a fair chance of being confirmed."""

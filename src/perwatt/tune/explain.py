@@ -73,7 +73,9 @@ def knob_verdicts(
             continue
         having = [trial for trial in trials.values() if knob in trial.settings]
         if knob in recipe:
-            having = [trials[settings_key(recipe)]]
+            # Without a run of the recipe that lacks it, any two trials that differ in it alone say more.
+            undone = settings_key(space.active(without(recipe, knob))) in trials
+            having = [t for t in having if t.settings == recipe or (not undone and t.settings[knob] == recipe[knob])]
         if having:
             verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe, "in the search"))
     return sorted(verdicts, key=lambda verdict: not verdict.kept)
@@ -108,8 +110,8 @@ def _knob_verdict(
     effect = f"{goal_figure(lab.goal)} {in_words(lab.goal, lead(lab.goal, other.summary, trial.summary))} {source}"
     if apart:
         others = ", ".join(_differing(without(trial.settings, knob), other.settings))
-        where = f"never tried by itself; with {others} changed too"
-    elif knob in recipe:
+        where = f"with {others} changed too"
+    elif trial.settings == recipe:
         where = "against the recipe without it"
     else:
         companions = without(trial.settings, knob, *other.settings)

@@ -16,6 +16,8 @@ from perwatt.tune.space import Space
 NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
 CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
+SAFE = 0.85  # A setting at the very edge of a limit may fail its proof, so it is not the one to beat.
+TWIN = 12.0  # times the noise: a setting that could differ so much from the nearest trial is half new
 PLAN_WEIGHT = 1.5  # how far the plan's order of knobs and values counts; it fades as runs come in
 
 Choice = dict[str, Any] | None
@@ -28,7 +30,8 @@ def explore(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
     cost_s = lab.run_s({}) + lab.start_s * ~is_up
     risk = belief.faults.risk(points)
     promise = _promise(space, belief, points, best) * (1 - risk)
-    score = promise * _plausible(space, points, best or {}, len(lab.runs)) / np.maximum(cost_s, 1e-9)
+    novelty = _novelty(lab, space, belief, points)
+    score = promise * novelty * _plausible(space, points, best or {}, len(lab.runs)) / np.maximum(cost_s, 1e-9)
     allowed = (SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK)
 
     def top(among: Any) -> Choice:
@@ -72,7 +75,9 @@ def _best_known(space: Space, belief: Belief) -> Choice:
     """The best of the settings that probably keep the limits. Where the baseline breaks an SLO, there may be none."""
     known = [{}, *belief.candidates]
     points = space.points(known)
-    sound = belief.holds(points) >= 0.5
+    sound = belief.holds(points) >= SAFE
+    if not sound.any():
+        sound = belief.holds(points) >= 0.5
     return known[int(np.argmax(np.where(sound, belief.gain(points)[0], -np.inf)))] if sound.any() else None
 
 
@@ -83,6 +88,18 @@ def _promise(space: Space, belief: Belief, points: Points, best: Choice) -> Floa
     mean, sd = belief.gain(points, over=best)
     extra_changes = (points != 0).sum(axis=1) - len(best)
     return expected_excess(mean - CHANGE_COST * extra_changes, sd) * belief.holds(points)
+
+
+def _novelty(lab: Lab, space: Space, belief: Belief, points: Points) -> Floats:
+    """Near zero for a setting that differs from a trial only in knobs that seem not to matter.
+
+    Such twins of a promising trial are many, and would each be tried, though a run of one tells nothing new.
+    """
+    tried = np.unique(space.points(run.settings for run in lab.runs), axis=0)
+    nearest = belief.goal.distance(points, tried).min(axis=1)
+    new_value = np.any([~np.isin(points[:, knob], tried[:, knob]) for knob in range(len(space.knobs))], axis=0)
+    novelty: Floats = np.where(new_value, 1.0, nearest**2 / (nearest**2 + (TWIN * belief.goal.noise_sd) ** 2))
+    return novelty
 
 
 def _plausible(space: Space, points: Points, best: Settings, runs: int) -> Floats:

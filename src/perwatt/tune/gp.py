@@ -49,6 +49,10 @@ class Process:
         variance = prior - np.einsum("ij,ij->i", cross @ self.inverse, cross)
         return cross @ self.pull, np.sqrt(np.maximum(variance, 1e-12))
 
+    def distance(self, rows: Points, columns: Points) -> Floats:
+        """By how much each two settings would be expected to differ, before any run."""
+        return np.sqrt(2 * np.maximum(self.signal - self._covariance(rows, columns), 0))
+
     def _covariance(self, rows: Points, columns: Points) -> Floats:
         product = np.full((len(rows), len(columns)), self.signal)
         for knob, (alike, weight) in enumerate(zip(self.likeness, self.weights, strict=True)):

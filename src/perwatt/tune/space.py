@@ -14,6 +14,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, Settings, needs_restart, restart_part, settings_key, without_defaults
 from perwatt.tune.gp import Floats, Points
 
+SMOOTH = 0.95  # The rest of a value's effect is its own: engines have cliffs.
 REACH = 0.7  # the share of a knob's range over which its values stay alike
 
 
@@ -81,7 +82,7 @@ class Space:
 
 def _places(values: list[Any], default: float | None) -> Floats:
     """Where each value lies from 0 to 1 among a knob's numbers. A value that is no number lies nowhere: NaN."""
-    given = [default, *values[1:]]
+    given = [default or None, *values[1:]]  # A default of 0 means "off", which is nothing like a small number.
     numbers = [float(v) if isinstance(v, int | float) and not isinstance(v, bool) else math.nan for v in given]
     ordered = sorted({number for number in numbers if not math.isnan(number)})
     steps = max(len(ordered) - 1, 2)
@@ -91,6 +92,6 @@ def _places(values: list[Any], default: float | None) -> Floats:
 def _likeness(places: Floats) -> Floats:
     """A Matérn kernel between numbers. Any other value is like itself alone."""
     apart = np.sqrt(5) * np.abs(places[:, None] - places) / REACH
-    alike: Floats = np.nan_to_num((1 + apart + apart**2 / 3) * np.exp(-apart))
+    alike: Floats = SMOOTH * np.nan_to_num((1 + apart + apart**2 / 3) * np.exp(-apart))
     np.fill_diagonal(alike, 1.0)
     return alike

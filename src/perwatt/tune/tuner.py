@@ -15,7 +15,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.belief import Belief
-from perwatt.tune.budget import USUAL_PAIRS
+from perwatt.tune.budget import FEWEST_PAIRS, USUAL_PAIRS
 from perwatt.tune.choose_knobs import choose_knobs
 from perwatt.tune.confirm import keep_look, open_look, promise_look, winner
 from perwatt.tune.explain import measure_parts
@@ -67,6 +67,10 @@ class Tuner:
             whole = f"about {format_seconds(grid_s + proof_s)} of the budget of {budget}"
             others = "the one other setting" if len(grid) == 1 else f"all {len(grid)} other settings"
             return [times, f"The baseline, {others} and a confirmation should take {whole}."] if grid else [times]
+        least_s = 2 * (lab.start_s + run_s) + 2 * FEWEST_PAIRS * (start_s + run_s) - (0 if start_s else lab.start_s)
+        if least_s > lab.left_s:
+            least = f"about {format_seconds(least_s)}: give a larger --budget"
+            return [times, f"{budget} is too little. The baseline, one trial and the shortest proof take {least}."]
         search = f"It tries as many of the {len(grid) or space.size:,} settings as fit, the most promising first"
         return [times, f"{search}, and confirms the leader, all within {budget}."]
 
