@@ -51,7 +51,8 @@ class Process:
 
     def distance(self, rows: Points, columns: Points) -> Floats:
         """By how much each two settings would be expected to differ, before any run."""
-        return np.sqrt(2 * np.maximum(self.signal - self._covariance(rows, columns), 0))
+        variance: Floats = 2 * np.maximum(self.signal - self._covariance(rows, columns), 0)
+        return np.sqrt(variance)
 
     def _covariance(self, rows: Points, columns: Points) -> Floats:
         product = np.full((len(rows), len(columns)), self.signal)
