@@ -9,15 +9,30 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from tests.standins import engine
 from tests.standins.cluster import ADDRESSES, ray_cluster
 
-# Sixty-four settings, of which one is a gain.
-SLOTS = [*range(1, 64), 128]
-STUDY = ["--goal", "throughput", "--concurrency", "128", "--duration", "2s", "--warmup", "0", "--output-tokens", "8"]
-ENGINE = ["vllm", "serve", "M", "--max-num-seqs", "64", "--token-s", "0.05"]
+# 128 settings, of which one is a gain.
+SLOTS = [*range(1, 128), 256]
+# The prompts are short and the tokens slow, so that two lanes do not compete for this machine's cores.
+STUDY = [
+    "--prompt-tokens",
+    "16",
+    "--goal",
+    "throughput",
+    "--concurrency",
+    "256",
+    "--duration",
+    "1.5s",
+    "--warmup",
+    "0",
+    "--output-tokens",
+    "5",
+]
+ENGINE = ["vllm", "serve", "M", "--max-num-seqs", "128", "--token-s", "0.1"]
 
 
 def timed_study(address: str, folder: Path) -> float:
@@ -39,8 +54,8 @@ def timed_study(address: str, folder: Path) -> float:
     began = time.monotonic()
     done = subprocess.run([*words, "--", *ENGINE], capture_output=True, check=True)
     seconds, result = time.monotonic() - began, json.loads(done.stdout)
-    runs = len(list((folder / "runs").iterdir()))
-    print(f"{folder.name}: {seconds:.0f} s, {runs} runs, {result['verdict']} with {result['best']['settings']}")
+    runs = dict(Counter(json.loads(path.read_text())["stage"] for path in folder.glob("journal/*/*-measured.json")))
+    print(f"{folder.name}: {seconds:.0f} s, runs {runs}, {result['verdict']} with {result['best']['settings']}")
     return seconds
 
 

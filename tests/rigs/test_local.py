@@ -209,6 +209,13 @@ def test_what_a_rig_cannot_do_is_refused_before_anything_starts(rig_for, standin
     assert starts(standins) == []
 
 
+def test_a_layout_wider_than_the_cards_is_refused_before_anything_starts(rig_for, nvml):
+    nvml.add()
+    knobs = {"layout.tensor-parallel": ["default", 2]}
+    with pytest.raises(InputError, match="the engine may use 1"), rig_for("vllm serve M", knobs=knobs):
+        pass
+
+
 def test_a_running_server_permits_no_knob_that_needs_a_restart(rig_for):
     with scripted() as server:
         with pytest.raises(InputError, match="needs a restart"), rig_for(url=server.url, knobs={"env.A": [1]}):

@@ -43,7 +43,8 @@ def cap_not_binding(runs: Sequence[Run], cap_w: float) -> Finding | None:
         code="not-capped",
         severity="note",
         evidence=f"The {cap_w:g} W cap is not binding: no card drew more than {highest:.0f} W under it.",
-        advice=f"It saves nothing on this traffic. Try a cap below {highest:.0f} W, or gpu.clock.",
+        advice="It saves nothing on this traffic. "
+        f"Only a cap below {highest:.0f} W, if the card takes one, or a lower gpu.clock would.",
     )
 
 

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from perwatt.engines.command import parse_command
+from perwatt.records.errors import InputError
 from perwatt.records.goal import resolve_goal
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig
@@ -58,6 +59,8 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitSta
         say(sentence)
     if study.ray:
         nodes = stack.enter_context(connected(study.ray))
+        if study.engine.nodes > len(nodes):
+            raise InputError(f"The engine is to span {study.engine.nodes} nodes, and the cluster has {len(nodes)}.")
         if not _spans_nodes(study):
             return {
                 lane.name: lane

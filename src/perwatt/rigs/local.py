@@ -23,7 +23,15 @@ from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.secrets import remember
-from perwatt.records.settings import Settings, family, needs_restart, restart_part, settings_key, with_client_settings
+from perwatt.records.settings import (
+    DEFAULT,
+    Settings,
+    family,
+    needs_restart,
+    restart_part,
+    settings_key,
+    with_client_settings,
+)
 from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.cards import Cards
@@ -98,6 +106,9 @@ class LocalRig:
                 raise InputError(f"{knob} sends SGLang's usual sign, which this command reverses. Remove that flag.")
         elif self._command and needs_restart(knob):
             check_engine_knob(self._command, knob, self._study.knobs)
+            widths = [value for value in values if knob == "layout.tensor-parallel" and value != DEFAULT]
+            if max(widths, default=0) > (count := len(self._cards.local)) > 0:
+                raise InputError(f"{knob}={max(widths)} needs as many cards, and the engine may use {count}.")
         elif needs_restart(knob):
             raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
         elif knob.endswith(".priority") and not self.facts.priorities:

@@ -6,10 +6,9 @@ settings. Then the lane with the best leader prunes and confirms it, alone.
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -39,7 +38,7 @@ class SideBySide:
     def __init__(self, study: Study, rigs: Mapping[str, Rig], folder: Path) -> None:
         earlier = {path.name: Journal(folder, path.name).all(Began) for path in (folder / "journal").glob("*/")}
         absent = {name: cast(Rig, _Absent(began[0].facts)) for name, began in earlier.items() if began}
-        self._lanes = {name: Tuner(study, rig, folder, name) for name, rig in ({**rigs, **absent} | {**rigs}).items()}
+        self._lanes = {name: Tuner(study, rig, folder, name) for name, rig in {**absent, **rigs}.items()}
         self._live = list(rigs)
         self._trying: dict[str, Settings] = {}
         self._choosing = threading.Lock()
@@ -48,9 +47,9 @@ class SideBySide:
         self.lab, self.outlook = first.lab, first.outlook
         self.notes = [*first.notes, f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."]
         spent_s = max(tuner.lab.spent_s for tuner in self._lanes.values())
-        for name, tuner in self._lanes.items():
+        for tuner in self._lanes.values():
             tuner.lab.catch_up(spent_s)
-            tuner.lab.lanes, tuner.lab.elsewhere = len(rigs), partial(self._is_elsewhere, name)
+            tuner.lab.lanes = len(rigs)
 
     def run(self, live: LiveProgress | None = None) -> TuneResult:
         for tuner in self._lanes.values():
@@ -107,23 +106,22 @@ class SideBySide:
     def _take(self, name: str) -> dict[str, Any] | None:
         tuner = self._lanes[name]
         with self._choosing:
+            tuner.lab.elsewhere = self._taken_from(name)
             settings = next_trial(tuner.lab, tuner.space)
             self._trying[name] = settings or {}
             return settings
 
-    def _is_elsewhere(self, own: str, settings: Settings) -> bool:
-        """A start of the engine costs minutes, so all that can share one goes to the live lane that made it."""
-        key, start = settings_key(settings), settings_key(restart_part(settings))
-        for name, tuner in self._lanes.items():
-            if name == own:
-                continue
-            events = [event for event in tuner.lab.journal.events[:] if isinstance(event, Measured | Crash)]
+    def _taken_from(self, own: str) -> Callable[[Settings], bool]:
+        """Whether another lane has these settings. A start costs minutes, so all that can share one stay together."""
+        keys, starts = set(), set()
+        for name in self._lanes.keys() - {own}:
+            events = [event for event in self._lanes[name].lab.journal.events[:] if isinstance(event, Measured | Crash)]
             taken = [event.settings for event in events] + [self._trying.get(name, {})]
             dead = [event.settings for event in events if isinstance(event, Crash) and not event.started]
-            starts = taken if name in self._live and restart_part(settings) else dead
-            if key in map(settings_key, taken) or start in (settings_key(restart_part(other)) for other in starts):
-                return True
-        return False
+            keys.update(map(settings_key, taken))
+            starts.update(map(_start_key, taken if name in self._live else dead))
+        starts.discard(_start_key({}))  # Every lane has the baseline's engine.
+        return lambda settings: settings_key(settings) in keys or _start_key(settings) in starts
 
     def _drop(self, name: str, why: Exception) -> None:
         with self._choosing:
@@ -154,7 +152,7 @@ class SideBySide:
         if name not in self._live:
             return
         tuner = self._lanes[name]
-        tuner.lab.lanes = 1
+        tuner.lab.lanes, tuner.lab.elsewhere = 1, self._taken_from(name)
         tuner.begin()
         rivals = [leader for other, leader in self._leaders() if other != name]
         while True:
@@ -180,6 +178,10 @@ class SideBySide:
             knobs=sorted(knobs.values(), key=lambda verdict: not verdict.kept),
             notes=list(dict.fromkeys([*result.notes, *self.notes])),
         )
+
+
+def _start_key(settings: Settings) -> str:
+    return settings_key(restart_part(settings))
 
 
 class _Absent:

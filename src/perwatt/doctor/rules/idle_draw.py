@@ -35,4 +35,4 @@ def _sentence(card: CardState) -> str | None:
         drawn = mean(card.column("power_w"))
         high = drawn and idle >= HIGH_SHARE_OF_DRAW * drawn
         return f"{text}, against {drawn:.0f} W under this load." if high else None
-    return f"{text}, {idle / limit:.0%} of its limit." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None
+    return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None

@@ -99,10 +99,8 @@ class SpanCards:
     def _ask_again(self) -> None:
         each = [set(permitted) for permitted in self._each("permitted")]
         self.permitted = tuple(sorted(set.intersection(*each))) if each else ()
-        which = (
-            "those named" if self._study.gpus else "all" if not self._study.engine.url else "those that carry a model"
-        )
-        charged = f"The cards charged are {which} on {len(self._remotes)} of the cluster's nodes: {len(self.cards)}."
+        which = "those that carry a model" if self._study.engine.url else "every card of the cluster"
+        charged = f"Cards charged: {len(self.cards)} ({'those named' if self._study.gpus else which})."
         self.notes = list(dict.fromkeys([charged, *(note for notes in self._each("notes") for note in notes)]))
 
     def _each(self, name: str, *args: Any, **keywords: Any) -> list[Any]:
