@@ -22,6 +22,7 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
     perwatt tune --trace requests.csv -- vllm serve MODEL
     perwatt tune --goal throughput --knob engine.max-num-seqs=64,256 --budget 30m -- vllm serve MODEL
     """
+    from perwatt.records.bench_result import FORMAT
     from perwatt.records.files import to_json
     from perwatt.records.secrets import without_secrets
     from perwatt.report.html import write_report
@@ -39,21 +40,25 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
             stack.enter_context(claimed(folder := out or new_folder("tune"), study))
         with open_rigs(study, folder, tuning=True, say=lambda line: speaker(line)) as rigs:
             tuner = tuner_for(study, rigs, folder)
-            rig = tuner.lab.rig
-            plan, goal, lines = tuner.lab.plan, tuner.lab.goal, [*tuner.notes, *rig.facts.notes, *tuner.outlook()]
-            show_plan(plan, goal=goal, lines=lines, stderr=as_json or not dry_run)
-            if dry_run:
-                if as_json:
-                    shown = {"format": 1, "simulated": rig.facts.simulated, "goal": goal, "plan": plan, "notes": lines}
-                    typer.echo(to_json(without_secrets(shown)), nl=False)
-                return
-            try:
-                with live_progress() as live:
-                    speaker = live.say  # A line that went past the live display would tear it.
-                    result = tuner.run(live)
-            except KeyboardInterrupt:
-                say(f"Interrupted. To go on, repeat the command with --out {folder}", stderr=True)
-                raise
+            facts, plan, goal = tuner.lab.rig.facts, tuner.lab.plan, tuner.lab.goal
+            lines = [*tuner.notes, *facts.notes, *tuner.outlook()]
+            if as_json or not dry_run:
+                show_plan(plan, goal=goal, lines=lines)
+            if not dry_run:
+                try:
+                    with live_progress() as live:
+                        speaker = live.say  # A line that went past the live display would tear it.
+                        result = tuner.run(live)
+                except KeyboardInterrupt:
+                    say(f"Interrupted. To go on, repeat the command with --out {folder}", stderr=True)
+                    raise
+        if dry_run:  # stdout is ours only once the rigs are closed
+            if as_json:
+                shown = {"format": FORMAT, "simulated": facts.simulated, "goal": goal, "plan": plan, "notes": lines}
+                typer.echo(to_json(without_secrets(shown)), nl=False)
+            else:
+                show_plan(plan, goal=goal, lines=lines, stderr=False)
+            return
         write_report(folder)
     if as_json:
         typer.echo(to_json(without_secrets(result)), nl=False)

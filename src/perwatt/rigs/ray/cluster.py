@@ -4,8 +4,9 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -44,7 +45,8 @@ def connected(address: str) -> Iterator[list[Node]]:
     try:
         for number, handler in handlers.items():  # Ray's own SIGTERM handler exits without our clean-up's status.
             signal.signal(number, handler)
-        yield _nodes()
+        with redirect_stdout(sys.stderr):  # Ray prints news of the cluster there, which would break --json.
+            yield _nodes()
     finally:
         ray.shutdown()
 
