@@ -303,3 +303,12 @@ def test_a_knob_that_is_off_at_zero_is_not_taken_for_its_smallest_value(tmp_path
     study = study_of({threshold: [64, 128, 256, 1024]}, workload=TWO_CLASSES, goal="chat.ttft_p95", tolerance=0.5)
     assert tune(study, ScriptedRig(truth), tmp_path).best.settings == {threshold: 1024}
     assert len(list(tmp_path.glob("journal/*-look.json"))) == 1
+
+
+def test_a_refuted_setting_gets_no_second_chance_beside_a_cap_that_does_not_bind(tmp_path):
+    rig = ScriptedRig(lambda s: {"energy": 0.25} if CLOCK in s and (CAP in s or len(rig.runs) < 4) else {})
+    assert tune(study_of({CLOCK: [1200], CAP: [390]}), rig, tmp_path).verdict == "no-change"
+
+
+def test_a_budget_too_small_for_any_proof_is_said_beforehand(tmp_path):
+    assert "too little" in Tuner(study_of({SEQS: [8]}, budget_s=300.0), ScriptedRig(dict), tmp_path).outlook()[-1]

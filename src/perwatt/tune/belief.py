@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perwatt.records.settings import Settings, settings_key
+from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.tune.faults import Faults
 from perwatt.tune.figures import from_share, merit, merit_of
 from perwatt.tune.gp import Floats, Points, Process, chance_above, fit
@@ -16,6 +16,7 @@ from perwatt.tune.space import Space
 
 KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
 FAR_PAST = 0.5  # in merit: 65% past a limit
+CAP = "gpu.power-limit"
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
 MOST_SAMPLING_SD = 0.1
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
@@ -76,8 +77,9 @@ class Belief:
         """The settings that were measured and could still be the recipe."""
         out = {settings_key(j.settings) for j in self._lab.journal.all(Judged) if j.outcome in REFUTED}
         out |= {run.key for run in self._runs if run.cut}
-        # A cap that never held a card back changes nothing, so alone it can win only by chance.
-        out |= {run.key for run in self._runs if run.idle_cap and len(run.settings) == 1}
+        # A cap that never held a card back changes nothing: it is the baseline again, or a setting that is out.
+        twins = {run.key: settings_key({**run.settings, CAP: DEFAULT}) for run in self._runs if run.idle_cap}
+        out |= {key for key, uncapped in twins.items() if uncapped in out or uncapped == settings_key({})}
         # No model may talk a plain breach away as noise.
         out |= {run.key for run in self._runs if run.against is None and self._far_past(run)}
         tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}

@@ -18,6 +18,8 @@ CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer chang
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
 SAFE = 0.85  # A setting at the very edge of a limit may fail its proof, so it is not the one to beat.
 TWIN = 12.0  # times the noise: a setting that could differ so much from the nearest trial is half new
+NEXT_DOOR = 3.0  # times min_gain: the least that a neighbour of the best setting promises
+UNCHANGED = 0.25  # of that, along a knob that the best setting leaves alone
 PLAN_WEIGHT = 1.5  # how far the plan's order of knobs and values counts; it fades as runs come in
 
 Choice = dict[str, Any] | None
@@ -31,7 +33,9 @@ def explore(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
     risk = belief.faults.risk(points)
     promise = _promise(space, belief, points, best) * (1 - risk)
     novelty = _novelty(lab, space, belief, points)
-    score = promise * novelty * _plausible(space, points, best or {}, len(lab.runs)) / np.maximum(cost_s, 1e-9)
+    worth = promise * novelty * _plausible(space, points, best or {}, len(lab.runs))
+    nearby = NEXT_DOOR * belief.min_gain * _next_door(space, belief, points, best or {}) * (1 - risk)
+    promise, score = np.maximum(promise, nearby), np.maximum(worth, nearby) / np.maximum(cost_s, 1e-9)
     allowed = (SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK)
 
     def top(among: Any) -> Choice:
@@ -100,6 +104,17 @@ def _novelty(lab: Lab, space: Space, belief: Belief, points: Points) -> Floats:
     new_value = np.any([~np.isin(points[:, knob], tried[:, knob]) for knob in range(len(space.knobs))], axis=0)
     novelty: Floats = np.where(new_value, 1.0, nearest**2 / (nearest**2 + (TWIN * belief.goal.noise_sd) ** 2))
     return novelty
+
+
+def _next_door(space: Space, belief: Belief, points: Points, best: Settings) -> Floats:
+    """1 where one number of the best setting has moved one place. A cliff may hide a gain there from any model."""
+    own = space.points([best])[0]
+    single, found = (points != own).sum(axis=1) == 1, np.zeros(len(points))
+    for knob, places in enumerate(space.places):
+        steps = np.abs(places - places[own[knob]]) * max(np.isfinite(places).sum() - 1, 2)
+        matters = belief.goal.weights[knob] / belief.goal.weights.max() if own[knob] else UNCHANGED
+        found += matters * (single & np.isclose(steps, 1)[points[:, knob]])
+    return found
 
 
 def _plausible(space: Space, points: Points, best: Settings, runs: int) -> Floats:

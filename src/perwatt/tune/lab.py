@@ -249,7 +249,7 @@ def _first_sight(lab: Lab, run: Measured) -> str:
     broken = [limit for limit in lab.limits if limit.broken(summary, baseline) and limit.figure != lab.goal]
     worst = min(broken, key=lambda limit: limit.slack(summary, baseline) or 0.0, default=None)
     fault = losses([run], lab.runs[:1], lab.study.tolerance) or (worst and worst.breach(summary, baseline))
-    return f"{gained}, but {fault}" if fault else gained
+    return f"{gained}, {'and' if gained.endswith('worse') else 'but'} {fault}" if fault else gained
 
 
 def planned_run_s(load: Load) -> float:

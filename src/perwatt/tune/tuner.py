@@ -60,7 +60,7 @@ class Tuner:
             f", and a restart {'about' if lab.runs else 'perhaps'} {format_seconds(start_s)}." if start_s else "."
         )
         if lab.runs:
-            return [times, f"Resuming after {len(lab.runs)} runs: {format_seconds(lab.spent_s)} of {budget} is spent."]
+            return [times, f"Resuming after run {len(lab.runs)}: {format_seconds(lab.spent_s)} of {budget} is spent."]
         proof_s = lab.start_s + run_s + 2 * USUAL_PAIRS * (start_s + run_s)
         grid, grid_s = grid_left(lab, space, Faults(lab, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
         if grid_s + proof_s <= lab.left_s:
@@ -71,7 +71,9 @@ class Tuner:
         if least_s > lab.left_s:
             least = f"about {format_seconds(least_s)}: give a larger --budget"
             return [times, f"{budget} is too little. The baseline, one trial and the shortest proof take {least}."]
-        search = f"It tries as many of the {len(grid) or space.size:,} settings as fit, the most promising first"
+        count = len(grid) or space.size
+        search = f"It tries as many of the {count:,} settings as fit, the most promising first"
+        search = search if count > 1 else "It tries the one setting"
         return [times, f"{search}, and confirms the leader, all within {budget}."]
 
     def run(self, live: LiveProgress | None = None) -> TuneResult:
