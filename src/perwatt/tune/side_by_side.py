@@ -113,7 +113,8 @@ class SideBySide:
 
     def _taken_from(self, own: str) -> Callable[[Settings], bool]:
         """Whether another lane has these settings. A start costs minutes, so all that can share one stay together."""
-        keys, starts = set(), set()
+        keys: set[str] = set()
+        starts: set[str] = set()
         for name in self._lanes.keys() - {own}:
             events = [event for event in self._lanes[name].lab.journal.events[:] if isinstance(event, Measured | Crash)]
             taken = [event.settings for event in events] + [self._trying.get(name, {})]
