@@ -25,9 +25,10 @@ def test_an_slo_that_nothing_meets_is_status_1_with_one_json_document(perwatt, t
 
 
 def test_an_interrupt_is_status_130_and_the_same_command_goes_on(perwatt, tmp_path):
-    with scripted(token_s=0.01) as server:
+    # Latencies that are long beside a busy machine's hiccups keep the trial within its limits.
+    with scripted(ttft_s=0.1, token_s=0.02) as server:
         args = ["tune", "--url", server.url, "--concurrency", "1", "--knob", "client.main.concurrency=4"]
-        args += ["--duration", "0.4s", "--warmup", "0", "--output-tokens", "5", "--tolerance", "900%", "--out", "out"]
+        args += ["--requests", "4", "--warmup", "0", "--output-tokens", "3", "--tolerance", "9000%", "--out", "out"]
         with subprocess.Popen([sys.executable, "-m", "perwatt", *args], cwd=tmp_path) as process:
             wait_until((tmp_path / "out/runs/002.json.gz").exists)
             process.send_signal(signal.SIGINT)
