@@ -43,3 +43,8 @@ def test_a_stored_study_that_is_not_utf8_gets_a_message(tmp_path):
     (tmp_path / "study.json").write_bytes('{"engine": {"model": "café"}, "workload": {}}'.encode("latin-1"))
     with pytest.raises(InputError, match="Can't read"):
         read_json(tmp_path / "study.json", Study)
+
+
+@pytest.mark.parametrize("name", ["key", "token", "access_token", "subscription-key", "sig", "X-Amz-Signature"])
+def test_a_key_in_a_urls_query_is_hidden_and_the_rest_is_kept(name):
+    assert redact(f"http://host/v1?v=2&{name}=hunter22&monkey=1") == f"http://host/v1?v=2&{name}=<redacted>&monkey=1"

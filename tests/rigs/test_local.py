@@ -16,6 +16,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs import fleet, guards
 from perwatt.rigs.choose import open_rig
+from perwatt.router.config import backend_url
 from tests.conftest import gone, wait_until
 from tests.standins import docker
 from tests.standins.engine import starts
@@ -224,7 +225,14 @@ def test_a_running_server_permits_no_knob_that_needs_a_restart(rig_for):
             assert rig.facts.permitted == ("router.*", "client.*")
 
 
-@pytest.mark.parametrize("form", ["http://me:hunter22@{}", "http://{}/v1/chat/completions"])
+@pytest.mark.parametrize("path", ["/v1", "/v1/chat/completions", "/metrics"])
+def test_the_router_can_stand_before_a_url_pasted_with_its_endpoint(rig_for, path):
+    with scripted() as server, rig_for(url=server.url + path) as rig:
+        assert "router.*" in rig.facts.permitted
+        assert backend_url(server.url + path) == server.url
+
+
+@pytest.mark.parametrize("form", ["http://me:hunter22@{}", "http://{}/?key=hunter22"])
 def test_no_router_is_put_before_a_url_that_it_would_not_take(rig_for, form):
     with scripted() as server, rig_for(url=form.format(server.url.partition("//")[2])) as rig:
         assert "router.*" not in rig.facts.permitted

@@ -12,6 +12,7 @@ from urllib.parse import quote, unquote, urlsplit
 import msgspec
 from msgspec import Struct
 
+from perwatt.engines.address import server_root
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.secrets import redact
 
@@ -51,12 +52,11 @@ def address_of(url: str, api_key: str | None = None) -> Address:
         if not (api_key.isascii() and api_key.isprintable()):
             raise InputError("The API key holds a character that no header can carry. Check OPENAI_API_KEY.")
         headers["Authorization"] = f"Bearer {api_key}"
-    root = re.sub(r"(/v1(/chat/completions|/completions|/models)?|/metrics)?/*$", "", parts.path, count=1)
     return Address(
         secure=parts.scheme == "https",
         host=host,
         port=port or (443 if parts.scheme == "https" else 80),
-        root=quote(root, safe="/%:@"),
+        root=quote(server_root(parts.path), safe="/%:@"),
         query=f"?{quote(parts.query, safe='=&%+')}" if parts.query else "",
         headers=headers,
     )

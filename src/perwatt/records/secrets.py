@@ -18,6 +18,7 @@ _NOT_SECRET = re.compile(r"(per|output|total|first|last|eos|bos|pad|unk|sep|eot|
 _IN_TEXT = [
     re.compile(r"(?P<keep>\bBearer\s+)(?!\$)[\w.~+/=-]{6,}", re.I),
     re.compile(r"(?P<keep>://)[^/\s:@]+:[^/\s@]+(?=@)"),
+    re.compile(r"""(?P<keep>[?&](?:[\w-]{0,30}[-_])?(?:key|token|secret|sig|signature)=)(?!\$)[^\s&#'"]+""", re.I),
     re.compile(
         r"""(?P<keep>(?:api[-_]?keys?|hf[-_]token|password)['"]?\s*[=:]\s*\[?['"]?)(?!None\b|\$)[^\s'",&\])]+""", re.I
     ),

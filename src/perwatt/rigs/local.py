@@ -244,8 +244,8 @@ class LocalRig:
 def _router_refusal(url: str | None) -> str | None:
     """The router takes fewer forms of URL than the load client does."""
     try:
-        if url and backend_url(url).endswith(("/completions", "/v1/models", "/metrics")):
-            return "Give the server's URL without an endpoint."
+        if url:
+            backend_url(url)
     except InputError as error:
         return str(error)
     return None

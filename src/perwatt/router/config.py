@@ -10,10 +10,12 @@ import yaml
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from perwatt.engines.address import server_root
 from perwatt.engines.known import ENGINES
 from perwatt.records.config import convert, plain_key, read_yaml
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import Streams, Tokens
+from perwatt.records.secrets import redact
 from perwatt.records.settings import DEFAULT, Settings, family
 from perwatt.records.study import EngineKind
 
@@ -125,11 +127,10 @@ def backend_url(text: str) -> str:
     except ValueError:
         usable = False
     if not usable or url.query or url.fragment or not text.isascii() or any(c <= " " or c == "," for c in text):
-        raise InputError(f'"{text}" is not a server\'s URL. Write one at a time, like http://127.0.0.1:8000.')
+        raise InputError(f'"{redact(text)}" is not a server\'s URL. Write one at a time, like http://127.0.0.1:8000.')
     if url.username is not None:
         raise InputError(f"The URL of {url.hostname} holds a user name. Send an API key instead.")
-    root = re.sub(r"(/v1(/chat/completions|/completions|/models)?)?/*$", "", url.path, count=1)
-    return f"{url.scheme}://{url.netloc.lower()}{root}"
+    return f"{url.scheme}://{url.netloc.lower()}{server_root(url.path)}"
 
 
 def check_knob(knob: str, values: Sequence[Any]) -> None:
