@@ -312,3 +312,30 @@ def test_a_refuted_setting_gets_no_second_chance_beside_a_cap_that_does_not_bind
 
 def test_a_budget_too_small_for_any_proof_is_said_beforehand(tmp_path):
     assert "too little" in Tuner(study_of({SEQS: [8]}, budget_s=300.0), ScriptedRig(dict), tmp_path).outlook()[-1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_leader_that_fails_at_a_limit_leaves_time_to_prove_a_safer_setting(tmp_path, seed):
+    def truth(settings):
+        # The lower clock keeps the tolerance on the search's requests, and on no others.
+        edge = {"energy": 0.22, "tpot": 0.0218 if rig.seed == 0 else 0.023}
+        return {1200: edge, 1500: {"energy": 0.25}}.get(settings.get(CLOCK), {})
+
+    class Rig(ScriptedRig):
+        seed = 0
+
+        def run(self, load, watch=None):
+            self.seed = load.seed
+            return super().run(load, watch)
+
+    rig = Rig(truth, noise=0.01, seed=seed, requests=3)
+    knobs = {CLOCK: [1500, 1200], SEQS: [8, 16, 32, 64], STEP: [512, 1024, 4096], "engine.stream-interval": [4, 16]}
+    result = tune(study_of(knobs, budget_s=3600), rig, tmp_path)
+    assert (result.verdict, result.best.settings.get(CLOCK)) == ("improved", 1500)
+
+
+@pytest.mark.parametrize("lucky", [8, 16, 32, 64, 128])
+def test_a_gain_at_one_value_between_flat_neighbours_is_found(tmp_path, lucky):
+    knobs = {SEQS: [8, 16, 32, 64, 128], STEP: [512, 1024, 4096], CLOCK: [1800, 1500, 1200]}
+    result = tune(study_of(knobs), ScriptedRig(when(SEQS, lucky, energy=0.24), noise=0.01, requests=3), tmp_path)
+    assert (result.verdict, result.best.settings) == ("improved", {SEQS: lucky})

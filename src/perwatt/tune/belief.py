@@ -21,6 +21,8 @@ NEAR = 0.04  # A limit that no run has come this close to needs no model.
 MOST_SAMPLING_SD = 0.1
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
 FAIR_CHANCE = 0.25
+SAFE_IN_PROOF = 0.9
+CLIFF_SD = 0.04  # in merit. Without it, a few flat runs would close the search with values untried.
 REFUTED = ("no-gain", "over-limit", "faulty")
 
 
@@ -34,17 +36,20 @@ class Belief:
         self._points = space.points(run.settings for run in self._runs)
         self._origin = space.points([{}])
         self.min_gain = from_share(lab.goal, lab.study.min_gain)
-        self.goal = self._fit(lab.goal, merit_of(lab.baseline, lab.goal) or 0.0, squeeze_gains=False)
+        self.goal = self._fit(lab.goal, merit_of(lab.baseline, lab.goal) or 0.0, of_limit=False)
 
     def gain(self, points: Points, over: Settings | None = None) -> tuple[Floats, Floats]:
         return self.goal.predict(points, self._space.points([over or {}]))
 
-    def holds(self, points: Points, doubt: float = 1.0) -> Floats:
-        """The chance that every limit holds. Limits tend to break together, so it is that of the likeliest to."""
+    def holds(self, points: Points, doubt: float = 1.0, *, in_proof: bool = False) -> Floats:
+        """The chance that every limit holds. Limits tend to break together, so it is that of the likeliest to.
+
+        `in_proof` asks whether it will be seen to hold, on new runs with noise of their own.
+        """
         chance = np.ones(len(points))
         for limit, (process, baseline_slack) in self._limits.items():
             mean, sd = process.predict(points, self._origin if limit.slo_s is None else None)
-            sd = np.hypot(sd * doubt, self._sampling_sd(limit))
+            sd = np.hypot(sd * doubt, np.hypot(self._sampling_sd(limit), in_proof * process.noise_sd))
             chance = np.minimum(chance, chance_above(mean + baseline_slack, sd))
         return chance
 
@@ -88,8 +93,11 @@ class Belief:
     def _far_past(self, run: Measured) -> bool:
         return any((limit.slack(run.summary, self._lab.baseline) or 0.0) < -FAR_PAST for limit in self._lab.limits)
 
-    def leader(self) -> dict[str, Any] | None:
-        """The candidate with the most to expect from, of those with a fair chance of being confirmed."""
+    def leader(self, *, safe: bool = False) -> dict[str, Any] | None:
+        """The candidate with the most to expect from, of those with a fair chance of being confirmed.
+
+        A `safe` one lies so far inside every limit that the noise of a proof is unlikely to carry it past.
+        """
         if not self.candidates:
             return None
         points = self._space.points(self.candidates)
@@ -100,6 +108,8 @@ class Belief:
             seen = np.array([self._seen_gain(settings) for settings in self.candidates])
             fair = (holds >= FAIR_CHANCE) & (mean > 0) & (np.maximum(mean, seen) >= self.min_gain)
             worth, fair = mean, fair & (chance_above(mean, sd * self.doubt, self.min_gain) >= FAIR_CHANCE)
+        if safe:
+            fair &= self.holds(points, in_proof=True) >= SAFE_IN_PROOF
         return self.candidates[int(np.argmax(np.where(fair, worth * holds, -np.inf)))] if fair.any() else None
 
     def _seen_gain(self, settings: Settings) -> float:
@@ -121,15 +131,16 @@ class Belief:
             floor = limit.floor(baseline or 0.0)
             if min(merits) < floor + NEAR + 2 * self._sampling_sd(limit):
                 slack = 0.0 if limit.slo_s is not None else KNEE * np.arcsinh(((baseline or 0.0) - floor) / KNEE)
-                models[limit] = self._fit(limit.figure, floor, squeeze_gains=True), slack
+                models[limit] = self._fit(limit.figure, floor, of_limit=True), slack
         return models
 
-    def _fit(self, figure: str, zero: float, *, squeeze_gains: bool) -> Process:
+    def _fit(self, figure: str, zero: float, *, of_limit: bool) -> Process:
         values = np.array([_merit(run, figure) for run in self._runs], dtype=float) - zero
-        values = np.where(squeeze_gains | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
+        values = np.where(of_limit | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
         known, usual_noise = ~np.isnan(values), 0.02 if figure in ("energy", "throughput") else 0.03
-        return fit(self._space.likeness, self._points[known], values[known], starts[known], seeds[known], usual_noise)
+        runs = self._points[known], values[known], starts[known], seeds[known]
+        return fit(self._space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
 
 
 def _merit(run: Measured, figure: str) -> float | None:

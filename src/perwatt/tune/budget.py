@@ -1,6 +1,7 @@
 """How many pairs a confirmation takes, and how much of the budget the search must leave for it."""
 
 import math
+from typing import Any
 
 from perwatt.analysis.intervals import can_show
 from perwatt.records.settings import Settings, needs_restart, restart_part, settings_key
@@ -16,6 +17,7 @@ MOST_FIRST_PAIRS = 12
 GROWTH = 1.5  # from one look to the next
 LARGE_GAIN = 0.35  # in merit: about 40% more throughput, or 30% less latency
 HOPED_GAIN = 0.1  # what to keep time for while there is no leader
+CAUTION = 1.7  # times the noise. A search takes some of it for knobs' effects, and a second look is much weaker.
 MOST_KEPT = 0.5  # of the budget
 SLACK = 1.05  # on estimates of time
 
@@ -36,12 +38,12 @@ def pair_s(lab: Lab, recipe: Settings) -> float:
 def first_pairs(lab: Lab, belief: Belief, space: Space, recipe: Settings) -> tuple[int, bool]:
     """The pairs for a recipe's first look, and whether its gain is large enough to leave the pairing aside."""
     mean, sd = belief.gain(space.points([recipe]))
-    gain = LARGE_GAIN if belief.rescue else float(mean[0] - 0.5 * sd[0])  # A leader's gain is likely overstated.
+    gain = LARGE_GAIN if belief.rescue else float(mean[0] - sd[0])  # A leader's gain is likely overstated.
     return pairs_for(lab, belief, gain, bool(restart_part(recipe)))
 
 
 def pairs_for(lab: Lab, belief: Belief, gain: float, restarts: bool) -> tuple[int, bool]:
-    pair_sd, tail = math.sqrt(2) * (belief.goal.noise_sd if restarts else belief.goal.run_sd), next_tail(lab)
+    pair_sd, tail = CAUTION * math.sqrt(2) * (belief.goal.noise_sd if restarts else belief.goal.run_sd), next_tail(lab)
     if restarts and gain >= LARGE_GAIN and can_show(gain, pair_sd, FEWEST_PAIRS, tail, paired=False):
         return FEWEST_PAIRS, True
     enough = (n for n in range(USUAL_PAIRS, MOST_FIRST_PAIRS) if can_show(gain, pair_sd, n, tail, paired=True))
@@ -73,8 +75,34 @@ def reserve_s(lab: Lab, belief: Belief, space: Space, leader: Settings | None) -
         for knob, value in leader.items():
             parts = {settings_key({k: v for k, v in leader.items() if k != knob}), settings_key({knob: value})}
             parts_s += len(parts - tried) * (lab.run_s({}) + lab.start_s * needs_restart(knob))
-    # A leader that is close to a limit may fail, and the next one will need a proof of its own.
-    proofs = 2 - float(belief.holds(space.points([leader]))[0] if leader else 1.0) ** 2
     one_s, gate_s = proof_s(lab, belief, space, leader), lab.gate_s(leader or {})
-    proofs_s = max(one_s, min(proofs * one_s, MOST_KEPT * lab.study.budget_s))
+    # A leader that is close to a limit may fail, and the next one will need a proof of its own.
+    if spare := _fallback(belief, leader):
+        second_s = _fallback_s(lab, belief, space, spare)
+    else:
+        second_s = one_s * (1 - float(belief.holds(space.points([leader]))[0] if leader else 1.0) ** 2)
+    proofs_s = max(one_s, min(one_s + second_s, MOST_KEPT * lab.study.budget_s))
     return proofs_s + (gate_s and gate_s + lab.start_s) + min(parts_s, 0.15 * lab.study.budget_s)
+
+
+def next_to_prove(lab: Lab, belief: Belief, space: Space) -> dict[str, Any] | None:
+    """The leader, unless its proof would be the last, and a safer setting is the better bet for that."""
+    leader = belief.leader()
+    if leader is None or (spare := _fallback(belief, leader)) is None:
+        return leader
+    if proof_s(lab, belief, space, leader) + _fallback_s(lab, belief, space, spare) <= SLACK**2 * lab.left_s:
+        return leader
+    points = space.points([leader, spare])
+    # The chance counts twice: it is that of one limit only, and a failure would leave the study with nothing.
+    bold, safe = belief.gain(points)[0] * belief.holds(points, in_proof=True) ** 2
+    return leader if bold > safe and not belief.rescue else spare
+
+
+def _fallback(belief: Belief, leader: Settings | None) -> dict[str, Any] | None:
+    safe = belief.leader(safe=True)
+    return None if safe == leader else safe
+
+
+def _fallback_s(lab: Lab, belief: Belief, space: Space, spare: Settings) -> float:
+    """A later look has a smaller tail, and so needs more pairs."""
+    return GROWTH * proof_s(lab, belief, space, spare) + lab.start_s

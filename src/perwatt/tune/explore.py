@@ -1,5 +1,6 @@
 """The next new setting, where the grid does not fit: the one that promises the most per second."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
 CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
 SAFE = 0.85  # A setting at the very edge of a limit may fail its proof, so it is not the one to beat.
+BOLD = 0.1
 TWIN = 12.0  # times the noise: a setting that could differ so much from the nearest trial is half new
-NEXT_DOOR = 3.0  # times min_gain: the least that a neighbour of the best setting promises
+NEXT_DOOR = 2.0  # times min_gain: the least that a neighbour of the best setting promises
 UNCHANGED = 0.25  # of that, along a knob that the best setting leaves alone
 PLAN_WEIGHT = 1.5  # how far the plan's order of knobs and values counts; it fades as runs come in
 
@@ -50,7 +52,7 @@ def explore(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
         return cheap
     # Until there has been a run for each value, the model's calm means little.
     calm = len(lab.runs) > sum(space.sizes) and best is not None
-    return _first_guess(lab, space, belief, best or {}, spare_s) or top(
+    return _first_guess(lab, space, belief, spare_s) or top(
         promise > (NOTHING_TO_LEARN * belief.min_gain if calm else -1.0)
     )
 
@@ -60,29 +62,34 @@ def _is_new(lab: Lab, space: Space, belief: Belief, settings: Settings) -> bool:
     return not taken and space.worth_trying(settings) and not belief.faults.banned(settings)
 
 
-def _first_guess(lab: Lab, space: Space, belief: Belief, best: Settings, spare_s: float) -> Choice:
-    """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there."""
+def _first_guess(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choice:
+    """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there.
+
+    They run on the cards' most promising settings, even just past a limit: a flag may be what brings those within it.
+    """
+    bold = _best_known(space, belief, [BOLD]) or {}
     for guess in lab.plan.companions:
         if any(
             restart_part(run.settings) == restart_part(guess) and all(run.settings.get(k) == guess[k] for k in guess)
             for run in lab.runs
         ):
             continue
-        settings = {knob: value for knob, value in best.items() if knob.startswith("gpu.")} | guess
+        settings = {knob: value for knob, value in bold.items() if knob.startswith("gpu.")} | guess
         safe = SLACK * lab.cost_s(settings) <= spare_s and belief.faults.risk(space.points([settings]))[0] < 0.5
         if safe and _is_new(lab, space, belief, settings):
             return settings
     return None
 
 
-def _best_known(space: Space, belief: Belief) -> Choice:
-    """The best of the settings that probably keep the limits. Where the baseline breaks an SLO, there may be none."""
+def _best_known(space: Space, belief: Belief, chances: Sequence[float] = (SAFE, 0.5)) -> Choice:
+    """The best setting that keeps the limits with the first of these chances that any has."""
     known = [{}, *belief.candidates]
     points = space.points(known)
-    sound = belief.holds(points) >= SAFE
-    if not sound.any():
-        sound = belief.holds(points) >= 0.5
-    return known[int(np.argmax(np.where(sound, belief.gain(points)[0], -np.inf)))] if sound.any() else None
+    gain, holds = belief.gain(points)[0], belief.holds(points)
+    for chance in chances:
+        if (holds >= chance).any():
+            return known[int(np.argmax(np.where(holds >= chance, gain, -np.inf)))]
+    return None  # The baseline breaks an SLO, and so does all else.
 
 
 def _promise(space: Space, belief: Belief, points: Points, best: Choice) -> Floats:

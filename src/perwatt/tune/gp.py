@@ -1,8 +1,9 @@
 """A Gaussian process over settings: what the runs so far say of every setting, tried or not.
 
 Two settings are alike by the product, over knobs, of `1 - weight * (1 - likeness of their values)`. Small weights
-make effects add up, large ones let knobs interact, and a weight near zero is a knob that does not matter. Noise has
-three sources: the run, the start of the engine, and the seed.
+make effects add up, large ones let knobs interact, and a weight near zero is a knob that does not matter. Each value
+may also have a small effect of its own, a cliff, which no run of its neighbours rules out. Noise has three sources: the
+run, the start of the engine, and the seed.
 """
 
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ class Process:
     points: Points
     weights: Floats
     signal: float  # a variance
+    cliff: float  # a variance
     run_sd: float
     start_sd: float
     inverse: Floats
@@ -42,33 +44,52 @@ class Process:
         """The mean and standard deviation at each point, or of its difference from the one point in `less`."""
         cross = self._covariance(points, self.points)
         if less is None:
-            cross, prior = cross + LEVEL_VARIANCE, np.full(len(points), self.signal + LEVEL_VARIANCE)
+            cross, prior = cross + LEVEL_VARIANCE, np.full(len(points), self._variance + LEVEL_VARIANCE)
         else:
             cross = cross - self._covariance(less, self.points)
-            prior = 2 * (self.signal - self._covariance(points, less)[:, 0])
+            prior = 2 * (self._variance - self._covariance(points, less)[:, 0])
         variance = prior - np.einsum("ij,ij->i", cross @ self.inverse, cross)
         return cross @ self.pull, np.sqrt(np.maximum(variance, 1e-12))
 
     def distance(self, rows: Points, columns: Points) -> Floats:
         """By how much each two settings would be expected to differ, before any run."""
-        variance: Floats = 2 * np.maximum(self.signal - self._covariance(rows, columns), 0)
+        variance: Floats = 2 * np.maximum(self._variance - self._covariance(rows, columns), 0)
         return np.sqrt(variance)
 
     def _covariance(self, rows: Points, columns: Points) -> Floats:
         product = np.full((len(rows), len(columns)), self.signal)
         for knob, (alike, weight) in enumerate(zip(self.likeness, self.weights, strict=True)):
             product *= (1 - weight * (1 - alike))[:, columns[:, knob]][rows[:, knob]]
+        product += self.cliff * _shared_values(rows, columns)
         return product
+
+    @property
+    def _variance(self) -> float:
+        return self.signal + self.cliff * len(self.likeness)
+
+
+def _shared_values(rows: Points, columns: Points) -> Floats:
+    count = np.zeros((len(rows), len(columns)))
+    for knob in range(rows.shape[1]):
+        count += rows[:, knob, None] == columns[:, knob]
+    return count
 
 
 def fit(
-    likeness: Sequence[Floats], points: Points, values: Floats, starts: Points, seeds: Points, usual_noise: float
+    likeness: Sequence[Floats],
+    points: Points,
+    values: Floats,
+    starts: Points,
+    seeds: Points,
+    usual_noise: float,
+    cliff_sd: float = 0.0,
 ) -> Process:
     """The most probable weights and noise, given the runs and what is usual."""
     count, knobs = len(points), len(likeness)
     unlike = np.array([1 - alike[np.ix_(points[:, k], points[:, k])] for k, alike in enumerate(likeness)])
     unlike = unlike.reshape(knobs, count, count)
     shared = np.array([np.eye(count), starts[:, None] == starts, seeds[:, None] == seeds])
+    cliffs = cliff_sd**2 * _shared_values(points, points)
     # The parameters: each weight's logit, then the logarithms of the signal's and the three noises' deviations.
     centre = np.array([WEIGHT] * knobs + [np.log(SIGNAL)] + [np.log(usual_noise)] * 3)
     width = np.array([1.5] * knobs + [1.2, 1.0, 1.0, 1.0])
@@ -78,7 +99,7 @@ def fit(
         weights, variances = _natural(parameters, knobs)
         factors = 1 - weights[:, None, None] * unlike
         parts = variances[:, None, None] * np.concatenate([factors.prod(axis=0)[None], shared])
-        whole = parts.sum(axis=0) + LEVEL_VARIANCE + NOISE_FLOOR**2 * shared[0]
+        whole = parts.sum(axis=0) + LEVEL_VARIANCE + NOISE_FLOOR**2 * shared[0] + cliffs
         inverse, off = np.linalg.inv(whole).astype(np.float64), (parameters - centre) / width
         by_weight = -(weights * (1 - weights))[:, None, None] * unlike / factors * parts[0]
         surprise = 0.5 * (values @ inverse @ values + np.linalg.slogdet(whole)[1] + off @ off)
@@ -98,7 +119,7 @@ def fit(
         best, (surprise, inverse, slopes) = better
     weights, variances = _natural(best, knobs)
     run_sd, start_sd = np.sqrt(variances[1:3])
-    return Process(likeness, points, weights, variances[0], run_sd, start_sd, inverse, inverse @ values)
+    return Process(likeness, points, weights, variances[0], cliff_sd**2, run_sd, start_sd, inverse, inverse @ values)
 
 
 def _natural(parameters: Floats, knobs: int) -> tuple[Floats, Floats]:

@@ -40,9 +40,12 @@ def prune(lab: Lab, space: Space, leader: dict[str, Any]) -> dict[str, Any]:
 
 def _buys_nothing(space: Space, belief: Belief, leader: Settings, recipe: Settings, undone: Settings) -> bool:
     points = space.points([leader, recipe, undone])
-    (whole, before, after), (_, held, holds) = belief.gain(points)[0], belief.holds(points)
+    (whole, _, after), (_, held, holds) = belief.gain(points)[0], belief.holds(points)
     if holds < min(held, 0.9) - 0.15:
         return False
+    # What a change buys counts only as far as it stands out of the noise, or luck would keep half of the idle ones.
+    mean, sd = belief.gain(points[:2], over=undone)
+    lost_in_all, lost_now = mean - sd
     # Several changes that each buy little must not take the gain with them.
     keeps_gain = belief.rescue or after >= min(whole, belief.min_gain)
-    return bool(keeps_gain and before - after < WORTH_KEEPING * belief.min_gain and whole - after < belief.min_gain)
+    return bool(keeps_gain and lost_now < WORTH_KEEPING * belief.min_gain and lost_in_all < belief.min_gain)

@@ -15,7 +15,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.belief import Belief
-from perwatt.tune.budget import FEWEST_PAIRS, USUAL_PAIRS
+from perwatt.tune.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove
 from perwatt.tune.choose_knobs import choose_knobs
 from perwatt.tune.confirm import keep_look, open_look, promise_look, winner
 from perwatt.tune.explain import measure_parts
@@ -123,7 +123,7 @@ class Tuner:
         while True:
             search(lab, space)
             belief, won = Belief(lab, space), winner(lab)
-            if (leader := belief.leader()) is None:
+            if (leader := next_to_prove(lab, belief, space)) is None:
                 return None
             if won and belief.gain(space.points([leader]), over=won.settings)[0][0] < belief.min_gain:
                 return None
