@@ -29,9 +29,17 @@ class _Round:
     closed: bool = False
     work: float = 0.0
     share_s: float = 0.0
+    rear_ended: int = 0  # of the last quarter of those wanted
+
+    def in_rear(self, place: int) -> bool:
+        return 0.75 * self.wanted < place <= self.wanted
+
+    @property
+    def rear_is_through(self) -> bool:
+        return self.rear_ended >= 0.1 * self.wanted and self.ended >= 0.4 * self.sent
 
 
-Mark = tuple[_Round | None, float]
+Mark = tuple[_Round | None, int, float]  # a request's round, its place there, and the shares when it was sent
 
 
 class Pace:
@@ -63,7 +71,7 @@ class Pace:
         current = self._round
         current.closed |= current.sent >= current.wanted and now_s >= current.until_s
         current.sent += not current.closed
-        return None if current.closed else current, self._share_s
+        return None if current.closed else current, current.sent, self._share_s
 
     def ended(self, mark: Mark, now_s: float, work: float | None) -> None:
         """`work` grows with a request's tokens, and is None for one that failed."""
@@ -71,15 +79,19 @@ class Pace:
         self.in_flight -= 1
         if work is not None:
             self._lift_lid()
-        current, share_at_s = mark
+        current, place, share_at_s = mark
         if current is None or current is not self._round:
             return
         current.ended += 1
+        current.rear_ended += current.in_rear(place)
         if work is not None:
             current.work += work
             current.share_s += self._share_s - share_at_s
-        # The few longest would hold up every round.
-        if current.sent >= current.wanted and now_s >= current.until_s and current.ended >= 0.87 * current.sent:
+        # The few longest would hold up every round. A leap is judged sooner still, once its last requests are seen to
+        # get through: they would be the ones to queue. A smaller step would drown in the error of that.
+        leaping = not self._settled and self._before is not None and self.limit > 2 * self._before[0]
+        enough = current.ended >= 0.87 * current.sent or (leaping and current.rear_is_through)
+        if enough and current.sent >= current.wanted and now_s >= current.until_s:
             self._round = None
             if current.share_s:
                 self._judge(current.work / current.share_s, current.ended)
