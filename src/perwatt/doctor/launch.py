@@ -35,21 +35,11 @@ def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = Non
         values.setdefault(flag.name.removeprefix("no-"), set()).add((str(flag.name.startswith("no-")), *flag.values))
     return Launch(
         engine=command.spec.kind,
-        version=_image_version(command.docker.image)
-        if command.docker
-        else _installed_version(command)
-        if here
-        else None,
+        version=command.docker.engine_version if command.docker else _installed_version(command) if here else None,
         model=command.model,
         flags=command.flags,
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
-
-
-def _image_version(image: str) -> str | None:
-    """NVIDIA's own images are tagged by month, as in 25.09, which is not the engine's version."""
-    tag = re.search(r":v?(\d\.\d+(?:\.\d+)*)", image)
-    return tag[1] if tag else None
 
 
 def _installed_version(command: Command) -> str | None:

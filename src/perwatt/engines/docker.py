@@ -38,6 +38,12 @@ class DockerRun(Struct, frozen=True):
     def words(self) -> tuple[str, ...]:
         return (*self.client, "run", *(word for option in self.options for word in option.words), self.image)
 
+    @property
+    def engine_version(self) -> str | None:
+        """From the image's tag. NVIDIA's own are tagged by month, as in 25.09, which is not the engine's version."""
+        tag = re.search(r":v?(\d\.\d+(?:\.\d+)*)", self.image)
+        return tag[1] if tag else None
+
     def values(self, name: str) -> list[str]:
         return [option.value or "" for option in self.options if option.name == name]
 

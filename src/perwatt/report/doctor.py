@@ -1,12 +1,8 @@
 """A diagnosis in the terminal: the verdict, what was read, and why."""
 
-from collections.abc import Sequence
-
-from rich.console import Console
-
 from perwatt.records.diagnosis import Diagnosis, GpuReading
-from perwatt.report.console import heading, open_console, paragraph
-from perwatt.report.terminal import show_findings, show_table
+from perwatt.report.console import open_console, paragraph
+from perwatt.report.terminal import show_findings, show_list, show_table
 from perwatt.report.words import number, seconds
 
 
@@ -18,11 +14,11 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
         paragraph(console, "These figures are simulated. Confirm them on the real machine.", "yellow")
     _show_readings(diagnosis)
     show_findings(diagnosis.findings)
-    _show_list(console, "Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out])
+    show_list(console, "Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out])
     open_questions = [f"{each.code}: {each.missing} Run: {each.command}" for each in diagnosis.undecided]
-    _show_list(console, "Can't tell", open_questions)
-    _show_list(console, "Notes", diagnosis.notes)
-    _show_list(console, "Read", diagnosis.sources)
+    show_list(console, "Can't tell", open_questions)
+    show_list(console, "Notes", diagnosis.notes)
+    show_list(console, "Read", diagnosis.sources)
 
 
 def _show_readings(diagnosis: Diagnosis) -> None:
@@ -67,10 +63,3 @@ def _gpu_row(gpu: GpuReading, several: bool) -> list[str]:
 
 def _out_of(value: float | None, top: float | None) -> str:
     return f"{number(value)} of {top:,.0f}" if top and value is not None else number(value)
-
-
-def _show_list(console: Console, title: str, items: Sequence[str]) -> None:
-    if items:
-        heading(console, title)
-    for item in items:
-        paragraph(console, item, indent=2)

@@ -47,7 +47,21 @@ def read_folder(path: Path) -> Saved:
     study = None
     with suppress(InputError):  # the result can be shown without it
         study = read_json(folder / "study.json", Study)
-    return Saved(folder, _read_result(folder / "result.json"), study)
+    path = folder / "result.json"
+    return Saved(folder, result_in(read_json(path, object), str(path)), study)
+
+
+def result_in(document: Any, name: str) -> BenchResult | TuneResult:
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
+        raise InputError(f"{name} was not written by `perwatt bench` or `perwatt tune`.")
+    if document["format"] != FORMAT:
+        raise InputError(f"{name} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")
+    try:
+        return (
+            msgspec.convert(document, TuneResult) if "verdict" in document else msgspec.convert(document, BenchResult)
+        )
+    except msgspec.ValidationError as error:
+        raise InputError(f"{name} is not a whole result of `perwatt bench` or `perwatt tune`: {error}.") from None
 
 
 def shown_run(saved: Saved, trial: Trial | None = None) -> Run | None:
@@ -76,20 +90,6 @@ def _read_run(folder: Path, path: Path) -> Run | None:
     with suppress(InputError, OSError, ValueError):  # people delete the raw runs to save space
         return read_json(path, Run) if _inside(folder, path) else None
     return None
-
-
-def _read_result(path: Path) -> BenchResult | TuneResult:
-    document: Any = read_json(path, object)
-    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
-        raise InputError(f"{path} was not written by `perwatt bench` or `perwatt tune`.")
-    if document["format"] != FORMAT:
-        raise InputError(f"{path} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")
-    try:
-        return (
-            msgspec.convert(document, TuneResult) if "verdict" in document else msgspec.convert(document, BenchResult)
-        )
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path} is not a whole result of `perwatt bench` or `perwatt tune`: {error}.") from None
 
 
 def _no_result(folder: Path) -> PerwattError:

@@ -65,7 +65,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     _show_terms(console, result)
     if result.verdict == "improved" and result.baseline.summary and result.best.summary:
         changes = (format_settings({knob: value}) for knob, value in result.best.settings.items())
-        _show_list(console, f"Recipe{_place(result.best)}", changes)
+        show_list(console, f"Recipe{_place(result.best)}", changes)
         sides = (result.baseline.summary, result.best.summary)
         for table in tables.before_and_after(*sides, ("baseline", "recipe"), result.goal):
             draw_table(console, table)
@@ -74,9 +74,9 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
         for table in tables.measurement(result.baseline.summary):
             draw_table(console, table)
     sends = (f"{name}: {format_value(fields)}" for name, fields in result.contract.items() if fields)
-    _show_list(console, "Clients must send", sends)
-    _show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))
-    _show_list(console, "Knobs", map(knob_line, result.knobs))
+    show_list(console, "Clients must send", sends)
+    show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))
+    show_list(console, "Knobs", map(knob_line, result.knobs))
     _show_trials(console, result)
     _show_ending(console, result, folder)
 
@@ -87,7 +87,7 @@ def show_comparison(comparison: Comparison) -> None:
         paragraph(console, f"{name} is {side.description}", "yellow" if side.simulated else "")
     for table in tables.before_and_after(a.summary, b.summary, ("A", "B"), b.goal):
         draw_table(console, table)
-    _show_list(console, "Notes", comparison.notes)
+    show_list(console, "Notes", comparison.notes)
 
 
 def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool = True) -> None:
@@ -100,8 +100,8 @@ def show_plan(plan: Plan, *, goal: str, lines: Sequence[str] = (), stderr: bool 
         paragraph(console, plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), indent=2)
         if proposal.premise:
             paragraph(console, proposal.premise, "dim", indent=6)
-    _show_list(console, "First guesses, each tried as one move", map(format_settings, plan.companions))
-    _show_list(console, "Left out", (f"{left.tip}: {left.why}" for left in plan.left_out))
+    show_list(console, "First guesses, each tried as one move", map(format_settings, plan.companions))
+    show_list(console, "Left out", (f"{left.tip}: {left.why}" for left in plan.left_out))
     console.print()
     for line in lines:
         paragraph(console, line)
@@ -117,7 +117,7 @@ def _show_terms(console: Console, result: BenchResult | TuneResult) -> None:
         paragraph(console, simulated, "yellow")
 
 
-def _show_list(console: Console, title: str, items: Iterable[str]) -> None:
+def show_list(console: Console, title: str, items: Iterable[str]) -> None:
     for place, item in enumerate(items):
         if place == 0:
             heading(console, title)
@@ -138,7 +138,7 @@ def _show_trials(console: Console, result: TuneResult) -> None:
 
 def _show_ending(console: Console, result: BenchResult | TuneResult, folder: Path | None) -> None:
     show_findings(result.findings)
-    _show_list(console, "Notes", result.notes)
+    show_list(console, "Notes", result.notes)
     if folder:
         console.print()
         for label, path in (("Report", folder / "report.html"), ("Recipe", folder / "recipe")):

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -82,7 +81,7 @@ class LocalRig:
         router = () if _router_refusal(self._study.engine.url) else ("router.*",)
         return RigFacts(
             engine=kind,
-            version=server.version if server else _version_in_tag(command),
+            version=server.version if server else command.docker.engine_version if command and command.docker else None,
             model=(command and command.model) or (server.model if server else None),
             context_tokens=server.context_tokens if server else None,
             command=command.line if command else (),
@@ -265,8 +264,3 @@ def _reach(command: Command) -> tuple[dict[str, str], list[str] | None]:
     names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
     env = {name: value for name in (*os.environ, *names) if (value := command.variable(name)) is not None}
     return env, command.docker.devices(env.get("NVIDIA_VISIBLE_DEVICES")) if command.docker else None
-
-
-def _version_in_tag(command: Command | None) -> str | None:
-    match = command and command.docker and re.search(r":v(\d+\.\d+\.\d+)", command.docker.image)
-    return match[1] if match else None

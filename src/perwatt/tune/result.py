@@ -11,6 +11,7 @@ from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import contract, format_settings, settings_key
 from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.report.folder import RECIPE_FILES
 from perwatt.tune import explain
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import FEWEST_PAIRS
@@ -24,8 +25,6 @@ from perwatt.tune.serve_script import serving_files
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
 from perwatt.tune.verdict import budget_advice, verdict_of
-
-RECIPE_FILES = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")
 
 
 def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:

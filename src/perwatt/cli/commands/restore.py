@@ -17,6 +17,7 @@ def restore(as_json: Json = False) -> None:
     if as_json:
         typer.echo(to_json({"format": FORMAT, "done": restored.done, "failed": restored.failed}), nl=False)
     else:
-        for sentence in [*restored.done, *restored.failed] or ["Nothing was left behind."]:
+        nothing = "Nothing was left behind. Any perwatt that is still running undoes its own changes when it ends."
+        for sentence in [*restored.done, *restored.failed] or [nothing]:
             say(sentence)
     raise typer.Exit(1 if restored.failed else 0)

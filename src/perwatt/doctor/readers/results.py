@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
@@ -11,8 +10,6 @@ from perwatt.doctor.after_run import benchmark_of, run_evidence
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.launch import launch_of
 from perwatt.engines.known import ENGINES
-from perwatt.records.bench_result import BenchResult
-from perwatt.records.errors import InputError
 from perwatt.records.files import read_json
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts
@@ -21,16 +18,12 @@ from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
+from perwatt.report.folder import result_in
 
 
 def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
     """Of a `tune`, it is the best settings that are judged."""
-    try:
-        result = (
-            msgspec.convert(document, TuneResult) if "baseline" in document else msgspec.convert(document, BenchResult)
-        )
-    except msgspec.ValidationError as error:
-        raise InputError(f"it is not a whole perwatt result: {error}.") from None
+    result = result_in(document, "it")
     folder = path.parent
     runs = sorted(folder.glob("runs/*.json.gz")) if path.name == "result.json" else []
     summary: Summary | None
