@@ -123,3 +123,14 @@ def test_a_result_folder_and_its_result_file_alone_are_read(perwatt, tmp_path):
     assert whole.simulated and alone.simulated and "memory-bound" in codes(whole)
     assert whole.gpus[0].readings > 1 == alone.gpus[0].readings
     assert whole.gpus[0].power_w == pytest.approx(alone.gpus[0].power_w, rel=0.05)
+
+
+def test_requests_that_wait_in_the_api_server_are_a_problem_though_the_cards_look_busy():
+    command = ("vllm", "serve", "qwen2.5-0.5b", "--data-parallel-size", "8", "--api-server-count", "1")
+    workload = {"main": RequestClass(concurrency=512, prompt_tokens=1000, output_tokens=200)}
+    study = Study(engine=Target(simulate="h100-sxm:8", command=command), workload=workload, duration_s=8)
+    rig = SimulatedRig(study)
+    rig.apply({})
+    found, problems = judged(rig.run(study.load), rig.facts, {})
+    assert problems == ["frontend-bound"]
+    assert "The client had 512 open" in found["frontend-bound"].evidence

@@ -21,7 +21,8 @@ def stale(command):
 
 def test_a_plain_command_is_well():
     diagnosis = ask(command="vllm serve Qwen/Qwen3-8B --max-model-len 32k -tp 2 > vllm.log 2>&1 &")
-    assert (diagnosis.findings, diagnosis.verdict) == ([], "All is well.")
+    assert diagnosis.findings == []
+    assert diagnosis.verdict.startswith("All is well with the command. Nothing else can be told")
 
 
 @pytest.mark.parametrize(("tag", "severity"), [("v0.10.2", "note"), ("v0.18.0", "problem"), ("latest", "problem")])

@@ -97,7 +97,7 @@ def test_a_study_as_people_type_it_is_the_same_study(retype):
     [
         ("rate", "rte", 'study.yaml: workload.chat has no key "rte". Did you mean "rate"?'),
         ("budget", "budgte", 'study.yaml has no key "budgte". Did you mean "budget"?'),
-        ("90s", "90", 'study.yaml: duration: "90" needs a unit, such as 90s or 90ms.'),
+        ("90s", "90", 'study.yaml: duration: "90" needs a unit, such as 90ms, 90s or 90m.'),
         ("2s}", "2 sek}", 'study.yaml: workload.chat.slo.ttft_p95: "2 sek" is not a time.'),
         ("ttft_p95: ", "ttft95: ", 'Did you mean "ttft_p95"?'),
         ("15%", "15", "Did you mean 15%?"),

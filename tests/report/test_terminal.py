@@ -105,7 +105,16 @@ def test_piped_progress_is_a_plain_line_now_and_then():
     ],
 )
 def test_a_gain_is_put_in_the_goals_own_direction(goal, estimate, expected):
-    assert expected in gain_line(Gain(estimate=estimate, low=-1, high=1), goal)
+    assert expected in gain_line(Gain(estimate=estimate, low=-0.9, high=0.99), goal)
+
+
+def test_a_large_gain_and_its_interval_are_both_in_times():
+    assert "4.0 times lower (95% interval of the gain: 2.0 to 10.0 times)" in gain_line(
+        Gain(estimate=0.75, low=0.5, high=0.9), "ttft_p95"
+    )
+    assert "4.0 times higher (95% interval of the gain: 3.0 to 5.0 times)" in gain_line(
+        Gain(estimate=3, low=2, high=4), "throughput"
+    )
 
 
 def test_small_figures_keep_three_digits_and_changes_need_both_sides():

@@ -339,3 +339,46 @@ def test_a_gain_at_one_value_between_flat_neighbours_is_found(tmp_path, lucky):
     knobs = {SEQS: [8, 16, 32, 64, 128], STEP: [512, 1024, 4096], CLOCK: [1800, 1500, 1200]}
     result = tune(study_of(knobs), ScriptedRig(when(SEQS, lucky, energy=0.24), noise=0.01, requests=3), tmp_path)
     assert (result.verdict, result.best.settings) == ("improved", {SEQS: lucky})
+
+
+def test_a_better_setting_at_the_edge_of_a_limit_is_named_and_wins_with_the_budget_given(tmp_path):
+    def truth(settings):
+        return {1200: {"energy": 0.24, "tpot": 0.02199}, 1500: {"energy": 0.26}}.get(settings.get(CLOCK), {})
+
+    study = study_of({CLOCK: [1500, 1200]}, budget_s=1000)
+    result = tune(study, ScriptedRig(truth), tmp_path)
+    assert result.best.settings == {CLOCK: 1500}
+    minutes = re.match(r"gpu.clock=1200 has .* better than the recipe.* --budget (\d+)m", result.notes[0])[1]
+    assert tune(replace(study, budget_s=60 * int(minutes)), ScriptedRig(truth), tmp_path).best.settings == {CLOCK: 1200}
+
+
+def test_a_change_that_does_nothing_is_dropped_at_the_very_edge_of_a_limit(tmp_path):
+    def truth(settings):
+        edge = {"energy": 0.24, "tpot": 0.02198} if CLOCK in settings else {"energy": 0.3}
+        return edge | {"energy": edge["energy"] * (0.999 if SEQS in settings else 1)}
+
+    assert tune(study_of({CLOCK: [1200], SEQS: [8]}), ScriptedRig(truth), tmp_path).best.settings == {CLOCK: 1200}
+
+
+def test_changes_that_help_together_are_explained_even_where_another_wins(tmp_path):
+    def truth(settings):
+        return {"chat.ttft": 0.004} if "env.X" in settings else bad_alone(settings)
+
+    knobs = {STEP: [512], POLICY: ["priority"], PRIORITY: ["high"], "env.X": [1]}
+    study = study_of(knobs, workload=TWO_CLASSES, goal="chat.ttft_p95")
+    tuner = Tuner(study, ScriptedRig(truth), tmp_path)
+    tuner.lab.plan = replace(tuner.lab.plan, companions=[{STEP: 512, POLICY: "priority", PRIORITY: "high"}])
+    result = tuner.run()
+    assert result.best.settings == {"env.X": 1}
+    assert "both: 25 times better" in result.interactions[0].text
+
+
+def test_an_inconclusive_study_does_not_say_that_its_leader_was_left_out(tmp_path):
+    result = tune(
+        study_of({SEQS: [8, 16, 32, 64]}, budget_s=600),
+        ScriptedRig(lambda s: {"energy": 0.3 - 0.03 * len(s)}),
+        tmp_path,
+    )
+    assert result.verdict == "inconclusive"
+    assert ", not proved: " in result.knobs[0].text
+    assert any(note.startswith("Not tried") for note in result.notes)

@@ -45,7 +45,9 @@ def _verdict(findings: Sequence[Finding], machines: Sequence[Evidence], open_que
         return "No problem under the present traffic. The notes say what the probe's traffic ran into."
     if seen and all(seen) and not any(machine.benchmark for machine in machines):
         return "All is well at rest. Nothing was running, and most faults show only under load."
-    if not seen and not any(machine.benchmark or machine.launch.flags or machine.requests for machine in machines):
+    if not seen and not any(machine.benchmark or machine.requests for machine in machines):
+        if any(machine.launch.flags for machine in machines):
+            return "All is well with the command. Nothing else can be told without a card's or an engine's readings."
         return "Nothing can be told: neither a card nor an engine's metrics could be read."
     return "All is well, as far as this evidence goes." if open_questions else "All is well."
 

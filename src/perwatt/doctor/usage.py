@@ -20,6 +20,7 @@ class Usage(Struct, frozen=True, kw_only=True):
     card: Profile
     model: ModelShape
     cards: int  # in tensor parallel
+    replicas: int
     tokens_per_s: float  # of one replica
     batch: float
     batch_assumed: bool
@@ -80,6 +81,7 @@ def usage_of(evidence: Evidence) -> Usage | Undecided:
         card=card,
         model=model,
         cards=cards,
+        replicas=replicas,
         tokens_per_s=output_rate,
         batch=batch,
         batch_assumed=not seen,

@@ -51,7 +51,8 @@ def show_feed(result: FeedResult, out: Path) -> None:
     for error in result.errors:
         say(f"{error.count:,} failed with {error.code}, such as {error.example}")
     if result.rows_failed:
-        say("--retry-failed sends the failed ones again.")
+        mend = "Once the bad lines are mended, " * any(error.code == "invalid_line" for error in result.errors)
+        say(f"{mend}--retry-failed sends the failed ones again.")
     if result.limited_by:
         say(result.limited_by)
     show_findings(result.findings)

@@ -209,4 +209,4 @@ def _scalar(value: Any, kind: inspect.Type, place: str) -> Any:
 
 
 def _below(place: str, key: object) -> str:
-    return f"{place} {key}" if place.endswith(":") else f"{place}.{key}"
+    return f"{place} {key}" if place.endswith(":") or place.startswith("--") else f"{place}.{key}"

@@ -26,7 +26,7 @@ def parse_seconds(value: object, where: str) -> float:
     if re.fullmatch(r"\d+(\.\d*)?", text):
         if float(text) == 0:
             return 0.0
-        raise InputError(f'{where}: "{value}" needs a unit, such as {text}s or {text}ms.')
+        raise InputError(f'{where}: "{value}" needs a unit, such as {text}ms, {text}s or {text}m.')
     parts = _PART.findall(text) if len(text) < 100 else []
     if not parts or _PART.sub("", text) or any(unit not in _SECONDS_IN for _, unit in parts):
         raise InputError(f'{where}: "{value}" is not a time. Write it like 500ms, 60s, 5m or 2h.')

@@ -69,6 +69,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
         sides = (result.baseline.summary, result.best.summary)
         for table in tables.before_and_after(*sides, ("baseline", "recipe"), result.goal):
             draw_table(console, table)
+        paragraph(console, "These figures pool each side's requests; the gain is a mean over pairs of runs.", "dim")
     elif result.baseline.summary:
         heading(console, "The baseline stands")
         for table in tables.measurement(result.baseline.summary):

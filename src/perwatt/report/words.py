@@ -59,14 +59,14 @@ def goal_line(goal: str) -> str:
 def gain_line(gain: Gain, goal: str) -> str:
     """A gain is positive where better, which is up for throughput and down for all else."""
     rose = (gain.estimate >= 0) == (goal == "throughput")
-    size = percent(abs(gain.estimate))
-    if not rose and goal != "throughput" and 2 / 3 <= gain.estimate < 1:
-        size = f"{1 / (1 - gain.estimate):.1f} times"
-    figure = goal_figure(goal)
-    return (
-        f"{figure[0].upper()}{figure[1:]} is {size} {'higher' if rose else 'lower'} "
-        f"(95% interval of the gain: {gain.low:.1%} to {gain.high:.1%})."
-    )
+    size, ends = percent(abs(gain.estimate)), f"{gain.low:.1%} to {gain.high:.1%}"
+    shares = gain.estimate, gain.low, gain.high
+    if goal == "throughput" or gain.high < 1:
+        times, least, most = (1 + share if goal == "throughput" else 1 / (1 - share) for share in shares)
+        if times >= 3:
+            size, ends = f"{times:.1f} times", f"{least:.1f} to {most:.1f} times"
+    figure, side = goal_figure(goal), "higher" if rose else "lower"
+    return f"{figure[0].upper()}{figure[1:]} is {size} {side} (95% interval of the gain: {ends})."
 
 
 def verdict_line(result: TuneResult) -> str:
@@ -92,4 +92,5 @@ def simulated_line(result: BenchResult | TuneResult) -> str | None:
     if not result.simulated:
         return None
     grade = f" (profile grade: {result.profile_grade})" if result.profile_grade else ""
-    return f"These figures are simulated{grade}. Confirm them on the real machine."
+    narrow = ", and the interval leaves out the simulator's own error" if getattr(result, "gain", None) else ""
+    return f"These figures are simulated{grade}{narrow}. Confirm them on the real machine."

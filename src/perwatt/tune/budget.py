@@ -6,7 +6,7 @@ from typing import Any
 from perwatt.analysis.intervals import can_show
 from perwatt.records.settings import Settings, needs_restart, restart_part, settings_key
 from perwatt.tune.belief import Belief
-from perwatt.tune.journal import Look
+from perwatt.tune.journal import Judged, Look
 from perwatt.tune.lab import Lab
 from perwatt.tune.space import Space
 
@@ -77,7 +77,7 @@ def reserve_s(lab: Lab, belief: Belief, space: Space, leader: Settings | None) -
             parts_s += len(parts - tried) * (lab.run_s({}) + lab.start_s * needs_restart(knob))
     one_s, gate_s = proof_s(lab, belief, space, leader), lab.gate_s(leader or {})
     # A leader that is close to a limit may fail, and the next one will need a proof of its own.
-    if spare := _fallback(belief, leader):
+    if spare := _fallback(lab, belief, leader):
         second_s = _fallback_s(lab, belief, space, spare)
     else:
         second_s = one_s * (1 - float(belief.holds(space.points([leader]))[0] if leader else 1.0) ** 2)
@@ -88,7 +88,7 @@ def reserve_s(lab: Lab, belief: Belief, space: Space, leader: Settings | None) -
 def next_to_prove(lab: Lab, belief: Belief, space: Space) -> dict[str, Any] | None:
     """The leader, unless its proof would be the last, and a safer setting is the better bet for that."""
     leader = belief.leader()
-    if leader is None or (spare := _fallback(belief, leader)) is None:
+    if leader is None or (spare := _fallback(lab, belief, leader)) is None:
         return leader
     if proof_s(lab, belief, space, leader) + _fallback_s(lab, belief, space, spare) <= SLACK**2 * lab.left_s:
         return leader
@@ -98,7 +98,9 @@ def next_to_prove(lab: Lab, belief: Belief, space: Space) -> dict[str, Any] | No
     return leader if bold > safe and not belief.rescue else spare
 
 
-def _fallback(belief: Belief, leader: Settings | None) -> dict[str, Any] | None:
+def _fallback(lab: Lab, belief: Belief, leader: Settings | None) -> dict[str, Any] | None:
+    if any(judged.outcome == "improved" for judged in lab.journal.all(Judged)):
+        return None  # There is a recipe to fall back on already.
     safe = belief.leader(safe=True)
     return None if safe == leader else safe
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from perwatt.records.settings import Settings, format_settings, format_value, settings_key
 from perwatt.records.summary import Summary
-from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
+from perwatt.records.tune_result import Interaction, KnobVerdict, Trial, Verdict
 from perwatt.records.units import format_seconds
 from perwatt.report.words import change, goal_figure
 from perwatt.tune.budget import SLACK
@@ -46,24 +48,31 @@ def measure_parts(lab: Lab, space: Space, recipe: Settings) -> None:
 
 
 def interactions(lab: Lab, space: Space, trials: Trials, recipe: Settings) -> list[Interaction]:
-    baseline = _summary(trials, {})
-    if len(recipe) < 2 or baseline is None:
-        return []
-    alone, parts = {}, []
-    for move in moves(space, recipe):
+    """The recipe's changes, then each of the plan's guesses that was measured both whole and in parts."""
+    found = [_interaction(lab, space, trials, recipe)] if len(recipe) > 1 and _summary(trials, {}) else []
+    for guess in lab.plan.companions:
+        parts = moves(space, guess)
+        measured = all(_summary(trials, settings) for settings in ({}, guess, *parts))
+        if len(parts) > 1 and measured and settings_key(guess) != settings_key(recipe):
+            found.append(_interaction(lab, space, trials, guess))
+    return found
+
+
+def _interaction(lab: Lab, space: Space, trials: Trials, changes: Settings) -> Interaction:
+    baseline, alone, parts = _summary(trials, {}), {}, []
+    for move in moves(space, changes):
         gained = _lead(lab.goal, baseline, _summary(trials, move))
         alone[" + ".join(move)] = None if gained is None else to_share(lab.goal, gained)
         parts.append(f"{format_settings(move)} alone: {_outcome(trials, move, lab.goal, gained)}")
     # Like with like: the confirmation sent other requests than the parts got.
-    both = _lead(lab.goal, baseline, _summary(trials, recipe))
-    together = in_words(lab.goal, both)
-    parts.append(f"{'both' if len(parts) == 2 else 'all'}: {together}")
+    both = _lead(lab.goal, baseline, _summary(trials, changes))
+    parts.append(f"{'both' if len(parts) == 2 else 'all'}: {_outcome(trials, changes, lab.goal, both)}")
     text = f"{'; '.join(parts)} ({goal_figure(lab.goal)}, in the search)."
-    return [Interaction(knobs=list(recipe), alone=alone, together=both and to_share(lab.goal, both), text=text)]
+    return Interaction(knobs=list(changes), alone=alone, together=both and to_share(lab.goal, both), text=text)
 
 
 def knob_verdicts(
-    lab: Lab, space: Space, trials: Trials, recipe: Settings, confirmed: tuple[Trial, Trial]
+    lab: Lab, space: Space, trials: Trials, recipe: Settings, confirmed: tuple[Trial, Trial], verdict: Verdict
 ) -> list[KnobVerdict]:
     verdicts = []
     for knob in space.knobs:
@@ -78,7 +87,9 @@ def knob_verdicts(
             having = [t for t in having if t.settings == recipe or (not undone and t.settings[knob] == recipe[knob])]
         if having:
             verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe, "in the search"))
-    return sorted(verdicts, key=lambda verdict: not verdict.kept)
+    if verdict == "inconclusive":
+        verdicts = [replace(one, text=one.text.replace(", left out: ", ", not proved: ", 1)) for one in verdicts]
+    return sorted(verdicts, key=lambda one: not one.kept)
 
 
 def _knob_verdict(
@@ -93,12 +104,13 @@ def _knob_verdict(
     comparisons = []
     for trial in having:
         rest = [without(trial.settings, knob), space.active(without(trial.settings, knob))]
+        rest += [without(trial.settings, *guess) for guess in lab.plan.companions if _whole(guess, knob, trial, recipe)]
         for other in trials.values():
             gained = _lead(lab.goal, other.summary, trial.summary)
             if knob not in other.settings and gained is not None and other.status != "cut-short":
                 apart = 0 if other.settings in rest else len(_differing(rest[0], other.settings))
                 comparisons.append(
-                    ((apart, trial.status != "ok", len(_differing(rest[0], recipe)), -gained), trial, other)
+                    ((apart, trial.status != "ok", len(_differing(other.settings, recipe)), -gained), trial, other)
                 )
     if not comparisons:
         reason = (having[0].reason or "").partition("\n")[0]
@@ -120,8 +132,17 @@ def _knob_verdict(
     text = f"{knob}={format_value(trial.settings[knob])}, {'kept' if knob in recipe else 'left out'}: {where}, {effect}"
     text += f" ({', '.join(notable)})." if notable else "."
     if trial.reason and knob not in recipe:
-        text += f" That trial is {trial.status}: {trial.reason.splitlines()[0]}"
+        reason = trial.reason.splitlines()[0].rstrip(".")
+        text += f" In that trial {reason}." if trial.status == "ok" else f" That trial is {trial.status}: {reason}."
+    elif knob in recipe and other.settings and other.reason:
+        text += f" Without it, {other.reason.splitlines()[0].rstrip('.')}."
     return KnobVerdict(knob=knob, kept=knob in recipe, text=text, classes=classes)
+
+
+def _whole(guess: Settings, knob: str, trial: Trial, recipe: Settings) -> bool:
+    """Whether the trial holds all of a guess that the knob is part of, and the recipe none: it is then judged whole."""
+    tried = all(trial.settings.get(name) == chosen for name, chosen in guess.items())
+    return knob in guess and tried and not guess.keys() & recipe.keys()
 
 
 def _class_changes(before: Summary, after: Summary, goal: str) -> tuple[dict[str, dict[str, float | None]], list[str]]:

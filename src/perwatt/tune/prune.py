@@ -5,10 +5,12 @@ from typing import Any
 from perwatt.records.settings import Settings, needs_restart, settings_key
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import SLACK, proof_s
+from perwatt.tune.figures import lead
 from perwatt.tune.lab import Lab
 from perwatt.tune.space import Space
 
 WORTH_KEEPING = 0.5  # of min_gain
+SAME = 0.003  # in merit
 
 
 def without(settings: Settings, *knobs: str) -> dict[str, Any]:
@@ -33,9 +35,16 @@ def prune(lab: Lab, space: Space, leader: dict[str, Any]) -> dict[str, Any]:
             belief = Belief(lab, space)
         idle_cap = knobs == ["gpu.power-limit"] and all(run.idle_cap for run in lab.runs_of(recipe))
         sound = settings_key(undone) in map(settings_key, belief.candidates)
-        if sound and (idle_cap or _buys_nothing(space, belief, leader, recipe, undone)):
+        if sound and (idle_cap or _twins(lab, recipe, undone) or _buys_nothing(space, belief, leader, recipe, undone)):
             recipe = undone
     return recipe
+
+
+def _twins(lab: Lab, one: Settings, other: Settings) -> bool:
+    """Their runs agree in every figure. At the very edge of a limit, the model may still tell them apart by chance."""
+    first, second = (lab.runs_of(settings)[0].summary for settings in (one, other))
+    leads = [lead(figure, first, second) for figure in (lab.goal, *(limit.figure for limit in lab.limits))]
+    return all(abs(each) < SAME for each in leads if each is not None)
 
 
 def _buys_nothing(space: Space, belief: Belief, leader: Settings, recipe: Settings, undone: Settings) -> bool:

@@ -21,10 +21,11 @@ from perwatt.tune.gate import gate_notes
 from perwatt.tune.gpu_script import gpu_script
 from perwatt.tune.journal import Began
 from perwatt.tune.lab import Lab
+from perwatt.tune.prune import without
 from perwatt.tune.serve_script import serving_files
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
-from perwatt.tune.verdict import budget_advice, verdict_of
+from perwatt.tune.verdict import budget_advice, passed_over, verdict_of
 
 
 def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
@@ -53,8 +54,9 @@ def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, 
         trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
         interactions=explain.interactions(lab, space, searched, recipe),
         contract=contract(recipe, facts.priorities),
-        knobs=explain.knob_verdicts(lab, space, searched, recipe, (baseline, best)),
+        knobs=explain.knob_verdicts(lab, space, searched, recipe, (baseline, best), verdict),
         notes=[
+            *passed_over(lab, space, belief),
             *explain.blocked(lab, belief.faults, searched, recipe, belief.rescue),
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(lab.study, one, facts)),
@@ -69,11 +71,11 @@ def write_recipe(lab: Lab, result: TuneResult) -> None:
     """The files of `best`, which is the baseline unless it was beaten."""
     facts, settings = _facts(lab), result.best.settings
     unsent = settings_key(explain.unsent(settings))
-    without = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
+    not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
     files = {
         **serving_files(lab.study, facts, settings),
         "gpu.sh": gpu_script(settings, facts),
-        "contract.md": contract_md(replace(lab.study, goal=lab.goal), facts, result.best, without),
+        "contract.md": contract_md(replace(lab.study, goal=lab.goal), facts, result.best, not_sent),
     }
     for name in dict.fromkeys((*RECIPE_FILES, *files)):
         path = lab.journal.folder / "recipe" / name
@@ -101,7 +103,10 @@ def _findings(lab: Lab, facts: RigFacts, baseline: Trial, best: Trial) -> list[F
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
             if finding.code not in known:
                 found[finding.code, finding.evidence] = replace(finding, evidence=under + finding.evidence)
-    if idle := [run for run in lab.runs if run.idle_cap]:
+    # Beside settings that were not kept, an idle cap says nothing of the user's card.
+    beside = [settings_key(settings) for settings in ({}, best.settings)]
+    capped = [run for run in lab.runs if run.idle_cap]
+    if idle := [run for run in capped if settings_key(without(run.settings, "gpu.power-limit")) in beside]:
         plainest = min(idle, key=lambda run: (len(run.settings), run.settings["gpu.power-limit"]))
         if cap := cap_not_binding([lab.journal.run(plainest)], plainest.settings["gpu.power-limit"]):
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
@@ -113,7 +118,10 @@ def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
     tried = {settings_key({knob: value}) for trial in trials.values() for knob, value in trial.settings.items()}
     singles = [{knob: value} for knob, values in space.values.items() for value in values[1:]]
     refused = [(one, space.refusal(one)) for one in singles if settings_key(one) not in tried]
-    return [f"{format_settings(one)} was never started. {why}" for one, why in refused if why]
+    notes = [f"{format_settings(one)} was never started. {why}" for one, why in refused if why]
+    if left := [format_settings(one) for one, why in refused if not why]:
+        notes.append(f"Not tried, for lack of time or of promise: {', '.join(left)}.")
+    return notes
 
 
 def _without_baseline(lab: Lab, notes: list[str]) -> TuneResult:
@@ -123,7 +131,7 @@ def _without_baseline(lab: Lab, notes: list[str]) -> TuneResult:
     return TuneResult(
         simulated=facts.simulated,
         verdict="inconclusive",
-        reason=f"{reason.capitalize()}. Repeat the command with at least {budget_advice(lab, least_s)}.",
+        reason=f"{reason.capitalize()}. Repeat the command with {budget_advice(lab, least_s)}.",
         goal=lab.goal,
         gain=None,
         findings=[],

@@ -113,7 +113,7 @@ def _shell_line(command: Command) -> str:
     removed = [word for name, value in command.env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
     words = _quoted([*["env"] * bool(command.env), *removed, *assigned, *command.words])
-    return "".join(f" \\\n    {word}" if word.startswith("--") else f" {word}" for word in words).lstrip()
+    return "".join(f" \\\n    {word}" if re.match("--?[a-zA-Z]", word) else f" {word}" for word in words).lstrip()
 
 
 def _quoted(words: Sequence[str]) -> list[str]:

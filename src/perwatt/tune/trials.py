@@ -59,10 +59,15 @@ def _status(
         outcome, reason = judged[-1].outcome, judged[-1].reason
         past = outcome in ("over-limit", "near-limit")
         return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome == "no-gain" else None
-    for limit in lab.limits:
-        if limit.broken(summary, baseline) and _wholly_past(lab, belief, limit, runs):
+    broken = [limit for limit in lab.limits if limit.broken(summary, baseline)]
+    for limit in broken:
+        if _wholly_past(lab, belief, limit, runs):
             return "over-limit", limit.breach(summary, baseline)
-    return "ok", IDLE_CAP if all(run.idle_cap for run in runs) else None
+    if all(run.idle_cap for run in runs):
+        return "ok", IDLE_CAP
+    if broken and settings:
+        return "ok", f"{broken[0].breach(summary, baseline)}, though a short run leaves that in doubt"
+    return "ok", None
 
 
 def _wholly_past(lab: Lab, belief: Belief, limit: Limit, runs: list[Measured]) -> bool:

@@ -39,6 +39,22 @@ def budget_advice(lab: Lab, more_s: float) -> str:
     return f"--budget {minutes}m" if minutes < 180 else f"--budget {math.ceil(minutes / 60)}h"
 
 
+def passed_over(lab: Lab, space: Space, belief: Belief) -> list[str]:
+    """A setting that may beat the recipe within the limits, and that has had no proof."""
+    won, leader = winner(lab), belief.leader()
+    if won is None or leader is None or judgements(lab, leader):
+        return []
+    mean, sd = belief.gain(space.points([leader]), over=won.settings)
+    if mean[0] - sd[0] < belief.min_gain:
+        return []
+    advice = budget_advice(lab, reserve_s(lab, belief, space, leader) + lab.start_s)
+    return [
+        f"{format_settings(leader)} has {goal_figure(lab.goal)} about {in_words(lab.goal, float(mean[0]))} than the "
+        f"recipe in the search, but may not keep the limits, so the safer one was proved. "
+        f"To try it too, repeat the command with {advice}."
+    ]
+
+
 def _undecided(lab: Lab, space: Space, belief: Belief) -> str | None:
     look, last = open_look(lab), lab.journal.all(Judged)[-1:]
     recipe = look.settings if look else last[0].settings if last and last[0].outcome == "unsure" else belief.leader()

@@ -60,8 +60,9 @@ def _side_by_side(usage: Usage) -> str:
         parts.append(f"{_percent(usage.link)} of the {usage.link_bytes_per_s * 8e-9:,.4g} Gb/s link")
     waits = f" Waiting on the link's latency takes about {_percent(usage.link_latency)} of the time."
     batch = f"{usage.batch:,.0f} at a time{' (assumed)' if usage.batch_assumed else ''}"
+    each = f"Each of {usage.replicas} replicas of " if usage.replicas > 1 else ""
     return (
-        f"{usage.model.name} ({usage.model.precision}) on {usage.cards} × {card.name.removeprefix('NVIDIA ')} at "
+        f"{each}{usage.model.name} ({usage.model.precision}) on {usage.cards} × {card.name.removeprefix('NVIDIA ')} at "
         f"{usage.tokens_per_s:,.0f} tokens/s, with {batch}, "
         f"uses {', '.join(parts[:-1])} and {parts[-1]}.{waits if usage.link_latency else ''}"
     )

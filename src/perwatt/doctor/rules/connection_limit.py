@@ -6,6 +6,7 @@ from statistics import median
 
 from perwatt.doctor.engine_state import EngineState, in_flight
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rules.frontend_bound import FULL_CORE, frontend_share
 from perwatt.doctor.series import rate
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
@@ -21,7 +22,9 @@ def connection_limit(evidence: Evidence) -> Iterator[Outcome]:
         return
     level, offered = plateau(engine), evidence.in_flight
     if level and offered and offered >= MARGIN * level and _saw_all_the_traffic(evidence, engine):
-        if level < FEWEST or (level % POOL and len(engine.busy) < 5):
+        # A saturated API server lets requests in at a steady rate, which makes a plateau too.
+        explained = (frontend_share(evidence) or 0) >= FULL_CORE
+        if level < FEWEST or (level % POOL and (explained or len(engine.busy) < 5)):
             return
         cause, sure = f"The client kept {offered:,.0f} requests open, but the engine never held more than", True
     elif level and not (offered or evidence.own_load) and level % POOL == 0 and level <= MOST_POOLS * POOL:

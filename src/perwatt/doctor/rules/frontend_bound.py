@@ -29,13 +29,20 @@ def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
         yield RuledOut(code="frontend-bound", evidence=f"The API server used {share:.0%} of a core.")
         return
     servers = evidence.launch.number("api-server-count") or evidence.launch.data_parallel
-    engine_is_the_limit = (engine is not None and engine.queued_share >= 0.5) or (utilization or 0) >= 90
+    # Tiny batches keep a card busy too, so utilisation clears the API server only while requests get past it.
+    inside = sum(engine.busy_mean(gauge) or 0 for gauge in ("running", "waiting")) if engine else 0
+    offered = evidence.in_flight or 0
+    held_up = 0 < inside < offered / 2
+    engine_is_the_limit = (engine is not None and engine.queued_share >= 0.5) or (
+        (utilization or 0) >= 90 and not held_up
+    )
     yield Finding(
         code="frontend-bound",
         severity="note" if engine_is_the_limit else "problem",
         confidence="likely",
         evidence=f"An API server process used {share:.0%} of a core, and Python gives it about one."
         + (f" The engine had {engine.load_text()}." if engine else "")
+        + (f" The client had {offered:,.0f} open, so most wait in the API server." if held_up else "")
         + (f" The GPUs were {utilization:.0f}% busy." if utilization else ""),
         advice="Add `--tokenizer-worker-num 4`, or run more replicas."
         if evidence.launch.engine == "sglang"

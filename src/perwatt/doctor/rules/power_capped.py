@@ -33,7 +33,7 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
             "`perwatt tune --gpu-control` measures the trade."
         )
     elif all(0 < (each.share("sw_power_cap") or 0) < 0.5 for each in capped):
-        advice = "Only bursts, such as prefill, reach the limit. `perwatt tune --gpu-control` measures what that costs."
+        advice = "The limit binds part of the time, as in prefill. `perwatt tune --gpu-control` measures the cost."
     else:
         advice = (
             "The card is doing all that its power limit allows. "
