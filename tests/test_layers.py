@@ -1,4 +1,8 @@
+import ast
 import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
@@ -22,3 +26,17 @@ def test_a_folder_imports_only_from_lower_layers():
         if imported != (folder := path.relative_to(SOURCE).parts[0]) and LAYER_OF[imported] >= LAYER_OF[folder]
     ]
     assert upward == []
+
+
+def test_the_source_imports_no_package_that_only_developers_install():
+    project = tomllib.loads((SOURCE.parents[1] / "pyproject.toml").read_text())["project"]
+    required = [*project["dependencies"], *project["optional-dependencies"]["ray"]]
+    declared, providers = {line.partition(">")[0] for line in required}, packages_distributions()
+    modules = {
+        (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).partition(".")[0]
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+    }
+    outside = modules - sys.stdlib_module_names - {"perwatt"}
+    assert {m for m in outside if not declared & {name.lower().replace("_", "-") for name in providers[m]}} == set()

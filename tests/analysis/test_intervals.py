@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from perwatt.analysis.intervals import can_show, mean_difference, percentile_bounds
 
@@ -32,3 +33,20 @@ def test_bounds_hold_the_samples_own_percentile(values, share):
 
 def test_a_difference_of_one_deviation_needs_about_thirteen_pairs():
     assert [can_show(1, 1, pairs, 0.025, paired=True) for pairs in (12, 13)] == [False, True]
+
+
+@pytest.mark.parametrize("pairs", [2, 3, 4, 7, 12, 60, 400])
+@pytest.mark.parametrize("tail", [0.1, 0.025, 0.004, 1e-4])
+def test_students_quantile_is_scipys(pairs, tail):
+    after = np.arange(pairs, dtype=float)
+    interval = mean_difference([0.0] * pairs, after.tolist(), tail, paired=True)
+    assert (interval.high - interval.estimate) / stats.sem(after) == pytest.approx(
+        stats.t.isf(tail, pairs - 1), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize("count", [1, 5, 6, 71, 72, 110, 1000, 200_000])
+@pytest.mark.parametrize("share", [0.5, 0.95, 0.99])
+def test_a_percentiles_bounds_are_scipys_binomial_quantiles(count, share):
+    below, above = (max(0, stats.binom.ppf(0.025, count, chance) - 1) for chance in (share, 1 - share))
+    assert percentile_bounds(range(count), share) == (below, count - 1 - above)

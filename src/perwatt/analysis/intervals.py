@@ -1,9 +1,11 @@
 """How far a figure can be trusted: a percentile of one run, and a ratio over pairs of runs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from statistics import fmean, variance
 
+import numpy as np
 from msgspec import Struct
 
 TAIL = 0.025  # each side of a 95% interval
@@ -20,12 +22,8 @@ def percentile_bounds(values: Sequence[float], share: float) -> tuple[float, flo
 
     With too few values for that (72 for a p95), a bound is the most extreme value seen.
     """
-    from scipy.special import bdtrik
-
     ordered, count = sorted(values), len(values)
-    below = math.floor(bdtrik(TAIL, count, share)) if (1 - share) ** count < TAIL else 0
-    above = math.floor(bdtrik(TAIL, count, 1 - share)) if share**count < TAIL else 0
-    return ordered[below], ordered[count - 1 - above]
+    return ordered[_rarely_at_most(count, share)], ordered[count - 1 - _rarely_at_most(count, 1 - share)]
 
 
 def mean_difference(before: Sequence[float], after: Sequence[float], tail: float, *, paired: bool) -> Interval:
@@ -47,7 +45,18 @@ def can_show(difference: float, pair_sd: float, pairs: int, tail: float, *, pair
     return (_student(tail, freedom) + _student(0.1, freedom)) * pair_sd / math.sqrt(pairs) <= difference
 
 
-def _student(tail: float, freedom: int) -> float:
-    from scipy.special import stdtrit
+# SciPy has these two, but would be a third of perwatt's install. The tests hold them to its figures.
+def _rarely_at_most(count: int, chance: float) -> int:
+    """The largest number of successes in `count` tries whose lower tail is within TAIL, or else 0."""
+    successes = np.arange(count)
+    steps = np.log((count - successes) / (successes + 1) * chance / (1 - chance))
+    logs = count * math.log1p(-chance) + np.concatenate([[0], steps.cumsum()])
+    return max(0, int(np.searchsorted(np.exp(logs).cumsum(), TAIL, side="right")) - 1)
 
-    return float(stdtrit(freedom, 1 - tail))
+
+@functools.cache
+def _student(tail: float, freedom: int) -> float:
+    """Written as `sqrt(freedom) / tan(angle)`, Student's t has the density `sin(angle) ** (freedom - 1)`."""
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.concatenate([[0], (np.sin((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)).cumsum()])
+    return math.sqrt(freedom) / math.tan(np.interp(2 * tail * mass[-1], mass, angles))

@@ -6,6 +6,7 @@ may also have a small effect of its own, a cliff, which no run of its neighbours
 run, the start of the engine, and the seed.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -127,9 +128,7 @@ def _natural(parameters: Floats, knobs: int) -> tuple[Floats, Floats]:
 
 
 def chance_above(mean: Floats, sd: Floats, level: float = 0.0) -> Floats:
-    from scipy.special import ndtr
-
-    chance: Floats = ndtr((mean - level) / sd)
+    chance: Floats = np.vectorize(math.erfc, otypes=[float])((level - mean) / sd / math.sqrt(2)) / 2
     return chance
 
 
