@@ -70,7 +70,7 @@ class Tuner:
         least_s = 2 * (lab.start_s + run_s) + 2 * FEWEST_PAIRS * (start_s + run_s) - (0 if start_s else lab.start_s)
         if least_s > lab.left_s:
             least = f"about {format_seconds(least_s)}: give a larger --budget"
-            return [times, f"{budget} is too little. The baseline, one trial and the shortest proof take {least}."]
+            return [times, f"{budget} looks too little: the baseline, one trial and a proof take {least}."]
         count = len(grid) or space.size
         search = f"It tries as many of the {count:,} settings as fit, the most promising first"
         search = search if count > 1 else "It tries the one setting"
