@@ -8,10 +8,9 @@ from perwatt.doctor.evidence import Launch
 from perwatt.doctor.readers.gathered import Counts, Gathered
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
-from perwatt.gpu.captures.values import date_line
+from perwatt.gpu.captures.scrape_reader import ScrapeReader
 from perwatt.records.study import EngineKind
 
-LONGEST_LINE = 5000
 _SERIES = re.compile(
     r"((?:vllm:|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?) +[-+\dN]\S{0,30}(?: \d+)?$"
 )
@@ -33,31 +32,21 @@ def engine_in(text: str) -> EngineKind | None:
     return next((kind for kind, spec in ENGINES.items() if any(series in text for series in spec.metrics)), None)
 
 
-class Scrapes:
+class Scrapes(ScrapeReader):
     kind = "/metrics"
 
     def __init__(self, gathered: Gathered) -> None:
+        super().__init__()
         self._gathered = gathered
-        self._lines: dict[str, str] = {}
-        self._t_s = self._next_s = 0.0
 
-    def take(self, line: str) -> bool:
-        if len(line) > LONGEST_LINE or not (found := _SERIES.match(line)):
-            self._next_s = date_line(line) or self._next_s
-            return False
-        if found[1] in self._lines:
-            self.close()
-        if not self._lines:
-            self._t_s, self._next_s = self._next_s, 0.0
-        self._lines[found[1]] = line
-        return True
+    def series_of(self, line: str) -> str | None:
+        return found[1] if (found := _SERIES.match(line)) else None
 
-    def close(self) -> None:
-        text, gathered = "\n".join(self._lines.values()), self._gathered
-        self._lines.clear()
+    def read(self, text: str, t_s: float) -> None:
+        gathered = self._gathered
         # The process's start time tells two servers from two readings of one.
         server = started[1] if (started := _STARTED.search(text)) else ""
-        samples = parse_metrics(text, self._t_s)
+        samples = parse_metrics(text, t_s)
         for rank, sample in samples.items():
             gathered.scraped[server, rank].append(sample)
         if counts := ttft_counts(text):
