@@ -9,7 +9,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.files import make_folder
 from perwatt.records.undo import held
 
-_BEFORE_ANY_RESULT = {"logs", "cards.json"}  # what a start that failed leaves
+BEFORE_ANY_RESULT = {"logs", "cards.json"}  # what a start that failed leaves
 
 
 @contextmanager
@@ -32,6 +32,6 @@ def locked_folder(folder: Path) -> Iterator[Path]:
 @contextmanager
 def unused_folder(folder: Path) -> Iterator[Path]:
     with locked_folder(folder):
-        if found := sorted({path.name for path in folder.iterdir()} - _BEFORE_ANY_RESULT):
+        if found := sorted({path.name for path in folder.iterdir()} - BEFORE_ANY_RESULT):
             raise InputError(f"{folder} already holds {found[0]}, and nothing is overwritten. Choose another --out.")
         yield folder

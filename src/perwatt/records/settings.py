@@ -14,6 +14,10 @@ DEFAULT = "default"  # leave it as found
 UNSET = "unset"  # remove the flag or the variable from the command
 
 
+def without(settings: Settings, *knobs: str) -> dict[str, Any]:
+    return {knob: chosen for knob, chosen in settings.items() if knob not in knobs}
+
+
 def without_defaults(settings: Settings) -> dict[str, Any]:
     return {knob: value for knob, value in sorted(settings.items()) if value != DEFAULT}
 

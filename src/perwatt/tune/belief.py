@@ -108,8 +108,8 @@ class Belief:
             seen = np.array([self._seen_gain(settings) for settings in self.candidates])
             fair = (holds >= FAIR_CHANCE) & (mean > 0) & (np.maximum(mean, seen) >= self.min_gain)
             worth, fair = mean, fair & (chance_above(mean, sd * self.doubt, self.min_gain) >= FAIR_CHANCE)
-        if won := [judged.settings for judged in self._lab.journal.all(Judged) if judged.outcome == "improved"]:
-            worth = mean - self.gain(self._space.points(won[-1:]))[0]  # A failure now costs nothing but time.
+        if won := self._lab.winner:
+            worth = mean - self.gain(self._space.points([won.settings]))[0]  # A failure now costs nothing but time.
         if safe:
             fair &= self.holds(points, in_proof=True) >= SAFE_IN_PROOF
         return self.candidates[int(np.argmax(np.where(fair, worth * holds, -np.inf)))] if fair.any() else None

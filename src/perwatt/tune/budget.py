@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from perwatt.analysis.intervals import can_show
-from perwatt.records.settings import Settings, needs_restart, restart_part, settings_key
+from perwatt.records.settings import Settings, needs_restart, restart_part, settings_key, without
 from perwatt.tune.belief import Belief
-from perwatt.tune.journal import Judged, Look
+from perwatt.tune.journal import Look
 from perwatt.tune.lab import Lab
 from perwatt.tune.space import Space
 
@@ -73,7 +73,7 @@ def reserve_s(lab: Lab, belief: Belief, space: Space, leader: Settings | None) -
     if leader and len(leader) > 1:
         tried = {run.key for run in lab.runs}
         for knob, value in leader.items():
-            parts = {settings_key({k: v for k, v in leader.items() if k != knob}), settings_key({knob: value})}
+            parts = {settings_key(without(leader, knob)), settings_key({knob: value})}
             parts_s += len(parts - tried) * (lab.run_s({}) + lab.start_s * needs_restart(knob))
     one_s, gate_s = proof_s(lab, belief, space, leader), lab.gate_s(leader or {})
     # A leader that is close to a limit may fail, and the next one will need a proof of its own.
@@ -99,7 +99,7 @@ def next_to_prove(lab: Lab, belief: Belief, space: Space) -> dict[str, Any] | No
 
 
 def _fallback(lab: Lab, belief: Belief, leader: Settings | None) -> dict[str, Any] | None:
-    if any(judged.outcome == "improved" for judged in lab.journal.all(Judged)):
+    if lab.winner:
         return None  # There is a recipe to fall back on already.
     safe = belief.leader(safe=True)
     return None if safe == leader else safe

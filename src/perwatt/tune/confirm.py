@@ -26,10 +26,6 @@ Pair = tuple[Measured, Measured]  # the baseline's run, and the recipe's
 MOST_PAIRS = 200
 
 
-def winner(lab: Lab) -> Judged | None:
-    return next((judged for judged in reversed(lab.journal.all(Judged)) if judged.outcome == "improved"), None)
-
-
 def open_look(lab: Lab) -> Look | None:
     looks = lab.journal.all(Look)
     return looks[-1] if len(looks) > len(lab.journal.all(Judged)) else None

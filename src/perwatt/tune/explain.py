@@ -4,9 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
-from perwatt.records.settings import Settings, format_settings, format_value, settings_key
+from perwatt.records.settings import Settings, format_settings, format_value, settings_key, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Interaction, KnobVerdict, Trial, Verdict
 from perwatt.records.units import format_seconds
@@ -16,7 +14,6 @@ from perwatt.tune.faults import Faults
 from perwatt.tune.figures import from_share, in_words, lead, to_share, value
 from perwatt.tune.lab import Lab
 from perwatt.tune.limits import TAILS
-from perwatt.tune.prune import without
 from perwatt.tune.space import Space
 from perwatt.tune.trials import IDLE_CAP
 
@@ -74,11 +71,11 @@ def _interaction(lab: Lab, space: Space, trials: Trials, changes: Settings) -> I
 def knob_verdicts(
     lab: Lab, space: Space, trials: Trials, recipe: Settings, confirmed: tuple[Trial, Trial], verdict: Verdict
 ) -> list[KnobVerdict]:
-    verdicts = []
+    verdicts, dropped = [], "not proved" if verdict == "inconclusive" else "left out"
     for knob in space.knobs:
         if knob in recipe and not space.active(without(recipe, knob)):  # The confirmation measured just this.
             pair = {settings_key(trial.settings): trial for trial in confirmed}
-            verdicts.append(_knob_verdict(lab, space, pair, knob, [confirmed[1]], recipe, "in confirmation"))
+            verdicts.append(_knob_verdict(lab, space, pair, knob, [confirmed[1]], recipe, "in confirmation", dropped))
             continue
         having = [trial for trial in trials.values() if knob in trial.settings]
         if knob in recipe:
@@ -86,20 +83,18 @@ def knob_verdicts(
             undone = settings_key(space.active(without(recipe, knob))) in trials
             having = [t for t in having if t.settings == recipe or (not undone and t.settings[knob] == recipe[knob])]
         if having:
-            verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe, "in the search"))
-    if verdict == "inconclusive":
-        verdicts = [replace(one, text=one.text.replace(", left out: ", ", not proved: ", 1)) for one in verdicts]
+            verdicts.append(_knob_verdict(lab, space, trials, knob, having, recipe, "in the search", dropped))
     return sorted(verdicts, key=lambda one: not one.kept)
 
 
 def _knob_verdict(
-    lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings, source: str
+    lab: Lab, space: Space, trials: Trials, knob: str, having: list[Trial], recipe: Settings, source: str, dropped: str
 ) -> KnobVerdict:
     """From the two trials that differ most nearly in this knob alone, and of those, the best for it."""
     if knob == "gpu.power-limit" and knob not in recipe:
         if not (binding := [trial for trial in having if trial.reason != IDLE_CAP]):
             lowest = min(trial.settings[knob] for trial in having)
-            return KnobVerdict(knob=knob, kept=False, text=f"{knob}={lowest}, left out: {IDLE_CAP}.")
+            return KnobVerdict(knob=knob, kept=False, text=f"{knob}={lowest}, {dropped}: {IDLE_CAP}.")
         having = binding
     comparisons = []
     for trial in having:
@@ -129,7 +124,7 @@ def _knob_verdict(
         companions = without(trial.settings, knob, *other.settings)
         places = [f"with {format_settings(companions)}"] * bool(companions)
         where = ", ".join(places + [f"added to {format_settings(other.settings)}"] * bool(other.settings)) or "alone"
-    text = f"{knob}={format_value(trial.settings[knob])}, {'kept' if knob in recipe else 'left out'}: {where}, {effect}"
+    text = f"{knob}={format_value(trial.settings[knob])}, {'kept' if knob in recipe else dropped}: {where}, {effect}"
     text += f" ({', '.join(notable)})." if notable else "."
     if trial.reason and knob not in recipe:
         reason = trial.reason.splitlines()[0].rstrip(".")

@@ -67,13 +67,13 @@ def _first_guess(lab: Lab, space: Space, belief: Belief, spare_s: float) -> Choi
 
     They run on the cards' most promising settings, even just past a limit: a flag may be what brings those within it.
     """
-    bold = _best_known(space, belief, [BOLD]) or {}
     for guess in lab.plan.companions:
         if any(
             restart_part(run.settings) == restart_part(guess) and all(run.settings.get(k) == guess[k] for k in guess)
             for run in lab.runs
         ):
             continue
+        bold = _best_known(space, belief, [BOLD]) or {}
         settings = {knob: value for knob, value in bold.items() if knob.startswith("gpu.")} | guess
         safe = SLACK * lab.cost_s(settings) <= spare_s and belief.faults.risk(space.points([settings]))[0] < 0.5
         if safe and _is_new(lab, space, belief, settings):

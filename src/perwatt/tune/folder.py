@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from perwatt.records.errors import InputError
 from perwatt.records.files import read_json, write_json
-from perwatt.records.folder import locked_folder
+from perwatt.records.folder import BEFORE_ANY_RESULT, locked_folder
 from perwatt.records.secrets import without_secrets
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
@@ -74,7 +74,7 @@ def _check(folder: Path, mine: dict[str, Any]) -> None:
             )
         return
     # A baseline that never ran leaves only what the rig wrote.
-    left = {"logs", "cards.json", *([] if _events(folder) else ["journal"])}
+    left = {*BEFORE_ANY_RESULT, *([] if _events(folder) else ["journal"])}
     if any(path.name not in left or (path.name == "logs" and not path.is_dir()) for path in folder.iterdir()):
         raise InputError(f"{folder} is not empty and holds no study to resume. Give --out a new or empty folder.")
 

@@ -61,7 +61,8 @@ class Process:
         product = np.full((len(rows), len(columns)), self.signal)
         for knob, (alike, weight) in enumerate(zip(self.likeness, self.weights, strict=True)):
             product *= (1 - weight * (1 - alike))[:, columns[:, knob]][rows[:, knob]]
-        product += self.cliff * _shared_values(rows, columns)
+        if self.cliff:
+            product += self.cliff * _shared_values(rows, columns)
         return product
 
     @property

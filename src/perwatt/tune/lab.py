@@ -25,7 +25,7 @@ from perwatt.rigs.protocol import Rig
 from perwatt.tune.cutoff import Cut, hopeless
 from perwatt.tune.figures import in_words, lead, value
 from perwatt.tune.gate import LONG_TOKENS, judge_output, sample_output
-from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Measured, Stage
+from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Judged, Measured, Stage
 from perwatt.tune.limits import latency_bounds, limits_of
 from perwatt.tune.losses import losses, lost_requests
 
@@ -53,6 +53,11 @@ class Lab:
     @property
     def baseline(self) -> Summary:
         return self.runs[0].summary
+
+    @property
+    def winner(self) -> Judged | None:
+        """The latest recipe that was proved."""
+        return next((judged for judged in reversed(self.journal.all(Judged)) if judged.outcome == "improved"), None)
 
     def runs_of(self, settings: Settings) -> list[Measured]:
         key = settings_key(settings)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perwatt.records.settings import Settings, needs_restart, settings_key
+from perwatt.records.settings import Settings, needs_restart, settings_key, without
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import SLACK, proof_s
 from perwatt.tune.figures import lead
@@ -11,10 +11,6 @@ from perwatt.tune.space import Space
 
 WORTH_KEEPING = 0.5  # of min_gain
 SAME = 0.003  # in merit
-
-
-def without(settings: Settings, *knobs: str) -> dict[str, Any]:
-    return {knob: chosen for knob, chosen in settings.items() if knob not in knobs}
 
 
 def prune(lab: Lab, space: Space, leader: dict[str, Any]) -> dict[str, Any]:

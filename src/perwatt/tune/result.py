@@ -9,19 +9,18 @@ from perwatt.doctor.after_run import diagnose_run
 from perwatt.records.files import write_file
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import contract, format_settings, settings_key
+from perwatt.records.settings import contract, format_settings, settings_key, without
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.folder import RECIPE_FILES
 from perwatt.tune import explain
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import FEWEST_PAIRS
-from perwatt.tune.confirm import pairs_of, pooled, winner
+from perwatt.tune.confirm import pairs_of, pooled
 from perwatt.tune.contract import contract_md
 from perwatt.tune.gate import gate_notes
 from perwatt.tune.gpu_script import gpu_script
 from perwatt.tune.journal import Began
 from perwatt.tune.lab import Lab
-from perwatt.tune.prune import without
 from perwatt.tune.serve_script import serving_files
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
@@ -31,7 +30,7 @@ from perwatt.tune.verdict import budget_advice, passed_over, verdict_of
 def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
     if not lab.runs:
         return _without_baseline(lab, notes)
-    belief, facts, won = Belief(lab, space), _facts(lab), winner(lab)
+    belief, facts, won = Belief(lab, space), _facts(lab), lab.winner
     searched = trials_of(lab, belief)
     trials, recipe = dict(searched), won.settings if won else {}
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.

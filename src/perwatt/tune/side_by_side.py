@@ -22,7 +22,6 @@ from perwatt.records.tune_result import TuneResult
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.belief import Belief
-from perwatt.tune.confirm import winner
 from perwatt.tune.journal import Began, Crash, Ended, Journal, Look, Measured
 from perwatt.tune.search import next_trial, try_out
 from perwatt.tune.tuner import Tuner
@@ -144,7 +143,7 @@ class SideBySide:
 
     def _final_lane(self) -> str:
         """A proof that was begun goes on where it is: its pairs are from those cards."""
-        won = [name for name, tuner in self._lanes.items() if winner(tuner.lab)]
+        won = [name for name, tuner in self._lanes.items() if tuner.lab.winner]
         begun = [name for name in self._live if self._lanes[name].lab.journal.all(Look)]
         leading = [name for name, _ in self._leaders() if name in self._live]
         return [*won, *begun, *leading, *sorted(self._live, key=lambda name: not self._lanes[name].lab.runs)][0]
@@ -162,7 +161,7 @@ class SideBySide:
                 if not tuner.lab.runs_of(settings) and settings_key(settings) not in crashed:
                     try_out(tuner.lab, settings)
             tuner.finish()
-            if winner(tuner.lab) or not (rivals := rivals[RIVALS:]):
+            if tuner.lab.winner or not (rivals := rivals[RIVALS:]):
                 return
 
     def _result(self, final: str) -> TuneResult:

@@ -17,7 +17,7 @@ from perwatt.rigs.protocol import Rig
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove
 from perwatt.tune.choose_knobs import choose_knobs
-from perwatt.tune.confirm import keep_look, open_look, promise_look, winner
+from perwatt.tune.confirm import keep_look, open_look, promise_look
 from perwatt.tune.explain import measure_parts
 from perwatt.tune.faults import Faults
 from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
@@ -109,11 +109,11 @@ class Tuner:
         """Search, prune and confirm until a recipe wins or none is left, then measure the winner's parts."""
         lab = self.lab
         # A win ends the study, until a larger budget lets it look for a better one.
-        while not ((won := winner(lab)) and won.budget_s >= lab.study.budget_s):
+        while not ((won := lab.winner) and won.budget_s >= lab.study.budget_s):
             if (look := open_look(lab) or self._next_look()) is None:
                 break
             keep_look(lab, self.space, look)
-        if won := winner(lab):
+        if won := lab.winner:
             measure_parts(lab, self.space, won.settings)
 
     def _next_look(self) -> Look | None:
@@ -122,7 +122,7 @@ class Tuner:
             return promise_look(lab, space, last[0].settings)
         while True:
             search(lab, space)
-            belief, won = Belief(lab, space), winner(lab)
+            belief, won = Belief(lab, space), lab.winner
             if (leader := next_to_prove(lab, belief, space)) is None:
                 return None
             if won and belief.gain(space.points([leader]), over=won.settings)[0][0] < belief.min_gain:

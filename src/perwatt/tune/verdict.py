@@ -8,7 +8,7 @@ from perwatt.records.tune_result import Trial, Verdict
 from perwatt.report.words import goal_figure, percent
 from perwatt.tune.belief import Belief
 from perwatt.tune.budget import SLACK, first_pairs, pair_s, reserve_s
-from perwatt.tune.confirm import MOST_PAIRS, judgements, open_look, pairs_of, pairs_to_settle, winner
+from perwatt.tune.confirm import MOST_PAIRS, judgements, open_look, pairs_of, pairs_to_settle
 from perwatt.tune.figures import in_words
 from perwatt.tune.journal import Judged
 from perwatt.tune.lab import Lab
@@ -16,7 +16,7 @@ from perwatt.tune.space import Space
 
 
 def verdict_of(lab: Lab, space: Space, belief: Belief, trials: Mapping[str, Trial]) -> tuple[Verdict, str]:
-    if won := winner(lab):
+    if won := lab.winner:
         return "improved", f"{won.reason} This is from {won.pairs} fresh pairs of runs, on which every limit held."
     if undecided := _undecided(lab, space, belief) or _untried(lab, space, belief, trials):
         return "inconclusive", undecided
@@ -41,7 +41,7 @@ def budget_advice(lab: Lab, more_s: float) -> str:
 
 def passed_over(lab: Lab, space: Space, belief: Belief) -> list[str]:
     """A setting that may beat the recipe within the limits, and that has had no proof."""
-    won, leader = winner(lab), belief.leader()
+    won, leader = lab.winner, belief.leader()
     if won is None or leader is None or judgements(lab, leader):
         return []
     mean, sd = belief.gain(space.points([leader]), over=won.settings)
