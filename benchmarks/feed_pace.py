@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.loopback import scripted, started
-from perwatt.client.words import words
+from perwatt.client.filler import words
 
 # Each replica's slots and mean seconds a request, the job's length at full speed, and the fixed concurrencies.
 SCRIPTED = {

@@ -10,7 +10,7 @@ import time
 import openai
 
 from benchmarks.loopback import route, started
-from perwatt.client.words import words
+from perwatt.client.filler import words
 
 
 async def first_token_s(client, model, text, at_s):

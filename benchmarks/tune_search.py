@@ -18,13 +18,13 @@ from msgspec.structs import replace
 
 from benchmarks.tune_tables import Table, studies
 from perwatt.analysis.summary import summarize
-from perwatt.engines.catalogue.plan import Plan
-from perwatt.engines.catalogue.rules import default_value
+from perwatt.knobs.catalogue.plan import Plan
+from perwatt.knobs.catalogue.rules import default_value
 from perwatt.records.errors import Crashed
 from perwatt.records.settings import DEFAULT, restart_part, without_defaults
-from perwatt.tune.figures import merit_of
 from perwatt.tune.limits import limits_of
-from perwatt.tune.search import next_trial, try_out
+from perwatt.tune.merit import merit_of
+from perwatt.tune.search.next_trial import next_trial, try_out
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import ScriptedRig
 
@@ -58,14 +58,14 @@ def perwatt_s(table, good, seed, guided):
     rig = TableRig(table, seed)
     with tempfile.TemporaryDirectory() as folder:
         tuner = Tuner(replace(table.study, budget_s=MOST_TRIALS * (RESTART_S + RUN_S), seed=seed), rig, Path(folder))
-        lab = tuner.lab
+        runner = tuner.runner
         if not guided:  # no first guesses, and knobs and values in no useful order
             draw = random.Random(seed)
-            knobs = [replace(one, values=draw.sample(one.values, len(one.values))) for one in lab.plan.knobs]
-            lab.plan = Plan(knobs=draw.sample(knobs, len(knobs)))
+            knobs = [replace(one, values=draw.sample(one.values, len(one.values))) for one in runner.plan.knobs]
+            runner.plan = Plan(knobs=draw.sample(knobs, len(knobs)))
         tuner.begin()
-        while len(lab.runs) < MOST_TRIALS / 3 and (settings := next_trial(lab, tuner.space)) is not None:
-            try_out(lab, settings)
+        while len(runner.runs) < MOST_TRIALS / 3 and (settings := next_trial(runner, tuner.space)) is not None:
+            try_out(runner, settings)
             if good(settings):
                 return rig.now_s()
     return math.inf

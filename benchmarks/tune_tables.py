@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from perwatt.analysis.summary import summarize
-from perwatt.engines.catalogue.rules import inert
+from perwatt.knobs.catalogue.rules import inert
 from perwatt.records.errors import Crashed
 from perwatt.records.load import Distribution, RequestClass
 from perwatt.records.settings import DEFAULT, settings_key, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
-from perwatt.tune.figures import value
+from perwatt.tune.merit import value
 
 CACHE = Path("~/.cache/perwatt/tables").expanduser()
 STEP, SEQS = "engine.max-num-batched-tokens", "engine.max-num-seqs"

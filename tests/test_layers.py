@@ -8,9 +8,11 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
 LAYERS = [
     ["records"],
+    ["system"],
     ["workload", "engines", "gpu", "hardware", "analysis"],
-    ["client", "router", "report"],
-    ["sim", "doctor"],
+    ["knobs", "captures"],
+    ["study", "client", "router", "report"],
+    ["sim", "doctor", "deploy"],
     ["rigs", "feed"],
     ["tune"],
     ["cli"],

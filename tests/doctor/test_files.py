@@ -12,8 +12,8 @@ from perwatt.doctor.readers import files
 from perwatt.doctor.readers.files import read_paths
 from perwatt.doctor.saved import check_destination, save_evidence
 from perwatt.records.errors import InputError
-from perwatt.records.files import to_json
 from perwatt.report.doctor import show_diagnosis
+from perwatt.system.files import to_json
 from tests.doctor.pastes import (
     GB10,
     XML,

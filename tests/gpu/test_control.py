@@ -14,9 +14,9 @@ from perwatt.gpu.control import Control
 from perwatt.gpu.knobs import CLOCK, POWER_LIMIT, check_value
 from perwatt.gpu.nvml import devices
 from perwatt.gpu.restore import CardChange, restore_cards
-from perwatt.records import undo
 from perwatt.records.errors import Crashed, InputError
-from perwatt.records.signals import ENDING, interrupt_on_signals
+from perwatt.system import undo
+from perwatt.system.signals import ENDING, interrupt_on_signals
 from tests.standins.nvml import GB10, NO_PERMISSION
 
 FOUND = (140, 0)

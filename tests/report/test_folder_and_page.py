@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 from perwatt.cli.app import app
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.files import write_file, write_json
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord, Run
@@ -17,6 +16,7 @@ from perwatt.report.charts import undominated
 from perwatt.report.folder import read_folder
 from perwatt.report.html import write_report
 from perwatt.report.timelines import timelines
+from perwatt.system.files import write_file, write_json
 from tests.report import samples
 
 

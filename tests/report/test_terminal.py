@@ -5,12 +5,12 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from perwatt.engines.catalogue.plan import LeftOut, Plan, Proposal
+from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Progress
 from perwatt.records.tune_result import Gain
+from perwatt.report.phrases import change, gain_line, number
 from perwatt.report.progress import LiveProgress
 from perwatt.report.terminal import show_bench, show_plan, show_tune
-from perwatt.report.words import change, gain_line, number
 from tests.report import samples
 
 

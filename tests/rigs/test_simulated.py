@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
 from perwatt.records.errors import Crashed, InputError, OutOfTime
-from perwatt.records.study_file import read_study
 from perwatt.rigs.simulated import SimulatedRig
+from perwatt.study.file import read_study
 from tests.sim.studies import run_of, study_of, summary_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perwatt.engines.catalogue.rules import changes_text, inert, invalid, is_default
 from perwatt.engines.command import parse_command
+from perwatt.knobs.catalogue.rules import changes_text, inert, invalid, is_default
 from perwatt.records.gpu import Card
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
-from perwatt.tune.choose_knobs import choose_knobs
+from perwatt.tune.search.choose_knobs import choose_knobs
 
 EVERYTHING = ("engine.*", "env.*", "layout.*", "gpu.*", "router.*", "client.*")
 A10 = {"name": "NVIDIA A10", "memory_bytes": 23 * 2**30, "power_limit_w": 150.0, "min_power_limit_w": 100.0}

@@ -2,8 +2,8 @@ import pytest
 
 from perwatt.analysis.summary import summarize
 from perwatt.records.run import Progress
-from perwatt.tune.cutoff import hopeless
 from perwatt.tune.limits import limits_of
+from perwatt.tune.search.cutoff import hopeless
 from tests.tune.scripted_rig import ScriptedRig, study_of
 
 STUDY = study_of({})

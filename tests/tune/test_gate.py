@@ -3,7 +3,7 @@ import re
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
-from perwatt.tune.gate import gate_notes, judge_output, sample_output
+from perwatt.tune.proof.gate import gate_notes, judge_output, sample_output
 from tests.analysis.texts import LOOP, prose
 
 SPECULATION = {"engine.speculative-config": {"method": "ngram"}}

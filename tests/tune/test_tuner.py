@@ -266,7 +266,7 @@ def test_a_resume_that_can_no_longer_measure_energy_is_refused(tmp_path):
 def test_the_goal_throughput_closes_an_open_loop_and_says_so(tmp_path):
     study = study_of({SEQS: [8]}, goal="throughput", workload={"main": RequestClass(rate=1)})
     tuner = Tuner(study, ScriptedRig(lambda settings: {}), tmp_path)
-    assert tuner.lab.load.classes["main"].concurrency >= 8
+    assert tuner.runner.load.classes["main"].concurrency >= 8
     assert any("closed loop" in note for note in tuner.run().notes)
 
 
@@ -367,7 +367,7 @@ def test_changes_that_help_together_are_explained_even_where_another_wins(tmp_pa
     knobs = {STEP: [512], POLICY: ["priority"], PRIORITY: ["high"], "env.X": [1]}
     study = study_of(knobs, workload=TWO_CLASSES, goal="chat.ttft_p95")
     tuner = Tuner(study, ScriptedRig(truth), tmp_path)
-    tuner.lab.plan = replace(tuner.lab.plan, companions=[{STEP: 512, POLICY: "priority", PRIORITY: "high"}])
+    tuner.runner.plan = replace(tuner.runner.plan, companions=[{STEP: 512, POLICY: "priority", PRIORITY: "high"}])
     result = tuner.run()
     assert result.best.settings == {"env.X": 1}
     assert "both: 25 times better" in result.interactions[0].text

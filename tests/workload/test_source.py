@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.records.load import Distribution, Load, RequestClass
-from perwatt.workload.source import Source
+from perwatt.workload.source import RequestSource
 
 
 def play(load, takes_s=1.0, ok=True):
     """Serve every request in a fixed time. Returns the requests as sent, and the window."""
-    source, now, sent, ending = Source(load), 0.0, [], []
+    source, now, sent, ending = RequestSource(load), 0.0, [], []
     while not source.done(now):
         for request in source.due(now):
             sent.append(request)

@@ -10,8 +10,8 @@ import typer
 
 from perwatt.cli import commands
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.secrets import redact
-from perwatt.records.signals import interrupt_on_signals
+from perwatt.system.secrets import redact
+from perwatt.system.signals import interrupt_on_signals
 
 INTERRUPTED = 130
 _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")
@@ -59,7 +59,7 @@ def main() -> None:
         _refuse_command_without_dashes(words[:split])
         app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
     except PerwattError as error:
-        from perwatt.report.words import printable
+        from perwatt.report.phrases import printable
 
         print(printable(redact(str(error))), file=sys.stderr)
         sys.exit(error.exit_status)

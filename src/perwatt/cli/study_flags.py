@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from perwatt.records.config import convert_field, parse_yaml
+from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
-from perwatt.records.knobs import checked_knob, split_assignment
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
-from perwatt.records.study_file import checked_study, file_in, read_study
+from perwatt.study.file import checked_study, file_in, read_study
+from perwatt.system.yaml_values import convert_field, parse_yaml
 
 _PARTS = {"engine": Target, "class": RequestClass, "study": Study}
 

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from perwatt.client.filler import words
 from perwatt.client.server import Dialect, Scale, Server
-from perwatt.client.words import words
 from perwatt.records.load import Load, RequestClass
 from perwatt.workload.prompts import text_of
 from perwatt.workload.request import Request

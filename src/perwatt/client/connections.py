@@ -16,8 +16,8 @@ import httptools
 
 from perwatt.client.http import Address, tls
 from perwatt.client.reply import Reply
-from perwatt.records.open_files import allow_many_open_files
 from perwatt.records.run import CLIENT_LIMIT
+from perwatt.system.open_files import allow_many_open_files
 
 # Servers close idle connections after 2 s or more, and llama.cpp holds a thread for each.
 IDLE_S = 1.0

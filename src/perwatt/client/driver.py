@@ -18,7 +18,7 @@ from perwatt.client.workers import Worker
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
 from perwatt.workload.request import Request
-from perwatt.workload.source import Source
+from perwatt.workload.source import RequestSource
 
 Watch = Callable[[Progress], bool]
 
@@ -91,7 +91,7 @@ class _Driver:
             for _ in range(processes):
                 self._senders.append((Sender if processes == 1 else Worker)(self._plan, self._ended))
             await asyncio.gather(*(each.start() for each in self._senders if isinstance(each, Worker)))
-            self._source = Source(self._plan.load, self._now_s())
+            self._source = RequestSource(self._plan.load, self._now_s())
             self._advance()
             await self._wait(watch)
             self._over.set()

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from perwatt.engines.address import server_root
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.secrets import redact
+from perwatt.system.secrets import redact
 
 MAX_BODY_BYTES = 64 << 20
 

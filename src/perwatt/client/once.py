@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from perwatt.client.compose import Messages, body_for, head_for, packed, whole_text
 from perwatt.client.connections import Connections, Exchange
+from perwatt.client.filler import words
 from perwatt.client.loop import run_to_end
 from perwatt.client.reply import NO_TOKENS, Reply
 from perwatt.client.server import Dialect, Server
-from perwatt.client.words import words
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, RequestClass
 

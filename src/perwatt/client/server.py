@@ -9,8 +9,8 @@ from perwatt.client.http import Address, Unreachable, address_of, as_object, ask
 from perwatt.client.reply import cause_in
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import InputError, did_you_mean
-from perwatt.records.secrets import remember
 from perwatt.records.study import EngineKind
+from perwatt.system.secrets import remember
 
 
 class Dialect(Struct, frozen=True, kw_only=True):

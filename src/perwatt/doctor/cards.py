@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from perwatt.gpu.charge import Charge
+from perwatt.gpu.metered import MeteredCards
 from perwatt.gpu.sampler import sampling
 from perwatt.gpu.server import local_server
 from perwatt.records.gpu import Card, GpuHistory
@@ -31,8 +31,8 @@ class NearCards:
     def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> None:
         several_here = len(urls) > 1 and any(map(local_server, urls))
         target = Target(url=urls[0]) if urls and not several_here else Target()
-        charge = Charge(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
-        self._sources, self.notes = charge.sources, charge.notes
+        metered = MeteredCards(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
+        self._sources, self.notes = metered.sources, metered.notes
         self.cards = [card for source in self._sources for card in source.cards]
 
     def sampling(self, origin: float) -> AbstractContextManager[Meter]:

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from perwatt.doctor.card_state import CardState, card_states
 from perwatt.doctor.engine_state import EngineState, engine_state
-from perwatt.engines.catalogue.defaults import typed
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.catalogue.defaults import typed
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding

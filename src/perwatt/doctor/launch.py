@@ -10,9 +10,9 @@ from pathlib import Path
 from perwatt.doctor.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.records.errors import InputError
-from perwatt.records.secrets import remember, secrets_in
-from perwatt.records.shell import split_command
 from perwatt.records.study import EngineKind
+from perwatt.system.secrets import remember, secrets_in
+from perwatt.system.shell import split_command
 
 MOST_CHARACTERS = 30_000
 # What follows the engine's own command in a line of a start script.

@@ -20,7 +20,7 @@ from perwatt.doctor.readers.gathered import recent_counts
 from perwatt.doctor.readers.scrapes import engine_in, ttft_counts
 from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
-from perwatt.records.secrets import remember
+from perwatt.system.secrets import remember
 
 # Faults that the probe's load can bring out in a card that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")

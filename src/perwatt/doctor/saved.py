@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from perwatt.doctor.evidence import Evidence
 from perwatt.records.errors import InputError
-from perwatt.records.files import write_file
-from perwatt.records.secrets import without_secrets
+from perwatt.system.files import write_file
+from perwatt.system.secrets import without_secrets
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from perwatt.engines.docker import DockerRun, split_docker
 from perwatt.engines.flags import Flag, flag_name, split_flags, with_flag
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
-from perwatt.records.config import read_yaml
 from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET, Settings, family, format_value
 from perwatt.records.study import EngineKind
+from perwatt.system.yaml_values import read_yaml
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 

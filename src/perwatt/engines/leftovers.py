@@ -7,7 +7,7 @@ from pathlib import Path
 
 from perwatt.engines.container import Created, remove
 from perwatt.engines.process import Family, end_family, members
-from perwatt.records import undo
+from perwatt.system import undo
 
 
 def end_leftovers() -> Iterator[tuple[bool, str]]:

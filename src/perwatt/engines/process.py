@@ -15,11 +15,11 @@ import psutil
 from msgspec import Struct
 
 from perwatt.engines.log import EngineLog
-from perwatt.records import undo
 from perwatt.records.errors import Crashed
-from perwatt.records.files import invoking_user
-from perwatt.records.signals import uninterrupted
-from perwatt.records.undo import ProcessId
+from perwatt.system import undo
+from perwatt.system.files import invoking_user
+from perwatt.system.signals import uninterrupted
+from perwatt.system.undo import ProcessId
 
 MARK = "PERWATT_STARTED"
 GRACE_S = 10.0  # vLLM hangs on SIGTERM while a stream is open, so SIGKILL must follow.

@@ -11,9 +11,9 @@ from rich.live import Live
 from perwatt.feed.run import FeedResult
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
+from perwatt.report.phrases import number
 from perwatt.report.progress import PIPED_EVERY_S
 from perwatt.report.terminal import say, show_findings, show_table
-from perwatt.report.words import number
 
 Show = Callable[[str], None]
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import msgspec
 
-from perwatt.feed.pace import Mark, Pace
+from perwatt.feed.concurrency import ConcurrencySearch, Mark
+from perwatt.feed.pending import PendingRows
 from perwatt.feed.replica import Replica
 from perwatt.feed.results import Results
 from perwatt.feed.rows import Row
 from perwatt.feed.sender import UNREACHABLE, Answer, Sender
-from perwatt.feed.source import Source
 from perwatt.feed.workers import Worker
 from perwatt.records.errors import PerwattError
-from perwatt.records.open_files import allow_many_open_files
+from perwatt.system.open_files import allow_many_open_files
 
 ATTEMPTS, OVERLOADED_ATTEMPTS = 6, 8
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 8.0
@@ -54,11 +54,11 @@ class Tally:
 
 
 class Job:
-    def __init__(self, options: Options, source: Source, results: Results, say: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, source: PendingRows, results: Results, say: Callable[[str], None]) -> None:
         self.options, self.source, self.results, self.say = options, source, results, say
         most = max(1, min(MOST_IN_FLIGHT, (allow_many_open_files() - 64) // len(options.urls) - 2))
         fixed = options.concurrency and min(options.concurrency, most)
-        self.replicas = [Replica(index, url, Pace(most, fixed)) for index, url in enumerate(options.urls)]
+        self.replicas = [Replica(index, url, ConcurrencySearch(most, fixed)) for index, url in enumerate(options.urls)]
         self.tally = Tally()
         self.errors: Counter[str] = Counter()  # by code
         self.first_errors: dict[str, str] = {}

@@ -9,7 +9,7 @@ from contextlib import suppress
 from perwatt.client.http import as_object
 from perwatt.engines.llama_cpp import LLAMA_CPP
 from perwatt.engines.metrics import parse_metrics
-from perwatt.feed.pace import Pace
+from perwatt.feed.concurrency import ConcurrencySearch
 from perwatt.feed.sender import NO_REPLY, Sender
 from perwatt.records.engine import EngineSample
 from perwatt.records.errors import InputError, did_you_mean
@@ -22,7 +22,7 @@ KEPT_SAMPLES = 1200
 
 
 class Replica:
-    def __init__(self, index: int, url: str, pace: Pace) -> None:
+    def __init__(self, index: int, url: str, pace: ConcurrencySearch) -> None:
         self.index, self.url, self.pace = index, url, pace
         self.fault: str | None = "it has not answered yet"
         self.ever_answered = False

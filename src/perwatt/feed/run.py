@@ -12,9 +12,9 @@ from perwatt.analysis.gpu_series import mean
 from perwatt.client.loop import run_to_end
 from perwatt.doctor.after_run import what_limited
 from perwatt.feed.job import Job, Options
+from perwatt.feed.pending import PendingRows
 from perwatt.feed.results import open_results
 from perwatt.feed.rows import Defaults
-from perwatt.feed.source import Source
 from perwatt.feed.watch import Watch, cards_behind
 from perwatt.records.engine import EngineHistory
 from perwatt.records.errors import InputError
@@ -83,7 +83,7 @@ def run_feed(
     with os.fdopen(descriptor, "rb", buffering=0):
         if out.is_file() and os.path.samestat(os.fstat(descriptor), out.stat()):
             raise InputError(f"--out {out} is the input itself. Choose another file.")
-        source = Source(descriptor, "stdin" if str(requests) == "-" else str(requests), defaults)
+        source = PendingRows(descriptor, "stdin" if str(requests) == "-" else str(requests), defaults)
         source.check()
         cards, notes = cards_behind(options.urls, gpus, dcgm)
         with open_results(out, retry_failed=retry_failed) as results:

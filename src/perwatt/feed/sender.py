@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from perwatt.client.reply import cause_in
-from perwatt.records.secrets import redact
 from perwatt.router.upstream import Backend, Upstream, why_unreachable
+from perwatt.system.secrets import redact
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_RETRY_AFTER_S = 3600.0

@@ -11,34 +11,34 @@ from msgspec.structs import replace
 
 from perwatt.analysis.gpu_series import card_energy
 from perwatt.feed.job import Job
-from perwatt.gpu.charge import Charge
-from perwatt.gpu.sampler import Meter, Source, sampling
+from perwatt.gpu.metered import MeteredCards
+from perwatt.gpu.sampler import CardReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.study import Study, Target
 from perwatt.records.units import format_seconds
-from perwatt.report.words import number
+from perwatt.report.phrases import number
 
 TICK_S = 1.0
 RATE_TICKS = 60
 STRETCH_S = 300.0  # a job can run for days, so only the samples of the last two stretches are kept
 
 
-def cards_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> tuple[list[Source], list[str]]:
+def cards_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> tuple[list[CardReader], list[str]]:
     """The sources that meter the servers' cards, each card once, and notes on the choice."""
-    sources: dict[tuple[str, ...], Source] = {}
+    sources: dict[tuple[str, ...], CardReader] = {}
     notes: list[str] = []
     for url in urls:
         study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm))
-        charge = Charge(study, os.environ, None)
-        sources |= {tuple(card.uuid for card in source.cards): source for source in charge.sources}
-        notes += charge.notes
-        if charge.guessed:
+        metered = MeteredCards(study, os.environ, None)
+        sources |= {tuple(card.uuid for card in source.cards): source for source in metered.sources}
+        notes += metered.notes
+        if metered.guessed:
             notes.append("A server was not seen on any card, so all of this machine's are metered: see --gpus.")
     return list(sources.values()), list(dict.fromkeys(notes))
 
 
 class Watch:
-    def __init__(self, job: Job, sources: Sequence[Source], show: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, sources: Sequence[CardReader], show: Callable[[str], None]) -> None:
         self.joules: float | None = 0.0 if sources else None
         self.histories: list[GpuHistory] = []
         self._job, self._sources, self._show = job, sources, show

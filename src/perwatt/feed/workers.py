@@ -13,7 +13,7 @@ import msgspec
 from perwatt.client.loop import run_to_end
 from perwatt.feed.sender import Answer, Sender
 from perwatt.records.errors import PerwattError
-from perwatt.records.open_files import allow_many_open_files
+from perwatt.system.open_files import allow_many_open_files
 
 
 class _Channel:

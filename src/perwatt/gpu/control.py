@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from perwatt.gpu.knobs import CLOCK, POWER_LIMIT
 from perwatt.gpu.nvml import Device
 from perwatt.gpu.restore import KIND, SETTER_ERRORS, CardChange, cannot_restore, card_lock, put_limit, restore_card
-from perwatt.records import undo
 from perwatt.records.errors import Crashed, InputError
-from perwatt.records.signals import uninterrupted
+from perwatt.system import undo
+from perwatt.system.signals import uninterrupted
 
 
 class Control:

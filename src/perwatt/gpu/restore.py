@@ -8,10 +8,10 @@ import pynvml
 from msgspec import Struct
 
 from perwatt.gpu.nvml import Device, devices
-from perwatt.records import undo
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
-from perwatt.records.signals import uninterrupted
+from perwatt.system import undo
+from perwatt.system.signals import uninterrupted
 
 KIND = "gpu"
 READ_BACK_MW = 1000  # some cards keep a limit in whole watts

@@ -16,7 +16,7 @@ SAMPLES_BEFORE_THINNING = 3000  # from here the period grows with the run, to ke
 PATIENCE_S = 3.0  # for a source's first and last reading
 
 
-class Source(Protocol):
+class CardReader(Protocol):
     """A local card, or a dcgm-exporter."""
 
     period_s: float
@@ -74,7 +74,7 @@ def _spent_between(last: GpuSample, sample: GpuSample) -> float | None:
 class Meter:
     """What has been read so far."""
 
-    def __init__(self, sources: Sequence[Source], origin: float, idle_w: dict[str, float | None]) -> None:
+    def __init__(self, sources: Sequence[CardReader], origin: float, idle_w: dict[str, float | None]) -> None:
         self._origin, self._idle_w = origin, idle_w
         self._tracks = {card.uuid: _Track(card, source.lags) for source in sources for card in source.cards}
 
@@ -97,7 +97,7 @@ class Meter:
             for uuid, track in self._tracks.items()
         ]
 
-    def follow(self, source: Source, started: threading.Event, stop: threading.Event) -> None:
+    def follow(self, source: CardReader, started: threading.Event, stop: threading.Event) -> None:
         began, ending = time.monotonic(), False
         while True:
             for uuid, sample in source.read(self._origin).items():
@@ -111,7 +111,7 @@ class Meter:
 
 @contextmanager
 def sampling(
-    sources: Sequence[Source], origin: float, idle_w: dict[str, float | None] | None = None
+    sources: Sequence[CardReader], origin: float, idle_w: dict[str, float | None] | None = None
 ) -> Iterator[Meter]:
     """Sample from before the block until after it. `origin` is the `time.monotonic()` that is 0 on the run's clock."""
     meter, stop = Meter(sources, origin, idle_w or {}), threading.Event()

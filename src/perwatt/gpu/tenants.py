@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 from perwatt.gpu.nvml import Device, GpuProcess
-from perwatt.gpu.sampler import Source
+from perwatt.gpu.sampler import CardReader
 from perwatt.records.gpu import Card
 
 BUSY_PCT = 10.0
@@ -36,7 +36,7 @@ def other_engines(device: Device, ours: Collection[int] = ()) -> list[str]:
     ]
 
 
-def busy_cards(sources: Sequence[Source]) -> list[tuple[Card, float]]:
+def busy_cards(sources: Sequence[CardReader]) -> list[tuple[Card, float]]:
     """The cards that are at work now, each with its mean utilisation."""
     seen: dict[str, list[float]] = {card.uuid: [] for source in sources for card in source.cards}
     for look in range(LOOKS if sources else 0):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.config import convert, plain_key, read_yaml
 from perwatt.records.errors import InputError, did_you_mean
+from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
 FOLDER = Path(__file__).parent / "profiles"
 MAX_CARDS = 512

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.config import Seconds, Share
+from perwatt.records.units import Seconds, Share
 
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 10_000_000

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.config import Share
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Count, Load, Positive, RequestClass
+from perwatt.records.units import Share
 
 EngineKind = Literal["vllm", "llama.cpp", "sglang"]
 

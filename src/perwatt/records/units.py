@@ -2,6 +2,9 @@
 
 import math
 import re
+from typing import Annotated
+
+from msgspec import Meta
 
 from perwatt.records.errors import InputError
 
@@ -47,6 +50,10 @@ def parse_share(value: object, where: str) -> float:
     if number >= 1:
         raise InputError(f'{where}: "{value}" needs a percent sign. Did you mean {text}%?')
     return number
+
+
+Share = Annotated[float, Meta(extra={"parse": parse_share})]
+Seconds = Annotated[float, Meta(extra={"parse": parse_seconds})]
 
 
 def format_seconds(seconds: float) -> str:

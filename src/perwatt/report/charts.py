@@ -7,8 +7,8 @@ from typing import Any
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult
+from perwatt.report.phrases import goal_figure, percent, printable
 from perwatt.report.tables import goal_value
-from perwatt.report.words import goal_figure, percent, printable
 
 Chart = dict[str, Any]
 

@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from perwatt.records.secrets import redact
+from perwatt.report.phrases import printable
 from perwatt.report.tables import Table
-from perwatt.report.words import printable
+from perwatt.system.secrets import redact
 
 GAP = "  "
 NARROWEST_COLUMN = 24

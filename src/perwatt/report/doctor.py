@@ -2,8 +2,8 @@
 
 from perwatt.records.diagnosis import Diagnosis, GpuReading
 from perwatt.report.console import open_console, paragraph
+from perwatt.report.phrases import number, seconds
 from perwatt.report.terminal import show_findings, show_list, show_table
-from perwatt.report.words import number, seconds
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:

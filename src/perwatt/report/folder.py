@@ -10,12 +10,12 @@ from msgspec import Struct
 from perwatt.analysis.summary import summarize
 from perwatt.records.bench_result import FORMAT, BenchResult
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.files import read_json
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.system.files import read_json
 
 RECIPE_FILES = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")
 MOST_NAMED = 3

@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from perwatt.records.files import write_file
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
-from perwatt.report import charts, tables, words
+from perwatt.report import charts, phrases, tables
 from perwatt.report.compare import Comparison, target_of
 from perwatt.report.folder import Saved, read_folder, recipe_files, shown_run
 from perwatt.report.timelines import timelines
+from perwatt.system.files import write_file
 
 PAGE = files("perwatt.report") / "page"
 
@@ -27,7 +27,7 @@ def write_report(folder: Path) -> None:
 
 def result_page(saved: Saved) -> str:
     result = saved.result
-    shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": words.simulated_line(result)}
+    shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": phrases.simulated_line(result)}
     shared |= {"study": _study_text(saved), "findings": result.findings}
     if isinstance(result, TuneResult):
         return _render("tune.html", **shared, **_tune_parts(saved, result))
@@ -84,7 +84,7 @@ def _render(template: str, **values: Any) -> str:
     from markupsafe import Markup
 
     def shown(value: Any) -> Any:
-        return words.printable(value) if type(value) is str else value
+        return phrases.printable(value) if type(value) is str else value
 
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("perwatt.report", "page"),
@@ -95,7 +95,7 @@ def _render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     pages.filters["chart_json"] = lambda chart: msgspec.json.encode(chart).decode()  # NaN becomes null: a gap
-    pages.globals |= {"words": words, "format_settings": format_settings, "format_value": format_value}
+    pages.globals |= {"phrases": phrases, "format_settings": format_settings, "format_value": format_value}
     pages.globals["format_seconds"] = format_seconds
     sources = (files("plotly") / "package_data" / "plotly.min.js", PAGE / "draw.js")
     scripts = [source.read_text(encoding="utf-8") for source in sources]

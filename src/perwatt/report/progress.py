@@ -11,7 +11,7 @@ from rich.text import Text
 from perwatt.records.run import Progress
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
-from perwatt.report.words import number
+from perwatt.report.phrases import number
 
 PIPED_EVERY_S = 15.0
 PIPED_STEP_EVERY_S = 1.0  # a simulated study takes hundreds of steps a second

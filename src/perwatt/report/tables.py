@@ -12,7 +12,7 @@ from perwatt.records.goal import Goal
 from perwatt.records.summary import ClassSummary, Spread, Summary
 from perwatt.records.tune_result import Trial
 from perwatt.records.units import format_seconds
-from perwatt.report.words import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
+from perwatt.report.phrases import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
 
 STATISTICS = ("mean", "p50", "p95", "p99", "max")
 NOTABLE_CHANGE = 0.02

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from perwatt.engines.catalogue.plan import Plan
+from perwatt.knobs.catalogue.plan import Plan
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.finding import Finding
 from perwatt.records.settings import format_settings, format_value
@@ -15,7 +15,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
-from perwatt.report.words import goal_line, knob_line, number, simulated_line, verdict_line
+from perwatt.report.phrases import goal_line, knob_line, number, simulated_line, verdict_line
 
 VERDICT_STYLES = {
     "improved": "bold green",

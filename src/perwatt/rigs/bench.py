@@ -10,15 +10,15 @@ from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.records.bench_result import BenchResult
-from perwatt.records.files import write_file, write_json
 from perwatt.records.goal import resolve_goal
 from perwatt.records.load import Load
 from perwatt.records.run import Run
-from perwatt.records.secrets import redact, without_secrets
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
+from perwatt.system.files import write_file, write_json
+from perwatt.system.secrets import redact, without_secrets
 from perwatt.workload.saturate import saturating
 
 

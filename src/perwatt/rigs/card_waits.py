@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from perwatt.analysis.gpu_series import Window, inside, rise
-from perwatt.gpu.sampler import Meter, Source, sampling
+from perwatt.gpu.sampler import CardReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
 
 IDLE_S = 1.0
@@ -15,7 +15,7 @@ LEVEL_S = 30.0
 LEVEL_C = 1.0
 
 
-def idle_power_w(sources: Sequence[Source]) -> dict[str, float | None]:
+def idle_power_w(sources: Sequence[CardReader]) -> dict[str, float | None]:
     """By UUID. None for a card that was not seen doing nothing, at a steady power, for a whole second."""
     with sampling(sources, time.monotonic()) as meter:
         time.sleep(IDLE_S if sources else 0)

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.gpu import knobs
-from perwatt.gpu.charge import Charge
 from perwatt.gpu.control import Control
+from perwatt.gpu.metered import MeteredCards
 from perwatt.gpu.nvml import Device
 from perwatt.gpu.sampler import Meter, sampling
 from perwatt.gpu.tenants import busy_cards, other_engines
 from perwatt.records.errors import Crashed, InputError
-from perwatt.records.files import read_json, write_json
 from perwatt.records.gpu import Card
 from perwatt.records.settings import DEFAULT, Settings, family
-from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.card_waits import idle_power_w, levelled_off
+from perwatt.system.files import read_json, write_json
+from perwatt.system.signals import uninterrupted
 
 _MOVES_THE_ENGINE = re.compile(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)")
 
@@ -45,9 +45,9 @@ class Cards:
         """`env` is the engine's environment. `devices` is None, or the cards that Docker gives its container."""
         self._study, self._say = study, say
         self._file = folder / "cards.json" if folder else None
-        self._charge = Charge(study, os.environ if env is None else env, devices)
-        self._as_found = {device.card.uuid: device.card for device in self._charge.present}
-        self._fixed = self._charge.named or not study.engine.command
+        self._metered = MeteredCards(study, os.environ if env is None else env, devices)
+        self._as_found = {device.card.uuid: device.card for device in self._metered.present}
+        self._fixed = self._metered.named or not study.engine.command
         self._asked = {knob for knob in study.knobs if knob in knobs.UNITS}
         self._proven: set[str] = set()
         self._controls: dict[Device, Control] = {}
@@ -58,22 +58,22 @@ class Cards:
         self._idle_w: dict[str, float | None] | None = None
         if not self._fixed and self._file and self._file.exists():
             self._resume(self._file)
-        readings = [source.read(0.0) for source in self._charge.sources]
+        readings = [source.read(0.0) for source in self._metered.sources]
         self._sample_of = {uuid: sample for reading in readings for uuid, sample in reading.items()}
 
     @property
     def local(self) -> list[Card]:
         """This host's, as they were found. Until the first start, all that the engine may use."""
-        return [self._as_found[device.card.uuid] for device in self._charge.local]
+        return [self._as_found[device.card.uuid] for device in self._metered.local]
 
     @property
     def cards(self) -> list[Card]:
-        return [*self.local, *(card for exporter in self._charge.exporters for card in exporter.cards)]
+        return [*self.local, *(card for exporter in self._metered.exporters for card in exporter.cards)]
 
     @property
     def engine_env(self) -> dict[str, str]:
         """To add to the engine's environment."""
-        return self._charge.engine_env
+        return self._metered.engine_env
 
     @property
     def measures_energy(self) -> bool:
@@ -86,8 +86,8 @@ class Cards:
 
     @property
     def notes(self) -> list[str]:
-        notes = list(self._charge.notes)
-        if self._fixed and self._charge.guessed:
+        notes = list(self._metered.notes)
+        if self._fixed and self._metered.guessed:
             notes.append(
                 f"The engine was not seen on any card, so all of this machine's ({len(self.local)}) are charged."
                 " Name its own with --gpus."
@@ -110,7 +110,7 @@ class Cards:
             knobs.check_value(knob, value, self.local)
         if not self.local:
             raise InputError(
-                f"{knob}: the engine has no NVIDIA card on this machine. {' '.join(self._charge.notes)}".strip()
+                f"{knob}: the engine has no NVIDIA card on this machine. {' '.join(self._metered.notes)}".strip()
             )
         self._asked.add(knob)
         if self._claimed:
@@ -120,49 +120,49 @@ class Cards:
         """Refuse cards that others are using, and prove that the knobs can be set. Call it before any load of ours."""
         if self._claimed:
             return
-        charge = self._charge
+        metered = self._metered
         if self._study.engine.command:
-            for device in dict.fromkeys([*charge.reach, *charge.local]):
+            for device in dict.fromkeys([*metered.reach, *metered.local]):
                 if others := other_engines(device):
                     raise InputError(
                         f"{device.card.label} already carries another engine: {', '.join(others)}. Stop it, measure it"
                         " with --url, or give this command other cards (CUDA_VISIBLE_DEVICES, or docker's --gpus)."
                     )
-        self._in_use = charge.sharing()
-        for card, percent in busy_cards(charge.sources)[:1]:
+        self._in_use = metered.sharing()
+        for card, percent in busy_cards(metered.sources)[:1]:
             self._in_use = f"{card.label} was {percent:.0f}% busy before our load"
         if tuning:
             self._refuse_if_in_use()
-        self._before = charge.pids_on_cards()
+        self._before = metered.pids_on_cards()
         self._claimed, self._tuning = True, tuning
         self._take_control(self._asked | set(self.permitted if tuning and self._study.gpu_control else ()))
 
     def engine_started(self, pids: Collection[int]) -> None:
         """The first start settles which cards the whole study is charged. A later one must keep within them."""
-        charge, self._idle_w = self._charge, None
-        used = charge.find_engine(pids, self._before)
+        metered, self._idle_w = self._metered, None
+        used = metered.find_engine(pids, self._before)
         if not self._fixed:
             if self._tuning and any(map(_MOVES_THE_ENGINE.fullmatch, self._study.knobs)):
-                charge.local = list(dict.fromkeys([*charge.local, *used]))
-                if len(charge.local) > 1:
-                    charge.notes.append(
-                        f"The knobs move the engine between cards, so every trial is charged all {len(charge.local)},"
+                metered.local = list(dict.fromkeys([*metered.local, *used]))
+                if len(metered.local) > 1:
+                    metered.notes.append(
+                        f"The knobs move the engine between cards, so every trial is charged all {len(metered.local)},"
                         " idle or not. --gpus names fewer."
                     )
             elif used:
-                charge.local = used
+                metered.local = used
             self._fixed = True
-            self._release([device for device in self._controls if device not in charge.local])
-            self._sample_of |= {device.card.uuid: device.sample(0.0) for device in charge.local}
-            if self._file and charge.local:
+            self._release([device for device in self._controls if device not in metered.local])
+            self._sample_of |= {device.card.uuid: device.sample(0.0) for device in metered.local}
+            if self._file and metered.local:
                 write_json(self._file, [card.uuid for card in self.local])
-        self._in_use = self._in_use or charge.sharing()
-        for device in (device for device in used if device not in charge.local):
+        self._in_use = self._in_use or metered.sharing()
+        for device in (device for device in used if device not in metered.local):
             stray = f"The engine runs on {device.card.label}, which is not among the cards that are charged."
-            if not charge.named:
+            if not metered.named:
                 raise Crashed(f"{stray} Name every card that a trial may use with --gpus.")
-            if stray not in charge.notes:
-                charge.notes.append(stray)
+            if stray not in metered.notes:
+                metered.notes.append(stray)
 
     def apply(self, settings: Settings) -> None:
         """Put the `gpu.*` settings in force, and every other GPU knob back as it was found."""
@@ -179,7 +179,7 @@ class Cards:
 
     def prepare(self, warm_up: Callable[[float, Callable[[], bool]], object]) -> None:
         """Read idle power, and let the temperature settle. `warm_up(seconds, done)` sends load until either ends it."""
-        sources = self._charge.sources
+        sources = self._metered.sources
         if self._idle_w is None:
             self._idle_w = idle_power_w(sources)
         if self._study.settle_s and any(sample.temperature_c is not None for sample in self._sample_of.values()):
@@ -187,17 +187,17 @@ class Cards:
                 warm_up(self._study.settle_s, lambda: levelled_off(meter))
 
     def sampling(self, origin: float) -> AbstractContextManager[Meter]:
-        return sampling(self._charge.sources, origin, self._idle_w)
+        return sampling(self._metered.sources, origin, self._idle_w)
 
     def close(self) -> None:
         self._release(list(self._controls))
 
     def _resume(self, file: Path) -> None:
-        by_uuid = {device.card.uuid: device for device in self._charge.present}
+        by_uuid = {device.card.uuid: device for device in self._metered.present}
         uuids = read_json(file, list[str])
         if missing := [uuid for uuid in uuids if uuid not in by_uuid]:
             raise InputError(f"{file.parent} was measured on {missing[0]}, which is not here. Choose another --out.")
-        self._charge.local, self._fixed = [by_uuid[uuid] for uuid in uuids], True
+        self._metered.local, self._fixed = [by_uuid[uuid] for uuid in uuids], True
 
     def _refuse_if_in_use(self) -> None:
         if self._in_use and not self._study.allow_live:
@@ -207,12 +207,12 @@ class Cards:
             )
 
     def _take_control(self, wanted: set[str]) -> None:
-        charge = self._charge
-        new = [device for device in charge.local if device not in self._controls]
+        metered = self._metered
+        new = [device for device in metered.local if device not in self._controls]
         if not wanted or not (new or wanted - self._proven):
             return
         self._refuse_if_in_use()
-        if self._study.engine.url and charge.guessed and len(new) > 1 and any(map(other_engines, new)):
+        if self._study.engine.url and metered.guessed and len(new) > 1 and any(map(other_engines, new)):
             raise InputError(
                 "Can't tell which cards the server uses, and a GPU knob must not reach another server's."
                 " Name them with --gpus."
@@ -227,7 +227,7 @@ class Cards:
                 " the cards end unlocked: set yours again afterwards."
             )
             self._say(warning)
-            charge.notes.append(warning)
+            metered.notes.append(warning)
         for device, control in self._controls.items():
             for knob in sorted((wanted | self._proven) if device in new else (wanted - self._proven)):
                 control.prove(knob)

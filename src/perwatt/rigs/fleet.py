@@ -16,12 +16,12 @@ from perwatt.client.server import Server, probe
 from perwatt.engines.address import LOOPBACK, free_port, on_loopback, port_in_use
 from perwatt.engines.command import Command
 from perwatt.records.errors import InputError
-from perwatt.records.files import write_file
 from perwatt.records.settings import Settings, format_settings
-from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
 from perwatt.router.config import backend_url, router_yaml
+from perwatt.system.files import write_file
+from perwatt.system.signals import uninterrupted
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels
 FAILED_REQUESTS = 5  # in a row, from an engine that says that it is up

@@ -21,7 +21,6 @@ from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
-from perwatt.records.secrets import remember
 from perwatt.records.settings import (
     DEFAULT,
     Settings,
@@ -31,7 +30,6 @@ from perwatt.records.settings import (
     settings_key,
     with_client_settings,
 )
-from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
@@ -39,6 +37,8 @@ from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
 from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
+from perwatt.system.secrets import remember
+from perwatt.system.signals import uninterrupted
 from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0

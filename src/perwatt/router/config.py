@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from perwatt.engines.address import server_root
 from perwatt.engines.known import ENGINES
-from perwatt.records.config import convert, plain_key, read_yaml
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import Streams, Tokens
-from perwatt.records.secrets import redact
 from perwatt.records.settings import DEFAULT, Settings, family
 from perwatt.records.study import EngineKind
+from perwatt.system.secrets import redact
+from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
 Policy = Literal["least-load", "round-robin", "length"]
 

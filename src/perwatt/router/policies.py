@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from perwatt.router.config import RouterConfig
-from perwatt.router.turns import Ticket, Turns
+from perwatt.router.fair_queue import FairQueue, Ticket
 
 __all__ = ["Dispatcher", "Ticket"]
 
@@ -47,7 +47,7 @@ class Dispatcher(Generic[T]):
         self.config, self.policy = config, config.chosen_policy
         self.replicas = [Replica() for _ in range(replicas)]
         self._held: dict[int, _Group[T]] = {}
-        self._turns: Turns[T] = Turns()
+        self._turns: FairQueue[T] = FairQueue()
         self._recent_sizes: deque[int] = deque(maxlen=RECENT)
         self._sent = 0
 

@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager
 import uvloop
 
 from perwatt.records.errors import InputError
-from perwatt.records.open_files import allow_many_open_files
-from perwatt.records.signals import ENDING
 from perwatt.router.config import RouterConfig
 from perwatt.router.downstream import Downstream
 from perwatt.router.health import keep_checking
 from perwatt.router.proxy import Proxy, log
+from perwatt.system.open_files import allow_many_open_files
+from perwatt.system.signals import ENDING
 
 BACKLOG = 8192  # a connection beyond it waits a second for its SYN to be sent again
 

@@ -20,7 +20,7 @@ from perwatt.sim.deployment import Deployment
 from perwatt.sim.engine import Engine
 from perwatt.sim.frontend import TURN_S
 from perwatt.sim.traffic import Flight, Sender, wants_top_p
-from perwatt.workload.source import Source
+from perwatt.workload.source import RequestSource
 
 SAMPLE_EVERY_S = 1.0
 FULL_RATE_SAMPLES = 1000  # after so many they thin out, so that a week's trace does not take a sample a second
@@ -47,7 +47,7 @@ def simulate(
 class _Simulation:
     def __init__(self, deployment: Deployment, load: Load, router: RouterConfig | None) -> None:
         self._load, self._context_tokens = load, deployment.context_tokens
-        self._source, self._sender, self._cluster = Source(load), Sender(load, deployment), Cluster(deployment)
+        self._source, self._sender, self._cluster = RequestSource(load), Sender(load, deployment), Cluster(deployment)
         self._router: Dispatcher[Flight] | None = Dispatcher(router, len(deployment.places)) if router else None
         self._in_flight: dict[Flight, None] = {}
         self._unread: defaultdict[int, deque[Flight]] = defaultdict(deque)  # at each replica's door

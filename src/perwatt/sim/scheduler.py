@@ -9,7 +9,7 @@ import math
 from msgspec import Struct
 
 from perwatt.sim.blocks import BlockPool
-from perwatt.sim.lane import Lane
+from perwatt.sim.decode_group import DecodeGroup
 from perwatt.sim.sequence import Sequence
 
 # Repeated steps are all timed as their middle one, so keep the growth of the context among them small.
@@ -33,7 +33,7 @@ class Scheduler:
         self._rules = rules
         self._width = 1 + rules.draft_tokens
         self._slots = min(rules.sequences, max(1, rules.batched_tokens // self._width))
-        self._lanes: dict[int, Lane] = {}
+        self._groups: dict[int, DecodeGroup] = {}
         self._prefilling: dict[Sequence, None] = {}
         self.pool = BlockPool(rules.blocks, caching=rules.caching)
         self.waiting: list[tuple[int, int, Sequence]] = []
@@ -47,7 +47,7 @@ class Scheduler:
         heapq.heappush(self.waiting, (sequence.priority if self._rules.priority else 0, sequence.number, sequence))
 
     def produced(self, sequence: Sequence) -> int:
-        return sequence.produced + (self._lanes[sequence.pace].gained(sequence) if sequence.lane_entry else 0)
+        return sequence.produced + (self._groups[sequence.pace].gained(sequence) if sequence.group_entry else 0)
 
     def plan(self) -> int:
         """Returns how many such steps can follow each other, if nothing arrives; 0 when there is no work."""
@@ -76,8 +76,8 @@ class Scheduler:
         """The middle one of so many planned steps, as `StepModel.cost` takes it."""
         ahead = (steps - 1) / 2
         context, tokens, pairs = 0.0, 0, 0.0
-        for lane in self._lanes.values():
-            context += lane.context + lane.size * (1 + ahead * lane.pace / 1000)
+        for group in self._groups.values():
+            context += group.context + group.size * (1 + ahead * group.pace / 1000)
         for sequence, chunk in self.chunks:
             tokens += chunk
             pairs += chunk * (sequence.computed + chunk * (ahead + 0.5))
@@ -87,12 +87,12 @@ class Scheduler:
         """Returns the sequences that made their first token, and those that made their last."""
         self.pool.take(self._blocks_needed(steps))
         started, ended = [], []
-        for lane in self._lanes.values():
-            gained = lane.advance(steps)
-            self.draft_tokens += steps * lane.size * self._rules.draft_tokens
-            self.accepted_tokens += gained - steps * lane.size
-            for sequence in lane.ended():
-                gained -= lane.leave(sequence)
+        for group in self._groups.values():
+            gained = group.advance(steps)
+            self.draft_tokens += steps * group.size * self._rules.draft_tokens
+            self.accepted_tokens += gained - steps * group.size
+            for sequence in group.ended():
+                gained -= group.leave(sequence)
                 self.decodes -= 1
                 ended.append(sequence)
             self.output_tokens += gained
@@ -126,9 +126,9 @@ class Scheduler:
         return chunk
 
     def _decode(self, sequence: Sequence) -> None:
-        if sequence.pace not in self._lanes:
-            self._lanes[sequence.pace] = Lane(sequence.pace)
-        self._lanes[sequence.pace].join(sequence)
+        if sequence.pace not in self._groups:
+            self._groups[sequence.pace] = DecodeGroup(sequence.pace)
+        self._groups[sequence.pace].join(sequence)
         self.decodes += 1
 
     def _repeats(self) -> int:
@@ -138,17 +138,17 @@ class Scheduler:
             if left < 2 * chunk or sequence.published < len(sequence.segments):
                 return 1
             steps = min(steps, left // chunk, max(1, MOST_PROMPT_TOKENS // chunk))
-        for lane in self._lanes.values():
-            if lane.size:
-                steps = min(steps, lane.steps_to_first_end())
+        for group in self._groups.values():
+            if group.size:
+                steps = min(steps, group.steps_to_first_end())
         while steps > 1 and (needed := self._blocks_needed(steps)) > self.pool.free:
             steps = max(1, steps * self.pool.free // needed)
         return steps
 
     def _blocks_needed(self, steps: int) -> int:
         needed = 0
-        for lane in self._lanes.values():
-            needed += lane.blocks_needed(steps)
+        for group in self._groups.values():
+            needed += group.blocks_needed(steps)
         return needed
 
     def _preempt(self) -> None:
@@ -158,8 +158,8 @@ class Scheduler:
         else:
             victim = next(reversed(self.running))
         del self.running[victim]
-        if victim.lane_entry:
-            self._lanes[victim.pace].leave(victim)
+        if victim.group_entry:
+            self._groups[victim.pace].leave(victim)
             self.decodes -= 1
         else:
             del self._prefilling[victim]

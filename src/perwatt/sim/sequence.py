@@ -23,14 +23,14 @@ class Sequence:
     pace: int = 1000  # thousandths of a token that a decode step gives it: more under speculation
     segments: tuple[Segment, ...] = ()
     owner: Any = None
-    # While it decodes, its lane keeps the count: ask the scheduler for `produced`.
+    # While it decodes, its group keeps the count: ask the scheduler for `produced`.
     produced: int = 0
     computed: int = 0  # the tokens whose keys and values are in the cache
     cached_tokens: int = 0
     blocks: int = 0  # that it holds, shared ones included
     shared: tuple[Segment, ...] = ()
     published: int = 0  # how many of its segments the cache has been told of
-    lane_entry: int = 0  # 0 unless it decodes
+    group_entry: int = 0  # 0 unless it decodes
     lane_start: int = 0
 
 

@@ -10,11 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from perwatt.records.errors import InputError
-from perwatt.records.files import read_json, write_json
-from perwatt.records.folder import BEFORE_ANY_RESULT, locked_folder
-from perwatt.records.secrets import without_secrets
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
+from perwatt.system.files import read_json, write_json
+from perwatt.system.folder import BEFORE_ANY_RESULT, locked_folder
+from perwatt.system.secrets import without_secrets
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.

@@ -5,13 +5,13 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
-from perwatt.engines.catalogue.plan import Plan
-from perwatt.records.files import read_json, write_json
+from perwatt.knobs.catalogue.plan import Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
-from perwatt.tune.gate import OutputSample
+from perwatt.system.files import read_json, write_json
+from perwatt.tune.proof.gate import OutputSample
 
 Stage = Literal["baseline", "search", "prune", "confirm", "explain"]
 Outcome = Literal["improved", "unsure", "near-limit", "no-gain", "over-limit", "faulty"]

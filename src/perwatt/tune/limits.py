@@ -8,8 +8,8 @@ from perwatt.records.run import Run
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.report.words import goal_figure, percent
-from perwatt.tune.figures import from_share, in_words, lead, merit, merit_of, value
+from perwatt.report.phrases import goal_figure, percent
+from perwatt.tune.merit import from_share, in_words, lead, merit, merit_of, value
 
 SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perwatt.analysis.latency import measured
 from perwatt.records.run import Run
-from perwatt.report.words import percent
+from perwatt.report.phrases import percent
 from perwatt.tune.journal import Measured
 
 STRAY = 0.001  # the share of requests that may be lost by chance: too few to move a p99

@@ -5,109 +5,109 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from perwatt.analysis.gpu_checks import cap_not_binding
+from perwatt.deploy.contract import contract_md
+from perwatt.deploy.gpu_script import gpu_script
+from perwatt.deploy.serve_script import serving_files
 from perwatt.doctor.after_run import diagnose_run
-from perwatt.records.files import write_file
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import contract, format_settings, settings_key, without
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.folder import RECIPE_FILES
-from perwatt.tune import explain
-from perwatt.tune.belief import Belief
-from perwatt.tune.budget import FEWEST_PAIRS
-from perwatt.tune.confirm import pairs_of, pooled
-from perwatt.tune.contract import contract_md
-from perwatt.tune.gate import gate_notes
-from perwatt.tune.gpu_script import gpu_script
+from perwatt.system.files import write_file
 from perwatt.tune.journal import Began
-from perwatt.tune.lab import Lab
-from perwatt.tune.serve_script import serving_files
-from perwatt.tune.space import Space
+from perwatt.tune.proof import explain
+from perwatt.tune.proof.budget import FEWEST_PAIRS
+from perwatt.tune.proof.confirm import pairs_of, pooled
+from perwatt.tune.proof.gate import gate_notes
+from perwatt.tune.proof.verdict import budget_advice, passed_over, verdict_of
+from perwatt.tune.runner import TrialRunner
+from perwatt.tune.search.space import Space
+from perwatt.tune.search.surrogate import Surrogate
 from perwatt.tune.trials import trials_of
-from perwatt.tune.verdict import budget_advice, passed_over, verdict_of
 
 
-def result_of(lab: Lab, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
-    if not lab.runs:
-        return _without_baseline(lab, notes)
-    belief, facts, won = Belief(lab, space), _facts(lab), lab.winner
-    searched = trials_of(lab, belief)
+def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
+    if not runner.runs:
+        return _without_baseline(runner, notes)
+    surrogate, facts, won = Surrogate(runner, space), _facts(runner), runner.winner
+    searched = trials_of(runner, surrogate)
     trials, recipe = dict(searched), won.settings if won else {}
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.
-        pairs = pairs_of(lab, recipe)[: won.pairs]
-        for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(lab, pairs), strict=True)):
+        pairs = pairs_of(runner, recipe)[: won.pairs]
+        for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(runner, pairs), strict=True)):
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=summary, runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    verdict, reason = verdict_of(lab, space, belief, {**elsewhere, **searched})
+    verdict, reason = verdict_of(runner, space, surrogate, {**elsewhere, **searched})
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     return TuneResult(
         simulated=facts.simulated,
         verdict=verdict,
         reason=reason,
-        goal=lab.goal,
+        goal=runner.goal,
         gain=won.gain if won else None,
-        findings=_findings(lab, facts, baseline, best),
+        findings=_findings(runner, facts, baseline, best),
         baseline=baseline,
         best=best,
         trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
-        interactions=explain.interactions(lab, space, searched, recipe),
+        interactions=explain.interactions(runner, space, searched, recipe),
         contract=contract(recipe, facts.priorities),
-        knobs=explain.knob_verdicts(lab, space, searched, recipe, (baseline, best), verdict),
+        knobs=explain.knob_verdicts(runner, space, searched, recipe, (baseline, best), verdict),
         notes=[
-            *passed_over(lab, space, belief),
-            *explain.blocked(lab, belief.faults, searched, recipe, belief.rescue),
+            *passed_over(runner, space, surrogate),
+            *explain.blocked(runner, surrogate.faults, searched, recipe, surrogate.rescue),
             *_never_started(space, {**elsewhere, **searched}),
-            *dict.fromkeys(note for one in changes for note in gate_notes(lab.study, one, facts)),
+            *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
         ],
         profile_grade=facts.profile_grade,
-        spent_s=lab.journal.spent_s,
+        spent_s=runner.journal.spent_s,
     )
 
 
-def write_recipe(lab: Lab, result: TuneResult) -> None:
+def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
     """The files of `best`, which is the baseline unless it was beaten."""
-    facts, settings = _facts(lab), result.best.settings
+    facts, settings = _facts(runner), result.best.settings
     unsent = settings_key(explain.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
     files = {
-        **serving_files(lab.study, facts, settings),
+        **serving_files(runner.study, facts, settings),
         "gpu.sh": gpu_script(settings, facts),
-        "contract.md": contract_md(replace(lab.study, goal=lab.goal), facts, result.best, not_sent),
+        "contract.md": contract_md(replace(runner.study, goal=runner.goal), facts, result.best, not_sent),
     }
     for name in dict.fromkeys((*RECIPE_FILES, *files)):
-        path = lab.journal.folder / "recipe" / name
+        path = runner.journal.folder / "recipe" / name
         if text := files.get(name):
             write_file(path, text, executable=name.endswith(".sh"))
         else:
             path.unlink(missing_ok=True)  # of an earlier winner
 
 
-def _facts(lab: Lab) -> RigFacts:
+def _facts(runner: TrialRunner) -> RigFacts:
     """A resume that starts no engine knows the version and the model only from the journal."""
-    facts = lab.rig.facts
-    for began in lab.journal.all(Began):
+    facts = runner.rig.facts
+    for began in runner.journal.all(Began):
         known = {name: getattr(began.facts, name) for name in ("version", "model") if getattr(facts, name) is None}
         facts = replace(facts, **known, cards=facts.cards or began.facts.cards)
     return facts
 
 
-def _findings(lab: Lab, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
+def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
     found: dict[tuple[str, str], Finding] = {}
     for trial in [best, baseline] if best.settings else [baseline]:
-        measured = next(run for run in lab.runs if run.file == trial.runs[0])
+        measured = next(run for run in runner.runs if run.file == trial.runs[0])
         known = {code for code, _ in found}
-        for finding in diagnose_run(lab.journal.run(measured), measured.summary, facts, trial.settings):
+        for finding in diagnose_run(runner.journal.run(measured), measured.summary, facts, trial.settings):
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
             if finding.code not in known:
                 found[finding.code, finding.evidence] = replace(finding, evidence=under + finding.evidence)
     # Beside settings that were not kept, an idle cap says nothing of the user's card.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
-    capped = [run for run in lab.runs if run.idle_cap]
+    capped = [run for run in runner.runs if run.idle_cap]
     if idle := [run for run in capped if settings_key(without(run.settings, "gpu.power-limit")) in beside]:
         plainest = min(idle, key=lambda run: (len(run.settings), run.settings["gpu.power-limit"]))
-        if cap := cap_not_binding([lab.journal.run(plainest)], plainest.settings["gpu.power-limit"]):
+        if cap := cap_not_binding([runner.journal.run(plainest)], plainest.settings["gpu.power-limit"]):
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
@@ -123,15 +123,15 @@ def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
     return notes
 
 
-def _without_baseline(lab: Lab, notes: list[str]) -> TuneResult:
-    facts, reason = lab.rig.facts, "the budget ended before the baseline was measured"
+def _without_baseline(runner: TrialRunner, notes: list[str]) -> TuneResult:
+    facts, reason = runner.rig.facts, "the budget ended before the baseline was measured"
     baseline = Trial(settings={}, status="cut-short", reason=reason, summary=None)
-    least_s = (2 + 2 * FEWEST_PAIRS) * (lab.start_s + lab.run_s({}))
+    least_s = (2 + 2 * FEWEST_PAIRS) * (runner.start_s + runner.run_s({}))
     return TuneResult(
         simulated=facts.simulated,
         verdict="inconclusive",
-        reason=f"{reason.capitalize()}. Repeat the command with {budget_advice(lab, least_s)}.",
-        goal=lab.goal,
+        reason=f"{reason.capitalize()}. Repeat the command with {budget_advice(runner, least_s)}.",
+        goal=runner.goal,
         gain=None,
         findings=[],
         baseline=baseline,
@@ -141,5 +141,5 @@ def _without_baseline(lab: Lab, notes: list[str]) -> TuneResult:
         contract={},
         notes=notes,
         profile_grade=facts.profile_grade,
-        spent_s=lab.journal.spent_s,
+        spent_s=runner.journal.spent_s,
     )

@@ -21,9 +21,9 @@ from perwatt.records.study import Study
 from perwatt.records.tune_result import TuneResult
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.belief import Belief
 from perwatt.tune.journal import Began, Crash, Ended, Journal, Look, Measured
-from perwatt.tune.search import next_trial, try_out
+from perwatt.tune.search.next_trial import next_trial, try_out
+from perwatt.tune.search.surrogate import Surrogate
 from perwatt.tune.tuner import Tuner
 
 RIVALS = 2  # So many other lanes' leaders are measured on the final lane before it picks one.
@@ -43,18 +43,18 @@ class SideBySide:
         self._choosing = threading.Lock()
         self._stopping = False
         first = self._lanes[self._live[0]]
-        self.lab, self.outlook = first.lab, first.outlook
+        self.runner, self.outlook = first.runner, first.outlook
         self.notes = [*first.notes, f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."]
-        spent_s = max(tuner.lab.spent_s for tuner in self._lanes.values())
+        spent_s = max(tuner.runner.spent_s for tuner in self._lanes.values())
         for tuner in self._lanes.values():
-            tuner.lab.catch_up(spent_s)
-            tuner.lab.lanes = len(rigs)
+            tuner.runner.catch_up(spent_s)
+            tuner.runner.lanes = len(rigs)
 
     def run(self, live: LiveProgress | None = None) -> TuneResult:
         for tuner in self._lanes.values():
-            tuner.lab.live = live
-        budget_s = self.lab.study.budget_s
-        ended = [name for name, t in self._lanes.items() for e in t.lab.journal.all(Ended) if e.budget_s >= budget_s]
+            tuner.runner.live = live
+        budget_s = self.runner.study.budget_s
+        ended = [name for name, t in self._lanes.items() for e in t.runner.journal.all(Ended) if e.budget_s >= budget_s]
         final = ended[0] if ended else self._work()
         result = self._result(final)
         self._lanes[final].write(result)
@@ -73,7 +73,7 @@ class SideBySide:
             except NodeLost as lost:
                 self._drop(final, lost)
                 continue
-            self._lanes[final].lab.note(Ended(budget_s=self.lab.study.budget_s))
+            self._lanes[final].runner.note(Ended(budget_s=self.runner.study.budget_s))
             return final
 
     def _search(self) -> None:
@@ -94,9 +94,9 @@ class SideBySide:
             with suppress(OutOfTime):
                 tuner.begin()
                 while not self._stopping and (settings := self._take(name)) is not None:
-                    try_out(tuner.lab, settings)
+                    try_out(tuner.runner, settings)
             # An idle engine may still poll, and confirmation runs alone.
-            getattr(tuner.lab.rig, "rest", lambda: None)()
+            getattr(tuner.runner.rig, "rest", lambda: None)()
         except (NodeLost, Crashed) as lost:  # Only a baseline's crash comes this far.
             self._drop(name, lost)
         finally:
@@ -105,8 +105,8 @@ class SideBySide:
     def _take(self, name: str) -> dict[str, Any] | None:
         tuner = self._lanes[name]
         with self._choosing:
-            tuner.lab.elsewhere = self._taken_from(name)
-            settings = next_trial(tuner.lab, tuner.space)
+            tuner.runner.elsewhere = self._taken_from(name)
+            settings = next_trial(tuner.runner, tuner.space)
             self._trying[name] = settings or {}
             return settings
 
@@ -115,7 +115,9 @@ class SideBySide:
         keys: set[str] = set()
         starts: set[str] = set()
         for name in self._lanes.keys() - {own}:
-            events = [event for event in self._lanes[name].lab.journal.events[:] if isinstance(event, Measured | Crash)]
+            events = [
+                event for event in self._lanes[name].runner.journal.events[:] if isinstance(event, Measured | Crash)
+            ]
             taken = [event.settings for event in events] + [self._trying.get(name, {})]
             dead = [event.settings for event in events if isinstance(event, Crash) and not event.started]
             keys.update(map(settings_key, taken))
@@ -131,41 +133,41 @@ class SideBySide:
                 raise why
             self._live.remove(name)
         self.notes.append(f"The lane {name} was given up, and the others took over. {why}")
-        self.lab.say(self.notes[-1])
+        self.runner.say(self.notes[-1])
 
     def _leaders(self) -> list[tuple[str, dict[str, Any]]]:
         """Each lane's leader, the best first, by its gain over that lane's own baseline."""
         found = []
         for name, tuner in self._lanes.items():
-            if tuner.lab.runs and (leader := (belief := Belief(tuner.lab, tuner.space)).leader()):
-                found.append((float(belief.gain(tuner.space.points([leader]))[0][0]), name, leader))
+            if tuner.runner.runs and (leader := (surrogate := Surrogate(tuner.runner, tuner.space)).leader()):
+                found.append((float(surrogate.gain(tuner.space.points([leader]))[0][0]), name, leader))
         return [(name, leader) for _, name, leader in sorted(found, key=lambda lead: -lead[0])]
 
     def _final_lane(self) -> str:
         """A proof that was begun goes on where it is: its pairs are from those cards."""
-        won = [name for name, tuner in self._lanes.items() if tuner.lab.winner]
-        begun = [name for name in self._live if self._lanes[name].lab.journal.all(Look)]
+        won = [name for name, tuner in self._lanes.items() if tuner.runner.winner]
+        begun = [name for name in self._live if self._lanes[name].runner.journal.all(Look)]
         leading = [name for name, _ in self._leaders() if name in self._live]
-        return [*won, *begun, *leading, *sorted(self._live, key=lambda name: not self._lanes[name].lab.runs)][0]
+        return [*won, *begun, *leading, *sorted(self._live, key=lambda name: not self._lanes[name].runner.runs)][0]
 
     def _finish(self, name: str) -> None:
         if name not in self._live:
             return
         tuner = self._lanes[name]
-        tuner.lab.lanes, tuner.lab.elsewhere = 1, self._taken_from(name)
+        tuner.runner.lanes, tuner.runner.elsewhere = 1, self._taken_from(name)
         tuner.begin()
         rivals = [leader for other, leader in self._leaders() if other != name]
         while True:
             for settings in rivals[:RIVALS]:
-                crashed = [settings_key(crash.settings) for crash in tuner.lab.journal.all(Crash)]
-                if not tuner.lab.runs_of(settings) and settings_key(settings) not in crashed:
-                    try_out(tuner.lab, settings)
+                crashed = [settings_key(crash.settings) for crash in tuner.runner.journal.all(Crash)]
+                if not tuner.runner.runs_of(settings) and settings_key(settings) not in crashed:
+                    try_out(tuner.runner, settings)
             tuner.finish()
-            if tuner.lab.winner or not (rivals := rivals[RIVALS:]):
+            if tuner.runner.winner or not (rivals := rivals[RIVALS:]):
                 return
 
     def _result(self, final: str) -> TuneResult:
-        others = {name: tuner.result() for name, tuner in self._lanes.items() if name != final and tuner.lab.runs}
+        others = {name: tuner.result() for name, tuner in self._lanes.items() if name != final and tuner.runner.runs}
         theirs = [replace(trial, node=name) for name, result in others.items() for trial in result.trials]
         result = self._lanes[final].result({settings_key(trial.settings): trial for trial in theirs})
         own = [replace(trial, node=final) for trial in result.trials if trial.node is None]

@@ -6,47 +6,47 @@ from typing import Any
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
-from perwatt.tune.belief import Belief
-from perwatt.tune.confirm import judgements
-from perwatt.tune.figures import merit, merit_of
 from perwatt.tune.journal import Crash, Measured
-from perwatt.tune.lab import Lab
 from perwatt.tune.limits import Limit
+from perwatt.tune.merit import merit, merit_of
+from perwatt.tune.proof.confirm import judgements
+from perwatt.tune.runner import TrialRunner
+from perwatt.tune.search.surrogate import Surrogate
 
 IDLE_CAP = "the cap is not binding: it never held a card back"
 
 
-def trials_of(lab: Lab, belief: Belief) -> dict[str, Trial]:
+def trials_of(runner: TrialRunner, surrogate: Surrogate) -> dict[str, Trial]:
     """By the key of their settings, in the order tried. Their figures are the search's, all from the same requests."""
-    events = [event for event in lab.journal.events if isinstance(event, Measured | Crash)]
+    events = [event for event in runner.journal.events if isinstance(event, Measured | Crash)]
     tried = {settings_key(event.settings): event.settings for event in events}
-    baseline = _summary(lab, _searched(lab, {})) or lab.baseline
+    baseline = _summary(runner, _searched(runner, {})) or runner.baseline
     trials = {}
     for key, settings in tried.items():
-        runs = _searched(lab, settings)
-        summary = _summary(lab, runs)
-        status, reason = _status(lab, belief, settings, summary, baseline)
+        runs = _searched(runner, settings)
+        summary = _summary(runner, runs)
+        status, reason = _status(runner, surrogate, settings, summary, baseline)
         trials[key] = Trial(
             settings=settings, status=status, reason=reason, summary=summary, runs=[r.file for r in runs]
         )
     return trials
 
 
-def _searched(lab: Lab, settings: dict[str, Any]) -> list[Measured]:
-    runs = [run for run in lab.runs_of(settings) if run.against is None]
+def _searched(runner: TrialRunner, settings: dict[str, Any]) -> list[Measured]:
+    runs = [run for run in runner.runs_of(settings) if run.against is None]
     return [run for run in runs if not run.cut] or runs
 
 
-def _summary(lab: Lab, runs: list[Measured]) -> Summary | None:
+def _summary(runner: TrialRunner, runs: list[Measured]) -> Summary | None:
     """The middle run by the goal. Repeats send the same requests, so pooling them would count each twice."""
-    ordered = sorted(runs, key=lambda run: merit_of(run.summary, lab.goal) or 0.0)
+    ordered = sorted(runs, key=lambda run: merit_of(run.summary, runner.goal) or 0.0)
     return ordered[(len(ordered) - 1) // 2].summary if ordered else None
 
 
 def _status(
-    lab: Lab, belief: Belief, settings: dict[str, Any], summary: Summary | None, baseline: Summary
+    runner: TrialRunner, surrogate: Surrogate, settings: dict[str, Any], summary: Summary | None, baseline: Summary
 ) -> tuple[Status, str | None]:
-    faults, runs = belief.faults, _searched(lab, settings)
+    faults, runs = surrogate.faults, _searched(runner, settings)
     if (crash := faults.crash(settings)) or summary is None:
         return "crashed", crash
     if bad_text := faults.bad_text(settings):
@@ -55,13 +55,13 @@ def _status(
         return "over-limit", lossy[1]
     if cut := runs[0].cut:
         return "cut-short", cut
-    if judged := judgements(lab, settings):
+    if judged := judgements(runner, settings):
         outcome, reason = judged[-1].outcome, judged[-1].reason
         past = outcome in ("over-limit", "near-limit")
         return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome == "no-gain" else None
-    broken = [limit for limit in lab.limits if limit.broken(summary, baseline)]
+    broken = [limit for limit in runner.limits if limit.broken(summary, baseline)]
     for limit in broken:
-        if _wholly_past(lab, belief, limit, runs):
+        if _wholly_past(runner, surrogate, limit, runs):
             return "over-limit", limit.breach(summary, baseline)
     if all(run.idle_cap for run in runs):
         return "ok", IDLE_CAP
@@ -70,13 +70,13 @@ def _status(
     return "ok", None
 
 
-def _wholly_past(lab: Lab, belief: Belief, limit: Limit, runs: list[Measured]) -> bool:
+def _wholly_past(runner: TrialRunner, surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bool:
     """A short run's p95 is uncertain twice over: from its few requests, and from run to run."""
-    own, base = _ends(runs, limit.figure), _ends(_searched(lab, {}), limit.figure)
+    own, base = _ends(runs, limit.figure), _ends(_searched(runner, {}), limit.figure)
     if not own or not (base or limit.slo_s is not None):
         return False
     (own_merit, own_reach, _), (base_merit, _, base_reach) = own, base or (0.0, 0.0, 0.0)
-    noise = 2 * belief.noise_sd(limit)
+    noise = 2 * surrogate.noise_sd(limit)
     reaches = [own_reach, noise / math.sqrt(len(runs)), *([base_reach, noise] if limit.slo_s is None else [])]
     return own_merit + math.hypot(*reaches) < limit.floor(base_merit)
 

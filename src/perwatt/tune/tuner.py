@@ -5,27 +5,27 @@ from contextlib import suppress
 from pathlib import Path
 
 from perwatt.records.errors import InputError, OutOfTime
-from perwatt.records.files import write_json
 from perwatt.records.goal import resolve_goal
-from perwatt.records.secrets import without_secrets
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report.progress import LiveProgress
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.belief import Belief
-from perwatt.tune.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove
-from perwatt.tune.choose_knobs import choose_knobs
-from perwatt.tune.confirm import keep_look, open_look, promise_look
-from perwatt.tune.explain import measure_parts
-from perwatt.tune.faults import Faults
+from perwatt.system.files import write_json
+from perwatt.system.secrets import without_secrets
 from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
-from perwatt.tune.lab import Lab
-from perwatt.tune.prune import prune
+from perwatt.tune.proof.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove
+from perwatt.tune.proof.confirm import keep_look, open_look, promise_look
+from perwatt.tune.proof.explain import measure_parts
+from perwatt.tune.proof.prune import prune
 from perwatt.tune.result import result_of, write_recipe
-from perwatt.tune.search import LARGEST_GRID, grid_left, search
-from perwatt.tune.space import Space
+from perwatt.tune.runner import TrialRunner
+from perwatt.tune.search.choose_knobs import choose_knobs
+from perwatt.tune.search.faults import Faults
+from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, search
+from perwatt.tune.search.space import Space
+from perwatt.tune.search.surrogate import Surrogate
 from perwatt.workload.saturate import saturating
 
 
@@ -48,27 +48,34 @@ class Tuner:
         if goal.name == "throughput":
             load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
         self.notes = list(filter(None, [goal.note, saturated]))
-        self.lab = Lab(study, rig, journal, goal.name, plan, load)
+        self.runner = TrialRunner(study, rig, journal, goal.name, plan, load)
         self.space = Space(plan, began[0].facts if began else facts, study.workload)
 
     def outlook(self) -> list[str]:
         """What the study will take, in sentences."""
-        lab, space = self.lab, self.space
-        start_s, run_s = lab.start_s * bool(space.restarts.any()), lab.run_s({})
-        budget = f"{format_seconds(lab.study.budget_s)}{' of simulated time' if lab.rig.facts.simulated else ''}"
+        runner, space = self.runner, self.space
+        start_s, run_s = runner.start_s * bool(space.restarts.any()), runner.run_s({})
+        budget = f"{format_seconds(runner.study.budget_s)}{' of simulated time' if runner.rig.facts.simulated else ''}"
         times = f"A run takes about {format_seconds(run_s)}" + (
-            f", and a restart {'about' if lab.runs else 'perhaps'} {format_seconds(start_s)}." if start_s else "."
+            f", and a restart {'about' if runner.runs else 'perhaps'} {format_seconds(start_s)}." if start_s else "."
         )
-        if lab.runs:
-            return [times, f"Resuming after run {len(lab.runs)}: {format_seconds(lab.spent_s)} of {budget} is spent."]
-        proof_s = lab.start_s + run_s + 2 * USUAL_PAIRS * (start_s + run_s)
-        grid, grid_s = grid_left(lab, space, Faults(lab, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
-        if grid_s + proof_s <= lab.left_s:
+        if runner.runs:
+            return [
+                times,
+                f"Resuming after run {len(runner.runs)}: {format_seconds(runner.spent_s)} of {budget} is spent.",
+            ]
+        proof_s = runner.start_s + run_s + 2 * USUAL_PAIRS * (start_s + run_s)
+        grid, grid_s = (
+            grid_left(runner, space, Faults(runner, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
+        )
+        if grid_s + proof_s <= runner.left_s:
             whole = f"about {format_seconds(grid_s + proof_s)} of the budget of {budget}"
             others = "the one other setting" if len(grid) == 1 else f"all {len(grid)} other settings"
             return [times, f"The baseline, {others} and a confirmation should take {whole}."] if grid else [times]
-        least_s = 2 * (lab.start_s + run_s) + 2 * FEWEST_PAIRS * (start_s + run_s) - (0 if start_s else lab.start_s)
-        if least_s > lab.left_s:
+        least_s = (
+            2 * (runner.start_s + run_s) + 2 * FEWEST_PAIRS * (start_s + run_s) - (0 if start_s else runner.start_s)
+        )
+        if least_s > runner.left_s:
             least = f"about {format_seconds(least_s)}: give a larger --budget"
             return [times, f"{budget} looks too little: the baseline, one trial and a proof take {least}."]
         count = len(grid) or space.size
@@ -77,62 +84,62 @@ class Tuner:
         return [times, f"{search}, and confirms the leader, all within {budget}."]
 
     def run(self, live: LiveProgress | None = None) -> TuneResult:
-        lab = self.lab
-        lab.live = live
-        if all(ended.budget_s < lab.study.budget_s for ended in lab.journal.all(Ended)):
+        runner = self.runner
+        runner.live = live
+        if all(ended.budget_s < runner.study.budget_s for ended in runner.journal.all(Ended)):
             with suppress(OutOfTime):
                 self.begin()
                 self.finish()
-            lab.note(Ended(budget_s=lab.study.budget_s))
+            runner.note(Ended(budget_s=runner.study.budget_s))
         result = self.result()
         self.write(result)
         return result
 
     def result(self, elsewhere: Mapping[str, Trial] | None = None) -> TuneResult:
         """`elsewhere` holds other lanes' trials: they count as tried, and are compared with nothing here."""
-        return result_of(self.lab, self.space, [*self.notes, *self.lab.rig.facts.notes], elsewhere or {})
+        return result_of(self.runner, self.space, [*self.notes, *self.runner.rig.facts.notes], elsewhere or {})
 
     def write(self, result: TuneResult) -> None:
-        write_recipe(self.lab, result)
-        write_json(self.lab.journal.folder / "result.json", result)
+        write_recipe(self.runner, result)
+        write_json(self.runner.journal.folder / "result.json", result)
 
     def begin(self) -> None:
         """Measure the baseline, unless that has been done. Like `finish`, it raises OutOfTime."""
-        lab = self.lab
-        if not lab.runs:
-            lab.measure({}, "baseline")
+        runner = self.runner
+        if not runner.runs:
+            runner.measure({}, "baseline")
         # Only now is the engine's version known, and with it what that version refuses.
-        self.space = Space(lab.plan, lab.journal.all(Began)[0].facts, lab.study.workload)
-        lab.gate({})
+        self.space = Space(runner.plan, runner.journal.all(Began)[0].facts, runner.study.workload)
+        runner.gate({})
 
     def finish(self) -> None:
         """Search, prune and confirm until a recipe wins or none is left, then measure the winner's parts."""
-        lab = self.lab
+        runner = self.runner
         # A win ends the study, until a larger budget lets it look for a better one.
-        while not ((won := lab.winner) and won.budget_s >= lab.study.budget_s):
-            if (look := open_look(lab) or self._next_look()) is None:
+        while not ((won := runner.winner) and won.budget_s >= runner.study.budget_s):
+            if (look := open_look(runner) or self._next_look()) is None:
                 break
-            keep_look(lab, self.space, look)
-        if won := lab.winner:
-            measure_parts(lab, self.space, won.settings)
+            keep_look(runner, self.space, look)
+        if won := runner.winner:
+            measure_parts(runner, self.space, won.settings)
 
     def _next_look(self) -> Look | None:
-        lab, space = self.lab, self.space
-        if (last := lab.journal.all(Judged)[-1:]) and last[0].outcome == "unsure":
-            return promise_look(lab, space, last[0].settings)
+        runner, space = self.runner, self.space
+        if (last := runner.journal.all(Judged)[-1:]) and last[0].outcome == "unsure":
+            return promise_look(runner, space, last[0].settings)
         while True:
-            search(lab, space)
-            belief, won = Belief(lab, space), lab.winner
-            if (leader := next_to_prove(lab, belief, space)) is None:
+            search(runner, space)
+            surrogate, won = Surrogate(runner, space), runner.winner
+            if (leader := next_to_prove(runner, surrogate, space)) is None:
                 return None
-            if won and belief.gain(space.points([leader]), over=won.settings)[0][0] < belief.min_gain:
+            if won and surrogate.gain(space.points([leader]), over=won.settings)[0][0] < surrogate.min_gain:
                 return None
-            recipe = prune(lab, space, leader)
-            lab.gate(recipe)
+            recipe = prune(runner, space, leader)
+            runner.gate(recipe)
             if won and settings_key(recipe) == settings_key(won.settings):
                 return None
-            if not Faults(lab, space).banned(recipe):
-                return promise_look(lab, space, recipe)
+            if not Faults(runner, space).banned(recipe):
+                return promise_look(runner, space, recipe)
 
 
 def tune(study: Study, rig: Rig, folder: Path, live: LiveProgress | None = None) -> TuneResult:

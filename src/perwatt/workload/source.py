@@ -1,6 +1,6 @@
 """The requests of one run and the rules of its window, with no clock and no I/O of their own.
 
-    source = Source(load, start_s=now)
+    source = RequestSource(load, start_s=now)
     while not source.done(now):
         send each of source.due(now), and call source.ended(request, now) when one ends
         sleep until source.wake_s, or until a request ends
@@ -58,7 +58,7 @@ class _Lane:
     left: float
 
 
-class Source:
+class RequestSource:
     def __init__(self, load: Load, start_s: float = 0.0) -> None:
         self._load = load
         self._counts = {name: count_of(load, name) for name in load.classes}

@@ -18,13 +18,13 @@ def bench(study: Any, assignments: Set = None, out: Out = None, as_json: Json = 
     from msgspec.structs import replace
 
     from perwatt.cli.study_flags import settings_from
-    from perwatt.records.files import to_json
-    from perwatt.records.folder import unused_folder
     from perwatt.report.html import write_report
     from perwatt.report.progress import live_progress
     from perwatt.report.terminal import show_bench
     from perwatt.rigs.bench import measure
     from perwatt.rigs.choose import open_rig
+    from perwatt.system.files import to_json
+    from perwatt.system.folder import unused_folder
 
     settings = settings_from(assignments or [], study)
     study = replace(study, knobs={knob: [value] for knob, value in settings.items()})

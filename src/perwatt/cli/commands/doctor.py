@@ -52,11 +52,11 @@ def doctor(
     from perwatt.doctor.consult import Question, gather
     from perwatt.doctor.diagnosis import diagnosis_of
     from perwatt.doctor.saved import check_destination, save_evidence
-    from perwatt.records.files import to_json
-    from perwatt.records.secrets import without_secrets
     from perwatt.records.units import parse_seconds
     from perwatt.report.doctor import show_diagnosis
     from perwatt.report.terminal import say
+    from perwatt.system.files import to_json
+    from perwatt.system.secrets import without_secrets
 
     question = Question(
         paths=paths or [],

@@ -9,9 +9,9 @@ import typer
 
 from perwatt.cli.options import Json
 from perwatt.records.errors import InputError, did_you_mean
-from perwatt.records.files import to_json
-from perwatt.records.secrets import remember, without_secrets
 from perwatt.records.units import parse_seconds
+from perwatt.system.files import to_json
+from perwatt.system.secrets import remember, without_secrets
 
 Option = typer.Option
 

@@ -8,8 +8,8 @@ import typer
 
 from perwatt.cli.options import Json
 from perwatt.records.errors import InputError
-from perwatt.records.files import to_json, write_file
 from perwatt.records.tune_result import TuneResult
+from perwatt.system.files import to_json, write_file
 
 
 def report(

@@ -9,9 +9,9 @@ def restore(as_json: Json = False) -> None:
     It ends leftover engines and containers, and puts power limits and clock locks back.
     """
     from perwatt.records.bench_result import FORMAT
-    from perwatt.records.files import to_json
     from perwatt.report.terminal import say
     from perwatt.rigs.restore import restore_machine
+    from perwatt.system.files import to_json
 
     restored = restore_machine()
     if as_json:

@@ -23,12 +23,12 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
     perwatt tune --goal throughput --knob engine.max-num-seqs=64,256 --budget 30m -- vllm serve MODEL
     """
     from perwatt.records.bench_result import FORMAT
-    from perwatt.records.files import to_json
-    from perwatt.records.secrets import without_secrets
     from perwatt.report.html import write_report
     from perwatt.report.progress import live_progress
     from perwatt.report.terminal import say, show_plan, show_tune
     from perwatt.rigs.choose import open_rigs
+    from perwatt.system.files import to_json
+    from perwatt.system.secrets import without_secrets
     from perwatt.tune.folder import claimed
     from perwatt.tune.side_by_side import tuner_for
 
@@ -40,7 +40,7 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
             stack.enter_context(claimed(folder := out or new_folder("tune"), study))
         with open_rigs(study, folder, tuning=True, say=lambda line: speaker(line)) as rigs:
             tuner = tuner_for(study, rigs, folder)
-            facts, plan, goal = tuner.lab.rig.facts, tuner.lab.plan, tuner.lab.goal
+            facts, plan, goal = tuner.runner.rig.facts, tuner.runner.plan, tuner.runner.goal
             lines = [*tuner.notes, *facts.notes, *tuner.outlook()]
             if as_json or not dry_run:
                 show_plan(plan, goal=goal, lines=lines)

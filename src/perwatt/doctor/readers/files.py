@@ -10,6 +10,11 @@ from typing import Protocol, TextIO
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from perwatt.captures.dcgm_scrapes import DcgmScrapes
+from perwatt.captures.loose_lines import LooseLines
+from perwatt.captures.rows import Rows
+from perwatt.captures.smi_query import QueryText, QueryXml
+from perwatt.captures.smi_table import SmiTable
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.readers.bench_serve import BenchSummary
 from perwatt.doctor.readers.documents import MOST_CHARACTERS, Documents
@@ -18,11 +23,6 @@ from perwatt.doctor.readers.pasted_command import PastedCommand
 from perwatt.doctor.readers.results import run_file_evidence
 from perwatt.doctor.readers.scrapes import Scrapes
 from perwatt.doctor.readers.vllm_log import VllmLog
-from perwatt.gpu.captures.dcgm_scrapes import DcgmScrapes
-from perwatt.gpu.captures.loose_lines import LooseLines
-from perwatt.gpu.captures.rows import Rows
-from perwatt.gpu.captures.smi_query import QueryText, QueryXml
-from perwatt.gpu.captures.smi_table import SmiTable
 from perwatt.records.errors import InputError
 
 MOST_FILE_CHARACTERS = 2 << 30
@@ -97,7 +97,7 @@ def _read_machine(name: str, files: Sequence[Path], reading: Reading) -> None:
     if gathered.size > len(gathered.whole):
         reading.machines.append(gathered.evidence())
     reading.machines += (replace(machine, machine=machine.machine or name) for machine in gathered.whole)
-    reading.notes += dict.fromkeys(gathered.rack.notes)
+    reading.notes += dict.fromkeys(gathered.host_cards.notes)
     if len(gathered.benchmarks) > 1:
         reading.notes.append(f"Of {len(gathered.benchmarks)} benchmark results on one machine, the last was used.")
 
@@ -107,10 +107,10 @@ def _read_file(path: Path, gathered: Gathered) -> list[str]:
     if path.name.endswith(".json.gz") and path.absolute().parent.name == "runs":
         gathered.whole.append(run_file_evidence(path.absolute(), {}))
         return ["perwatt run"]
-    rack, size = gathered.rack, gathered.size
+    cards, size = gathered.host_cards, gathered.size
     readers: list[Reader] = [
-        Documents(gathered, path), PastedCommand(gathered), QueryXml(rack), SmiTable(rack), DcgmScrapes(rack),
-        Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(rack), Rows(rack), LooseLines(rack),
+        Documents(gathered, path), PastedCommand(gathered), QueryXml(cards), SmiTable(cards), DcgmScrapes(cards),
+        Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(cards), Rows(cards), LooseLines(cards),
     ]  # fmt: skip
     used: dict[Reader, None] = {}
     current = readers[0]

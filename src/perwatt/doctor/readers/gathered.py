@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from perwatt.captures.host_cards import HostCards
 from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.gpu.captures.rack import Rack
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory, EngineSample
 
@@ -12,7 +12,7 @@ Counts = list[tuple[float, float]]
 
 class Gathered:
     def __init__(self, machine: str) -> None:
-        self.rack = Rack(machine)
+        self.host_cards = HostCards(machine)
         self.scraped: defaultdict[tuple[str, str], list[EngineSample]] = defaultdict(list)  # by server and rank
         self.ttft_counts: defaultdict[str, list[Counts]] = defaultdict(list)  # by server
         self.logged: list[EngineHistory] = []
@@ -25,7 +25,7 @@ class Gathered:
     def size(self) -> int:
         """It grows whenever something is learnt."""
         others = len(self.logged) + len(self.launches) + len(self.benchmarks) + len(self.whole)
-        return self.rack.readings + sum(map(len, self.scraped.values())) + others
+        return self.host_cards.readings + sum(map(len, self.scraped.values())) + others
 
     def add_log(self, rank: str, samples: list[EngineSample]) -> None:
         """Logs that overlap in time are of different replicas. Others are pieces of one log."""
@@ -49,8 +49,8 @@ class Gathered:
         ]
         benchmark = self.benchmarks[-1] if self.benchmarks else None
         return Evidence(
-            machine=self.rack.host,
-            gpus=self.rack.histories(),
+            machine=self.host_cards.host,
+            gpus=self.host_cards.histories(),
             # A log and a scrape show the same requests, so they must not be added up.
             engines=max(scraped, self.logged, key=lambda engines: sum(len(engine.samples) for engine in engines)),
             launch=self._launch(),

@@ -10,7 +10,6 @@ from perwatt.doctor.after_run import benchmark_of, run_evidence
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.launch import launch_of
 from perwatt.engines.known import ENGINES
-from perwatt.records.files import read_json
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
@@ -19,6 +18,7 @@ from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
 from perwatt.report.folder import result_in
+from perwatt.system.files import read_json
 
 
 def result_evidence(document: dict[str, Any], path: Path) -> Evidence:

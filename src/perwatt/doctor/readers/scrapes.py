@@ -4,11 +4,11 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
+from perwatt.captures.scrape_reader import ScrapeReader
 from perwatt.doctor.evidence import Launch
 from perwatt.doctor.readers.gathered import Counts, Gathered
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
-from perwatt.gpu.captures.scrape_reader import ScrapeReader
 from perwatt.records.study import EngineKind
 
 _SERIES = re.compile(

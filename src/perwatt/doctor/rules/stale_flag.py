@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.engines.catalogue.defaults import engine_default, since, typed
-from perwatt.engines.catalogue.rules import invalid
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.catalogue.defaults import engine_default, since, typed
+from perwatt.knobs.catalogue.rules import invalid
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.rig_facts import RigFacts
 

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 
 from perwatt.records.errors import InputError, NodeLost, PerwattError
-from perwatt.records.signals import ENDING
 from perwatt.rigs.ray.host import Host
+from perwatt.system.signals import ENDING
 
 POLL_S = 1.0
 PLACING_S = 120.0

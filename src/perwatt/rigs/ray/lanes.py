@@ -14,15 +14,15 @@ from msgspec.structs import replace
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import cards_each
 from perwatt.records.errors import Crashed, InputError, NodeLost
-from perwatt.records.files import hand_over, make_folder
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, Settings, needs_restart
-from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study
 from perwatt.rigs.ray.cluster import Node, Remote
 from perwatt.rigs.ray.node_rig import NodeRig
+from perwatt.system.files import hand_over, make_folder
+from perwatt.system.signals import uninterrupted
 
 
 class Lane:

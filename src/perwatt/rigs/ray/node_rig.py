@@ -16,11 +16,11 @@ from perwatt.gpu import choose
 from perwatt.gpu.nvml import devices
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
-from perwatt.records.secrets import remember, secrets_in
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
+from perwatt.system.secrets import remember, secrets_in
 
 
 class NodeRig(LocalRig):

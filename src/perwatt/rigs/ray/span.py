@@ -13,11 +13,11 @@ from perwatt.gpu.tenants import other_engines
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuHistory
 from perwatt.records.settings import Settings
-from perwatt.records.signals import uninterrupted
 from perwatt.records.study import Study, Target
 from perwatt.rigs.card_waits import levelled_off
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.ray.cluster import Node, Remote, connected
+from perwatt.system.signals import uninterrupted
 
 
 class NodeCards(Cards):

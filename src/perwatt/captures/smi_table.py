@@ -1,0 +1,48 @@
+"""The table that plain `nvidia-smi` prints. A card takes two lines."""
+
+import re
+from typing import Any
+
+from perwatt.captures.host_cards import HostCards
+from perwatt.captures.smi_query import bus_id
+from perwatt.captures.values import MIB, date_line, number
+from perwatt.records.gpu import GpuSample
+
+_NAME = re.compile(
+    r"\| *(\d{1,3}) +(\S.{0,40}?) +(?:On|Off|N/A|WDDM|TCC|MCDM) *\| *([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})"
+)
+_READINGS = re.compile(r"\| *\S+ +(\S+) +\S+ +(\S+) */ *([^ |]+) *\| *(?:(\d+)MiB */ *(\d+)MiB|[^|]*)? *\| *(\S+) +\S")
+
+
+class SmiTable:
+    kind = "nvidia-smi"
+
+    def __init__(self, host_cards: HostCards) -> None:
+        self._rack, self._t_s = host_cards, 0.0
+        self._facts: dict[str, Any] = {}
+
+    def take(self, line: str) -> bool:
+        if not line.startswith("|"):
+            self._t_s = date_line(line) or self._t_s
+            return False
+        if named := _NAME.match(line):
+            self._facts = {"index": int(named[1]), "name": named[2].rstrip(". "), "bus": bus_id(named[3])}
+            return True
+        found = _READINGS.match(line[:200])
+        if not found or not re.fullmatch(r"\d+C|N/A|ERR!", found[1]):
+            return False
+        temperature, power, limit, used, total, utilization = (number(cell or "") for cell in found.groups())
+        slot = self._rack.slot(self._facts | {"power_limit_w": limit, "memory_bytes": total and total * MIB})
+        sample = GpuSample(
+            t_s=self._t_s,
+            power_w=power,
+            temperature_c=temperature,
+            utilization_pct=utilization,
+            memory_used_bytes=None if used is None else int(used * MIB),
+        )
+        self._rack.add(slot, sample)
+        self._facts = {}
+        return True
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What runs under given settings, and the files that say so."""

@@ -1,0 +1,107 @@
+"""`contract.md`: what each class of client must send for the recipe to work, and what it costs not to."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from perwatt.client.http import address_of
+from perwatt.engines.address import public_address
+from perwatt.engines.command import parse_command
+from perwatt.engines.known import ENGINES
+from perwatt.records.load import RequestClass
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import contract, family
+from perwatt.records.study import Study
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Trial
+from perwatt.report.phrases import printable
+from perwatt.report.tables import before_and_after
+from perwatt.system.secrets import redact
+
+SIGNS = {
+    "vllm": "vLLM serves the lowest number first, and a request without one counts as 0.",
+    "sglang": "SGLang serves the {first} number first, and a request without one comes last of all.",
+}
+
+
+def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | None) -> str | None:
+    """`without` is the recipe as measured with no client sending priority. None where clients need not change."""
+    fields, client = contract(best.settings, facts.priorities), family(best.settings, "client")
+    if not client:
+        return None
+    lines = ["# What clients must send", "", "The recipe was measured with clients that do the following.", ""]
+    if facts.simulated:
+        lines += ["All figures here are simulated.", ""]
+    lines += ["| Class | Must |", "|---|---|"]
+    lines += [_row(name, _duty(fields.get(name), client.get(f"{name}.concurrency"))) for name in study.workload]
+    if fields:
+        silent = "A missing or misspelt field gets no error: the request is served as any other."
+        first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
+        lines += ["", f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip()]
+        lines += ["", "Clients that can't be changed can go through `perwatt route --priority-below TOKENS`."]
+        for name, sent in fields.items():
+            lines += ["", f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, study, facts)]
+        lines += ["", "## The cost of not sending it", "", *_cost(best.summary, without, study.goal or "")]
+    return redact("\n".join(lines)) + "\n"
+
+
+def _duty(fields: dict[str, Any] | None, streams: int | None) -> str:
+    duties = [f"send `{json.dumps(fields)[1:-1]}` in the request's body"] if fields else []
+    duties += [f"keep {streams} requests in flight"] if streams else []
+    return " and ".join(duties) or "change nothing"
+
+
+def _examples(kind: RequestClass, sent: dict[str, Any], study: Study, facts: RigFacts) -> list[str]:
+    base, model = _base_url(study, facts), printable(facts.model or "MODEL")
+    chat = kind.api == "chat"
+    key, ask = ("messages", [{"role": "user", "content": "Hello"}]) if chat else ("prompt", "Hello")
+    body = json.dumps({"model": model, key: ask, "max_tokens": 16} | sent)
+    return [
+        "```sh",
+        f"curl {shlex.quote(base + ('/chat/completions' if chat else '/completions'))} \\",
+        '  -H "Content-Type: application/json" -H "Authorization: Bearer $OPENAI_API_KEY" \\',
+        f"  -d {shlex.quote(body)}",
+        "```",
+        "",
+        "```python",
+        "import os",
+        "",
+        "from openai import OpenAI",
+        "",
+        'os.environ.setdefault("OPENAI_API_KEY", "none")',
+        f"client = OpenAI(base_url={json.dumps(base)})",
+        f"reply = client.{'chat.' if chat else ''}completions.create(",
+        f"    model={json.dumps(model)},",
+        f"    {key}={json.dumps(ask)},",
+        "    max_tokens=16,",
+        f"    extra_body={json.dumps(sent)},",
+        ")",
+        "```",
+    ]
+
+
+def _base_url(study: Study, facts: RigFacts) -> str:
+    if study.engine.url:
+        address = address_of(study.engine.url)
+        return f"{'https' if address.secure else 'http'}://{address.headers['Host']}{address.root}/v1"
+    port = public_address(parse_command(facts.command, facts.engine))[1] if facts.command else None
+    return f"http://localhost:{port or ENGINES[facts.engine or 'vllm'].port}/v1"
+
+
+def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]:
+    if not sent or not without:
+        return ["This was not measured within the budget. Run the study again with a larger one."]
+    lines = ["The same server settings, measured with the field and without it:"]
+    tables = before_and_after(sent, without, ("sent", "not sent"), goal)
+    for table in (table for table in tables if table.headers[-1] == "change"):
+        lines += ["", _row(*table.headers), "|---|--:|--:|--:|", *(_row(*row) for row in table.rows)]
+    return lines
+
+
+def _row(first: str, *rest: str) -> str:
+    return f"| {' | '.join([_escaped(first), *rest])} |"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"([\\`*<>|&\[\]])", r"\\\1", " ".join(printable(text).split()))

@@ -1,0 +1,147 @@
+"""What is known of settings without trying them: which can't start, which do nothing, which can change the text."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from perwatt.engines.known import ENGINES
+from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.knobs.catalogue.defaults import (
+    by_long_names,
+    default_value,
+    given,
+    in_force,
+    is_default,
+    knows_flags,
+    long_name,
+    since,
+)
+from perwatt.records.load import RequestClass
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings, family, without_defaults
+
+__all__ = ["changes_text", "default_value", "inert", "invalid", "is_default"]
+
+# These only decide what is computed when and where. Any other flag or variable is taken to change the text.
+_KEEPS_TEXT = {
+    "vllm": """api-server-count async-scheduling block-size data-parallel-size disable-log-stats enable-chunked-prefill
+        enable-log-requests enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-memory-bytes
+        long-prefill-token-threshold max-model-len max-num-batched-tokens max-num-seqs performance-mode
+        pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size""",
+    "sglang": """chunked-prefill-size cuda-graph-max-bs disable-overlap-schedule disable-radix-cache dp-size
+        enable-mixed-chunk enable-priority-scheduling max-prefill-tokens max-running-requests mem-fraction-static
+        schedule-conservativeness schedule-policy sleep-on-idle stream-interval tp-size""",
+    "llama.cpp": """batch-size cache-prompt cache-ram cont-batching ctx-size gpu-layers kv-unified mlock mmap parallel
+        poll threads threads-batch threads-http ubatch-size""",
+}
+_HARMLESS_VARIABLES = ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGING_LEVEL")
+
+
+def changes_text(settings: Settings, facts: RigFacts) -> list[str]:
+    harmless = [f"engine.{flag}" for flag in _KEEPS_TEXT.get(facts.engine or "", "").split()]
+    harmless += [f"env.{name}" for name in _HARMLESS_VARIABLES]
+    changed = [knob for knob in without_defaults(settings) if knob.startswith(("engine.", "env."))]
+    return [knob for knob in changed if long_name(knob, facts) not in harmless]
+
+
+def speculates(settings: Settings, facts: RigFacts) -> bool:
+    return any(flag.startswith(("spec-", "speculative-")) for flag in family(by_long_names(settings, facts), "engine"))
+
+
+def heeds_priority(settings: Settings, facts: RigFacts) -> bool | None:
+    """None where the server's flags are not known."""
+    if not facts.priorities:
+        return False
+    if not knows_flags(facts):
+        return None
+    if facts.engine == "sglang":
+        return bool(in_force("enable-priority-scheduling", settings, facts))
+    return bool(in_force("scheduling-policy", settings, facts) == "priority")
+
+
+def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClass] | None = None) -> set[str]:
+    """The knobs that do nothing here. Only `classes` can show that no request carries a priority of its own."""
+    chosen = without_defaults(settings)
+    senders = {
+        k for k in chosen if k == "router.priority-below" or (k.startswith("client.") and k.endswith(".priority"))
+    }
+    idle = set(senders) if heeds_priority(settings, facts) is False else set()
+    if classes is not None and not senders and not any(map(_sends_priority, classes.values())):
+        idle |= {"engine.scheduling-policy", "engine.enable-priority-scheduling"}
+    if chosen.get("router.policy", "length") != "length":
+        idle.add("router.window")
+    threshold, step = (in_force(f, settings, facts) for f in ("long-prefill-token-threshold", "max-num-batched-tokens"))
+    if not facts.flags.get("long-prefill-token-threshold") and (_below(step, threshold) or step == threshold):
+        idle.add("engine.long-prefill-token-threshold")
+    return {knob for knob in chosen if long_name(knob, facts) in idle}
+
+
+def invalid(settings: Settings, facts: RigFacts) -> str | None:
+    """Why the engine is known to refuse these settings. The user's own command is not judged here."""
+    already = set(_faults({}, facts))
+    return next((fault for fault in _faults(settings, facts) if fault not in already), None)
+
+
+def cards_needed(settings: Settings, facts: RigFacts) -> int:
+    """By one replica."""
+    width = settings.get("layout.tensor-parallel")
+    if not isinstance(width, int):
+        width = given("tensor-parallel-size", settings, facts) or given("tp-size", settings, facts)
+    others = (given(flag, settings, facts) for flag in SPREADING_FLAGS)
+    return math.prod(size for size in (width, *others) if isinstance(size, int))
+
+
+def _sends_priority(kind: RequestClass) -> bool:
+    # A file of whole requests may hold priorities of its own.
+    return bool(kind.prompts) or any("priority" in name.lower() for name in (*kind.fields, *kind.headers))
+
+
+def _below(small: Any, large: Any) -> bool:
+    return isinstance(small, int | float) and isinstance(large, int | float) and small < large
+
+
+def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
+    removed = ENGINES[facts.engine].removed if facts.engine else {}
+    for flag in family(by_long_names(settings, facts), "engine"):
+        gone = flag in removed and facts.version and since(facts, *map(int, removed[flag].split(".")))
+        if gone and given(flag, settings, facts) is not None:
+            yield f"--{flag} was removed in version {removed[flag]}."
+    # A command that needs more cards than we see has the rest on other hosts.
+    if cards_needed({}, facts) <= len(facts.cards) < (needed := cards_needed(settings, facts)):
+        yield f"One replica would need {needed} cards, and there are {len(facts.cards)}."
+    if facts.engine == "vllm":
+        yield from _vllm_faults(settings, facts)
+    if facts.engine == "llama.cpp":
+        values = in_force("cache-type-v", settings, facts)
+        if str(values).startswith(("q", "iq")) and in_force("flash-attn", settings, facts) == "off":
+            yield "llama.cpp can't quantize the V cache with flash attention off."
+
+
+def _vllm_faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
+    step, context = in_force("max-num-batched-tokens", settings, facts), given("max-model-len", settings, facts)
+    # Recent versions cut their own default for the sequences down to the step, but never a number that was given.
+    sequences = (given if since(facts, 0, 11) else in_force)("max-num-seqs", settings, facts)
+    unchunked = given("enable-chunked-prefill", settings, facts) is False and since(facts, 0, 11)
+    if _below(step, sequences) and not unchunked:
+        yield f"vLLM needs max-num-batched-tokens ({step}) to be at least max-num-seqs ({sequences})."
+    if unchunked and _below(given("max-num-batched-tokens", settings, facts), context):
+        yield f"Without chunked prefill, vLLM needs max-num-batched-tokens ({step}) to reach max-model-len ({context})."
+    threshold = in_force("long-prefill-token-threshold", settings, facts)
+    if _below(0, context) and _below(context, threshold):
+        yield f"vLLM refuses a long-prefill-token-threshold ({threshold}) above max-model-len ({context})."
+    if given("async-scheduling", settings, facts) is True:
+        method = _speculation_method(given("speculative-config", settings, facts))
+        if method in ("ngram", "suffix", "medusa") or (method and not since(facts, 0, 11)):
+            yield f"vLLM refuses async scheduling together with {method} speculation."
+        if _below(1, given("pipeline-parallel-size", settings, facts)) and not since(facts, 0, 11):
+            yield "This vLLM refuses async scheduling together with pipeline parallelism."
+
+
+def _speculation_method(config: Any) -> str | None:
+    try:
+        parsed = msgspec.json.decode(config) if isinstance(config, str) else config
+    except msgspec.DecodeError:
+        return None
+    return parsed.get("method") if isinstance(parsed, dict) else None

@@ -1,0 +1,133 @@
+"""A study from its YAML file, and the checks that span several of its keys."""
+
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from perwatt.knobs.parse import checked_knob
+from perwatt.records.errors import InputError
+from perwatt.records.goal import goal_name
+from perwatt.records.load import DEFAULT_STREAMS, RequestClass
+from perwatt.records.study import Study, Target
+from perwatt.system.secrets import is_secret_name, remember, secrets_in
+from perwatt.system.shell import split_command
+from perwatt.system.yaml_values import convert, plain_key, read_yaml
+
+
+def read_study(path: Path) -> Study:
+    """The file as it stands. Flags may still complete it, so `checked_study` comes after."""
+    data = read_yaml(path)
+    if not isinstance(data, dict):
+        raise InputError(f'{path} is not a study: it must hold keys such as "engine:" and "workload:".')
+    for key in ("engine", "workload"):
+        spelt = next((given for given in data if plain_key(given) == key), key)
+        data[spelt] = _engine(data.get(spelt), path) if key == "engine" else _workload(data.get(spelt), path)
+    study = convert(data, Study, str(path))
+    folder = path.parent
+    workload = {
+        name: replace(kind, trace=file_in(folder, kind.trace), prompts=file_in(folder, kind.prompts))
+        for name, kind in study.workload.items()
+    }
+    engine = study.engine
+    if engine.simulate:
+        engine = replace(
+            engine, simulate=_name_or_file(folder, engine.simulate), model=_name_or_file(folder, engine.model)
+        )
+    return replace(study, workload=workload, engine=engine)
+
+
+def _name_or_file(folder: Path, text: str | None) -> str | None:
+    """A built-in name as it is, and a file beside the study (`my-card.yaml:2`) by its full path."""
+    return file_in(folder, text) if text and (folder / text.partition(":")[0]).exists() else text
+
+
+def _engine(data: Any, path: Path) -> Any:
+    if not isinstance(data, dict):
+        return data or {}
+    return {
+        key: split_command(value, f"{path}: engine.command")
+        if plain_key(key) == "command" and type(value) is str
+        else value
+        for key, value in data.items()
+    }
+
+
+def _workload(data: Any, path: Path) -> Any:
+    if not isinstance(data, dict):
+        return data or {}
+    for name, kind in data.items():
+        if kind is not None and not isinstance(kind, dict):
+            raise InputError(f"{path}: workload holds classes by name. Write it like `main: {{{name}: {kind}}}`.")
+    return {name: kind or {} for name, kind in data.items()}
+
+
+def file_in(folder: Path, name: str | None) -> str | None:
+    return str((folder / Path(name).expanduser()).absolute()) if name else None
+
+
+def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | None = None) -> Study:
+    """The study with its defaults filled in. `where` is its file's name, or empty where it came from flags."""
+    at = f"{where}: " if where else ""
+    _remember_secrets(study)
+    workload = {
+        name: _checked_class(name, kind, f"{at}workload.{name}" if where else "The load")
+        for name, kind in (study.workload or {"main": RequestClass()}).items()
+    }
+    if study.duration_s is not None and (study.requests or study.duration_s == 0):
+        raise InputError(f"{at}give either a duration above 0 or a number of requests, not both.")
+    if study.ray and study.engine.simulate:
+        raise InputError(f"{at}a simulation runs on this machine alone. Leave out ray.")
+    for name in ("budget", "stall"):
+        if not getattr(study, f"{name}_s"):
+            raise InputError(f"{at}{name} must be above 0.")
+    knobs = dict(checked_knob(knob, values, workload, f"{at}knobs:") for knob, values in study.knobs.items())
+    knobs |= dict(checked_knob(knob, values, workload, "--knob:") for knob, values in (flag_knobs or {}).items())
+    return replace(
+        study,
+        engine=_checked_target(study.engine, at),
+        workload=workload,
+        goal=study.goal and goal_name(study.goal, list(workload), f"{at}goal" if where else "--goal"),
+        knobs=knobs,
+        gpus=tuple(part.strip() for given in study.gpus for part in given.split(",") if part.strip()),
+    )
+
+
+def _remember_secrets(study: Study) -> None:
+    remember(value for _, _, value in secrets_in(study.engine.command))
+    for kind in study.workload.values():
+        remember(value.split()[-1] for name, value in kind.headers.items() if is_secret_name(name) and value.strip())
+
+
+def _checked_target(target: Target, at: str) -> Target:
+    if not (target.command or target.url or target.simulate):
+        raise InputError(
+            f"{at}No engine is given. Name a running server with --url URL, put its command after `--`, "
+            "or try --simulate h100-sxm --model qwen3-8b."
+        )
+    if target.url and (target.command or target.simulate):
+        raise InputError(f"{at}A url can't go with a command or a simulation. Give one engine.")
+    if not target.url:
+        return target
+    url = target.url if "://" in target.url else f"http://{target.url}"
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound:
+        raise InputError(f'{at}"{target.url}" is not a URL. Write it like http://127.0.0.1:8000.')
+    return replace(target, url=url)
+
+
+def _checked_class(name: str, kind: RequestClass, place: str) -> RequestClass:
+    if not re.fullmatch(r"\w[\w-]{0,63}", name):
+        raise InputError(f"{place}: a class's name is up to 64 letters, digits, - and _.")
+    if kind.rate and (kind.concurrency or kind.trace):
+        other = "concurrency" if kind.concurrency else "trace"
+        raise InputError(f"{place} has both a rate and a {other}, and each decides when requests are sent. Keep one.")
+    if kind.trace and (kind.prompt_tokens or kind.output_tokens):
+        raise InputError(f"{place} takes its lengths from its trace. Leave out the prompt and output tokens.")
+    return kind if kind.rate or kind.concurrency or kind.trace else replace(kind, concurrency=DEFAULT_STREAMS)

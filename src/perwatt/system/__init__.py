@@ -1,0 +1,1 @@
+"""What touches the machine: atomic writes, undo records, signals, the shell, and keeping secrets out."""

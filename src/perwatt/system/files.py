@@ -1,0 +1,73 @@
+"""Files that are whole or absent after a kill at any moment, and that belong to the user who asked for them."""
+
+import gzip
+import os
+import zlib
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from perwatt.records.errors import InputError, PerwattError
+from perwatt.system.secrets import without_secrets
+
+T = TypeVar("T")
+
+
+def invoking_user() -> tuple[int, int] | None:
+    """The user and group ids behind `sudo`, or None without it."""
+    if os.geteuid() != 0 or os.environ.get("SUDO_UID", "0") == "0":
+        return None
+    return int(os.environ["SUDO_UID"]), int(os.environ.get("SUDO_GID", "0"))
+
+
+def hand_over(path: Path) -> None:
+    """Under `sudo`, give a file that we made to the invoking user."""
+    if user := invoking_user():
+        os.chown(path, *user, follow_symlinks=False)
+
+
+def make_folder(path: Path) -> Path:
+    try:
+        for folder in [*reversed(path.absolute().parents), path]:
+            if not folder.is_dir():
+                folder.mkdir(exist_ok=True)
+                hand_over(folder)
+    except OSError as error:
+        raise InputError(f"Can't make the folder {path}: {error.strerror}.") from None
+    return path
+
+
+def write_file(path: Path, data: bytes | str, *, executable: bool = False) -> None:
+    partial = make_folder(path.parent) / f".{path.name}.{os.getpid()}.partial"
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+            file.flush()
+            os.fsync(file.fileno())
+            if executable:
+                os.fchmod(file.fileno(), 0o755)
+        hand_over(partial)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise PerwattError(f"Can't write {path}: {error.strerror}.") from None
+
+
+def to_json(value: Any) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def write_json(path: Path, value: Any) -> None:
+    """A name that ends in `.gz` is compressed. Secrets are left out."""
+    safe = without_secrets(value)
+    write_file(path, gzip.compress(msgspec.json.encode(safe), 3) if path.suffix == ".gz" else to_json(safe))
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    try:
+        data = path.read_bytes()
+        return msgspec.json.decode(gzip.decompress(data) if path.suffix == ".gz" else data, type=kind)
+    except (OSError, EOFError, RecursionError, UnicodeDecodeError, zlib.error, msgspec.DecodeError) as error:
+        raise InputError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None

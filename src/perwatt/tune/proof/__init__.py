@@ -1,0 +1,1 @@
+"""Pruning a candidate, and confirming it on fresh runs."""

@@ -1,0 +1,191 @@
+"""Proof: a recipe against the baseline on fresh pairs of runs, tested only at looks that were fixed beforehand."""
+
+import math
+from statistics import stdev
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
+from perwatt.analysis.summary import pool
+from perwatt.records.errors import OutOfTime
+from perwatt.records.settings import Settings, format_settings, restart_part, settings_key
+from perwatt.records.summary import Summary
+from perwatt.report.phrases import gain_line, goal_figure, percent
+from perwatt.tune.journal import Judged, Look, Measured, Outcome
+from perwatt.tune.limits import Limit
+from perwatt.tune.losses import losses
+from perwatt.tune.merit import from_share, merit_of, to_gain
+from perwatt.tune.proof.budget import FEWEST_PAIRS, first_pairs, later_pairs, next_tail, pair_s, tail_of_look
+from perwatt.tune.runner import TrialRunner
+from perwatt.tune.search.faults import Faults
+from perwatt.tune.search.space import Space
+from perwatt.tune.search.surrogate import Surrogate
+
+Pair = tuple[Measured, Measured]  # the baseline's run, and the recipe's
+MOST_PAIRS = 200
+
+
+def open_look(runner: TrialRunner) -> Look | None:
+    looks = runner.journal.all(Look)
+    return looks[-1] if len(looks) > len(runner.journal.all(Judged)) else None
+
+
+def promise_look(runner: TrialRunner, space: Space, recipe: dict[str, Any]) -> Look | None:
+    """Fix the next test of this recipe, or return None where the budget has no room for one.
+
+    Its size comes from the search and the budget, never from the pairs that it will test.
+    """
+    if earlier := judgements(runner, recipe):
+        have, wanted, large = earlier[-1].pairs, later_pairs(earlier[-1].pairs), True
+    else:
+        have, (wanted, large) = 0, first_pairs(runner, Surrogate(runner, space), space, recipe)
+    first_start_s = 0 if restart_part(recipe) or runner.is_up(recipe) else runner.start_s
+    pairs = min(
+        wanted, MOST_PAIRS, have + math.floor((runner.left_s - first_start_s) / max(pair_s(runner, recipe), 1e-9))
+    )
+    if pairs <= have or pairs < FEWEST_PAIRS:
+        return None
+    look = Look(settings=recipe, pairs=pairs, tail=next_tail(runner), paired=pairs > (3 if large else 2))
+    runner.note(look)
+    runner.say(f"Confirming {format_settings(recipe)} against the baseline on {pairs} fresh pairs of runs.")
+    return look
+
+
+def keep_look(runner: TrialRunner, space: Space, look: Look) -> Judged:
+    """Run the look's remaining pairs and judge them. Giving up early is always allowed; winning early is not."""
+    recipe = look.settings
+    try:
+        while len(pairs := pairs_of(runner, recipe)) < look.pairs and not _lost_already(runner, look, pairs):
+            if Faults(runner, space).banned(recipe) or not _run_next(runner, recipe, len(pairs)):
+                return _record(runner, look, pairs, "faulty", "it crashed while it was being confirmed")
+    except OutOfTime:
+        # The clock ended the look, not the figures, so its one test may be made here.
+        if len(pairs) < FEWEST_PAIRS or any(len(pairs) == judged.pairs for judged in judgements(runner, recipe)):
+            raise
+        look = replace(look, pairs=len(pairs), paired=look.paired and len(pairs) > FEWEST_PAIRS)
+    return _judge(runner, look, pairs)
+
+
+def judgements(runner: TrialRunner, recipe: Settings) -> list[Judged]:
+    return [judged for judged in runner.journal.all(Judged) if settings_key(judged.settings) == settings_key(recipe)]
+
+
+def pairs_of(runner: TrialRunner, recipe: Settings) -> list[Pair]:
+    runs = _runs_for(runner, recipe)
+    return [(b, a) if a.settings else (a, b) for a, b in zip(runs[::2], runs[1::2], strict=False)]
+
+
+def pooled(runner: TrialRunner, pairs: list[Pair]) -> tuple[Summary, Summary]:
+    before, after = (pool([runner.journal.run(pair[side]) for pair in pairs]) for side in (0, 1))
+    return before, after
+
+
+def pairs_to_settle(runner: TrialRunner, judged: Judged) -> int:
+    """The pairs, in all, at which a look would probably show the gain that has been seen so far."""
+    gain = judged.effect
+    pairs, number = later_pairs(judged.pairs), len(runner.journal.all(Look)) + 1
+    while pairs < MOST_PAIRS and not can_show(abs(gain), judged.pair_sd, pairs, tail_of_look(number), paired=True):
+        pairs, number = later_pairs(pairs), number + 1
+    return min(pairs, MOST_PAIRS)
+
+
+def _runs_for(runner: TrialRunner, recipe: Settings) -> list[Measured]:
+    key = settings_key(recipe)
+    return [run for run in runner.runs if run.against is not None and settings_key(run.against) == key]
+
+
+def _run_next(runner: TrialRunner, recipe: dict[str, Any], pair: int) -> bool:
+    runs = _runs_for(runner, recipe)
+    second = len(runs) % 2
+    seed = runs[-1].seed if second else max(run.seed for run in runner.runs) + 1
+    side = recipe if (pair + second) % 2 else {}  # Each side goes first in turn, so that a drift favours neither.
+    # Starts differ in speed, so two repeats on one start would be one piece of evidence counted twice.
+    return runner.measure(side, "confirm", seed=seed, fresh=bool(restart_part(recipe)), against=recipe) is not None
+
+
+def _merits(pairs: list[Pair], figure: str) -> tuple[list[float], list[float]]:
+    both = [(merit_of(first.summary, figure), merit_of(second.summary, figure)) for first, second in pairs]
+    whole = [(before, after) for before, after in both if before is not None and after is not None]
+    return [before for before, _ in whole], [after for _, after in whole]
+
+
+def _lead(pairs: list[Pair], figure: str, tail: float, paired: bool) -> Interval | None:
+    before, after = _merits(pairs, figure)
+    return mean_difference(before, after, tail, paired=paired) if len(before) >= FEWEST_PAIRS else None
+
+
+def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
+    before, after = _merits(pairs, limit.figure)
+    floors = [limit.floor(merit) for merit in before]
+    return len(after) >= FEWEST_PAIRS and mean_difference(floors, after, TAIL, paired=True).high < 0
+
+
+def _lost_already(runner: TrialRunner, look: Look, pairs: list[Pair]) -> bool:
+    gained = _lead(pairs, runner.goal, TAIL, True)
+    if gained is None or len(pairs) < 3:
+        return False
+    has_slo = any(limit.slo_s is not None for limit in runner.limits)
+    # Halfway, a recipe that is behind has little hope left.
+    behind = gained.high < from_share(runner.goal, runner.study.min_gain) or (
+        gained.estimate < 0 and 2 * len(pairs) >= look.pairs
+    )
+    return (behind and not has_slo) or any(_wholly_past(limit, pairs) for limit in runner.limits)
+
+
+def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> Judged:
+    before, after = pooled(runner, pairs)
+    gained = _lead(pairs, runner.goal, look.tail, look.paired)
+    if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], runner.study.tolerance):
+        return _record(runner, look, pairs, "over-limit", lost)
+    if gained is None:
+        return _record(runner, look, pairs, "faulty", f"too few of its runs gave a {goal_figure(runner.goal)}")
+    min_gain, whole = from_share(runner.goal, runner.study.min_gain), len(pairs) >= look.pairs
+    rescued = [limit for limit in runner.limits if limit.slo_s is not None and limit.broken(before, before)]
+    if not rescued and gained.estimate < min_gain and (gained.high < min_gain or len(pairs) >= 3):
+        return _record(
+            runner, look, pairs, "no-gain", f"on fresh runs it gained less than {percent(runner.study.min_gain)}"
+        )
+    if broken := [limit for limit in runner.limits if limit.broken(after, before)]:
+        again = any(judged.outcome == "near-limit" for judged in judgements(runner, look.settings))
+        final = again or not whole or any(_wholly_past(limit, pairs) for limit in broken)
+        return _record(runner, look, pairs, "over-limit" if final else "near-limit", broken[0].breach(after, before))
+    if not whole:
+        return _record(runner, look, pairs, "no-gain", "it fell behind on fresh runs")
+    shown = gained.low > 0 and gained.estimate >= min_gain
+    if rescued:
+        return _judge_rescue(runner, look, pairs, rescued, before, shown)
+    return _record(
+        runner, look, pairs, "improved" if shown else "unsure", gain_line(to_gain(runner.goal, gained), runner.goal)
+    )
+
+
+def _judge_rescue(
+    runner: TrialRunner, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary, shown: bool
+) -> Judged:
+    """Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ."""
+    worst = min(rescued, key=lambda limit: limit.slack(before, before) or 0.0)
+    gained = _lead(pairs, worst.figure, look.tail, look.paired)
+    reason = f"The recipe meets every SLO. Under the baseline, {worst.breach(before, before)}."
+    differs = shown or (gained is not None and gained.low > 0)
+    return _record(runner, look, pairs, "improved" if differs else "unsure", reason, worst.figure)
+
+
+def _record(
+    runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: str, tested: str | None = None
+) -> Judged:
+    gained = _lead(pairs, runner.goal, look.tail, look.paired)
+    differences = [after - before for before, after in zip(*_merits(pairs, tested or runner.goal), strict=True)]
+    judged = Judged(
+        settings=look.settings,
+        outcome=outcome,
+        reason=reason,
+        pairs=len(pairs),
+        budget_s=runner.study.budget_s,
+        gain=to_gain(runner.goal, gained) if gained else None,
+        effect=sum(differences) / max(1, len(differences)),
+        pair_sd=stdev(differences) if len(differences) > 1 else 0.0,
+    )
+    runner.note(judged)
+    runner.say(f"After {len(pairs)} pairs, {outcome}: {reason}")
+    return judged

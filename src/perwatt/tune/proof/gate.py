@@ -1,0 +1,89 @@
+"""The output gate: it has the rig write, so that a setting that breaks the text is caught before it is recommended."""
+
+from typing import Any
+
+from perwatt.analysis.output_checks import OutputSample, Recall, judge_output
+from perwatt.analysis.output_probes import LONG_PROMPTS, needles
+from perwatt.knobs.catalogue.rules import changes_text, speculates
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings
+from perwatt.records.study import Study
+from perwatt.rigs.protocol import Rig
+from perwatt.tune.search.choose_knobs import traffic_of
+from perwatt.workload.prompts import read_prompts
+from perwatt.workload.request import Prompt
+
+__all__ = ["OutputSample", "gate_notes", "judge_output", "sample_output"]
+
+LONG_TOKENS = 1024
+FREE_TOKENS = 256
+RECALL_TOKENS = 256  # room for a reasoning model to come to the number
+SHORTEST_HAYSTACK = 1024
+USUAL_HAYSTACK = 8192
+LONGEST_HAYSTACK = 131_072
+TEMPLATE_TOKENS = 128
+OWN_PROMPTS = 4
+
+Messages = list[dict[str, Any]]
+
+
+def sample_output(rig: Rig, study: Study) -> OutputSample:
+    """Greedy replies under the settings in force."""
+    # A setting may shrink the context. Its haystack is then shorter than the baseline's, and no harder.
+    context = rig.facts.context_tokens
+    long_tokens = max(16, min(LONG_TOKENS, context - TEMPLATE_TOKENS)) if context else LONG_TOKENS
+    own = _own_prompts(study, context - long_tokens - TEMPLATE_TOKENS if context else None)
+    # Without a GPU a batch costs as much as its parts, and each long text takes a minute or more.
+    stock = [_asking(prompt) for prompt in LONG_PROMPTS[: None if rig.facts.cards else 2]]
+    # A reply that is forced past its natural end tends to loop, so half of the long ones always get a roomy subject.
+    long = [*own[: len(stock) // 2], *stock][: len(stock)]
+    forced = {"max_tokens": long_tokens, "min_tokens": long_tokens, "ignore_eos": True}
+    asked = needles(_haystack_tokens(study, rig.facts))
+    recall_tokens = min(RECALL_TOKENS, long_tokens // 4)
+    replies = rig.generate([_asking(needle.prompt) for needle in asked], {"max_tokens": recall_tokens})
+    return OutputSample(
+        long=rig.generate(long, forced),
+        free=rig.generate(own or stock[:2], {"max_tokens": min(long_tokens, FREE_TOKENS if own else 16)}),
+        recall=[Recall(needle.answer, reply) for needle, reply in zip(asked, replies, strict=True)],
+    )
+
+
+def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[str]:
+    """What a reader must know of how far these settings' text was checked."""
+    notes = []
+    risky = ", ".join(changes_text(settings, facts))
+    if risky and not facts.makes_text:
+        notes.append(f"{risky} can change the text, and a simulated rig makes none: the text was not checked.")
+    elif risky and facts.context_tokens and facts.context_tokens < LONG_TOKENS + TEMPLATE_TOKENS:
+        notes.append(f"The context of {facts.context_tokens} tokens left no room to check {risky} on 1,000 tokens.")
+    synthetic = [name for name, kind in study.workload.items() if not kind.prompts]
+    if speculates(settings, facts) and synthetic:
+        notes.append(
+            f"Speculation was judged on synthetic prompts ({', '.join(synthetic)}), whose replies can be far easier "
+            "to guess than real ones. Measure it again with --prompts before relying on it."
+        )
+    return notes
+
+
+def _asking(text: str) -> Messages:
+    return [{"role": "user", "content": text}]
+
+
+def _own_prompts(study: Study, room: int | None) -> list[Messages]:
+    """Taken from each class in turn, and within one, those that ask for the longest replies first."""
+    ranked: list[tuple[int, Prompt]] = []
+    for kind in study.workload.values():
+        prompts = read_prompts(kind.prompts) if kind.prompts else []
+        fitting = [prompt for prompt in prompts if room is None or 2 * prompt.tokens <= room]  # the count is a guess
+        ranked += enumerate(sorted(fitting, key=lambda prompt: -(prompt.output_tokens or 0))[:OWN_PROMPTS])
+    return [prompt.messages for _, prompt in sorted(ranked, key=lambda pair: pair[0])[:OWN_PROMPTS]]
+
+
+def _haystack_tokens(study: Study, facts: RigFacts) -> int:
+    """As long as the workload's longest request, since some faults show only at length."""
+    longest = min(LONGEST_HAYSTACK, max(traffic_of(study.load, name).longest for name in study.workload))
+    if not (context := facts.context_tokens):
+        return max(SHORTEST_HAYSTACK, longest)
+    # The probe stays a third below the length that it is given, to fit under any tokenizer.
+    wanted = max(USUAL_HAYSTACK if facts.cards else SHORTEST_HAYSTACK, longest * 3 // 2)
+    return min(wanted, context - min(RECALL_TOKENS + TEMPLATE_TOKENS, context // 2))

@@ -1,0 +1,89 @@
+"""Gathers what the catalogue must know of the workload and the model, and asks it for a plan."""
+
+import itertools
+from bisect import bisect_right
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from perwatt.hardware.models import known_model
+from perwatt.knobs.catalogue.plan import LeftOut, Plan
+from perwatt.knobs.catalogue.propose import arrange, propose
+from perwatt.knobs.catalogue.rules import cards_needed, inert
+from perwatt.knobs.catalogue.situation import Model, Situation, Traffic
+from perwatt.records.errors import InputError
+from perwatt.records.load import Load
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.study import Study
+from perwatt.workload.arrivals import arrivals
+from perwatt.workload.lengths import conversations
+from perwatt.workload.saturate import saturating
+from perwatt.workload.source import count_of, streams_of
+
+SAMPLED_REQUESTS = 2000
+
+
+def choose_knobs(study: Study, facts: RigFacts, goal: str) -> Plan:
+    """The study's own knobs where it names any, else the catalogue's."""
+    load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else study.load
+    classes = [traffic_of(load, name) for name in load.classes]
+    situation = Situation(
+        facts=facts, goal=goal, classes=classes, cards=_cards(study, facts), model=_model(study, facts)
+    )
+    if not study.knobs:
+        return propose(situation)
+    plan = arrange(study.knobs, situation)
+    lonely = inert({proposal.knob: proposal.values[0] for proposal in plan.knobs}, facts, study.workload)
+    why = "Priority works only where the engine schedules by it and a class sends it. Name both knobs."
+    return replace(plan, left_out=[*plan.left_out, *(LeftOut(k, why) for k in sorted(lonely) if _is_priority(k))])
+
+
+def traffic_of(load: Load, name: str) -> Traffic:
+    kind = load.classes[name]
+    count = min(count_of(load, name) or SAMPLED_REQUESTS, SAMPLED_REQUESTS)
+    requests = list(itertools.islice(itertools.chain.from_iterable(conversations(name, kind, load.seed)), count))
+    prompts = sorted(request.prompt_tokens for request in requests)
+    streams = streams_of(kind)
+    return Traffic(
+        name=name,
+        short=prompts[len(prompts) // 10],
+        typical=prompts[len(prompts) // 2],
+        long=prompts[len(prompts) * 95 // 100],
+        longest=max(request.prompt_tokens + request.output_tokens for request in requests),
+        output=round(sum(request.output_tokens for request in requests) / len(requests)),
+        at_once=min(streams, count_of(load, name) or streams) if streams else _largest_burst(load, name, count),
+        closed=bool(streams),
+        limited=tuple(figure.partition("_")[0] for figure in kind.slo),
+        shares_prefix=any(request.blocks for request in requests),
+        real_text=bool(kind.prompts),
+    )
+
+
+def _cards(study: Study, facts: RigFacts) -> int:
+    """Unless the study names its cards, a layout keeps to as many as the command uses: the rest may be another's."""
+    local = sum(card.max_sm_clock_mhz is not None for card in facts.cards)  # dcgm-exporter gives no clock range
+    return local if facts.simulated or study.gpus else min(local, cards_needed({}, facts))
+
+
+def _is_priority(knob: str) -> bool:
+    return "priority" in knob or "scheduling" in knob
+
+
+def _largest_burst(load: Load, name: str, count: int) -> int:
+    if load.classes[name].rate == "auto":
+        return 1
+    times = [time for time in itertools.islice(arrivals(load, name), count) if time <= (load.duration_s or time)]
+    return max((bisect_right(times, time + 1) - place for place, time in enumerate(times)), default=1)
+
+
+def _model(study: Study, facts: RigFacts) -> Model | None:
+    for name in filter(None, (facts.model, study.engine.model)):
+        with suppress(InputError):  # the engine may well run a model whose config is new to us
+            if shape := known_model(name):
+                return Model(
+                    weight_bytes=shape.weight_bytes,
+                    kv_bytes_per_token=shape.kv_bytes(),
+                    widths=tuple(filter(shape.splits_over, range(1, 65))),
+                    has_mtp=shape.mtp_layers > 0,
+                )
+    return None

@@ -1,0 +1,86 @@
+import json
+import os
+import shlex
+import subprocess
+from contextlib import contextmanager, suppress
+
+from perwatt.client.once import try_request
+from perwatt.client.server import probe
+from perwatt.deploy.serve_script import serving_files
+from perwatt.engines.address import free_port, port_in_use
+from perwatt.records.errors import PerwattError
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.study import Study, Target
+from perwatt.rigs.simulated import SimulatedRig
+from tests.conftest import gone, wait_until
+from tests.standins.engine import starts
+
+
+def recipe(folder, command, settings):
+    study = Study(engine=Target(command=tuple(shlex.split(command))), workload={})
+    for name, text in serving_files(study, RigFacts(engine="vllm"), settings).items():
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    return folder / "serve.sh"
+
+
+@contextmanager
+def serving(script, port, key=None, timeout_s=60):
+    """Run a recipe until a real request succeeds, and end it afterwards."""
+
+    def answers():
+        assert process.poll() is None, "serve.sh ended"
+        with suppress(PerwattError):
+            return try_request(probe(f"http://127.0.0.1:{port}", api_key=key)) is None
+
+    with subprocess.Popen([script], cwd="/", env=os.environ | {"OPENAI_API_KEY": key or ""}) as process:
+        try:
+            wait_until(answers, timeout_s)
+            yield
+        finally:
+            process.terminate()
+
+
+def test_the_script_keeps_the_users_host_and_takes_the_key_from_a_variable(standins, tmp_path):
+    port = free_port()
+    command = f"vllm serve M --host 0.0.0.0 --port {port} --api-key=the-real-key --max-num-seqs 1"
+    script = recipe(tmp_path, command, {"engine.max-num-seqs": 8})
+    assert "the-real-key" not in script.read_text()
+    assert "OPENAI_API_KEY" in subprocess.run([script], capture_output=True, text=True).stderr
+    with serving(script, port, "another key"):
+        expected = ["serve", "M", "--host", "0.0.0.0", "--port", str(port), "--api-key=another key"]
+        assert starts(standins)[0]["args"] == [*expected, "--max-num-seqs", "8"]
+
+
+def test_values_stay_text_and_relative_paths_still_work(standins, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hostile = 'a\'b "$(touch pwned)"\ntouch pwned `touch pwned`'
+    script = recipe(tmp_path, "bin/vllm serve M", {"engine.unknown": {"k": hostile}, "env.KNOB_A": hostile})
+    subprocess.run([script], cwd="/", capture_output=False, stderr=subprocess.DEVNULL, check=False)
+    (start,) = starts(standins)
+    assert (json.loads(start["args"][-1]), start["env"]) == ({"k": hostile}, {"KNOB_A": hostile})
+    assert not (tmp_path / "pwned").exists()
+
+
+def test_a_docker_command_is_kept_as_the_user_deploys_it(tmp_path):
+    command = "docker run -d --name prod --restart always -p 80:8000 -e HF_TOKEN=hub-secret vllm/x M"
+    text = recipe(tmp_path, command, {"engine.seed": 1}).read_text().replace("\\\n", "")
+    assert " ".join(text.splitlines()[-1].split()) == (
+        'exec docker run -d --name prod --restart always -p 80:8000 -e HF_TOKEN="${HF_TOKEN:?}" vllm/x M --seed 1'
+    )
+
+
+def test_a_simulated_recipe_has_the_flags_that_were_simulated():
+    study = Study(engine=Target(simulate="a10:2", model="Qwen/Qwen3-14B"), workload={})
+    text = serving_files(study, SimulatedRig(study).facts, {})["serve.sh"]
+    assert "vllm serve Qwen/Qwen3-14B" in text
+    assert "--tensor-parallel-size 2" in text
+
+
+def test_the_script_starts_every_replica_and_the_router_and_ends_them_all(standins, tmp_path):
+    port = wait_until(lambda: not any(map(port_in_use, range((p := free_port() - 20000), p + 3))) and p)
+    script = recipe(tmp_path, f"vllm serve M --host 127.0.0.1 --port {port}", {"layout.replicas": 2})
+    with serving(script, port):
+        assert [start["args"][-1] for start in starts(standins)] == [str(port + 1), str(port + 2)]
+    assert all(gone(start["pid"]) for start in starts(standins))
+    assert not port_in_use(port)
