@@ -99,7 +99,7 @@ def test_tokens_and_blocks_are_conserved_and_every_request_ends(rules, requests,
         shared = {segment for sequence in scheduler.running for segment in sequence.shared}
         held = sum(end - start for _, start, end in shared)
         for sequence in scheduler.running:
-            length = sequence.prompt_tokens + scheduler.produced(sequence) - bool(sequence.lane_entry)
+            length = sequence.prompt_tokens + scheduler.produced(sequence) - bool(sequence.group_entry)
             held += blocks_for(length) - sum(end - start for _, start, end in sequence.shared)
         assert held + scheduler.pool.free == rules.blocks
         assert scheduler.pool.free >= 0
