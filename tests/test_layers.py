@@ -9,8 +9,9 @@ SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
 LAYERS = [
     ["records"],
     ["system"],
+    ["knobs"],
     ["workload", "engines", "gpu", "hardware", "analysis"],
-    ["knobs", "captures"],
+    ["catalogue", "captures"],
     ["study", "client", "router", "report"],
     ["sim", "doctor", "deploy"],
     ["rigs", "feed"],
@@ -18,14 +19,21 @@ LAYERS = [
     ["cli"],
 ]
 LAYER_OF = {folder: layer for layer, folders in enumerate(LAYERS) for folder in folders}
+# The catalogue lies in knobs/, but knows the engines, which in turn read the table of knob families.
+IMPORTED = r"^\s*(?:from|import) perwatt(?:\.knobs(?=\.catalogue))?(?:\.| import )(\w+)"
+
+
+def folder_of(path):
+    parts = path.relative_to(SOURCE).parts
+    return "catalogue" if "catalogue" in parts else parts[0]
 
 
 def test_a_folder_imports_only_from_lower_layers():
     upward = [
         f"{path.relative_to(SOURCE)} imports {imported}"
         for path in SOURCE.glob("*/**/*.py")
-        for imported in re.findall(r"^\s*(?:from|import) perwatt(?:\.| import )(\w+)", path.read_text(), re.M)
-        if imported != (folder := path.relative_to(SOURCE).parts[0]) and LAYER_OF[imported] >= LAYER_OF[folder]
+        for imported in re.findall(IMPORTED, path.read_text(), re.M)
+        if imported != (folder := folder_of(path)) and LAYER_OF[imported] >= LAYER_OF[folder]
     ]
     assert upward == []
 

@@ -1,0 +1,93 @@
+"""The one table of knob families. No other file takes a knob's name apart."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from perwatt.knobs.values import Check, duration, number, one_of
+from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.settings import Settings, settings_key, without_defaults
+
+
+class Family(Struct, frozen=True, eq=False):
+    name: str
+    # What a rig changes, and so the recipe's file: serve.sh, gpu.sh, router.yaml or contract.md.
+    acts_on: Literal["engine", "cards", "router", "requests"]
+    knobs: dict[str, Check] = {}
+    any_name: str | None = None  # where only the engine knows the names: their pattern, with the plain name in group 1
+    per_class: bool = False  # its knobs are FAMILY.CLASS.NAME
+    may_change_text: bool = False
+
+    def knob(self, name: str) -> str:
+        return f"{self.name}.{name}"
+
+    def owns(self, knob: str) -> bool:
+        return family_of(knob) is self
+
+    def part(self, settings: Settings) -> dict[str, Any]:
+        """This family's settings that are not at `default`."""
+        return {knob: value for knob, value in without_defaults(settings).items() if self.owns(knob)}
+
+    def values(self, settings: Settings) -> dict[str, Any]:
+        """The same by their short names."""
+        return {short_name(knob): value for knob, value in self.part(settings).items()}
+
+    def checks(self, classes: Collection[str]) -> dict[str, Check]:
+        scopes = [f"{name}." for name in classes] if self.per_class else [""]
+        return {self.knob(scope + name): check for scope in scopes for name, check in self.knobs.items()}
+
+
+ENGINE = Family("engine", "engine", any_name=r"-{0,2}([A-Za-z][\w.-]*)", may_change_text=True)
+ENV = Family("env", "engine", any_name=r"([A-Za-z_][A-Za-z0-9_]*)", may_change_text=True)
+LAYOUT = Family("layout", "engine", {"tensor-parallel": number(), "replicas": number()})
+GPU = Family("gpu", "cards", {"power-limit": number("W"), "clock": number("MHz")})
+ROUTER = Family(
+    "router",
+    "router",
+    {
+        "policy": one_of("least-load", "round-robin", "length"),
+        "window": duration,
+        "max-in-flight": number(),
+        "priority-below": number(),
+    },
+)
+CLIENT = Family("client", "requests", {"priority": one_of("high", "low"), "concurrency": number()}, per_class=True)
+FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT)}
+
+POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")
+TENSOR_PARALLEL, REPLICAS = LAYOUT.knob("tensor-parallel"), LAYOUT.knob("replicas")
+
+
+def family_of(knob: str) -> Family:
+    if family := FAMILIES.get(name := knob.partition(".")[0]):
+        return family
+    raise InputError(f'There is no knob "{knob}". {did_you_mean(name, FAMILIES)}')
+
+
+def short_name(knob: str) -> str:
+    """`engine.max-num-seqs` becomes `max-num-seqs`."""
+    return knob.partition(".")[2]
+
+
+def by_class(settings: Settings, name: str) -> dict[str, Any]:
+    """Each class's value of `client.CLASS.name`."""
+    values = CLIENT.values(settings)
+    return {knob.removesuffix(f".{name}"): value for knob, value in values.items() if knob.endswith(f".{name}")}
+
+
+def is_client_priority(knob: str) -> bool:
+    return CLIENT.owns(knob) and knob.endswith(".priority")
+
+
+def needs_restart(knob: str) -> bool:
+    return family_of(knob).acts_on == "engine"
+
+
+def restart_part(settings: Settings) -> dict[str, Any]:
+    return {knob: value for knob, value in without_defaults(settings).items() if needs_restart(knob)}
+
+
+def restart_key(settings: Settings) -> str:
+    """Two settings can share one start of the engine when their keys are equal."""
+    return settings_key(restart_part(settings))

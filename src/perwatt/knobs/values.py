@@ -1,0 +1,46 @@
+"""Checks of one value of a knob. Each takes the value and its place, and returns it in its plain form."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.settings import format_value, settings_key
+from perwatt.records.units import parse_seconds
+
+Check = Callable[[Any, str], Any]
+
+
+def anything(value: Any, place: str) -> Any:
+    try:
+        settings_key({"knob": value})
+    except TypeError:
+        raise InputError(f"{place}: a mapping's keys must be text. Put them in quotes.") from None
+    if isinstance(value, bytes | set) or "\0" in format_value(value):
+        raise InputError(f"{place}: a value must be text, a number, a list or a mapping.")
+    return value
+
+
+def number(unit: str = "") -> Check:
+    def check(value: Any, place: str) -> float:
+        text = re.sub(rf"\s*{unit}$", "", str(value), flags=re.I)
+        if not re.fullmatch(r"\d{1,6}(\.\d+)?" if unit == "W" else r"\d{1,6}", text) or not float(text):
+            kind = f"a number of {unit}" if unit else "a whole number"
+            raise InputError(f'{place} takes {kind} above 0, not "{format_value(value)}".')
+        return float(text) if "." in text else int(text)
+
+    return check
+
+
+def one_of(*choices: str) -> Check:
+    def check(value: Any, place: str) -> str:
+        if (text := str(value).lower().replace("_", "-")) not in choices:
+            raise InputError(f'{place} does not take "{value}". {did_you_mean(value, choices)}')
+        return text
+
+    return check
+
+
+def duration(value: Any, place: str) -> Any:
+    parse_seconds(value, place)
+    return value
