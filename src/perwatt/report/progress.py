@@ -11,6 +11,7 @@ from rich.text import Text
 from perwatt.records.run import Progress
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
+from perwatt.report.listener import Listener
 from perwatt.report.phrases import number
 
 PIPED_EVERY_S = 15.0
@@ -18,7 +19,7 @@ PIPED_STEP_EVERY_S = 1.0  # a simulated study takes hundreds of steps a second
 BAR_CELLS = 16
 
 
-class LiveProgress:
+class LiveProgress(Listener):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console, self._clock = console, clock
         self._step = ""
@@ -28,19 +29,16 @@ class LiveProgress:
         self._budget: tuple[float, float] | None = None  # the seconds left, and when that was so
 
     def step(self, text: str) -> None:
-        """What is going on now. It replaces the step before."""
         self._step, self._step_began, self._run = text, self._clock(), None
         self._print_if_piped(PIPED_STEP_EVERY_S)
 
     def say(self, text: str) -> None:
-        """A line that stays."""
         paragraph(self._console, text, hang=2)
 
     def budget(self, spent_s: float, total_s: float) -> None:
         self._budget = (total_s - spent_s, self._clock())
 
     def watch(self, progress: Progress) -> bool:
-        """A rig's `watch` that never stops the run."""
         self._run = progress
         self._print_if_piped(PIPED_EVERY_S)
         return False

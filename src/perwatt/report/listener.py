@@ -1,0 +1,20 @@
+"""Whoever follows a measurement as it goes."""
+
+from perwatt.records.run import Progress
+
+
+class Listener:
+    """This one ignores everything."""
+
+    def step(self, text: str) -> None:
+        """What is going on now. It replaces the step before."""
+
+    def say(self, text: str) -> None:
+        """A line that stays."""
+
+    def budget(self, spent_s: float, total_s: float) -> None:
+        """How much of a study's time is gone."""
+
+    def watch(self, progress: Progress) -> bool:
+        """A rig's `watch` that never stops the run."""
+        return False
