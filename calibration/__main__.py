@@ -5,6 +5,7 @@ FOLDER holds the public tables that docs/simulator.md lists.
 """
 
 import argparse
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 
@@ -23,10 +24,11 @@ def write_profiles(points: list[Point]) -> None:
     base = None
     for name in FREE:
         card, unknowns = fit_card(name, points, base or Coefficients())
-        base = base or card.fit
         path = FOLDER / f"{name}.yaml"
         sheet = path.read_text().partition("\nfit:")[0].rstrip()
-        fit = {key: float(f"{value:.4g}") for key, value in asdict(card.fit).items()}
+        # The others are `like` the first, and hold only what their own data told.
+        fit = {key: float(f"{value:.4g}") for key, value in asdict(card.fit).items() if not base or key in FREE[name]}
+        base = base or card.fit
         path.write_text(f"{sheet}\n{yaml.safe_dump({'fit': fit}, sort_keys=False)}")
         sources = {point.source for point in points if point.card == name}
         print(name, *(f"{s}: {key} {value:.3g}" for (s, key), value in unknowns.items() if s in sources), sep="\n  ")
@@ -39,9 +41,7 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
     def by_cap(point: Point) -> object:
         return point.power_limit_w or 700  # rows without a cap ran at the default one, and leave with it
 
-    def by_shape(point: Point) -> object:
-        return point.family
-
+    by_shape = attrgetter("family")
     guess, base = Coefficients(), fit_card("h100-sxm", points, Coefficients())[0].fit
     served = chosen("h100-sxm", "ml.energy")
     tests = {
@@ -77,10 +77,8 @@ def _report(title: str, results: list[Result]) -> None:
     print(f"{title}, {len(results)} rows: {errors(results)}", flush=True)
     groups: dict[str, list[Result]] = {}
     for result in results:
-        point = result.point
-        groups.setdefault(f"{point.power_limit_w:.0f} W" if point.power_limit_w else point.model.name, []).append(
-            result
-        )
+        limit_w = result.point.power_limit_w
+        groups.setdefault(f"{limit_w:.0f} W" if limit_w else result.point.model.name, []).append(result)
     for name, some in groups.items():
         print(f"    {name}: {errors(some)}")
 

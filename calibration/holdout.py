@@ -16,9 +16,9 @@ from perwatt.analysis.summary import summarize
 from perwatt.hardware.cards import Coefficients, Profile
 from perwatt.hardware.models import find_model
 from perwatt.records.load import Distribution, Load, RequestClass
-from perwatt.sim.deployment import Machine, deploy
-from perwatt.sim.options import Options
+from perwatt.sim.engine_args import EngineArgs
 from perwatt.sim.run import simulate
+from perwatt.sim.startup import Machine, start_up
 
 
 class Result(NamedTuple):
@@ -52,16 +52,16 @@ def leave_out(
 
 def run_point(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]:
     """Of a row, this reads the settings and the lengths, and nothing that was measured."""
-    options = Options(
+    args = EngineArgs(
         tensor_parallel_size=point.cards,
         async_scheduling=point.overlap,
         kv_cache_dtype="fp8" if point.fp8_kv else "auto",
         max_num_seqs=point.streams if point.source.startswith("ml.energy") else None,
         max_model_len=-1,
     )
-    deployment = deploy(Machine(card=card_for(point, card, unknowns), count=point.cards), point.model, options)
-    deployment = replace(deployment, setup=replace(deployment.setup, power_limit_w=point.power_limit_w))
-    summary = summarize(simulate(deployment, _load(point, card, unknowns, deployment.context_tokens)))
+    config = start_up(Machine(card=card_for(point, card, unknowns), count=point.cards), point.model, args)
+    config = replace(config, step=replace(config.step, power_limit_w=point.power_limit_w))
+    summary = summarize(simulate(config, _load(point, card, unknowns, config.context_tokens)))
     tokens = summary.prompt_tokens if point.output == 1 else summary.output_tokens
     return {
         "tokens_per_s": tokens / summary.duration_s,
@@ -98,7 +98,7 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
     arrivals_s = [float(row["arrival_time"]) for row in requests]
     # The engine's clock is another one. The request that waited least for a step to end lines the two up.
     offset_s = min(float(row["queued_ts"]) - at_s for row, at_s in zip(requests, arrivals_s, strict=True))
-    options = Options(
+    args = EngineArgs(
         max_num_seqs=int(run["max_num_seqs"]),
         max_num_batched_tokens=int(run["max_num_batched_tokens"]),
         max_model_len=int(run["max_model_len"]),
@@ -109,7 +109,7 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
             sizes = {"input_length": int(row["input_toks"]), "output_length": int(row["output_toks"])}
             print(json.dumps({"timestamp_ms": 1000 * (at_s - arrivals_s[0]), **sizes}), file=trace, flush=True)
         load = Load(classes={"main": RequestClass(trace=trace.name)}, duration_s=None, warmup_s=0)
-        records = simulate(deploy(Machine(card=card), find_model(run["model"]), options), load).requests
+        records = simulate(start_up(Machine(card=card), find_model(run["model"]), args), load).requests
     return {
         name: [
             (float(row[f"{token}_ts"]) - at_s - offset_s, getattr(record, f"{token}_s") - record.scheduled_s)

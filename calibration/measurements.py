@@ -116,11 +116,8 @@ def _mlenergy_v3(folder):
 
 def _mlenergy_v2(folder):
     for row in rows(folder / "mlenergy_v2.csv"):
-        model, batch, rate = (
-            known_model(row["model_id"]),
-            float(row["avg_batch_size"]),
-            float(row["output_tokens_per_s"]),
-        )
+        model = known_model(row["model_id"])
+        batch, rate = float(row["avg_batch_size"]), float(row["output_tokens_per_s"])
         # Past 64 streams the 40 GB cards' cache is full, and this engine swaps.
         if "A100" not in row["gpu"] or row["task"] != "chat" or not model or model.experts or batch > 64:
             continue

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from calibration.measurements import Point
 from perwatt.hardware.cards import Profile
 from perwatt.sim.frontend import intake_s
-from perwatt.sim.step import Setup, StepModel
+from perwatt.sim.step import StepConfig, StepModel
 
 Unknowns = Mapping[tuple[str, str], float]  # by source and name
 A100_40GB = {"memory_gib": 40, "bandwidth_gbs": 1555}
@@ -29,7 +29,7 @@ def lengths(point: Point, unknowns: Unknowns) -> tuple[float, float]:
 
 
 def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]:
-    setup = Setup(
+    setup = StepConfig(
         card=card_for(point, card, unknowns),
         model=point.model,
         tensor_parallel=point.cards,

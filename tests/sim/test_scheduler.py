@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perwatt.sim.scheduler import Rules, Scheduler
+from perwatt.sim.scheduler import Scheduler, SchedulerConfig
 from perwatt.sim.sequence import Sequence, blocks_for, segments_of
 
 
@@ -76,7 +76,7 @@ def rules(**fixed):
         "long_prefill": st.sampled_from([0, 0, 7, 64]),
         "priority": st.booleans(),
     }
-    return st.builds(Rules, **(drawn | fixed))
+    return st.builds(SchedulerConfig, **(drawn | fixed))
 
 
 @settings(max_examples=100)
@@ -92,8 +92,8 @@ def test_tokens_and_blocks_are_conserved_and_every_request_ends(rules, requests,
     scheduler, sequences = Scheduler(rules), []
     for i, (prompt, output, priority) in enumerate(requests):
         named = tuple((random.choice("ab"), 40) for _ in range(random.randint(0, (prompt + output) // 40)))
-        pace = random.choice([1000, 1700, 4000]) if rules.draft_tokens else 1000
-        sequences.append(Sequence(i, prompt, output, priority, pace, segments_of(named)))
+        step_yield = random.choice([1000, 1700, 4000]) if rules.draft_tokens else 1000
+        sequences.append(Sequence(i, prompt, output, priority, step_yield, segments_of(named)))
 
     def check():
         shared = {segment for sequence in scheduler.running for segment in sequence.shared}
@@ -112,7 +112,7 @@ def test_tokens_and_blocks_are_conserved_and_every_request_ends(rules, requests,
 
 
 def one_by_one(blocks, *prompts):
-    scheduler = Scheduler(Rules(batched_tokens=4096, sequences=1, blocks=blocks))
+    scheduler = Scheduler(SchedulerConfig(batched_tokens=4096, sequences=1, blocks=blocks))
     sequences = [
         Sequence(i, sum(tokens for _, tokens in named) + 10, 1, segments=segments_of(named))
         for i, named in enumerate(prompts)
@@ -132,10 +132,10 @@ def test_a_cached_text_loses_its_end_first():
 
 
 def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it_whole():
-    scheduler = Scheduler(Rules(batched_tokens=100, sequences=8, blocks=99, chunked=False))
+    scheduler = Scheduler(SchedulerConfig(batched_tokens=100, sequences=8, blocks=99, chunked=False))
     assert finish_steps(scheduler, [Sequence(i, 60, 1) for i in range(3)]) == {0: 1, 1: 2, 2: 3}
 
 
 def test_speculation_ends_a_request_in_fewer_steps():
-    scheduler = Scheduler(Rules(batched_tokens=100, sequences=8, blocks=99, draft_tokens=2))
-    assert finish_steps(scheduler, [Sequence(0, 10, 101, pace=2500), Sequence(1, 10, 101)]) == {0: 41, 1: 101}
+    scheduler = Scheduler(SchedulerConfig(batched_tokens=100, sequences=8, blocks=99, draft_tokens=2))
+    assert finish_steps(scheduler, [Sequence(0, 10, 101, step_yield=2500), Sequence(1, 10, 101)]) == {0: 41, 1: 101}

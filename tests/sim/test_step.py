@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from perwatt.hardware.cards import find_profile, profile_names
 from perwatt.hardware.ceilings import compute_step_s, memory_step_s
 from perwatt.hardware.models import MODELS
-from perwatt.sim.step import Setup, StepModel
+from perwatt.sim.step import StepConfig, StepModel
 
 cards = st.sampled_from(profile_names()).map(find_profile)
 models = st.sampled_from(list(MODELS.values()))
@@ -21,7 +21,9 @@ def steps(draw):
 @given(cards, models, steps(), shares, shares, st.booleans())
 def test_a_lower_limit_never_runs_faster_and_is_kept_while_the_clock_can_fall(card, model, step, a, b, overlap):
     limits = sorted([a * card.power_limit_w, b * card.power_limit_w])
-    low, high = (StepModel(Setup(card=card, model=model, power_limit_w=w, overlap=overlap)).cost(*step) for w in limits)
+    low, high = (
+        StepModel(StepConfig(card=card, model=model, power_limit_w=w, overlap=overlap)).cost(*step) for w in limits
+    )
     assert low.seconds >= high.seconds * (1 - 1e-12)
     assert low.clock_mhz <= high.clock_mhz * (1 + 1e-12)
     assert low.watts <= limits[0] * (1 + 1e-9) or low.clock_mhz == card.min_clock_mhz
@@ -29,15 +31,15 @@ def test_a_lower_limit_never_runs_faster_and_is_kept_while_the_clock_can_fall(ca
 
 @given(cards, models, steps(), shares)
 def test_a_locked_clock_is_never_passed_and_never_faster(card, model, step, share):
-    free = StepModel(Setup(card=card, model=model)).cost(*step)
-    locked = StepModel(Setup(card=card, model=model, clock_mhz=share * card.max_clock_mhz)).cost(*step)
+    free = StepModel(StepConfig(card=card, model=model)).cost(*step)
+    locked = StepModel(StepConfig(card=card, model=model, clock_mhz=share * card.max_clock_mhz)).cost(*step)
     assert locked.clock_mhz <= share * card.max_clock_mhz * (1 + 1e-12)
     assert locked.seconds >= free.seconds * 0.995  # a lock adds a clock to interpolate from
 
 
 @given(cards, models, st.integers(1, 4000))
 def test_no_step_beats_the_datasheet(card, model, tokens):
-    step = StepModel(Setup(card=card, model=model))
+    step = StepModel(StepConfig(card=card, model=model))
     assert step.cost(1, 100).seconds > memory_step_s(card, model)
     assert step.cost(tokens, tokens).seconds > compute_step_s(card, model, tokens=tokens)
 
@@ -47,6 +49,6 @@ def test_no_step_beats_the_datasheet(card, model, tokens):
     ("limit_w", "step_ms", "watts", "mhz"), [(700, 7.15, 524, 1980), (345, 7.76, 345, 1290), (200, 14.02, 206, 345)]
 )
 def test_the_h100_profile_gives_the_measured_decode_step(limit_w, step_ms, watts, mhz):
-    setup = Setup(card=find_profile("h100-sxm"), model=MODELS["qwen3-8b"], power_limit_w=limit_w)
+    setup = StepConfig(card=find_profile("h100-sxm"), model=MODELS["qwen3-8b"], power_limit_w=limit_w)
     cost = StepModel(setup).cost(32, 32 * 288)
     assert (cost.seconds * 1000, cost.watts, cost.clock_mhz) == pytest.approx((step_ms, watts, mhz), rel=0.08)

@@ -13,8 +13,8 @@ from perwatt.system.yaml_values import convert, plain_key, read_yaml
 FOLDER = Path(__file__).parent / "profiles"
 MAX_CARDS = 512
 
-Figure = Annotated[float, Meta(ge=0.001, le=1e6)]
-Cost = Annotated[float, Meta(ge=0, le=1e6)]
+Positive = Annotated[float, Meta(ge=0.001, le=1e6)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
 Fraction = Annotated[float, Meta(ge=0.001, le=1)]
 
 
@@ -33,24 +33,24 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     expert_compute: Fraction = 0.7
     serial_share: Fraction = 0.3  # 0: reading weights and multiplying overlap well; 1: their times add up
     expert_spread: Fraction = 0.8  # real tokens agree on experts: n of them reach as many as this power of n would
-    activation_passes: Cost = 4  # of each token's hidden and feed-forward values through memory, in a layer
-    layer_us: Cost = 30  # the small kernels of a layer
-    expert_layer_us: Cost = 30  # routing, on top of that
-    all_reduce_us: Cost = 10
-    top_p_ps: Cost = 200  # for each logit, where a request asks for top-p or top-k
-    host_step_us: Cost = 1000  # the engine's CPU, for each step
-    host_sequence_us: Cost = 20  # and for each sequence in it
-    memory_clock_share: Cost = 0.05  # of the time in memory that stretches as the SM clock falls
+    activation_passes: NonNegative = 4  # of each token's hidden and feed-forward values through memory, in a layer
+    layer_us: NonNegative = 30  # the small kernels of a layer
+    expert_layer_us: NonNegative = 30  # routing, on top of that
+    all_reduce_us: NonNegative = 10
+    top_p_ps: NonNegative = 200  # for each logit, where a request asks for top-p or top-k
+    host_step_us: NonNegative = 1000  # the engine's CPU, for each step
+    host_sequence_us: NonNegative = 20  # and for each sequence in it
+    memory_clock_share: NonNegative = 0.05  # of the time in memory that stretches as the SM clock falls
     # The API server's CPU. Only the prompt token is fitted; the rest are guesses.
-    api_request_us: Cost = 1500
-    api_prompt_token_us: Cost = 2
-    api_output_token_us: Cost = 10
-    api_chunk_us: Cost = 15
+    api_request_us: NonNegative = 1500
+    api_prompt_token_us: NonNegative = 2
+    api_output_token_us: NonNegative = 10
+    api_chunk_us: NonNegative = 15
     # Power, at the top clock.
-    memory_pj: Cost = 60  # for each byte, in the memory itself
-    core_byte_pj: Cost = 40  # and inside the chip, where the voltage counts
-    kv_byte_pj: Cost = 40  # on top of that for the KV cache, which attention multiplies in padded tiles
-    flop_pj: Cost = 1
+    memory_pj: NonNegative = 60  # for each byte, in the memory itself
+    core_byte_pj: NonNegative = 40  # and inside the chip, where the voltage counts
+    kv_byte_pj: NonNegative = 40  # on top of that for the KV cache, which attention multiplies in padded tiles
+    flop_pj: NonNegative = 1
     active_share: Fraction = 0.1  # of the power limit, drawn while any kernel runs
     idle_floor: Fraction = 0.6  # the share of idle power that no clock lowers
     voltage_floor: Fraction = 0.5  # the lowest voltage over the highest, squared
@@ -63,19 +63,19 @@ class Profile(Struct, frozen=True, kw_only=True):
     grade: Literal["fitted", "datasheet"] = "datasheet"
     basis: str = ""  # what it was fitted to
     pattern: str | None = None  # found in the driver's name for this card
-    memory_gib: Figure
-    bandwidth_gbs: Figure  # of memory, in GB/s
-    tflops: Figure  # dense, 16-bit, at `max_clock_mhz`
+    memory_gib: Positive
+    bandwidth_gbs: Positive  # of memory, in GB/s
+    tflops: Positive  # dense, 16-bit, at `max_clock_mhz`
     fp8: bool = False  # it multiplies 8-bit floats, at twice the rate
     unified_memory: bool = False
-    power_limit_w: Figure
-    min_power_limit_w: Figure | None = None  # None where the limit can't be set
-    idle_w: Cost  # with a model loaded
-    min_clock_mhz: Figure = 210
-    max_clock_mhz: Figure  # the highest that it holds under load
-    link_gbs: Figure = 25  # to a card in the same host, each way, in GB/s
-    network_gbs: Figure = 23.7  # to another host: measured on ConnectX-7
-    network_latency_us: Cost = 60  # of one small all-reduce between hosts
+    power_limit_w: Positive
+    min_power_limit_w: Positive | None = None  # None where the limit can't be set
+    idle_w: NonNegative  # with a model loaded
+    min_clock_mhz: Positive = 210
+    max_clock_mhz: Positive  # the highest that it holds under load
+    link_gbs: Positive = 25  # to a card in the same host, each way, in GB/s
+    network_gbs: Positive = 23.7  # to another host: measured on ConnectX-7
+    network_latency_us: NonNegative = 60  # of one small all-reduce between hosts
     fit: Coefficients = Coefficients()
 
     @property

@@ -11,11 +11,11 @@ from perwatt.hardware.hf_config import read_config
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import InputError, did_you_mean
 
-_FIGURES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate", "vocab", "context")
+_SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate", "vocab", "context")
 
 
-def _shape(name: str, *figures: int, moe: tuple[int, int, int] = (0, 0, 0), **more: Any) -> ModelShape:
-    named: dict[str, Any] = dict(zip(_FIGURES, figures, strict=True))
+def _shape(name: str, *sizes: int, moe: tuple[int, int, int] = (0, 0, 0), **more: Any) -> ModelShape:
+    named: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
     return ModelShape(name=name, experts=moe[0], experts_per_token=moe[1], expert_intermediate=moe[2], **named, **more)
 
 
@@ -75,9 +75,9 @@ MODELS = {
     ]
 }  # fmt: skip
 
-PRECISION_WORDS = {"fp8": "fp8", "int8": "int8", "w8a8": "int8", "nvfp4": "nvfp4", "fp4": "nvfp4", "mxfp4": "mxfp4"}
-PRECISION_WORDS |= dict.fromkeys(("int4", "awq", "gptq", "w4a16"), "int4")
-# Words in a checkpoint's name that say nothing of its size.
+PRECISION_NAMES = {"fp8": "fp8", "int8": "int8", "w8a8": "int8", "nvfp4": "nvfp4", "fp4": "nvfp4", "mxfp4": "mxfp4"}
+PRECISION_NAMES |= dict.fromkeys(("int4", "awq", "gptq", "w4a16"), "int4")
+# Parts of a checkpoint's name that say nothing of its size.
 _VARIANT = re.compile(r"meta|instruct|it|chat|base|thinking|coder|hf|dynamic|bf16|v0\.\d|2\d[01]\d")
 
 
@@ -98,13 +98,20 @@ def known_model(name: str) -> ModelShape | None:
     return _built_in(name) or _cached(name)
 
 
+def precision_in(name: str) -> str | None:
+    """What a name such as `Qwen3-8B-FP8` or `awq_marlin` says of the weights."""
+    return next((PRECISION_NAMES[part] for part in reversed(_parts(name)) if part in PRECISION_NAMES), None)
+
+
+def _parts(name: str) -> list[str]:
+    return re.split(r"[-_ ]", name.strip().rstrip("/").rpartition("/")[2].lower())
+
+
 def _built_in(name: str) -> ModelShape | None:
-    words = re.split(r"[-_ ]", name.strip().rstrip("/").rpartition("/")[2].lower())
-    precisions = [PRECISION_WORDS[word] for word in words if word in PRECISION_WORDS]
-    plain = "".join(word for word in words if word not in PRECISION_WORDS and not _VARIANT.fullmatch(word))
+    plain = "".join(part for part in _parts(name) if part not in PRECISION_NAMES and not _VARIANT.fullmatch(part))
     shape = next((shape for key, shape in MODELS.items() if key.replace("-", "") == plain), None)
-    if shape and precisions:
-        return replace(shape, name=f"{shape.name}-{precisions[-1]}", precision=precisions[-1])
+    if shape and (precision := precision_in(name)):
+        return replace(shape, name=f"{shape.name}-{precision}", precision=precision)
     return shape
 
 

@@ -31,9 +31,9 @@ from perwatt.records.settings import (
 from perwatt.records.study import Study, Target
 from perwatt.router import config as router_config
 from perwatt.sim.cluster import cards_of
-from perwatt.sim.deployment import START_S, Deployment, Machine, deploy
-from perwatt.sim.options import FLAGS, MAX_PROCESSES, read_flag, read_options
+from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
 from perwatt.sim.run import simulate
+from perwatt.sim.startup import START_S, ClusterConfig, Machine, start_up
 
 VERSION = "0.30.0"  # of the vLLM whose scheduler and defaults are followed
 FAILED_START_S = 20.0
@@ -54,7 +54,7 @@ class SimulatedRig:
             self._flags = _usual_flags(self._machine, self._model)
         self._clock_s, self._deadline_s = 0.0, math.inf
         self._settings: Settings = {}
-        self._started: tuple[str, Deployment] | None = None
+        self._started: tuple[str, ClusterConfig] | None = None
         self.facts = self._facts(target, name)
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
@@ -99,12 +99,12 @@ class SimulatedRig:
             raise Crashed("The simulated engine is not running.")
         settings, deployment = self._settings, self._started[1]
         setup = replace(
-            deployment.setup,
+            deployment.step,
             power_limit_w=settings.get(gpu_knobs.POWER_LIMIT),
             clock_mhz=settings.get(gpu_knobs.CLOCK),
         )
         run = simulate(
-            replace(deployment, setup=setup),
+            replace(deployment, step=setup),
             with_client_settings(load, settings, VLLM.priorities),
             router_config.config_for(settings) if family(settings, "router") else None,
             watch,
@@ -131,13 +131,13 @@ class SimulatedRig:
             raise OutOfTime("The budget ended before the simulated engine was ready.")
         self._clock_s += seconds
 
-    def _deploy(self, settings: Settings) -> Deployment:
+    def _deploy(self, settings: Settings) -> ClusterConfig:
         layout = family(settings, "layout")
         flags = self._flags | {flag_name(VLLM, name): value for name, value in family(settings, "engine").items()}
         if "tensor-parallel" in layout:
             flags["tensor-parallel-size"] = layout["tensor-parallel"]
-        options = read_options({flag: value for flag, value in flags.items() if value != UNSET})
-        return deploy(self._machine, self._model, options, layout.get("replicas", 1))
+        options = read_args({flag: value for flag, value in flags.items() if value != UNSET})
+        return start_up(self._machine, self._model, options, layout.get("replicas", 1))
 
     def _facts(self, target: Target, model: str) -> RigFacts:
         card, cards, restart_s = self._machine.card, cards_of(self._machine), START_S

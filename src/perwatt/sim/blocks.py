@@ -68,7 +68,7 @@ class BlockPool:
         own = sequence.blocks
         if sequence.segments:
             # A reply's last token is never computed. Counting it in keeps the reply's segment whole.
-            self.publish(sequence, sequence.computed + (not returning))
+            self.publish(sequence, sequence.computed if returning else sequence.computed + 1)
             own -= sum(end - start for _, start, end in sequence.shared)
         self.free += own
         kept = sequence.computed // BLOCK_TOKENS - _own_start(sequence) if returning and self._caching else 0

@@ -1,13 +1,13 @@
-"""A deployment, running: its engines, API servers and cards, and what they report."""
+"""The simulated servers, running: its engines, API servers and cards, and what they report."""
 
 from msgspec.structs import replace
 
 from perwatt.records.engine import EngineHistory
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
-from perwatt.sim.deployment import Deployment, Machine
 from perwatt.sim.engine import Device, Engine
 from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler
+from perwatt.sim.startup import ClusterConfig, Machine
 from perwatt.sim.step import StepModel
 
 
@@ -33,21 +33,21 @@ def cards_of(machine: Machine) -> list[Card]:
 
 
 class Cluster:
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment, setup = deployment, deployment.setup
-        model = StepModel(setup)
-        used = 1 + max(map(max, deployment.places))
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config, step = config, config.step
+        model = StepModel(step)
+        used = 1 + max(map(max, config.places))
         self._devices = [Device(model.idle_w, model.idle_clock_mhz) for _ in range(used)]
-        self._device_of = [min(i // setup.tensor_parallel, used) for i in range(deployment.machine.count)]
+        self._device_of = [min(i // step.tensor_parallel, used) for i in range(config.machine.count)]
         # A card that holds no model rests at its lowest clock, and is metered all the same.
-        self._idle_w = [model.idle_w] * used + [setup.card.idle_w * setup.card.fit.idle_floor]
-        self._devices.append(Device(self._idle_w[-1], setup.card.min_clock_mhz))
+        self._idle_w = [model.idle_w] * used + [step.card.idle_w * step.card.fit.idle_floor]
+        self._devices.append(Device(self._idle_w[-1], step.card.min_clock_mhz))
         self.replicas: list[list[Engine]] = []
-        for groups in deployment.places:
-            frontend = Frontend(setup.card.fit, deployment.api_servers, deployment.stream_interval)
+        for groups in config.places:
+            frontend = Frontend(step.card.fit, config.api_servers, config.stream_interval)
             self.replicas.append(
                 [
-                    Engine(Scheduler(deployment.rules), model, frontend, self._devices[group], overlap=setup.overlap)
+                    Engine(Scheduler(config.scheduler), model, frontend, self._devices[group], overlap=step.overlap)
                     for group in groups
                 ]
             )
@@ -71,15 +71,15 @@ class Cluster:
             engine.catch_up(now_s)
             history.samples.append(engine.sample(now_s))
         for device, samples in zip(self._devices, self._samples, strict=True):
-            samples.append(device.sample(now_s, self._deployment.memory_used_bytes if device.engines else 0))
+            samples.append(device.sample(now_s, self._config.memory_used_bytes if device.engines else 0))
 
     def gpus(self) -> list[GpuHistory]:
-        limit_w = self._deployment.setup.power_limit_w
+        limit_w = self._config.step.power_limit_w
         return [
             GpuHistory(
                 card=replace(card, power_limit_w=limit_w or card.power_limit_w),
                 samples=self._samples[device],
                 idle_power_w=self._idle_w[device],
             )
-            for card, device in zip(cards_of(self._deployment.machine), self._device_of, strict=True)
+            for card, device in zip(cards_of(self._config.machine), self._device_of, strict=True)
         ]

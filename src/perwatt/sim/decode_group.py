@@ -1,13 +1,13 @@
-"""Sequences that decode at one pace. One counter moves them all, so a step costs the same however many they are."""
+"""Sequences that a step moves equally far. One counter moves them all, so a step costs the same for any number."""
 
 import heapq
 
-from perwatt.sim.sequence import BLOCK_TOKENS, Sequence, blocks_for
+from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence, blocks_for
 
 
 class DecodeGroup:
-    def __init__(self, pace: int) -> None:
-        self.pace = pace
+    def __init__(self, step_yield: int) -> None:
+        self.step_yield = step_yield
         self.size = 0
         self.context = 0  # the tokens that they have in the cache
         self._steps = 0
@@ -19,7 +19,7 @@ class DecodeGroup:
 
     def join(self, sequence: Sequence) -> None:
         self._entries += 1
-        sequence.group_entry, sequence.lane_start = self._entries, self._position
+        sequence.group_entry, sequence.group_start = self._entries, self._position
         end = self._position + sequence.output_tokens - sequence.produced
         heapq.heappush(self._ends, (end, self._entries, sequence))
         self._count(sequence, 1)
@@ -36,10 +36,10 @@ class DecodeGroup:
         return surplus
 
     def gained(self, sequence: Sequence) -> int:
-        return self._position - sequence.lane_start
+        return self._position - sequence.group_start
 
     def blocks_needed(self, steps: int) -> int:
-        whole, rest = divmod((self._steps + steps) * self.pace // 1000 - self._position, BLOCK_TOKENS)
+        whole, rest = divmod((self._steps + steps) * self.step_yield // ONE_TOKEN - self._position, BLOCK_TOKENS)
         start = self._position % BLOCK_TOKENS
         return whole * self.size + sum(self._at_edge[start : start + rest])
 
@@ -47,12 +47,12 @@ class DecodeGroup:
         ends = self._ends
         while ends[0][1] != ends[0][2].group_entry:
             heapq.heappop(ends)
-        return -(-ends[0][0] * 1000 // self.pace) - self._steps
+        return -(-ends[0][0] * ONE_TOKEN // self.step_yield) - self._steps
 
     def advance(self, steps: int) -> int:
         """Returns the tokens that they gained."""
         self._steps += steps
-        position = self._steps * self.pace // 1000
+        position = self._steps * self.step_yield // ONE_TOKEN
         gained, self._position = (position - self._position) * self.size, position
         self.context += gained
         return gained

@@ -10,7 +10,8 @@ from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.sequence import Sequence
 from perwatt.sim.step import Cost, StepModel
 
-ROUNDING = 1e-9
+ROUNDING_S = 1e-9  # times that differ by less are the same instant
+SHORTEST_MEAN_S = 1e-6  # a mean over less would be all rounding error
 
 
 class Engine:
@@ -22,7 +23,7 @@ class Engine:
         self.scheduler, self.frontend = scheduler, frontend
         self._model, self._device = model, device
         # Async scheduling forms a step while the one before it runs, so an arrival misses one more.
-        self._steps_missed = int(overlap)
+        self._steps_missed = 1 if overlap else 0
         self._inbox: list[tuple[float, int, Sequence]] = []
         self.wake_s = math.inf
         self.load = 0  # requests that it has and has not finished
@@ -52,7 +53,7 @@ class Engine:
             self._idle_since_s = now_s
             if scheduler.running or scheduler.waiting:
                 seen_s -= self._steps_missed * self._step_s
-        while self._inbox and self._inbox[0][0] <= seen_s + ROUNDING:
+        while self._inbox and self._inbox[0][0] <= seen_s + ROUNDING_S:
             scheduler.add(heapq.heappop(self._inbox)[2])
         self._steps, self._began_s, self.cost = scheduler.plan(), now_s, None
         if self._steps:
@@ -136,7 +137,7 @@ class Device:
             if cost := engine.cost:
                 self._watts += speed * (cost.watts - self._idle_w)
                 self._mhz += (cost.clock_mhz - self._idle_mhz) * cost.busy / demand
-                self._capped += cost.capped * cost.busy / demand
+                self._capped += cost.busy / demand if cost.capped else 0.0
             engine.set_speed(now_s, speed)
 
     def sample(self, now_s: float, memory_used_bytes: int | None) -> GpuSample:
@@ -145,7 +146,7 @@ class Device:
         totals = (now_s, self.joules, self._cycles, self._busy_s, self._capped_s)
         span_s, *growth = (total - before for total, before in zip(totals, self._sampled, strict=True))
         now = [self._watts, self._mhz, self._busy, self._capped]
-        watts, mhz, busy, capped = [grown / span_s for grown in growth] if span_s > 1e-6 else now
+        watts, mhz, busy, capped = [grown / span_s for grown in growth] if span_s > SHORTEST_MEAN_S else now
         self._sampled = totals
         return GpuSample(
             t_s=now_s,

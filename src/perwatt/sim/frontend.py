@@ -2,7 +2,7 @@
 
 from perwatt.hardware.cards import Coefficients
 
-TURN_S = 0.05  # its event loop takes in so much new work at a time, and then serves the open streams
+INTAKE_SLICE_S = 0.05  # its event loop takes in so much new work at a time, and then serves the open streams
 
 
 def intake_s(fit: Coefficients, prompt_tokens: float) -> float:

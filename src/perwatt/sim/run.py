@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -16,47 +16,48 @@ from perwatt.records.run import Progress, RequestRecord, Run
 from perwatt.router.config import RouterConfig
 from perwatt.router.policies import Dispatcher, Ticket
 from perwatt.sim.cluster import Cluster
-from perwatt.sim.deployment import Deployment
 from perwatt.sim.engine import Engine
-from perwatt.sim.frontend import TURN_S
-from perwatt.sim.traffic import Flight, Sender, wants_top_p
+from perwatt.sim.frontend import INTAKE_SLICE_S
+from perwatt.sim.startup import ClusterConfig
+from perwatt.sim.traffic import Call, Sender, wants_top_p
 from perwatt.workload.source import RequestSource
 
 SAMPLE_EVERY_S = 1.0
 FULL_RATE_SAMPLES = 1000  # after so many they thin out, so that a week's trace does not take a sample a second
-MAX_IN_FLIGHT = 500_000
+MAX_IN_FLIGHT = 500_000  # past this, memory would run out before the run said anything new
 
 Watch = Callable[[Progress], bool]
 _WAKE, _LOAD = attrgetter("wake_s"), attrgetter("load")
 
 
 def simulate(
-    deployment: Deployment,
+    config: ClusterConfig,
     load: Load,
     router: RouterConfig | None = None,
     watch: Watch | None = None,
     limit_s: float = math.inf,
 ) -> Run:
     """The run is cut short after `limit_s`, warm-up included."""
-    deployment = replace(deployment, setup=replace(deployment.setup, top_p=wants_top_p(load)))
-    if router is None and len(deployment.places) > 1:
+    top_p = any(wants_top_p(kind.fields) for kind in load.classes.values())
+    config = replace(config, step=replace(config.step, top_p=top_p))
+    if router is None and len(config.places) > 1:
         router = RouterConfig()
-    return _Simulation(deployment, load, router).run(watch, limit_s)
+    return _Simulation(config, load, router).run(watch, limit_s)
 
 
 class _Simulation:
-    def __init__(self, deployment: Deployment, load: Load, router: RouterConfig | None) -> None:
-        self._load, self._context_tokens = load, deployment.context_tokens
-        self._source, self._sender, self._cluster = RequestSource(load), Sender(load, deployment), Cluster(deployment)
-        self._router: Dispatcher[Flight] | None = Dispatcher(router, len(deployment.places)) if router else None
-        self._in_flight: dict[Flight, None] = {}
-        self._unread: defaultdict[int, deque[Flight]] = defaultdict(deque)  # at each replica's door
+    def __init__(self, config: ClusterConfig, load: Load, router: RouterConfig | None) -> None:
+        self._load, self._context_tokens = load, config.context_tokens
+        self._source, self._sender, self._cluster = RequestSource(load), Sender(load, config), Cluster(config)
+        self._router: Dispatcher[Call] | None = Dispatcher(router, len(config.places)) if router else None
+        self._in_flight: dict[Call, None] = {}
+        self._unread: defaultdict[int, deque[Call]] = defaultdict(deque)  # at each replica's door
         self._records: list[RequestRecord] = []
-        self._deliveries: list[tuple[float, int, list[Flight]]] = []  # last tokens on their way through an API server
+        self._deliveries: list[tuple[float, int, list[Call]]] = []  # last tokens on their way through an API server
         self._order = itertools.count()
         self._joules_before: float | None = None  # set when the window opens
         self._ttft_s: dict[str, list[float]] = {name: [] for name in load.classes}
-        self._ok = self._failed = 0
+        self._ended: Counter[str] = Counter()  # measured requests, by status
         self._window_tokens = 0.0  # of the requests that have ended
 
     def run(self, watch: Watch | None, limit_s: float) -> Run:
@@ -83,8 +84,8 @@ class _Simulation:
                 until_s = min(until_s, source.window_start_s)
             now_s = self._run_engines(now_s, until_s)
             while deliveries and deliveries[0][0] <= now_s:
-                for flight in heapq.heappop(deliveries)[2]:
-                    self._end(flight, now_s)
+                for call in heapq.heappop(deliveries)[2]:
+                    self._end(call, now_s)
         return self._result(now_s)
 
     def _run_engines(self, now_s: float, until_s: float) -> float:
@@ -120,27 +121,27 @@ class _Simulation:
 
     def _send(self, now_s: float) -> None:
         for request in self._source.due(now_s):
-            flight = self._sender.flight(request)
-            flight.sequence.owner = flight
-            self._in_flight[flight] = None
-            self._records.append(flight.record)
+            call = self._sender.call(request)
+            call.sequence.owner = call
+            self._in_flight[call] = None
+            self._records.append(call.record)
             if request.prompt_tokens + request.output_tokens > self._context_tokens:
-                self._end(flight, now_s, f"HTTP 400: the request is longer than {self._context_tokens} tokens")
+                self._end(call, now_s, f"HTTP 400: the request is longer than {self._context_tokens} tokens")
             elif self._router:
-                self._submit(self._router, flight, now_s)
+                self._submit(self._router, call, now_s)
             else:
-                self._unread[0].append(flight)
+                self._unread[0].append(call)
         if len(self._in_flight) > MAX_IN_FLIGHT:
             raise InputError(f"Over {MAX_IN_FLIGHT:,} requests are waiting, the simulator's limit. Lower the rate.")
 
-    def _submit(self, router: Dispatcher[Flight], flight: Flight, now_s: float) -> None:
-        sequence, tenant = flight.sequence, self._load.classes[flight.request.class_name].tenant
+    def _submit(self, router: Dispatcher[Call], call: Call, now_s: float) -> None:
+        sequence, tenant = call.sequence, self._load.classes[call.request.class_name].tenant
         if not sequence.priority and sequence.prompt_tokens < (router.config.priority_below or 0):
             sequence.priority = VLLM.priorities["high"]
-        flight.ticket = Ticket(flight, sequence.prompt_tokens, tenant or "", sequence.priority)
-        router.submit(flight.ticket, now_s)
+        call.ticket = Ticket(call, sequence.prompt_tokens, tenant or "", sequence.priority)
+        router.submit(call.ticket, now_s)
 
-    def _route(self, router: Dispatcher[Flight], now_s: float) -> None:
+    def _route(self, router: Dispatcher[Call], now_s: float) -> None:
         for ticket in router.release(now_s):
             self._unread[ticket.replica or 0].append(ticket.item)
         for ticket in router.shed():
@@ -152,50 +153,50 @@ class _Simulation:
         ranks, unread = self._cluster.replicas[replica], self._unread[replica]
         frontend = ranks[0].frontend
         while unread:
-            if (delay_s := frontend.delay_s(now_s)) > TURN_S:
-                return now_s + delay_s - TURN_S / 2
-            flight = unread.popleft()
-            flight.engine = ranks[0] if len(ranks) == 1 else min(ranks, key=_LOAD)
-            flight.engine.receive(flight.sequence, frontend.take_in(now_s, flight.sequence.prompt_tokens))
+            if (delay_s := frontend.delay_s(now_s)) > INTAKE_SLICE_S:
+                return now_s + delay_s - INTAKE_SLICE_S / 2
+            call = unread.popleft()
+            call.engine = ranks[0] if len(ranks) == 1 else min(ranks, key=_LOAD)
+            call.engine.receive(call.sequence, frontend.take_in(now_s, call.sequence.prompt_tokens))
         del self._unread[replica]
         return math.inf
 
-    def _end(self, flight: Flight, now_s: float, error: str | None = None) -> None:
-        record = flight.record
-        del self._in_flight[flight]
-        record.ended_s, flight.sequence.owner = now_s, None
+    def _end(self, call: Call, now_s: float, error: str | None = None) -> None:
+        record = call.record
+        del self._in_flight[call]
+        record.ended_s, call.sequence.owner = now_s, None
         if error:
             record.status, record.error, record.prompt_tokens = "failed", error, None
-            self._failed += record.measured
         else:
-            record.status, record.output_tokens = "ok", flight.sequence.produced
-            self._ok += record.measured
+            record.status, record.output_tokens = "ok", call.sequence.produced
             if self._joules_before is not None:
-                record.window_tokens = record.output_tokens - flight.tokens_before
+                record.window_tokens = record.output_tokens - call.tokens_before
                 self._window_tokens += record.window_tokens
-        if self._router and flight.ticket:
-            self._router.finish(flight.ticket)
-        self._source.ended(flight.request, now_s, ok=not error)
+        if record.measured:
+            self._ended[record.status] += 1
+        if self._router and call.ticket:
+            self._router.finish(call.ticket)
+        self._source.ended(call.request, now_s, ok=not error)
 
     def _open_window(self, now_s: float) -> None:
         self._cluster.sample(now_s)
         self._joules_before = self._cluster.joules
-        for flight in self._in_flight:
-            flight.tokens_before = flight.tokens_at(now_s)
+        for call in self._in_flight:
+            call.tokens_before = call.tokens_at(now_s)
 
     def _progress(self, now_s: float) -> Progress:
         ttft_s, tokens = {name: list(times_s) for name, times_s in self._ttft_s.items()}, self._window_tokens
-        for flight in self._in_flight if self._joules_before is not None else ():
-            if (record := flight.record).first_token_s is not None:
-                tokens += flight.tokens_at(now_s) - flight.tokens_before
+        for call in self._in_flight if self._joules_before is not None else ():
+            if (record := call.record).first_token_s is not None:
+                tokens += call.tokens_at(now_s) - call.tokens_before
             elif record.measured:
                 ttft_s[record.class_name].append(now_s - record.scheduled_s)
         start_s = self._source.window_start_s
         return Progress(
             elapsed_s=now_s - (start_s if start_s < math.inf else max(self._load.warmup_s, now_s + SAMPLE_EVERY_S)),
             share_done=self._source.share_done(now_s),
-            requests_ok=self._ok,
-            requests_failed=self._failed,
+            requests_ok=self._ended["ok"],
+            requests_failed=self._ended["failed"],
             output_tokens=tokens,
             ttft_s=ttft_s,
             joules=None if self._joules_before is None else self._cluster.joules - self._joules_before,
@@ -203,11 +204,11 @@ class _Simulation:
 
     def _result(self, now_s: float) -> Run:
         self._cluster.sample(now_s)
-        for flight in self._in_flight:
-            record, tokens = flight.record, flight.tokens_at(now_s)
+        for call in self._in_flight:
+            record, tokens = call.record, call.tokens_at(now_s)
             record.ended_s, record.output_tokens = now_s, round(tokens)
             if self._joules_before is not None:
-                record.window_tokens = max(0, tokens - flight.tokens_before)
+                record.window_tokens = max(0, tokens - call.tokens_before)
             if tokens:
                 record.last_token_s = now_s
             else:

@@ -10,14 +10,14 @@ from msgspec import Struct
 
 from perwatt.sim.blocks import BlockPool
 from perwatt.sim.decode_group import DecodeGroup
-from perwatt.sim.sequence import Sequence
+from perwatt.sim.sequence import ONE_TOKEN, Sequence
 
 # Repeated steps are all timed as their middle one, so keep the growth of the context among them small.
-MOST_STEPS = 96
-MOST_PROMPT_TOKENS = 4096
+MAX_REPEATS = 96
+MAX_REPEATED_PROMPT_TOKENS = 4096
 
 
-class Rules(Struct, frozen=True, kw_only=True):
+class SchedulerConfig(Struct, frozen=True, kw_only=True):
     batched_tokens: int
     sequences: int
     blocks: int
@@ -29,13 +29,13 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class Scheduler:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._width = 1 + rules.draft_tokens
-        self._slots = min(rules.sequences, max(1, rules.batched_tokens // self._width))
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self._width = 1 + config.draft_tokens
+        self._slots = min(config.sequences, max(1, config.batched_tokens // self._width))
         self._groups: dict[int, DecodeGroup] = {}
         self._prefilling: dict[Sequence, None] = {}
-        self.pool = BlockPool(rules.blocks, caching=rules.caching)
+        self.pool = BlockPool(config.blocks, caching=config.caching)
         self.waiting: list[tuple[int, int, Sequence]] = []
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.chunks: list[tuple[Sequence, int]] = []  # the prompt tokens of the planned step
@@ -44,28 +44,28 @@ class Scheduler:
         self.draft_tokens = self.accepted_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
-        heapq.heappush(self.waiting, (sequence.priority if self._rules.priority else 0, sequence.number, sequence))
+        heapq.heappush(self.waiting, (sequence.priority if self._config.priority else 0, sequence.number, sequence))
 
     def produced(self, sequence: Sequence) -> int:
-        return sequence.produced + (self._groups[sequence.pace].gained(sequence) if sequence.group_entry else 0)
+        return sequence.produced + (self._groups[sequence.step_yield].gained(sequence) if sequence.group_entry else 0)
 
     def plan(self) -> int:
         """Returns how many such steps can follow each other, if nothing arrives; 0 when there is no work."""
         preemptions = self.preemptions
         while (growth := self._blocks_needed(1)) > self.pool.free:
             self._preempt()
-        rules, self.chunks = self._rules, []
+        config, self.chunks = self._config, []
         # vLLM serves the running in order of admission. Each was admitted with budget left over by those before it,
         # so to serve the decodes first gives the same step.
-        budget = rules.batched_tokens - self.decodes * self._width
-        most = rules.long_prefill or rules.batched_tokens
+        budget = config.batched_tokens - self.decodes * self._width
+        most = config.long_prefill or config.batched_tokens
         for sequence in self._prefilling:
             budget -= self._add_chunk(sequence, min(most, budget))
         if self.preemptions > preemptions:
             return 1 if self.running else self.plan()
         while self.waiting and budget > 0 and len(self.running) < self._slots:
             sequence = self.waiting[0][2]
-            if not self.pool.admit(sequence, growth, math.inf if rules.chunked else budget):
+            if not self.pool.admit(sequence, growth, math.inf if config.chunked else budget):
                 break  # a head that does not fit blocks the rest
             heapq.heappop(self.waiting)
             self.running[sequence] = self._prefilling[sequence] = None
@@ -77,7 +77,7 @@ class Scheduler:
         ahead = (steps - 1) / 2
         context, tokens, pairs = 0.0, 0, 0.0
         for group in self._groups.values():
-            context += group.context + group.size * (1 + ahead * group.pace / 1000)
+            context += group.context + group.size * (1 + ahead * group.step_yield / ONE_TOKEN)
         for sequence, chunk in self.chunks:
             tokens += chunk
             pairs += chunk * (sequence.computed + chunk * (ahead + 0.5))
@@ -89,7 +89,7 @@ class Scheduler:
         started, ended = [], []
         for group in self._groups.values():
             gained = group.advance(steps)
-            self.draft_tokens += steps * group.size * self._rules.draft_tokens
+            self.draft_tokens += steps * group.size * self._config.draft_tokens
             self.accepted_tokens += gained - steps * group.size
             for sequence in group.ended():
                 gained -= group.leave(sequence)
@@ -126,18 +126,18 @@ class Scheduler:
         return chunk
 
     def _decode(self, sequence: Sequence) -> None:
-        if sequence.pace not in self._groups:
-            self._groups[sequence.pace] = DecodeGroup(sequence.pace)
-        self._groups[sequence.pace].join(sequence)
+        if sequence.step_yield not in self._groups:
+            self._groups[sequence.step_yield] = DecodeGroup(sequence.step_yield)
+        self._groups[sequence.step_yield].join(sequence)
         self.decodes += 1
 
     def _repeats(self) -> int:
-        steps = MOST_STEPS
+        steps = MAX_REPEATS
         for sequence, chunk in self.chunks:
             left = sequence.prompt_tokens + sequence.produced - sequence.computed
             if left < 2 * chunk or sequence.published < len(sequence.segments):
                 return 1
-            steps = min(steps, left // chunk, max(1, MOST_PROMPT_TOKENS // chunk))
+            steps = min(steps, left // chunk, max(1, MAX_REPEATED_PROMPT_TOKENS // chunk))
         for group in self._groups.values():
             if group.size:
                 steps = min(steps, group.steps_to_first_end())
@@ -153,13 +153,13 @@ class Scheduler:
 
     def _preempt(self) -> None:
         """The victim loses its blocks, goes back to the queue, and later computes all its tokens again."""
-        if self._rules.priority:
+        if self._config.priority:
             victim = max(self.running, key=lambda sequence: (sequence.priority, sequence.number))
         else:
             victim = next(reversed(self.running))
         del self.running[victim]
         if victim.group_entry:
-            self._groups[victim.pace].leave(victim)
+            self._groups[victim.step_yield].leave(victim)
             self.decodes -= 1
         else:
             del self._prefilling[victim]

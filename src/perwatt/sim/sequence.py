@@ -4,7 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-BLOCK_TOKENS = 16
+BLOCK_TOKENS = 16  # vLLM's default
+ONE_TOKEN = 1000  # what a step yields is counted in thousandths of a token, so that its sums are exact
 
 # A stretch of text that others may share: its key, and the blocks at which it starts and ends.
 Segment = tuple[Hashable, int, int]
@@ -20,7 +21,7 @@ class Sequence:
     prompt_tokens: int
     output_tokens: int
     priority: int = 0
-    pace: int = 1000  # thousandths of a token that a decode step gives it: more under speculation
+    step_yield: int = ONE_TOKEN  # what a decode step gives it: more under speculation
     segments: tuple[Segment, ...] = ()
     owner: Any = None
     # While it decodes, its group keeps the count: ask the scheduler for `produced`.
@@ -31,7 +32,7 @@ class Sequence:
     shared: tuple[Segment, ...] = ()
     published: int = 0  # how many of its segments the cache has been told of
     group_entry: int = 0  # 0 unless it decodes
-    lane_start: int = 0
+    group_start: int = 0
 
 
 def segments_of(named: tuple[tuple[str, int], ...]) -> tuple[Segment, ...]:

@@ -14,13 +14,13 @@ from perwatt.hardware.cards import Profile
 from perwatt.hardware.ceilings import all_reduces, link_bytes, peak_flops
 from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
 
-CLOCK_LEVELS = 24
+CLOCK_LEVELS = 24  # between which a power limit's clock is interpolated: about 8% apart
 # The limit holds on a mean, so a card that has just rested may draw more. In the H100 sweeps a lone prompt's step runs
 # at a higher clock than steps back to back do, by what a rest of this length allows.
 LONGEST_REST_S = 0.02
 
 
-class Setup(Struct, frozen=True, kw_only=True):
+class StepConfig(Struct, frozen=True, kw_only=True):
     """All that the cost of a step depends on, besides what is in it."""
 
     card: Profile
@@ -57,16 +57,16 @@ class _Level(NamedTuple):
 
 
 class StepModel:
-    def __init__(self, setup: Setup) -> None:
-        card, model, cards, fit = setup.card, setup.model, setup.tensor_parallel, setup.card.fit
-        self._setup, self._fit, self._model = setup, fit, model
-        self._levels = _levels(card, min(setup.clock_mhz or card.max_clock_mhz, card.max_clock_mhz))
+    def __init__(self, config: StepConfig) -> None:
+        card, model, cards, fit = config.card, config.model, config.tensor_parallel, config.card.fit
+        self._config, self._fit, self._model = config, fit, model
+        self._levels = _levels(card, min(config.clock_mhz or card.max_clock_mhz, card.max_clock_mhz))
         self.idle_w, self.idle_clock_mhz = self._levels[-1].idle_w, self._levels[-1].clock_mhz
-        self._limit_w = setup.power_limit_w or card.power_limit_w
+        self._limit_w = config.power_limit_w or card.power_limit_w
         self._bandwidth, self._flops = card.bytes_per_s, card.tflops * 1e12
 
         # A draft head is one more layer and the output head, run once for each draft token.
-        passes = setup.draft_tokens if setup.draft_head else 0
+        passes = config.draft_tokens if config.draft_head else 0
         depth = 1 + passes / model.layers
         quantized = model.precision != "bf16" and not model.only_experts_quantized
         active = model.active_parameters - model.head_parameters
@@ -78,19 +78,19 @@ class StepModel:
         self._weight_bandwidth = card.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
         self._expert_bytes = model.expert_bytes * depth / cards
         self._token_flops = 2 * active * depth * narrow / cards
-        self._logit_flops = 2 * model.head_parameters * (1 + setup.draft_tokens + passes) / cards
-        self._kv_bytes = model.kv_layer_bytes(cards, setup.kv_value_bytes) * depth
+        self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / cards
+        self._kv_bytes = model.kv_layer_bytes(cards, config.kv_value_bytes) * depth
         self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / cards  # 32 bits, read and written
         self._pair_flops = 4 * model.heads * model.head_dim / cards
         self._full_layers = model.kv_layers - model.window_layers
         self._token_bytes = (
             fit.activation_passes * model.layers * (model.hidden + model.widest / cards) * ACTIVATION_BYTES
         )
-        self._sample_s = fit.top_p_ps * 1e-12 * model.vocab * setup.top_p
+        self._sample_s = fit.top_p_ps * 1e-12 * model.vocab if config.top_p else 0.0
         self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
-        latency_us = card.network_latency_us if setup.across_hosts else fit.all_reduce_us
+        latency_us = card.network_latency_us if config.across_hosts else fit.all_reduce_us
         self._link_s = all_reduces(model) * latency_us * 1e-6 if cards > 1 else 0.0
-        link_gbs = card.network_gbs if setup.across_hosts else card.link_gbs
+        link_gbs = card.network_gbs if config.across_hosts else card.link_gbs
         self._token_link_s = link_bytes(model, cards) / (link_gbs * 1e9 * fit.link_bandwidth)
 
     def cost(
@@ -100,8 +100,8 @@ class StepModel:
 
         `pairs` adds up, over the chunks' tokens, how many tokens each attends to.
         """
-        fit, model, setup = self._fit, self._model, self._setup
-        sequences, width = decodes + prompts, 1 + setup.draft_tokens
+        fit, model, config = self._fit, self._model, self._config
+        sequences, width = decodes + prompts, 1 + config.draft_tokens
         all_tokens = decodes * width + tokens
         reads, attended = self._full_layers * context, self._full_layers * pairs
         if model.window_layers:
@@ -126,7 +126,7 @@ class StepModel:
         core_j = (
             moved * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj
         ) * 1e-12
-        overlap, shared, rest_s = setup.overlap, setup.shares_card, min(rest_s, LONGEST_REST_S)
+        overlap, shared, rest_s = config.overlap, config.shares_card, min(rest_s, LONGEST_REST_S)
 
         def at(level: _Level) -> tuple[float, float, float, float]:
             """The step's time, its kernels' time, the energy above idle, and the power that the limit sees."""

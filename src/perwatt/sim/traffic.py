@@ -8,9 +8,9 @@ from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord
 from perwatt.router.policies import Ticket
-from perwatt.sim.deployment import Deployment
 from perwatt.sim.engine import Engine
-from perwatt.sim.sequence import Sequence, segments_of
+from perwatt.sim.sequence import ONE_TOKEN, Sequence, segments_of
+from perwatt.sim.startup import ClusterConfig
 from perwatt.workload.request import Request
 
 # For a class that names none. Look-ups seldom hit in prose; trained heads mostly do.
@@ -18,14 +18,14 @@ ACCEPTANCE = {"ngram": 0.2, "mtp": 0.7, "eagle": 0.7}
 
 
 @dataclass(eq=False, slots=True)
-class Flight:
+class Call:
     """A request from its send to its end."""
 
     request: Request
     sequence: Sequence
     record: RequestRecord
     engine: Engine | None = None
-    ticket: "Ticket[Flight] | None" = None
+    ticket: "Ticket[Call] | None" = None
     tokens_before: float = 0  # the window
 
     def tokens_at(self, now_s: float) -> float:
@@ -39,13 +39,13 @@ class Flight:
 
 
 class Sender:
-    def __init__(self, load: Load, deployment: Deployment) -> None:
+    def __init__(self, load: Load, config: ClusterConfig) -> None:
         self._sent = 0
         self._classes = {
-            name: (_priority(kind, name), _pace(kind, name, deployment)) for name, kind in load.classes.items()
+            name: (_priority(kind, name), _step_yield(kind, name, config)) for name, kind in load.classes.items()
         }
 
-    def flight(self, request: Request) -> Flight:
+    def call(self, request: Request) -> Call:
         self._sent += 1
         sequence = Sequence(
             self._sent, request.prompt_tokens, request.output_tokens, *self._classes[request.class_name]
@@ -63,15 +63,11 @@ class Sender:
             reply = (request.reply_block,) if request.turn + 1 < request.turns else ()
             sequence.segments = segments_of(request.blocks + reply)
             record.shared_tokens = sum(tokens for _, tokens in request.blocks)
-        return Flight(request, sequence, record)
+        return Call(request, sequence, record)
 
 
-def wants_top_p(load: Load) -> bool:
+def wants_top_p(fields: Mapping[str, Any]) -> bool:
     """One such request makes vLLM sort the logits of the whole batch."""
-    return any(_narrows(kind.fields) for kind in load.classes.values())
-
-
-def _narrows(fields: Mapping[str, Any]) -> bool:
     asked = fields.get("top_p") not in (None, 1) or fields.get("top_k") not in (None, 0, -1)
     return asked and fields.get("temperature") != 0
 
@@ -85,9 +81,9 @@ def _priority(kind: RequestClass, name: str) -> int:
         raise InputError(f'workload.{name}: a priority must be a whole number, not "{value}".') from None
 
 
-def _pace(kind: RequestClass, name: str, deployment: Deployment) -> int:
+def _step_yield(kind: RequestClass, name: str, config: ClusterConfig) -> int:
     """A draft token counts only if all before it were accepted."""
-    acceptance = ACCEPTANCE.get(deployment.method or "", 0) if kind.acceptance is None else kind.acceptance
+    acceptance = ACCEPTANCE.get(config.method or "", 0) if kind.acceptance is None else kind.acceptance
     if acceptance > 1:
         raise InputError(f"workload.{name}.acceptance is {acceptance:.0%}. It can be at most 100%.")
-    return round(1000 * sum(acceptance**position for position in range(1 + deployment.rules.draft_tokens)))
+    return round(ONE_TOKEN * sum(acceptance**position for position in range(1 + config.scheduler.draft_tokens)))

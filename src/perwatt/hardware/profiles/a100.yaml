@@ -1,4 +1,5 @@
 name: NVIDIA A100-SXM4-80GB
+like: h100-sxm
 grade: fitted
 basis: Splitwise's prefill times and ML.ENERGY's 2024 runs; no run with a power limit
 pattern: A100.SXM.*80GB
@@ -10,36 +11,11 @@ min_power_limit_w: 100
 idle_w: 80
 max_clock_mhz: 1410
 link_gbs: 300
+fp8: false
+min_clock_mhz: 210
+network_gbs: 23.7
 fit:
-  weight_bandwidth: 0.8338
-  kv_bandwidth: 0.95
-  link_bandwidth: 1.0
   matmul_compute: 0.7213
-  attention_compute: 0.479
-  quantized_bandwidth: 0.6868
-  quantized_compute: 0.5887
-  expert_bandwidth: 1.0
-  expert_compute: 0.1536
-  serial_share: 0.5015
-  expert_spread: 1.0
-  activation_passes: 2.168
-  layer_us: 28.3
-  expert_layer_us: 69.89
-  all_reduce_us: 7.897
-  top_p_ps: 202.4
-  host_step_us: 893.4
-  host_sequence_us: 16.46
-  memory_clock_share: 0.0196
-  api_request_us: 1500.0
-  api_prompt_token_us: 1.417
-  api_output_token_us: 10.0
-  api_chunk_us: 15.0
   memory_pj: 48.78
   core_byte_pj: 117.7
-  kv_byte_pj: 76.28
   flop_pj: 1.494
-  active_share: 0.04733
-  idle_floor: 0.6536
-  voltage_floor: 0.5238
-  voltage_knee: 0.55
-  voltage_curve: 0.9089

@@ -1,4 +1,5 @@
 name: NVIDIA GB10
+like: h100-sxm
 grade: fitted
 basis: vLLM runs on one DGX Spark, all at its usual clock
 pattern: GB10
@@ -10,36 +11,23 @@ unified_memory: true
 power_limit_w: 140
 idle_w: 12
 max_clock_mhz: 2496
+min_power_limit_w: null
+min_clock_mhz: 210
+link_gbs: 25
+network_gbs: 23.7
 fit:
   weight_bandwidth: 0.8632
   kv_bandwidth: 0.8005
-  link_bandwidth: 1.0
   matmul_compute: 0.4466
   attention_compute: 0.9998
   quantized_bandwidth: 0.9434
   quantized_compute: 0.6728
-  expert_bandwidth: 1.0
   expert_compute: 0.7644
-  serial_share: 0.5015
   expert_spread: 0.8889
-  activation_passes: 2.168
   layer_us: 27.25
   expert_layer_us: 228.8
-  all_reduce_us: 7.897
-  top_p_ps: 202.4
-  host_step_us: 893.4
-  host_sequence_us: 16.46
-  memory_clock_share: 0.0196
-  api_request_us: 1500.0
-  api_prompt_token_us: 1.417
-  api_output_token_us: 10.0
-  api_chunk_us: 15.0
   memory_pj: 18.99
   core_byte_pj: 23.54
   kv_byte_pj: 27.95
   flop_pj: 1.172
   active_share: 0.1159
-  idle_floor: 0.6536
-  voltage_floor: 0.5238
-  voltage_knee: 0.55
-  voltage_curve: 0.9089

@@ -10,7 +10,7 @@ from msgspec import Struct
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import format_value
 
-MAX_DRAFT_TOKENS = 32
+MAX_DRAFT_TOKENS = 32  # these two lie far above real use, and keep a slip of the finger from stalling a run
 MAX_PROCESSES = 512
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30, "": 1}
 
@@ -20,7 +20,7 @@ class Speculation(Struct, frozen=True):
     tokens: int
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class EngineArgs(Struct, frozen=True, kw_only=True):
     """None is a default that depends on the card or the model."""
 
     api_server_count: int | None = None
@@ -44,9 +44,9 @@ class Options(Struct, frozen=True, kw_only=True):
     tensor_parallel_size: int = 1
 
 
-def read_options(flags: Mapping[str, Any]) -> Options:
+def read_args(flags: Mapping[str, Any]) -> EngineArgs:
     """`flags` are by long name. Those that are not modelled are passed over."""
-    return Options(**{flag.replace("-", "_"): read_flag(flag, flags[flag]) for flag in flags if flag in FLAGS})
+    return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, flags[flag]) for flag in flags if flag in FLAGS})
 
 
 def read_flag(flag: str, value: Any) -> Any:
