@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from perwatt.captures.evidence import Evidence, Launch, ProcessUse
 from perwatt.doctor.diagnose import diagnose
-from perwatt.doctor.evidence import Evidence, Launch, ProcessUse
 from perwatt.records.engine import EngineHistory, EngineSample
 from tests.doctor.pastes import (
     GB10,

@@ -1,1 +1,1 @@
-"""Readers of what `nvidia-smi`, dcgm-exporter and home-made loggers print, as people paste it."""
+"""Evidence of a machine, and the readers of pasted and saved output that yield it."""

@@ -12,7 +12,7 @@ class DcgmScrapes(ScrapeReader):
 
     def __init__(self, host_cards: HostCards) -> None:
         super().__init__()
-        self._rack = host_cards
+        self._cards = host_cards
 
     def series_of(self, line: str) -> str | None:
         return line.rpartition("}")[0] if line.startswith("DCGM_FI_") else None
@@ -20,4 +20,4 @@ class DcgmScrapes(ScrapeReader):
     def read(self, text: str, t_s: float) -> None:
         for card, sample in parse_dcgm(text, ""):
             facts = {name: value for name, value in asdict(card).items() if value not in ("", "unknown")}
-            self._rack.add(self._rack.slot(facts), replace(sample, t_s=t_s))
+            self._cards.add(self._cards.slot(facts), replace(sample, t_s=t_s))

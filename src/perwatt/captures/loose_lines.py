@@ -33,7 +33,7 @@ class LooseLines:
     kind = "power log"
 
     def __init__(self, host_cards: HostCards) -> None:
-        self._rack, self._t_s = host_cards, 0.0
+        self._cards, self._t_s = host_cards, 0.0
 
     def take(self, line: str) -> bool:
         if len(line) > 300 or line.startswith(("|", "<")) or " : " in line or not _POWER.search(line):
@@ -51,7 +51,7 @@ class LooseLines:
         facts = {"name": name and name[0].strip(), "index": index and int(index[1] or index[2])}
         facts |= {field: values[field] for field in ("index", "power_limit_w", "memory_bytes") if field in values}
         readings = {field: value for field, value in values.items() if field in READINGS}
-        self._rack.add(self._rack.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
+        self._cards.add(self._cards.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
         return True
 
     def close(self) -> None:

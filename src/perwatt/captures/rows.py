@@ -23,7 +23,7 @@ _DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]
 class Rows:
     def __init__(self, host_cards: HostCards) -> None:
         self.kind = "power log"
-        self._rack, self._header = host_cards, ""
+        self._cards, self._header = host_cards, ""
         self._layouts: list[RowLayout] = []
         self._separator: str | None = None
         self._width = 0
@@ -91,8 +91,8 @@ class Rows:
         taken = False
         for layout in self._layouts:
             sample = layout.sample(cells, self._t_s if self._time else 0.0)
-            if sample and (slot := layout.slot(cells, self._rack)):
-                self._rack.add(slot, sample)
+            if sample and (slot := layout.slot(cells, self._cards)):
+                self._cards.add(slot, sample)
                 taken = True
                 if not layout.names_card:
                     self._unassigned.append((slot, slot.samples.pop()))
@@ -108,12 +108,12 @@ class Rows:
         rows, self._unassigned = self._unassigned, []
         cards = _cards_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
         if len(rows) > 1 and not self._time and self.kind == QUERY:
-            self._rack.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
+            self._cards.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
         slots: dict[tuple[int, int], Slot] = {}
         for place, (slot, sample) in enumerate(rows):
             if cards > 1:
                 key = (id(slot), place % cards)
-                slot = slots.get(key) or slots.setdefault(key, self._rack.slot(slot.facts | {"index": place % cards}))
+                slot = slots.get(key) or slots.setdefault(key, self._cards.slot(slot.facts | {"index": place % cards}))
             slot.samples.append(sample)
 
 

@@ -18,7 +18,7 @@ class SmiTable:
     kind = "nvidia-smi"
 
     def __init__(self, host_cards: HostCards) -> None:
-        self._rack, self._t_s = host_cards, 0.0
+        self._cards, self._t_s = host_cards, 0.0
         self._facts: dict[str, Any] = {}
 
     def take(self, line: str) -> bool:
@@ -32,7 +32,7 @@ class SmiTable:
         if not found or not re.fullmatch(r"\d+C|N/A|ERR!", found[1]):
             return False
         temperature, power, limit, used, total, utilization = (number(cell or "") for cell in found.groups())
-        slot = self._rack.slot(self._facts | {"power_limit_w": limit, "memory_bytes": total and total * MIB})
+        slot = self._cards.slot(self._facts | {"power_limit_w": limit, "memory_bytes": total and total * MIB})
         sample = GpuSample(
             t_s=self._t_s,
             power_w=power,
@@ -40,7 +40,7 @@ class SmiTable:
             utilization_pct=utilization,
             memory_used_bytes=None if used is None else int(used * MIB),
         )
-        self._rack.add(slot, sample)
+        self._cards.add(slot, sample)
         self._facts = {}
         return True
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perwatt.captures.evidence import Evidence
+from perwatt.captures.files import Reading, read_paths
+from perwatt.captures.launch import launch_of_text
 from perwatt.client.http import address_of
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.launch import launch_of_text
-from perwatt.doctor.readers.files import Reading, read_paths
 from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.records.errors import InputError

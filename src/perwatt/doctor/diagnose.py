@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from perwatt.doctor.evidence import Evidence, joined
+from perwatt.captures.evidence import Evidence, joined
 from perwatt.doctor.rules.busy_wait import busy_wait
 from perwatt.doctor.rules.ceilings import ceilings
 from perwatt.doctor.rules.connection_limit import connection_limit

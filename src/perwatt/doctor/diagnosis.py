@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from perwatt.doctor.card_state import CardState
+from perwatt.analysis.card_state import CardState
+from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
+from perwatt.captures.files import Reading
 from perwatt.doctor.diagnose import diagnose
-from perwatt.doctor.engine_state import EngineState
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.readers.files import Reading
-from perwatt.doctor.series import column, mean
 from perwatt.records.diagnosis import Diagnosis, EngineReading, GpuReading
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding

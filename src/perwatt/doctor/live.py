@@ -8,16 +8,16 @@ from contextlib import suppress
 import psutil
 from msgspec.structs import replace
 
+from perwatt.captures.evidence import Evidence, Launch
+from perwatt.captures.gathered import recent_counts
+from perwatt.captures.scrapes import engine_in, ttft_counts
 from perwatt.client.http import Unreachable, address_of, ask, call
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
 from perwatt.doctor.cards import Cards
 from perwatt.doctor.diagnose import diagnose
-from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.probe import probe_order
 from perwatt.doctor.processes import CpuWatch, Engine, engines_among
-from perwatt.doctor.readers.gathered import recent_counts
-from perwatt.doctor.readers.scrapes import engine_in, ttft_counts
 from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
 from perwatt.system.secrets import remember

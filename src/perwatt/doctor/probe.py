@@ -3,6 +3,7 @@
 import asyncio
 from time import monotonic
 
+from perwatt.captures.evidence import Request
 from perwatt.client.calibrate import calibrate
 from perwatt.client.compose import body_for, head_for, packed
 from perwatt.client.connections import Connections, Exchange
@@ -10,7 +11,6 @@ from perwatt.client.loop import run_to_end
 from perwatt.client.once import filler, try_request
 from perwatt.client.reply import Reply
 from perwatt.client.server import Server
-from perwatt.doctor.evidence import Request
 from perwatt.doctor.rules.priority_ignored import queue_order
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import PerwattError

@@ -49,9 +49,9 @@ def doctor(
     perwatt doctor head/ worker/ --model deepseek-v4-flash --tokens-per-s 30 --link-gbps 200
     perwatt doctor --command "vllm serve MODEL --swap-space 0"
     """
+    from perwatt.captures.saved import check_destination, save_evidence
     from perwatt.doctor.consult import Question, gather
     from perwatt.doctor.diagnosis import diagnosis_of
-    from perwatt.doctor.saved import check_destination, save_evidence
     from perwatt.records.units import parse_seconds
     from perwatt.report.doctor import show_diagnosis
     from perwatt.report.terminal import say

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, listed
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import column, mean
+from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, listed
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 

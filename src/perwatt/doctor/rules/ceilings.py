@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.evidence import Evidence
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.rules.underfed import STARVED_PCT
 from perwatt.doctor.usage import Usage, usage_of
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided

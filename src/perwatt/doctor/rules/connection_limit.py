@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from statistics import median
 
-from perwatt.doctor.engine_state import EngineState, in_flight
-from perwatt.doctor.evidence import Evidence
+from perwatt.analysis.engine_state import EngineState, in_flight
+from perwatt.analysis.series import rate
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.rules.frontend_bound import FULL_CORE, frontend_share
-from perwatt.doctor.series import rate
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 POOL = 100  # the default of both aiohttp and httpx

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from perwatt.analysis.series import rate
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import rate
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 FULL_CORE = 0.85

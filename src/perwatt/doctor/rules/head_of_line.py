@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise
 from statistics import median
 from typing import Literal
 
+from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.series import column
+from perwatt.captures.evidence import Evidence, Request
 from perwatt.doctor.commands import PROBE
-from perwatt.doctor.engine_state import EngineState
-from perwatt.doctor.evidence import Evidence, Request
 from perwatt.doctor.rules.kv_pressure import FULL
 from perwatt.doctor.rules.priority_ignored import schedules_by_priority
-from perwatt.doctor.series import column
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 

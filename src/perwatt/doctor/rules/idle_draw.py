@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import IDLE_PCT, CardState, listed
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import column, mean
+from perwatt.analysis.card_state import IDLE_PCT, CardState, listed
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome
 
 HIGH_SHARE_OF_LIMIT = 0.25

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.engine_state import EngineState
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import column
+from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.series import column
+from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 # A long prompt is refused well before the cache is wholly full.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from perwatt.doctor.evidence import Evidence
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.usage import card_of, model_of
 from perwatt.records.finding import Finding, Outcome
 

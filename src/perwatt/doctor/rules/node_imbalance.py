@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from perwatt.doctor.evidence import Evidence
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.rules.busy_wait import workless
-from perwatt.doctor.series import column, mean
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 

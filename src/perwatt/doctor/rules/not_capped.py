@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.analysis.series import growth
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.power_capped import is_capped
 from perwatt.doctor.rules.stuck_clock import is_slow
 from perwatt.doctor.rules.thermal_throttle import too_hot
-from perwatt.doctor.series import growth
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import CardState, listed
-from perwatt.doctor.evidence import Evidence
+from perwatt.analysis.card_state import CardState, listed
+from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome
 
 AT_LIMIT = 0.97

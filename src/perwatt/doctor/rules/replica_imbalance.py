@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from perwatt.analysis.engine_state import EngineState, in_flight
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
-from perwatt.doctor.engine_state import EngineState, in_flight
-from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 RATIO = 2

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import CardState
-from perwatt.doctor.evidence import Evidence
+from perwatt.analysis.card_state import CardState
+from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome
 
 

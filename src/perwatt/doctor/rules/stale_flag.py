@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.captures.evidence import Evidence, Launch
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.catalogue.defaults import engine_default, since, typed
 from perwatt.knobs.catalogue.rules import invalid

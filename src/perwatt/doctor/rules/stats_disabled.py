@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.underfed import underfed
 from perwatt.engines.known import ENGINES
 from perwatt.records.finding import Finding, Outcome

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from perwatt.doctor.card_state import CardState, listed
+from perwatt.analysis.card_state import CardState, listed
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.power_capped import is_capped
 from perwatt.doctor.rules.thermal_throttle import too_hot
-from perwatt.doctor.series import column, mean
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perwatt.doctor.card_state import CardState, listed
+from perwatt.analysis.card_state import CardState, listed
+from perwatt.analysis.series import column, mean
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.series import column, mean
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 THERMAL = ("sw_thermal", "hw_thermal")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.series import column
+from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
-from perwatt.doctor.engine_state import EngineState
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED
-from perwatt.doctor.series import column
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 STARVED_PCT = 80

@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.captures.evidence import Launch
+from perwatt.captures.gathered import Gathered
 from perwatt.captures.values import moment
-from perwatt.doctor.evidence import Launch
-from perwatt.doctor.readers.gathered import Gathered
 from perwatt.records.engine import EngineSample
 
 INTERVAL_S = 10.0  # between statistics lines. None is printed while the engine is idle, so a longer gap is not one.

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.doctor.card_state import CardState, card_states
-from perwatt.doctor.engine_state import EngineState, engine_state
+from perwatt.analysis.card_state import CardState, card_states
+from perwatt.analysis.engine_state import EngineState, engine_state
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.catalogue.defaults import typed
 from perwatt.records.diagnosis import Benchmark

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
+from perwatt.captures.evidence import Launch
+from perwatt.captures.gathered import Counts, Gathered
 from perwatt.captures.scrape_reader import ScrapeReader
-from perwatt.doctor.evidence import Launch
-from perwatt.doctor.readers.gathered import Counts, Gathered
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
 from perwatt.records.study import EngineKind

@@ -7,7 +7,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from perwatt.doctor.evidence import Launch
+from perwatt.captures.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind

@@ -3,8 +3,8 @@
 import re
 from contextlib import suppress
 
-from perwatt.doctor.launch import launch_of_text
-from perwatt.doctor.readers.gathered import Gathered
+from perwatt.captures.gathered import Gathered
+from perwatt.captures.launch import launch_of_text
 from perwatt.records.errors import InputError
 
 _COMMAND = re.compile(

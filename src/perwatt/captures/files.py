@@ -10,19 +10,19 @@ from typing import Protocol, TextIO
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from perwatt.captures.bench_serve import BenchSummary
 from perwatt.captures.dcgm_scrapes import DcgmScrapes
+from perwatt.captures.documents import MOST_CHARACTERS, Documents
+from perwatt.captures.evidence import Evidence
+from perwatt.captures.gathered import Gathered
 from perwatt.captures.loose_lines import LooseLines
+from perwatt.captures.pasted_command import PastedCommand
+from perwatt.captures.results import run_file_evidence
 from perwatt.captures.rows import Rows
+from perwatt.captures.scrapes import Scrapes
 from perwatt.captures.smi_query import QueryText, QueryXml
 from perwatt.captures.smi_table import SmiTable
-from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.readers.bench_serve import BenchSummary
-from perwatt.doctor.readers.documents import MOST_CHARACTERS, Documents
-from perwatt.doctor.readers.gathered import Gathered
-from perwatt.doctor.readers.pasted_command import PastedCommand
-from perwatt.doctor.readers.results import run_file_evidence
-from perwatt.doctor.readers.scrapes import Scrapes
-from perwatt.doctor.readers.vllm_log import VllmLog
+from perwatt.captures.vllm_log import VllmLog
 from perwatt.records.errors import InputError
 
 MOST_FILE_CHARACTERS = 2 << 30

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from perwatt.doctor.evidence import Evidence
+from perwatt.captures.evidence import Evidence
 from perwatt.records.errors import InputError
 from perwatt.system.files import write_file
 from perwatt.system.secrets import without_secrets

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perwatt.captures import files
+from perwatt.captures.files import read_paths
+from perwatt.captures.saved import check_destination, save_evidence
 from perwatt.doctor.diagnosis import diagnosis_of
-from perwatt.doctor.readers import files
-from perwatt.doctor.readers.files import read_paths
-from perwatt.doctor.saved import check_destination, save_evidence
 from perwatt.records.errors import InputError
 from perwatt.report.doctor import show_diagnosis
 from perwatt.system.files import to_json

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
-from perwatt.doctor.after_run import benchmark_of, run_evidence
-from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.doctor.launch import launch_of
+from perwatt.captures.evidence import Evidence, Launch
+from perwatt.captures.launch import launch_of
+from perwatt.captures.own_run import benchmark_of, run_evidence
 from perwatt.engines.known import ENGINES
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts

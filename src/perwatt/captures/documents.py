@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from perwatt.doctor.readers.bench_serve import benchmark_in
-from perwatt.doctor.readers.gathered import Gathered
-from perwatt.doctor.readers.results import result_evidence
-from perwatt.doctor.saved import MARK, load_evidence
+from perwatt.captures.bench_serve import benchmark_in
+from perwatt.captures.gathered import Gathered
+from perwatt.captures.results import result_evidence
+from perwatt.captures.saved import MARK, load_evidence
 from perwatt.records.errors import InputError
 
 MOST_CHARACTERS = 64 << 20

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from perwatt.doctor.series import column, growth, mean, span_s
+from perwatt.analysis.series import column, growth, mean, span_s
 from perwatt.records.engine import EngineHistory, EngineSample
 
 _ADDED = ("running", "waiting", "prompt_tokens", "output_tokens", "finished", "preemptions")

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
+from perwatt.captures.evidence import Evidence, Launch
 from perwatt.captures.host_cards import HostCards
-from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory, EngineSample
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from perwatt.doctor.readers.gathered import Gathered
+from perwatt.captures.gathered import Gathered
 from perwatt.records.diagnosis import Benchmark
 
 # Field: its key in the JSON, its label in the summary, and the factor to our unit.

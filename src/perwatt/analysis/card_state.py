@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from perwatt.doctor.series import column, growth, mean, span_s
+from perwatt.analysis.series import column, growth, mean, span_s
 from perwatt.records.gpu import GpuHistory, GpuSample
 
 IDLE_PCT = 5

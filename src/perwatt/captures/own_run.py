@@ -1,0 +1,79 @@
+"""A run that perwatt measured, as evidence."""
+
+from msgspec.structs import replace
+
+from perwatt.analysis.checks import check_run
+from perwatt.analysis.gpu_checks import check_gpus
+from perwatt.captures.evidence import Evidence, Launch, Request
+from perwatt.engines.flags import flag_name
+from perwatt.engines.known import ENGINES
+from perwatt.records.diagnosis import Benchmark
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import RequestRecord, Run
+from perwatt.records.settings import UNSET, Settings, family, without_defaults
+from perwatt.records.summary import Summary
+
+
+def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> Evidence:
+    start_s, end_s = run.window_start_s, run.window_end_s
+    gpus = [replace(gpu, samples=[s for s in gpu.samples if start_s <= s.t_s <= end_s]) for gpu in run.gpus]
+    engines = [replace(e, samples=[s for s in e.samples if start_s <= s.t_s <= end_s]) for e in run.engines]
+    open_s = sum(max(0, min(r.ended_s, end_s) - max(r.sent_s, start_s)) for r in run.requests)
+    # Our own router may hold requests back, and then the engine is meant to see fewer than were sent.
+    held_back = "router.max-in-flight" in without_defaults(settings)
+    return Evidence(
+        gpus=[gpu for gpu in gpus if gpu.samples],
+        engines=[engine for engine in engines if engine.samples],
+        launch=_launch(facts, settings),
+        benchmark=benchmark_of(summary),
+        requests=[
+            _request(r, run, facts, settings) for r in run.requests if r.status != "failed" and r.ended_s > start_s
+        ],
+        in_flight=open_s / (end_s - start_s) if end_s > start_s and not held_back else None,
+        chosen=without_defaults(settings),
+        carried=check_run(run, summary) + check_gpus(run),
+        simulated=run.simulated,
+        same_time=True,
+    )
+
+
+def benchmark_of(summary: Summary) -> Benchmark:
+    return Benchmark(
+        requests_ok=summary.requests.ok,
+        requests_failed=summary.requests.failed,
+        duration_s=summary.duration_s,
+        prompt_tokens=summary.prompt_tokens,
+        output_tokens=summary.output_tokens,
+        output_tokens_per_s=summary.output_tokens_per_s,
+        ttft_p50_s=summary.ttft_s.p50,
+        ttft_p99_s=summary.ttft_s.p99,
+        tpot_mean_s=summary.tpot_s.mean,
+        e2e_mean_s=summary.e2e_s.mean,
+    )
+
+
+def _launch(facts: RigFacts, settings: Settings) -> Launch:
+    flags = None
+    if facts.engine and (facts.command or facts.simulated):
+        spec = ENGINES[facts.engine]
+        flags = facts.flags | {flag_name(spec, name): value for name, value in family(settings, "engine").items()}
+        if spec.tensor_parallel_flag and (width := family(settings, "layout").get("tensor-parallel")):
+            flags[spec.tensor_parallel_flag] = width
+        flags = {name: value for name, value in flags.items() if value != UNSET}
+    return Launch(engine=facts.engine, version=facts.version, model=facts.model, flags=flags, started=True)
+
+
+def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Settings) -> Request:
+    kind = run.load.classes[record.class_name]
+    header = next((value for name, value in kind.headers.items() if name.lower() == "x-vllm-priority"), "")
+    priority = int(header) if header.removeprefix("-").isdecimal() else kind.fields.get("priority")
+    below = family(settings, "router").get("priority-below")
+    urgency = priority * facts.priorities.get("high", -1) if isinstance(priority, int) else 0
+    return Request(
+        sent_s=record.sent_s,
+        first_token_s=record.ended_s if record.first_token_s is None else record.first_token_s,
+        prompt_tokens=(record.prompt_tokens or 0) - (record.cached_tokens or 0),
+        urgency=1 if below and (record.prompt_tokens or below) < below else urgency,
+        warm_up=not record.measured,
+        ttft_slo_s=min((limit for figure, limit in kind.slo.items() if figure.startswith("ttft")), default=None),
+    )
