@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LOWEST ?= .venv-lowest
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-engines test-ray test-gpu lint pins
+.PHONY: demo test test-engines test-lowest test-ray test-gpu lint pins
 
 demo: $(READY)
 	$(BIN)/perwatt tune --simulate h100-sxm --model qwen3-8b --concurrency 32 --prompt-tokens 200 --output-tokens 400
@@ -15,6 +16,14 @@ demo: $(READY)
 # The tests mostly wait on other processes, so more workers than cores pay off.
 test: $(READY)
 	$(BIN)/pytest -q -n 4 --dist worksteal
+
+# The same tests on the lowest version of each dependency that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	grep -oE '"[a-z0-9.-]+>=[0-9.]+"' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(LOWEST)/pins.txt
+	grep -E '^(hypothesis|openai|pytest.*)==' constraints.txt >> $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install -q -r $(LOWEST)/pins.txt -e . scipy
+	$(LOWEST)/bin/pytest -q -n 4 --dist worksteal
 
 # Needs vllm and llama-server, a GGUF model and the public data: see CONTRIBUTING.md.
 test-engines: $(READY)

@@ -10,7 +10,6 @@ from perwatt.client.server import Server
 from perwatt.records.errors import InputError
 
 TIMEOUT_S = 5.0
-_BARE = {"add_special_tokens": False, "padding": None, "truncation": None}
 
 
 def tokenize(server: Server, body: dict[str, Any]) -> int | None:
@@ -27,26 +26,32 @@ def text_counter(server: Server) -> Callable[[str], int | None] | None:
     for key, options in reversed(ways) if server.kind == "llama.cpp" else ways:
         if tokenize(server, {key: "time"} | options):
             return lambda text: tokenize(server, {key: text} | options)
-    tokenizer = load_tokenizer(server.tokenizer) if server.tokenizer else _tokenizer_at_hand(server.model)
-    return tokenizer and (lambda text: len(tokenizer.encode(text, **_BARE)))
+    return load_tokenizer(server.tokenizer) if server.tokenizer else _tokenizer_at_hand(server.model)
 
 
 @functools.cache
-def load_tokenizer(name: str) -> Any:
-    """A tokenizer.json, a folder with one, or a model on the Hugging Face Hub."""
+def load_tokenizer(name: str) -> Callable[[str], int]:
+    """The counter of a tokenizer.json, of a folder with one, or of a model on the Hugging Face Hub."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     path = Path(name).expanduser()
     try:
         file = path / "tokenizer.json" if path.is_dir() else path
-        return Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json")).compile()
+        tokenizer = Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
+        if hasattr(tokenizer, "compile"):  # 1.0 and later. Engines still need an earlier one, for transformers.
+            encode = functools.partial(tokenizer.compile().encode, padding=None, truncation=None)
+        else:
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+            encode = tokenizer.encode
     except Exception as error:  # both libraries raise plain exceptions
         cause = str(error).strip().partition("\n")[0][:200]
         raise InputError(f'Can\'t load the tokenizer "{name}": {cause}. Give the path of a tokenizer.json.') from None
+    return lambda text: len(encode(text, add_special_tokens=False))
 
 
-def _tokenizer_at_hand(model: str) -> Any:
+def _tokenizer_at_hand(model: str) -> Callable[[str], int] | None:
     """A served model's name may be private, so it is only looked for on this machine."""
     from huggingface_hub import try_to_load_from_cache
 
