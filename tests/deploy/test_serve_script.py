@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 from perwatt.client.once import try_request
 from perwatt.client.server import probe
-from perwatt.deploy.serve_script import serving_files
+from perwatt.deploy.deployment import deployment_of
+from perwatt.deploy.serve_script import serve_sh
 from perwatt.engines.address import free_port, port_in_use
 from perwatt.records.errors import PerwattError
 from perwatt.records.rig_facts import RigFacts
@@ -17,8 +18,8 @@ from tests.standins.engine import starts
 
 
 def recipe(folder, command, settings):
-    study = Study(engine=Target(command=tuple(shlex.split(command))), workload={})
-    for name, text in serving_files(study, RigFacts(engine="vllm"), settings).items():
+    target = Target(command=tuple(shlex.split(command)))
+    for name, text in serve_sh(deployment_of(target, RigFacts(engine="vllm"), settings), target).items():
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
     return folder / "serve.sh"
@@ -72,7 +73,7 @@ def test_a_docker_command_is_kept_as_the_user_deploys_it(tmp_path):
 
 def test_a_simulated_recipe_has_the_flags_that_were_simulated():
     study = Study(engine=Target(simulate="a10:2", model="Qwen/Qwen3-14B"), workload={})
-    text = serving_files(study, SimulatedRig(study).facts, {})["serve.sh"]
+    text = serve_sh(deployment_of(study.engine, SimulatedRig(study).facts, {}), study.engine)["serve.sh"]
     assert "vllm serve Qwen/Qwen3-14B" in text
     assert "--tensor-parallel-size 2" in text
 

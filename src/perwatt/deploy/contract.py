@@ -6,12 +6,10 @@ import shlex
 from typing import Any
 
 from perwatt.client.http import address_of
-from perwatt.engines.address import public_address
-from perwatt.engines.command import parse_command
+from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.known import ENGINES
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import contract, family
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
@@ -27,21 +25,23 @@ SIGNS = {
 
 def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | None) -> str | None:
     """`without` is the recipe as measured with no client sending priority. None where clients need not change."""
-    fields, client = contract(best.settings, facts.priorities), family(best.settings, "client")
-    if not client:
+    deployment = deployment_of(study.engine, facts, best.settings)
+    fields, streams = deployment.fields, deployment.streams
+    if not fields and not streams:
         return None
     lines = ["# What clients must send", "", "The recipe was measured with clients that do the following.", ""]
     if facts.simulated:
         lines += ["All figures here are simulated.", ""]
     lines += ["| Class | Must |", "|---|---|"]
-    lines += [_row(name, _duty(fields.get(name), client.get(f"{name}.concurrency"))) for name in study.workload]
+    lines += [_row(name, _duty(fields.get(name), streams.get(name))) for name in study.workload]
     if fields:
         silent = "A missing or misspelt field gets no error: the request is served as any other."
         first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
         lines += ["", f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip()]
         lines += ["", "Clients that can't be changed can go through `perwatt route --priority-below TOKENS`."]
+        base, model = _base_url(study.engine.url, deployment), printable(facts.model or "MODEL")
         for name, sent in fields.items():
-            lines += ["", f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, study, facts)]
+            lines += ["", f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, base, model)]
         lines += ["", "## The cost of not sending it", "", *_cost(best.summary, without, study.goal or "")]
     return redact("\n".join(lines)) + "\n"
 
@@ -52,8 +52,7 @@ def _duty(fields: dict[str, Any] | None, streams: int | None) -> str:
     return " and ".join(duties) or "change nothing"
 
 
-def _examples(kind: RequestClass, sent: dict[str, Any], study: Study, facts: RigFacts) -> list[str]:
-    base, model = _base_url(study, facts), printable(facts.model or "MODEL")
+def _examples(kind: RequestClass, sent: dict[str, Any], base: str, model: str) -> list[str]:
     chat = kind.api == "chat"
     key, ask = ("messages", [{"role": "user", "content": "Hello"}]) if chat else ("prompt", "Hello")
     body = json.dumps({"model": model, key: ask, "max_tokens": 16} | sent)
@@ -81,12 +80,11 @@ def _examples(kind: RequestClass, sent: dict[str, Any], study: Study, facts: Rig
     ]
 
 
-def _base_url(study: Study, facts: RigFacts) -> str:
-    if study.engine.url:
-        address = address_of(study.engine.url)
+def _base_url(url: str | None, deployment: Deployment) -> str:
+    if url:
+        address = address_of(url)
         return f"{'https' if address.secure else 'http'}://{address.headers['Host']}{address.root}/v1"
-    port = public_address(parse_command(facts.command, facts.engine))[1] if facts.command else None
-    return f"http://localhost:{port or ENGINES[facts.engine or 'vllm'].port}/v1"
+    return f"http://localhost:{deployment.port or ENGINES[deployment.engine or 'vllm'].port}/v1"
 
 
 def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]:

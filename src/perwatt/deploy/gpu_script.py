@@ -2,9 +2,10 @@
 
 import shlex
 
-from perwatt.records.gpu import Card
+from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, family
+from perwatt.records.settings import Settings
+from perwatt.records.study import Target
 
 _SCRIPT = """\
 #!/bin/sh
@@ -50,37 +51,37 @@ if_here() {{
 
 
 def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
-    """None where the settings leave the cards alone. `facts.cards` must hold the limits that were found."""
-    chosen = family(settings, "gpu")
-    limit_w, clock_mhz = chosen.get("power-limit"), chosen.get("clock")
+    return gpu_sh(deployment_of(Target(), facts, settings))
+
+
+def gpu_sh(deployment: Deployment) -> str | None:
+    """None where the cards are left alone."""
+    limit_w, clock_mhz, simulated = deployment.power_limit_w, deployment.clock_mhz, deployment.simulated
     # A card that is read through dcgm-exporter has no known ranges, and was never set.
-    cards = [card for card in facts.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
+    cards = [card for card in deployment.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
     if not cards or not (limit_w or clock_mhz):
         return None
     apply, undo = [], []
     first_host = [card for card in cards if card.host == cards[0].host]
-    spread = not facts.simulated and len(cards) > len(first_host)
+    spread = not simulated and len(cards) > len(first_host)
     program, any_card = "if_here" if spread else "nvidia-smi", " | ".join(f"*{shlex.quote(c.uuid)}*" for c in cards)
     for position, card in enumerate(cards if spread else first_host):
         # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
-        command = f"{program} -i {position if facts.simulated else shlex.quote(card.uuid)}"
+        command = f"{program} -i {position if simulated else shlex.quote(card.uuid)}"
         if limit_w:
             apply.append(f"{command} -pl {limit_w:g}")
-            undo.append(f"{command} -pl {_found_limit_w(card):g}")
+            found_w = card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w
+            undo.append(f"{command} -pl {found_w:g}")
         if clock_mhz:
             apply.append(f"{command} -lgc {clock_mhz:.0f},{clock_mhz:.0f}")
             undo.append(f"{command} -rgc")
-    back = ["put the power limit back as it was found"] * bool(limit_w) + ["remove any clock lock"] * bool(clock_mhz)
+    back = {"put the power limit back as it was found": limit_w, "remove any clock lock": clock_mhz}
     return _SCRIPT.format(
         origin="GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
-        if facts.simulated
+        if simulated
         else "The GPU settings that perwatt measured, for the cards that it measured them on.",
-        several_hosts=_SEVERAL_HOSTS.format(any_card=any_card) * spread,
-        undo_means=", and ".join(back),
+        several_hosts=_SEVERAL_HOSTS.format(any_card=any_card) if spread else "",
+        undo_means=", and ".join(words for words, changed in back.items() if changed),
         apply=" &&\n".join(f"    {line}" for line in apply),
         undo="\n".join(f"    {line} || status=1" for line in undo),
     )
-
-
-def _found_limit_w(card: Card) -> float | None:
-    return card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w

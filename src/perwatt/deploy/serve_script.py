@@ -8,12 +8,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.engines.address import LOOPBACK, on_loopback, public_address
-from perwatt.engines.command import Command, parse_command
-from perwatt.engines.layout import needs_router, replica_commands
+from perwatt.deploy.deployment import Deployment, deployment_of
+from perwatt.engines.address import LOOPBACK, on_loopback
+from perwatt.engines.command import Command
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, family, format_settings, restart_part
-from perwatt.records.study import Study
+from perwatt.records.settings import Settings, format_settings
+from perwatt.records.study import Study, Target
 from perwatt.router.config import router_yaml
 from perwatt.system.secrets import REDACTED, redact, secrets_in
 
@@ -40,67 +40,53 @@ wait $!"""
 
 
 def serving_files(study: Study, facts: RigFacts, settings: Settings) -> dict[str, str]:
-    changes = " ".join(redact(format_settings(restart_part(settings)) if restart_part(settings) else "none").split())
-    lines = [
-        "#!/bin/sh",
-        f"# Written by perwatt{', from a simulated study' * facts.simulated}. Changes to the command: {changes}",
-    ]
-    if facts.simulated and not study.engine.command:
+    return serve_sh(deployment_of(study.engine, facts, settings), study.engine)
+
+
+def serve_sh(deployment: Deployment, target: Target) -> dict[str, str]:
+    changes = " ".join(redact(format_settings(deployment.changes) if deployment.changes else "none").split())
+    origin = ", from a simulated study" if deployment.simulated else ""
+    lines = ["#!/bin/sh", f"# Written by perwatt{origin}. Changes to the command: {changes}"]
+    if deployment.simulated and not target.command:
         lines.append("# The model is named as the simulator was given it. vLLM needs its hub id or its folder.")
-    lines += ["# The GPU settings are in gpu.sh. Run that first, as root."] * bool(family(settings, "gpu"))
-    lines += ["set -eu", *['recipe=$(cd "$(dirname "$0")" && pwd)'] * needs_router(settings)]
-    if study.engine.url:
-        body, files = _running_server(study.engine.url, facts, settings)
-    else:
-        body, files = _own_engine(_baseline_command(study, facts), facts, settings)
+    if deployment.power_limit_w or deployment.clock_mhz:
+        lines.append("# The GPU settings are in gpu.sh. Run that first, as root.")
+    lines.append("set -eu")
+    if deployment.router is not None:
+        lines.append('recipe=$(cd "$(dirname "$0")" && pwd)')
+    body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment)
     return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files}
 
 
-def _baseline_command(study: Study, facts: RigFacts) -> Command:
-    if words := facts.command or study.engine.command:
-        return parse_command(words, study.engine.kind)
-    simulated = parse_command(("vllm", "serve", study.engine.model or "MODEL"))
-    return simulated.with_settings({f"engine.{flag}": value for flag, value in facts.flags.items()})
-
-
-def _running_server(url: str, facts: RigFacts, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    if not needs_router(settings):
+def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[str, str]]:
+    if deployment.router is None:
         return [f"echo {shlex.quote(f'The server at {redact(url)} keeps its own command.')}"], {}
-    config = router_yaml(settings, [re.sub(r"//[^/]*@", "//", url)], LOOPBACK, _ROUTER_PORT, engine=facts.engine)
+    config = router_yaml(deployment.router, [re.sub(r"//[^/]*@", "//", url)], LOOPBACK, _ROUTER_PORT, deployment.engine)
     return [f"exec {_router()}"], {"router.yaml": config}
 
 
-def _own_engine(command: Command, facts: RigFacts, settings: Settings) -> tuple[list[str], dict[str, str]]:
-    # Cards that only a dcgm-exporter shows come after this host's own.
-    own = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
-    replicas = replica_commands(command, settings, own)
-    lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if _names_relative_path(replicas[0]) else []
-    if not needs_router(settings):
-        return [*lines, f"exec {_shell_line(replicas[0])}"], {}
-    host, named = public_address(command)
-    port = named or command.spec.port
-    ports = range(port + 1, port + 1 + len(replicas))
+def _own_engine(deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+    first = deployment.replicas[0]
+    lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if _names_relative_path(first) else []
+    if deployment.router is None:
+        return [*lines, f"exec {_shell_line(first)}"], {}
+    port, backends = deployment.port or first.spec.port, []
     lines.append(_SUPERVISE)
-    for replica, own_port in zip(replicas, ports, strict=True):
+    for own_port, replica in enumerate(deployment.replicas, start=port + 1):
         lines += [f"{_shell_line(_attached(on_loopback(replica, own_port)))} &", f"ready {own_port}", ""]
-    config = router_yaml(settings, [f"http://{LOOPBACK}:{p}" for p in ports], host, port, engine=facts.engine)
+        backends.append(f"http://{LOOPBACK}:{own_port}")
+    config = router_yaml(deployment.router, backends, deployment.host, port, deployment.engine)
     return [*lines, f"{_router()} &", _RUN_ROUTER], {"router.yaml": config}
 
 
 def _router() -> str:
-    return f'"${{PERWATT_PYTHON:-{_in_quotes(sys.executable)}}}" -m perwatt route "$recipe/router.yaml"'
-
-
-def _in_quotes(text: str) -> str:
-    return re.sub(r'([$`"\\}])', r"\\\1", text)
+    python = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)
+    return f'"${{PERWATT_PYTHON:-{python}}}" -m perwatt route "$recipe/router.yaml"'
 
 
 def _attached(command: Command) -> Command:
     """A container that ends with the script."""
-    if command.docker is None:
-        return command
-    docker = command.docker.without("name", "restart", "rm", "detach", "interactive", "tty", "cidfile")
-    return replace(command, docker=docker.with_option("rm"))
+    return replace(command, docker=command.docker and command.docker.unnamed().with_option("rm"))
 
 
 def _names_relative_path(command: Command) -> bool:
@@ -112,7 +98,7 @@ def _names_relative_path(command: Command) -> bool:
 def _shell_line(command: Command) -> str:
     removed = [word for name, value in command.env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
-    words = _quoted([*["env"] * bool(command.env), *removed, *assigned, *command.words])
+    words = _quoted(["env", *removed, *assigned, *command.words] if command.env else command.words)
     return "".join(f" \\\n    {word}" if re.match("--?[a-zA-Z]", word) else f" {word}" for word in words).lstrip()
 
 

@@ -34,28 +34,22 @@ def public_address(command: Command) -> tuple[str, int | None]:
     """The host and port at which clients reach it. The port is None where the command names none."""
     port = engine_port(command)
     if command.docker and not command.docker.on_host_network:
-        return command.docker.published(_inner_port(command)) or (LOOPBACK, None)
+        return command.docker.published(port or command.spec.port) or (LOOPBACK, None)
     return str(command.flags.get("host") or ("0.0.0.0" if command.spec.kind == "vllm" else LOOPBACK)), port
-
-
-def _inner_port(command: Command) -> int:
-    return engine_port(command) or command.spec.port
 
 
 def on_loopback(command: Command, port: int) -> Command:
     for name in command.flags:
         if name in _REACH_FLAGS or name.startswith("ssl-"):
             command = command.with_flag(name, UNSET)
-    if not command.docker:
-        return command.with_flag("host", LOOPBACK).with_flag("port", port)
-    docker = command.docker.without("publish", "publish-all", "network-alias", "ip", "ip6", "label", "l", "label-file")
-    if docker.on_host_network:
-        return replace(command, docker=docker).with_flag("host", LOOPBACK).with_flag("port", port)
-    # Inside its own network the engine must listen everywhere; only loopback is published. The labels and aliases
-    # are gone, since a reverse proxy would find the trial by them and send it live traffic.
-    inner = _inner_port(command)
-    docker = docker.with_option("publish", f"{LOOPBACK}:{port}:{inner}")
-    return replace(command, docker=docker).with_flag("host", "0.0.0.0").with_flag("port", inner)
+    host = LOOPBACK
+    if docker := command.docker:
+        # A reverse proxy would find the trial by its labels and aliases, and send it live traffic.
+        docker = docker.without("publish", "publish-all", "network-alias", "ip", "ip6", "label", "l", "label-file")
+        if not docker.on_host_network:  # Inside its own network it must listen everywhere; only loopback is published.
+            inner = engine_port(command) or command.spec.port
+            docker, host, port = docker.with_option("publish", f"{LOOPBACK}:{port}:{inner}"), "0.0.0.0", inner
+    return replace(command, docker=docker).with_flag("host", host).with_flag("port", port)
 
 
 def without_port(command: Command) -> Command:

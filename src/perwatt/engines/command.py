@@ -15,8 +15,9 @@ from perwatt.engines.docker import DockerRun, split_docker
 from perwatt.engines.flags import Flag, flag_name, split_flags, with_flag
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
+from perwatt.knobs.families import ENGINE, ENV
 from perwatt.records.errors import InputError
-from perwatt.records.settings import UNSET, Settings, family, format_value
+from perwatt.records.settings import UNSET, Settings, format_value
 from perwatt.records.study import EngineKind
 from perwatt.system.yaml_values import read_yaml
 
@@ -102,9 +103,9 @@ class Command(Struct, frozen=True, kw_only=True):
     def with_settings(self, settings: Settings) -> "Command":
         """With the `engine.*` and `env.*` settings in force."""
         command = self
-        for flag, value in family(settings, "engine").items():
+        for flag, value in ENGINE.values(settings).items():
             command = command.with_flag(flag, value)
-        for name, value in family(settings, "env").items():
+        for name, value in ENV.values(settings).items():
             command = command.with_env(name, value)
         return command
 

@@ -34,10 +34,7 @@ class Container:
         assert command.docker
         self._created = Created(command.docker.client, f"perwatt-{uuid.uuid4().hex[:16]}")
         # No --rm: a container that fails at once would take its log with it.
-        docker = command.docker.without(
-            "name", "restart", "rm", "replace", "detach", "interactive", "tty", "attach", "cidfile"
-        )
-        docker = docker.with_option("detach").with_option("name", self._created.name)
+        docker = command.docker.unnamed().with_option("detach").with_option("name", self._created.name)
         self._log, self._env = log, command.env
         self._record = undo.record("container", self._created)
         try:

@@ -50,6 +50,10 @@ class DockerRun(Struct, frozen=True):
     def without(self, *names: str) -> "DockerRun":
         return replace(self, options=tuple(option for option in self.options if option.name not in names))
 
+    def unnamed(self) -> "DockerRun":
+        """Without the options that name the container, or say how long it lives and who is attached to it."""
+        return self.without("name", "restart", "rm", "replace", "detach", "interactive", "tty", "attach", "cidfile")
+
     def with_option(self, name: str, value: str | None = None) -> "DockerRun":
         flag = {"detach": "-d", "env": "-e", "publish": "-p"}.get(name, f"--{name}")
         return replace(self, options=(*self.options, Option(name, value, (flag,) if value is None else (flag, value))))

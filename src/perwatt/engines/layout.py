@@ -7,25 +7,22 @@ from msgspec.structs import replace
 
 from perwatt.engines.command import Command
 from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.knobs.families import LAYOUT, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.errors import Crashed
 from perwatt.records.gpu import Card
-from perwatt.records.settings import Settings, family
+from perwatt.records.settings import UNSET, Settings
 
-USUAL_MEMORY_SHARE = 0.9
-
-
-def needs_router(settings: Settings) -> bool:
-    return bool(family(settings, "router")) or family(settings, "layout").get("replicas", 1) > 1
+USUAL_MEMORY_SHARE = 0.9  # of a card, where the command names none
 
 
 def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]) -> list[Command]:
     """Replicas take the cards in turn, and those that meet on a card divide its memory."""
-    command, layout, spec = command.with_settings(settings), family(settings, "layout"), command.spec
-    if "tensor-parallel" in layout and spec.tensor_parallel_flag:
-        command = command.with_flag(spec.tensor_parallel_flag, layout["tensor-parallel"])
-    count = layout.get("replicas", 1)
+    command, layout, spec = command.with_settings(settings), LAYOUT.part(settings), command.spec
+    if TENSOR_PARALLEL in layout and spec.tensor_parallel_flag:
+        command = command.with_flag(spec.tensor_parallel_flag, layout[TENSOR_PARALLEL])
+    count = layout.get(REPLICAS, 1)
     if count == 1 or not cards:
-        return [command] * count
+        return [command for _ in range(count)]
     width = cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)
     if width > len(cards):
         raise Crashed(f"A replica needs {width} cards, and there are {len(cards)}.")
@@ -46,7 +43,7 @@ def on_cards(command: Command, cards: Sequence[Card]) -> Command:
         # The quotes belong to the value: Docker reads it as CSV.
         devices = f'"device={",".join(card.uuid for card in cards)}"'
         command = replace(command, docker=command.docker.without("gpus").with_option("gpus", devices))
-        return command.with_env("CUDA_VISIBLE_DEVICES", "unset").with_env("NVIDIA_VISIBLE_DEVICES", "unset")
+        return command.with_env("CUDA_VISIBLE_DEVICES", UNSET).with_env("NVIDIA_VISIBLE_DEVICES", UNSET)
     # Older vLLM takes only indexes here, and CUDA numbers cards as NVML does only in PCI order.
     indexes = ",".join(card.uuid if card.index is None else str(card.index) for card in cards)
     return command.with_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").with_env("CUDA_VISIBLE_DEVICES", indexes)

@@ -22,7 +22,7 @@ def end_leftovers() -> Iterator[tuple[bool, str]]:
             continue
         _forget(processes.path)
         if count:
-            yield True, f"Ended {count} leftover process{'es' * (count > 1)} of a killed run."
+            yield True, f"Ended {count} leftover {'processes' if count > 1 else 'process'} of a killed run."
     for container in undo.orphans("container", Created):
         name = container.change.name
         if container.uid != me:  # The record names a program to run.

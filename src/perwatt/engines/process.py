@@ -92,9 +92,10 @@ def members(family: Family, session: int | None = None, uid: int | None = None) 
     """The live processes in the sessions of the family's members. With `uid`, only that user's."""
     seen = {process.pid for process in family.seen if process.alive()}
     sessions, everyone = {session}, []
-    for process in map(_process, psutil.pids()):
+    for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if process and process.status() != psutil.STATUS_ZOMBIE and uid in (None, process.uids().real):
+            process = psutil.Process(pid)
+            if process.status() != psutil.STATUS_ZOMBIE and uid in (None, process.uids().real):
                 everyone.append((process, os.getsid(process.pid)))
                 if process.pid in seen or process.environ().get(MARK) == family.mark:
                     sessions.add(everyone[-1][1])
@@ -114,12 +115,6 @@ def end_family(family: Family, session: int | None = None, uid: int | None = Non
         if not (left := list({*left, *members(family, session, uid)})):
             break
     return len(first)
-
-
-def _process(pid: int) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
 
 
 def _running(process: psutil.Process) -> bool:

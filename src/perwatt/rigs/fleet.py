@@ -24,6 +24,8 @@ from perwatt.system.files import write_file
 from perwatt.system.signals import uninterrupted
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels
+ROUTER_START_S = 60.0
+DYING_S = 1.0  # vLLM answers 500 for a moment before it exits with the better explanation
 FAILED_REQUESTS = 5  # in a row, from an engine that says that it is up
 # A start that writes nothing for this many times the longest good start has hung. Compiling is silent for minutes.
 SILENCE_FACTOR, LEAST_SILENCE_S = 5, 45.0
@@ -76,17 +78,18 @@ class Fleet:
                 found.append(self._probe(service.url, command))
             except Unreachable:
                 return "it did not answer"
-            error = try_request(found[-1], api=self._api, timeout_s=min(REQUEST_TIMEOUT_S, self.left_s))
-            failures += bool(error) and "503" not in str(error)
+            error = self._problem_with(found[-1])
+            if error and "503" not in error:
+                failures += 1
             if error and failures >= FAILED_REQUESTS:
-                time.sleep(1)  # vLLM answers 500 for a moment before it exits with the better explanation
+                time.sleep(DYING_S)
                 service.check_alive()
                 raise service.failure(f"came up, but fails every request ({error})")
             return error
 
         longest_s = self._longest_start_s
         silence_s = max(LEAST_SILENCE_S, SILENCE_FACTOR * longest_s) if longest_s else math.inf
-        service.wait(problem, timeout_s=self._target.start_timeout_s, silence_s=silence_s, deadline_s=self.deadline_s)
+        service.wait(problem, self._target.start_timeout_s, silence_s, self.deadline_s)
         self._longest_start_s = max(longest_s or 0, time.monotonic() - began)
         return found[-1]
 
@@ -103,29 +106,23 @@ class Fleet:
         with uninterrupted():
             self._router = Service("The router", port, log)
             self._router.start_program([sys.executable, "-m", "perwatt", "route", str(log.with_suffix(".yaml"))])
-        self._router.wait(self._front_problem, timeout_s=60, silence_s=math.inf, deadline_s=self.deadline_s)
+        self._router.wait(lambda: self._problem_with(self.front), ROUTER_START_S, math.inf, self.deadline_s)
 
-    def _front_problem(self) -> str | None:
-        return try_request(self.front, api=self._api, timeout_s=min(REQUEST_TIMEOUT_S, self.left_s))
-
-    @property
-    def _services(self) -> list[Service]:
-        return [*filter(None, [self._router]), *self._engines]
+    def _problem_with(self, server: Server, longest_s: float = REQUEST_TIMEOUT_S) -> str | None:
+        return try_request(server, api=self._api, timeout_s=min(REQUEST_TIMEOUT_S, longest_s, self.left_s))
 
     def any_exited(self) -> bool:
-        return any(service.exit_status() is not None for service in self._services)
+        return any(service.exit_status() is not None for service in [*self._engines, self._router] if service)
 
     def check_alive(self) -> None:
-        for service in reversed(self._services):
+        for service in filter(None, [*reversed(self._engines), self._router]):
             service.check_alive()
 
     def check_serving(self) -> None:
         """After requests failed or never ended: raise Crashed if that is because an engine of ours has died or hung."""
         for engine, replica in zip(self._engines, self.replicas, strict=False):
-            timeout_s = min(REQUEST_TIMEOUT_S, self._stall_s, self.left_s)
-            error = try_request(replica, api=self._api, timeout_s=timeout_s)
-            if error:
-                time.sleep(1)
+            if error := self._problem_with(replica, self._stall_s):
+                time.sleep(DYING_S)
             self.check_alive()
             if error and time.monotonic() < self.deadline_s and not re.search(r"\b(429|503)\b", error):
                 raise engine.failure(f"stopped answering under load ({error})")

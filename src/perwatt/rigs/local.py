@@ -12,11 +12,10 @@ from msgspec.structs import replace
 
 from perwatt.client.driver import run_load
 from perwatt.client.once import generate
-from perwatt.engines.address import public_address
+from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
 from perwatt.engines.known import ENGINES
-from perwatt.engines.layout import needs_router, replica_commands
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
@@ -24,7 +23,6 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import (
     DEFAULT,
     Settings,
-    family,
     needs_restart,
     restart_part,
     settings_key,
@@ -138,25 +136,26 @@ class LocalRig:
     def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
         self._claim()
         with self._stopping_on_failure():
-            engine_key = settings_key(restart_part(settings))
+            # A trial is laid out on the cards that this rig may use, not on all that it meters.
+            deployment = deployment_of(self._study.engine, replace(self.facts, cards=self._cards.local), settings)
+            engine_key = settings_key(deployment.changes)
             if self._command and (fresh_start or engine_key != self._engine_key or self._fleet.any_exited()):
-                self._restart(self._command, settings)
+                self._restart(deployment)
                 self._engine_key = engine_key
-            router_key = settings_key(family(settings, "router")) if needs_router(settings) else None
+            router_key = None if deployment.router is None else settings_key(deployment.router)
             if router_key != self._router_key:
                 self._fleet.stop_router()
-                if router_key:
-                    self._fleet.start_router(settings)
+                if deployment.router is not None:
+                    self._fleet.start_router(deployment.router)
                 self._router_key = router_key
             self._cards.apply(settings)
             self._settings = settings
 
-    def _restart(self, command: Command, settings: Settings) -> None:
+    def _restart(self, deployment: Deployment) -> None:
         self._stop()
-        commands = replica_commands(command, settings, self._cards.local)
-        self._fleet.start_engines(commands, public_address(command)[1], restart_part(settings))
+        self._fleet.start_engines(deployment.replicas, deployment.port, deployment.changes)
         self._cards.engine_started(self._fleet.pids())
-        if self._server is None or not restart_part(settings):
+        if self._server is None or not deployment.changes:
             self._server = self._fleet.replicas[0]
 
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:

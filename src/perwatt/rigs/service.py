@@ -28,7 +28,7 @@ class Service:
     def start_program(self, words: list[str]) -> None:
         self._child = Process(words, {}, self.log, as_user=False)
 
-    def wait(self, problem: Callable[[], str | None], *, timeout_s: float, silence_s: float, deadline_s: float) -> None:
+    def wait(self, problem: Callable[[], str | None], timeout_s: float, silence_s: float, deadline_s: float) -> None:
         """Until `problem` finds none. It has hung if it takes `timeout_s`, or writes nothing for `silence_s`."""
         began = time.monotonic()
         while True:
@@ -61,8 +61,9 @@ class Service:
         self.stop()
         self.log.wait_for_end()
         how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
-        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
-        raise self.failure(f"{how}{' (killed, as when the host runs out of memory)' * killed} {self._doing}")
+        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            how += " (killed, as when the host runs out of memory)"
+        raise self.failure(f"{how} {self._doing}")
 
     def failure(self, what: str) -> Crashed:
         cause = cause_in(list(self.log.lines)) or ""

@@ -1,0 +1,62 @@
+"""What runs under given settings. Trials and recipes both start from it, so what is measured is what is deployed."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from perwatt.engines.address import LOOPBACK, public_address
+from perwatt.engines.command import Command, parse_command
+from perwatt.engines.layout import replica_commands
+from perwatt.knobs.families import CLOCK, ENGINE, GPU, POWER_LIMIT, ROUTER, by_class, restart_part
+from perwatt.knobs.requests import contract
+from perwatt.records.gpu import Card
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings
+from perwatt.records.study import EngineKind, Target
+
+
+class Deployment(Struct, frozen=True, kw_only=True):
+    engine: EngineKind | None
+    replicas: list[Command]  # each with its environment and its cards; none for a server that was running
+    changes: Settings  # those that are in the commands
+    host: str  # where clients reach it
+    port: int | None  # None where the command names none
+    router: Settings | None  # its knobs; None where there is no router
+    cards: list[Card]  # as they were found
+    power_limit_w: float | None
+    clock_mhz: float | None
+    fields: dict[str, dict[str, Any]]  # what each class of client must send
+    streams: dict[str, int]  # how many requests a class must keep in flight
+    simulated: bool
+
+
+def deployment_of(target: Target, facts: RigFacts, settings: Settings) -> Deployment:
+    command = _baseline_command(target, facts)
+    # Cards that only a dcgm-exporter shows come after this host's own.
+    own_cards = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
+    host, port = public_address(command) if command else (LOOPBACK, None)
+    replicas = replica_commands(command, settings, own_cards) if command else []
+    router, gpu = ROUTER.part(settings), GPU.part(settings)
+    return Deployment(
+        engine=facts.engine,
+        replicas=replicas,
+        changes=restart_part(settings),
+        host=host,
+        port=port,
+        router=router if router or len(replicas) > 1 else None,
+        cards=facts.cards,
+        power_limit_w=gpu.get(POWER_LIMIT),
+        clock_mhz=gpu.get(CLOCK),
+        fields=contract(settings, facts.priorities),
+        streams=by_class(settings, "concurrency"),
+        simulated=facts.simulated,
+    )
+
+
+def _baseline_command(target: Target, facts: RigFacts) -> Command | None:
+    if target.url:
+        return None
+    if words := facts.command or target.command:
+        return parse_command(words, target.kind)
+    simulated = parse_command(("vllm", "serve", target.model or "MODEL"))
+    return simulated.with_settings({ENGINE.knob(flag): value for flag, value in facts.flags.items()})
