@@ -73,10 +73,7 @@ LLAMA_CPP = EngineSpec(
     model_flag="model",
     key_variable="LLAMA_API_KEY",
     slots_flag="parallel",
-    tensor_parallel_flag=None,
-    memory_share_flag=None,
     metrics_flag="metrics",
-    priorities={},
     metrics={
         "llamacpp:requests_processing": "running",
         "llamacpp:requests_deferred": "waiting",

@@ -20,7 +20,6 @@ SGLANG = EngineSpec(
     },
     often_tuned=("chunked-prefill-size", "max-running-requests", "mem-fraction-static", "schedule-policy"),
     model_flag="model-path",
-    key_variable=None,
     slots_flag="max-running-requests",
     tensor_parallel_flag="tp-size",
     memory_share_flag="mem-fraction-static",

@@ -21,10 +21,10 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     often_tuned: tuple[str, ...]  # a knob that nearly matches one of these is taken for a typing error
     removed: dict[str, str] = {}  # flag: the version that removed it
     model_flag: str
-    key_variable: str | None  # holds the API key when no flag does
+    key_variable: str | None = None  # holds the API key when no flag does
     slots_flag: str  # the most requests that run at once
-    tensor_parallel_flag: str | None
-    memory_share_flag: str | None
-    metrics_flag: str | None  # without it there is no /metrics
-    priorities: dict[str, int]
+    tensor_parallel_flag: str | None = None
+    memory_share_flag: str | None = None
+    metrics_flag: str | None = None  # without it there is no /metrics
+    priorities: dict[str, int] = {}
     metrics: dict[str, str]  # series: field of EngineSample

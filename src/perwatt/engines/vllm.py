@@ -50,7 +50,6 @@ VLLM = EngineSpec(
     slots_flag="max-num-seqs",
     tensor_parallel_flag="tensor-parallel-size",
     memory_share_flag="gpu-memory-utilization",
-    metrics_flag=None,
     priorities={"high": -1, "low": 1},
     metrics={
         "vllm:num_requests_running": "running",
