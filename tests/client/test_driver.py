@@ -13,11 +13,12 @@ import pytest
 
 from perwatt.analysis.checks import check_run
 from perwatt.analysis.summary import summarize
-from perwatt.client import driver, http
+from perwatt.client import driver
 from perwatt.client.driver import run_load
 from perwatt.client.server import Server, probe
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import Load, RequestClass
+from perwatt.system.connection import tls
 from tests.standins.server import GENERATING, Fault, scripted
 
 
@@ -308,9 +309,9 @@ def test_https_works_with_a_trusted_certificate_only(tmp_path, monkeypatch):
         server, errors = Server(url=f"https://127.0.0.1:{httpd.server_port}/v1", model="m"), []
         for trusted in (key, certificate):
             monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
-            http.tls.cache_clear()
+            tls.cache_clear()
             errors.append(run_load(server, load_of(requests=1)).requests[0].error)
         httpd.shutdown()
-    http.tls.cache_clear()
+    tls.cache_clear()
     assert "certificate verify failed" in errors[0]
     assert errors[1] is None

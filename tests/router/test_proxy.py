@@ -122,7 +122,7 @@ def test_a_failing_health_check_takes_a_replica_out():
 
 
 def test_requests_leave_a_replica_that_hangs(monkeypatch):
-    monkeypatch.setattr("perwatt.router.health.SILENCES", 1)
+    monkeypatch.setattr("perwatt.router.checks.SILENCES", 1)
     with scripted() as hung, scripted() as good, router(hung, good, health_interval_s=0.02) as url:
         until(lambda: metric(url, "backend_healthy") == 2)
         hung.loop.call_soon_threadsafe(until, lambda: good.requests)  # its loop stands still until then

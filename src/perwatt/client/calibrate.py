@@ -8,10 +8,10 @@ import msgspec
 from perwatt.client.compose import Messages
 from perwatt.client.counting import TIMEOUT_S, text_counter, tokenize
 from perwatt.client.filler import WORDS
-from perwatt.client.http import ask
 from perwatt.client.once import negotiate
 from perwatt.client.server import Dialect, Scale, Server
 from perwatt.records.load import RequestClass
+from perwatt.system.http import ask
 
 FEW_WORDS = 4
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perwatt.client.http import ask
 from perwatt.client.server import Server
 from perwatt.records.errors import InputError
+from perwatt.system.http import ask
 
 TIMEOUT_S = 5.0
 

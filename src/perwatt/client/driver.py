@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from perwatt.client.compose import Plan
-from perwatt.client.loop import run_to_end
 from perwatt.client.metrics import TIMEOUT_S, MetricsSampler
 from perwatt.client.outcome import Ledger, Outcome
 from perwatt.client.planning import notes_on, plan_for, processes_for
@@ -17,6 +16,7 @@ from perwatt.client.server import Server
 from perwatt.client.workers import Worker
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
+from perwatt.system.loop import run_to_end
 from perwatt.workload.request import Request
 from perwatt.workload.source import RequestSource
 

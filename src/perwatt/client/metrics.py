@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from time import monotonic
 
-from perwatt.client.http import Unreachable, address_of, call
 from perwatt.engines.metrics import parse_metrics
 from perwatt.records.engine import EngineHistory, EngineSample
+from perwatt.system.http import Unreachable, address_of, call
 
 EVERY_S = 0.5
 TIMEOUT_S = 2.0

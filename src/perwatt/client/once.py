@@ -7,13 +7,13 @@ from time import monotonic
 from typing import Any, Literal
 
 from perwatt.client.compose import Messages, body_for, head_for, packed, whole_text
-from perwatt.client.connections import Connections, Exchange
+from perwatt.client.connections import Connections, Stream
 from perwatt.client.filler import words
-from perwatt.client.loop import run_to_end
 from perwatt.client.reply import NO_TOKENS, Reply
 from perwatt.client.server import Dialect, Server
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, RequestClass
+from perwatt.system.loop import run_to_end
 
 STREAMS = 8
 _REFUSALS = (400, 422)
@@ -76,7 +76,7 @@ def exchange_all(server: Server, requests: Sequence[bytes], timeout_s: float) ->
     async def one(data: bytes, reply: Reply, turn: asyncio.Semaphore) -> None:
         async with turn:
             ended = asyncio.Event()
-            connections.start(Exchange(data, reply, lambda _: ended.set()))
+            Stream(connections, data, reply, lambda _: ended.set())
             await ended.wait()
 
     async def every() -> None:

@@ -8,14 +8,14 @@ from time import monotonic, thread_time
 from msgspec import Struct
 
 from perwatt.client.compose import Composer, Plan
-from perwatt.client.connections import Connections, Exchange
+from perwatt.client.connections import Connections, Stream
 from perwatt.client.outcome import Outcome, outcome_of
 from perwatt.client.reply import Reply, Window
 from perwatt.records.units import format_seconds
 from perwatt.workload.request import Request
 
 TICK_S = 0.1
-RUNAWAY_TOKENS = 50_000  # past the limit: a server that ignores it may never stop
+RUNAWAY_TIMES, RUNAWAY_TOKENS = 16, 50_000  # past the limit: a server that ignores it may never stop
 
 
 class Glance(Struct, kw_only=True):
@@ -39,7 +39,7 @@ class Sender:
         self._composer = Composer(plan)
         self._connections = Connections(plan.server.address, plan.origin)
         self._window = Window()
-        self._open: dict[int, tuple[Request, Exchange, float]] = {}
+        self._open: dict[int, tuple[Request, Stream, float]] = {}
         self._lags_s: list[float] = []
         self._cpu_from = (monotonic(), thread_time())
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick, monotonic() + TICK_S)
@@ -49,15 +49,14 @@ class Sender:
 
     def send(self, request: Request) -> None:
         data = self._composer.compose(request)
-        exchange = Exchange(data, Reply(self._window), partial(self._ended, request.conversation))
         sent_s = monotonic() - self._plan.origin
         if request.closed_loop:  # it has no schedule to fall behind
             request.scheduled_s = max(request.scheduled_s, sent_s)
-        self._open[request.conversation] = request, exchange, sent_s
-        self._connections.start(exchange)
+        stream = Stream(self._connections, data, Reply(self._window), partial(self._ended, request.conversation))
+        self._open[request.conversation] = request, stream, sent_s
 
     def glance(self) -> Glance:
-        replies = {number: exchange.reply for number, (_, exchange, _) in self._open.items()}
+        replies = {number: stream.reply for number, (_, stream, _) in self._open.items()}
         inside = [(r.has_running_usage, r.count_at_window_end - r.count_at_window_start) for r in replies.values()]
         return Glance(
             first_token_s={number: reply.first_s for number, reply in replies.items() if reply.first_s is not None},
@@ -83,9 +82,9 @@ class Sender:
         self._report(self._outcome(conversation, now_s))
 
     def _outcome(self, conversation: int, now_s: float) -> Outcome:
-        request, exchange, sent_s = self._open.pop(conversation)
-        self._composer.replied(request, exchange.reply.texts)
-        return outcome_of(request, exchange.reply, self._plan.scales[request.class_name], sent_s, now_s)
+        request, stream, sent_s = self._open.pop(conversation)
+        self._composer.replied(request, stream.reply.texts)
+        return outcome_of(request, stream.reply, self._plan.scales[request.class_name], sent_s, now_s)
 
     def _tick(self, due: float) -> None:
         now, stall_s = monotonic(), self._plan.load.stall_s
@@ -95,10 +94,10 @@ class Sender:
             self._cpu_from = (now, thread_time())
         else:
             self._lags_s.append(max(now - due, 0))
-        self._connections.sweep()
+        self._connections.sweep(now)
         # Only tokens are signs of life: a hung engine's front end goes on sending comments.
-        for request, exchange, sent_s in list(self._open.values()):
-            if stall_s and now_s - (exchange.reply.last_s or sent_s) > stall_s:
-                self._connections.fail(exchange, f"stalled: no token for {format_seconds(stall_s)}")
-            elif exchange.reply.count > 16 * request.output_tokens + RUNAWAY_TOKENS:
-                self._connections.fail(exchange, "the reply runs on far past max_tokens")
+        for request, stream, sent_s in list(self._open.values()):
+            if stall_s and now_s - (stream.reply.last_s or sent_s) > stall_s:
+                stream.fail(f"stalled: no token for {format_seconds(stall_s)}")
+            elif stream.reply.count > RUNAWAY_TIMES * request.output_tokens + RUNAWAY_TOKENS:
+                stream.fail("the reply runs on far past max_tokens")

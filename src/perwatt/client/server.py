@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from perwatt.client.http import Address, Unreachable, address_of, as_object, ask, call
 from perwatt.client.reply import cause_in
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.study import EngineKind
+from perwatt.system.http import Address, Unreachable, address_of, as_object, ask, call, is_server_error
 from perwatt.system.secrets import remember
 
 
@@ -91,7 +91,7 @@ def _model_entry(address: Address, model: str | None, timeout_s: float) -> dict[
         raise InputError(f"{host} {did} (HTTP {status}). Set OPENAI_API_KEY.")
     if 300 <= status < 400:
         raise InputError(f"{host} redirects (HTTP {status}), and perwatt follows no redirect. Give the final URL.")
-    if status >= 500 and status != 501:
+    if is_server_error(status):
         raise Unreachable(f"{host} is not ready: HTTP {status}: {cause_in(data)}")
     listed = as_object(data).get("data") if status == 200 else None
     entries = [e for e in listed if isinstance(e, dict) and e.get("id")] if isinstance(listed, list) else []

@@ -14,10 +14,10 @@ from typing import Any, cast
 import msgspec
 
 from perwatt.client.compose import Plan
-from perwatt.client.loop import run_to_end
 from perwatt.client.outcome import Outcome
 from perwatt.client.sender import Glance, Remains, Sender
 from perwatt.records.errors import PerwattError
+from perwatt.system.loop import run_to_end
 from perwatt.workload.request import Request
 
 GLANCE_EVERY_S = 0.5

@@ -5,7 +5,6 @@ import re
 import shlex
 from typing import Any
 
-from perwatt.client.http import address_of
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.known import ENGINES
 from perwatt.records.load import RequestClass
@@ -15,6 +14,7 @@ from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
 from perwatt.report.phrases import printable
 from perwatt.report.tables import before_and_after
+from perwatt.system.http import address_of
 from perwatt.system.secrets import redact
 
 SIGNS = {

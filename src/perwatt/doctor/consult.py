@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from perwatt.captures.evidence import Evidence
 from perwatt.captures.files import Reading, read_paths
 from perwatt.captures.launch import launch_of_text
-from perwatt.client.http import address_of
 from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.records.errors import InputError
 from perwatt.records.units import format_seconds
+from perwatt.system.http import address_of
 
 if TYPE_CHECKING:
     from perwatt.doctor.cards import Cards

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from perwatt.captures.evidence import Evidence, Launch
 from perwatt.captures.gathered import recent_counts
 from perwatt.captures.scrapes import engine_in, ttft_counts
-from perwatt.client.http import Unreachable, address_of, ask, call
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
 from perwatt.doctor.cards import Cards
@@ -20,6 +19,7 @@ from perwatt.doctor.probe import probe_order
 from perwatt.doctor.processes import CpuWatch, Engine, engines_among
 from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
+from perwatt.system.http import Unreachable, address_of, ask, call
 from perwatt.system.secrets import remember
 
 # Faults that the probe's load can bring out in a card that was idle.

@@ -6,8 +6,7 @@ from time import monotonic
 from perwatt.captures.evidence import Request
 from perwatt.client.calibrate import calibrate
 from perwatt.client.compose import body_for, head_for, packed
-from perwatt.client.connections import Connections, Exchange
-from perwatt.client.loop import run_to_end
+from perwatt.client.connections import Connections, Stream
 from perwatt.client.once import filler, try_request
 from perwatt.client.reply import Reply
 from perwatt.client.server import Server
@@ -15,6 +14,7 @@ from perwatt.doctor.rules.priority_ignored import queue_order
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import RequestClass
+from perwatt.system.loop import run_to_end
 
 # Prompts, and tokens in each. Priority shows only in a queue, so the backlog grows until the engine needs a few steps.
 ROUNDS = [(8, 640), (28, 640), (48, 1536), (96, 2048)]
@@ -57,7 +57,7 @@ def _round(server: Server, count: int, tokens: int, high: int) -> list[Request]:
                 while place == count and monotonic() - began < HEAD_START_S and not any(r.first_s for r in replies):
                     await asyncio.sleep(0.005)
                 sent.append(monotonic())
-                connections.start(Exchange(data[place], reply, lambda _: None))
+                Stream(connections, data[place], reply, lambda _: None)
             while monotonic() - began < TIMEOUT_S and not all(reply.ended for reply in replies):
                 await asyncio.sleep(0.02)
         finally:

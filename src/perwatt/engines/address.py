@@ -1,7 +1,6 @@
 """Where the user's command listens, and the same command on loopback for a trial."""
 
 import errno
-import re
 import socket
 
 from msgspec.structs import replace
@@ -13,11 +12,6 @@ from perwatt.records.settings import UNSET
 LOOPBACK = "127.0.0.1"
 # They say how the world reaches the server, not how it serves.
 _REACH_FLAGS = ("uds", "api-prefix", "reuse-port", "enable-ssl-refresh")
-
-
-def server_root(path: str) -> str:
-    """A URL's path without the `/v1` or the endpoint that people paste with it."""
-    return re.sub(r"(/v1(/chat/completions|/completions|/models)?|/metrics)?/*$", "", path, count=1)
 
 
 def engine_port(command: Command) -> int | None:

@@ -18,9 +18,10 @@ from perwatt.feed.pending import PendingRows
 from perwatt.feed.replica import Replica
 from perwatt.feed.results import Results
 from perwatt.feed.rows import Row
-from perwatt.feed.sender import UNREACHABLE, Answer, Sender
+from perwatt.feed.sender import Answer, Sender
 from perwatt.feed.workers import Worker
 from perwatt.records.errors import PerwattError
+from perwatt.system.http import UNREACHABLE
 from perwatt.system.open_files import allow_many_open_files
 
 ATTEMPTS, OVERLOADED_ATTEMPTS = 6, 8
@@ -32,7 +33,9 @@ STREAK = 8  # failures in a row that point at the replica, not at the rows
 START_WAIT_S = 10.0
 MOST_IN_FLIGHT = 20_000  # a replica; one address has 28,000 local ports
 PROMPT_TOKENS_PER_TOKEN = 16  # reading so many takes about as long as writing one
-BUSY_CORE, MOST_WORKERS = 0.85, 8
+SPARE_FILES = 64  # open files that are no connection
+MOST_WAITING = 256  # rows between two attempts, beyond which no new one is begun
+BUSY_CORE, BUSY_FOR_S, MOST_WORKERS = 0.85, 2.0, 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,15 +59,17 @@ class Tally:
 class Job:
     def __init__(self, options: Options, source: PendingRows, results: Results, say: Callable[[str], None]) -> None:
         self.options, self.source, self.results, self.say = options, source, results, say
-        most = max(1, min(MOST_IN_FLIGHT, (allow_many_open_files() - 64) // len(options.urls) - 2))
+        most = max(1, min(MOST_IN_FLIGHT, (allow_many_open_files() - SPARE_FILES) // len(options.urls) - 2))
         fixed = options.concurrency and min(options.concurrency, most)
-        self.replicas = [Replica(index, url, ConcurrencySearch(most, fixed)) for index, url in enumerate(options.urls)]
+        self.replicas = [
+            Replica(url, index, options.key, ConcurrencySearch(most, fixed)) for index, url in enumerate(options.urls)
+        ]
         self.tally = Tally()
         self.errors: Counter[str] = Counter()  # by code
         self.first_errors: dict[str, str] = {}
         self.origin = time.monotonic()
         self.steady_until_s = 0.0  # when the last new row went out
-        self._sender = Sender(options.urls, options.key, options.timeout_s, self._answered)
+        self._sender = Sender(self.replicas, options.timeout_s, self._answered)
         self.senders: list[Sender | Worker] = [self._sender]
         self._numbers = itertools.count()
         self._flying: dict[int, tuple[Row, int, Replica, Mark]] = {}  # with the attempts that each has used
@@ -79,8 +84,8 @@ class Job:
         self._spawn(self._keep_going())
         self._spawn(self._keep_enough_workers())
         for replica in self.replicas:
-            self._spawn(replica.keep_checking(self._sender, self.source.defaults.model, self._checked))
-            self._spawn(replica.keep_scraping(self._sender, self.origin, self._wake))
+            self._spawn(replica.keep_watching(self.source.defaults.model, self._checked))
+            self._spawn(replica.keep_scraping(self.origin, self._wake))
         try:
             await self._over
         finally:
@@ -115,8 +120,8 @@ class Job:
         for _ in range(spare if options.processes is None else options.processes - 1):
             while options.processes is None:
                 cpu_s = time.process_time()
-                await asyncio.sleep(2)
-                if time.process_time() - cpu_s > 2 * BUSY_CORE:
+                await asyncio.sleep(BUSY_FOR_S)
+                if time.process_time() - cpu_s > BUSY_FOR_S * BUSY_CORE:
                     break
             self._spawn(Worker(options.urls, options.key, options.timeout_s, self._answered).run(self.senders.append))
 
@@ -126,7 +131,7 @@ class Job:
             then = "The others go on." if others else "The job waits for it."
             self.say(f"{replica.url} is away: {fault}. {then}" if fault else f"{replica.url} is back.")
         if replica.fault and not fault:
-            replica.pace.forget()
+            replica.search.forget()
             replica.failures = replica.refusals = 0
         replica.fault = fault
         for sender in self.senders if hangs else []:
@@ -155,28 +160,28 @@ class Job:
         if self.source.exhausted and not self.steady_until_s:
             self.steady_until_s = now_s - self.origin
             for replica in self.replicas:
-                replica.steady_limit = replica.pace.limit
-                replica.mean_in_flight = replica.pace.busy_s / self.steady_until_s
+                replica.steady_limit = replica.search.limit
+                replica.mean_in_flight = replica.search.busy_s / self.steady_until_s
         if self.source.exhausted and not (self._flying or self._waiting or self._due):
             self._over.set_result(None)
 
     def _offer(self, replica: Replica, now_s: float) -> bool:
         """Send it one more row, if it should have one."""
-        if replica.fault or replica.pace.in_flight >= replica.pace.limit or now_s < replica.paused_until_s:
+        if replica.fault or replica.search.in_flight >= replica.search.limit or now_s < replica.paused_until_s:
             return False
         row, attempts = None, 0
         if replica.failures >= STREAK and self._on_trial(replica):
             # It gets one new row now and then, so that no row uses up its attempts on the replica's own trouble.
-            if not replica.pace.in_flight and now_s >= replica.next_trial_s:
+            if not replica.search.in_flight and now_s >= replica.next_trial_s:
                 row = self._new_row()
         elif self._due:
             row, attempts = self._due.popleft()
-        elif len(self._waiting) < max(256, replica.pace.limit):
+        elif len(self._waiting) < max(MOST_WAITING, replica.search.limit):
             row = self._new_row()
         if row is None:
             return False
         number = next(self._numbers)
-        self._flying[number] = row, attempts + 1, replica, replica.pace.sent(now_s)
+        self._flying[number] = row, attempts + 1, replica, replica.search.sent(now_s)
         # Of several processes the job's own sends nothing: it has the reading and the writing to do.
         senders = self.senders[1:] if len(self.senders) > 2 else self.senders
         senders[number % len(senders)].send(number, replica.index, row.path, row.body)
@@ -196,7 +201,7 @@ class Job:
         row, attempts, replica, mark = self._flying.pop(answer.number)
         replica.replies += answer.status > 0
         work = 1 + (answer.output_tokens or 0) + (answer.prompt_tokens or 0) / PROMPT_TOKENS_PER_TOKEN
-        replica.pace.ended(mark, now_s, None if answer.error else work)
+        replica.search.ended(mark, now_s, None if answer.error else work)
         if answer.error is None:
             self.results.add(row, _response(answer), None)
             replica.ok, replica.failures, replica.refusals = replica.ok + 1, 0, 0
@@ -225,9 +230,9 @@ class Job:
         replica.check_now.set()
         replica.failures += 1
         replica.refusals += answer.status in (*OVERLOADED, 502)
-        replica.next_trial_s = now_s + _wait_s(replica.failures - STREAK - replica.pace.limit)
+        replica.next_trial_s = now_s + _wait_s(replica.failures - STREAK - replica.search.limit)
         if answer.status in OVERLOADED:
-            replica.pace.refused()
+            replica.search.refused()
         if answer.retry_after_s and replica.failures > 1:  # one refusal may be about its row; two are about us
             replica.paused_until_s = max(replica.paused_until_s, now_s + answer.retry_after_s)
 

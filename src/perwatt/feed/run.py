@@ -9,7 +9,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.analysis.gpu_series import mean
-from perwatt.client.loop import run_to_end
 from perwatt.doctor.after_run import what_limited
 from perwatt.feed.job import Job, Options
 from perwatt.feed.pending import PendingRows
@@ -19,6 +18,7 @@ from perwatt.feed.watch import Watch, cards_behind
 from perwatt.records.engine import EngineHistory
 from perwatt.records.errors import InputError
 from perwatt.records.finding import Finding
+from perwatt.system.loop import run_to_end
 
 RAMP_S = 10.0
 

@@ -88,7 +88,7 @@ class Watch:
         parts += [number(tokens / span_s, "tokens/s")] * bool(tokens)
         if total and rows:
             parts.append(f"{format_seconds(max(1, round((total - done) * span_s / rows)))} left")
-        parts.append(f"{sum(replica.pace.in_flight for replica in job.replicas):,} in flight")
+        parts.append(f"{sum(replica.search.in_flight for replica in job.replicas):,} in flight")
         latest = [sample.utilization_pct for history in meter.histories() for sample in history.samples[-5:]]
         if busy := [percent for percent in latest if percent is not None]:
             parts.append(f"GPU {sum(busy) / len(busy):.0f}%")

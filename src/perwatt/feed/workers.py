@@ -10,9 +10,10 @@ from typing import Any
 
 import msgspec
 
-from perwatt.client.loop import run_to_end
 from perwatt.feed.sender import Answer, Sender
 from perwatt.records.errors import PerwattError
+from perwatt.router.health import Backend
+from perwatt.system.loop import run_to_end
 from perwatt.system.open_files import allow_many_open_files
 
 
@@ -76,7 +77,9 @@ async def _work() -> None:
     async for batch in channel.batches(list):
         for verb, *given in batch:
             if verb == "start":
-                sender = Sender(given[0], given[1], given[2], channel.put)
+                sender = Sender(
+                    [Backend(url, index, given[1]) for index, url in enumerate(given[0])], given[2], channel.put
+                )
                 _sweeping = asyncio.create_task(sender.keep_sweeping())  # noqa: RUF006
                 channel.flush()  # an empty batch says that it is ready
             else:

@@ -1,22 +1,20 @@
 """Cards on other hosts, through dcgm-exporter."""
 
-import http.client
 import math
 import re
 import time
-import urllib.request
 from collections import defaultdict
 from functools import lru_cache
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from perwatt.gpu.nvml import event_names
-from perwatt.records.errors import InputError
+from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.gpu import Card, GpuSample
+from perwatt.system.http import Unreachable, address_of, call
 
 TIMEOUT_S = 2.0
-MAX_BYTES = 16 << 20
 DEFAULT_PORT = 9400
 MIB = 1 << 20
 
@@ -96,13 +94,12 @@ class Exporter:
             if parts.scheme not in ("http", "https") or not parts.hostname:
                 raise ValueError("it is not an http address")
             port = "" if "://" in url or parts.port else f":{DEFAULT_PORT}"
-            self._url = parts._replace(netloc=parts.netloc + port, path=parts.path.rstrip("/") or "/metrics").geturl()
-            self._host = parts.hostname
-            self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            self._address = address_of(parts._replace(netloc=parts.netloc + port, path="").geturl())
+            self._host, self._path = parts.hostname, quote(parts.path.rstrip("/"), safe="/%:@") or "/metrics"
             self.cards = [card for card, _ in parse_dcgm(self._scrape(), self._host)]
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except (ValueError, PerwattError) as error:
             raise InputError(
-                f"--dcgm {url}: can't read it: {getattr(error, 'reason', error)}. "
+                f"--dcgm {url}: can't read it: {str(error).rstrip('.')}. "
                 f"Give the exporter's address, such as http://HOST:{DEFAULT_PORT}/metrics."
             ) from None
         if not self.cards:
@@ -112,13 +109,12 @@ class Exporter:
         t_s, wanted = time.monotonic() - origin, {card.uuid for card in self.cards}
         try:
             text = self._scrape()
-        except (OSError, ValueError, http.client.HTTPException):
+        except Unreachable:
             return {}
         return {card.uuid: sample for card, sample in parse_dcgm(text, self._host, t_s) if card.uuid in wanted}
 
     def _scrape(self) -> str:
-        with self._opener.open(self._url, timeout=TIMEOUT_S) as reply:
-            body: bytes = reply.read(MAX_BYTES + 1)
-        if len(body) > MAX_BYTES:
-            raise ValueError(f"its reply is over {MAX_BYTES >> 20} MiB")
+        status, body = call(self._address, self._path, timeout_s=TIMEOUT_S)
+        if status != 200:
+            raise Unreachable(f"HTTP {status}")
         return body.decode(errors="replace")

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.client.http import Unreachable
 from perwatt.client.once import try_request
 from perwatt.client.server import Server, probe
 from perwatt.engines.address import LOOPBACK, free_port, on_loopback, port_in_use
@@ -21,6 +20,7 @@ from perwatt.records.study import Study
 from perwatt.rigs.service import Service
 from perwatt.router.config import backend_url, router_yaml
 from perwatt.system.files import write_file
+from perwatt.system.http import Unreachable
 from perwatt.system.signals import uninterrupted
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels

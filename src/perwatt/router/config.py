@@ -10,12 +10,12 @@ import yaml
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from perwatt.engines.address import server_root
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import Streams, Tokens
 from perwatt.records.settings import DEFAULT, Settings, family
 from perwatt.records.study import EngineKind
+from perwatt.system.http import server_root
 from perwatt.system.secrets import redact
 from perwatt.system.yaml_values import convert, plain_key, read_yaml
 

@@ -3,24 +3,46 @@
 import asyncio
 import time
 from collections import deque
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol, cast
 
 import httptools
 
-from perwatt.router.wire import LAST_CHUNK, MAX_HEAD_BYTES, Headers, Refusal, Request, head, status_line
-
-if TYPE_CHECKING:
-    from perwatt.router.exchange import Exchange
-    from perwatt.router.proxy import Proxy
+from perwatt.router.config import RouterConfig
+from perwatt.router.health import Backend
+from perwatt.router.metrics import Metrics
+from perwatt.router.wire import LAST_CHUNK, Refusal, Request, head, status_line
+from perwatt.system.connection import MAX_HEAD_BYTES, Headers
 
 MAX_PIPELINED = 32
 LINGER_S = 10.0
 
 
+class InProgress(Protocol):
+    """A request that a replica is to answer, as its client and the dispatcher see it."""
+
+    def send(self, backend: Backend) -> None: ...
+    def leave(self, backend: Backend) -> None: ...
+    def set_reading(self, on: bool) -> None: ...
+    def give_up(self, refusal: Refusal) -> None: ...
+    def time_out(self) -> None: ...
+    def cancel(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Clients:
+    config: RouterConfig
+    metrics: Metrics
+    open: set["Downstream"] = field(default_factory=set)
+    buffered: int = 0  # bytes of request bodies
+    draining: bool = False
+
+
 class Downstream(asyncio.Protocol):
-    def __init__(self, proxy: "Proxy") -> None:
-        self.proxy = proxy
-        self.exchange: Exchange | None = None
+    def __init__(self, clients: Clients, handle: Callable[["Downstream", Request], None]) -> None:
+        self.clients, self._handle = clients, handle
+        self.exchange: InProgress | None = None
         self.paused = False  # the client is behind with its reading
         self.moved = True  # since the last `sweep`; a flag, so that no chunk pays for a look at the clock
         self._moved_s = 0.0
@@ -40,10 +62,10 @@ class Downstream(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._peer = (transport.get_extra_info("peername") or [""])[0].encode()
-        self.proxy.clients.add(self)
+        self.clients.open.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.proxy.clients.discard(self)
+        self.clients.open.discard(self)
         self._stop_reading()
         self._drop_pending()
         if self.exchange:
@@ -61,7 +83,7 @@ class Downstream(asyncio.Protocol):
         self._serve_pending()
 
     def sweep(self, now_s: float) -> None:
-        config, unsent = self.proxy.config, self.transport.get_write_buffer_size()
+        config, unsent = self.clients.config, self.transport.get_write_buffer_size()
         if self.moved or unsent != self._unsent:
             self.moved, self._moved_s, self._unsent = False, now_s, unsent
         if self.exchange and not self.paused:
@@ -136,7 +158,9 @@ class Downstream(asyncio.Protocol):
     def on_body(self, part: bytes) -> None:
         self._unparsed, self.moved = 0, True
         self._check_size(len(self._body) + len(part))
-        self.proxy.reserve(len(part))
+        if self.clients.buffered + len(part) > self.clients.config.max_buffer_mb * (1 << 20):
+            raise Refusal(429, "buffer_full", "The router holds too many request bodies. Try again shortly.")
+        self.clients.buffered += len(part)
         self._body += part
 
     def on_message_complete(self) -> None:
@@ -151,15 +175,15 @@ class Downstream(asyncio.Protocol):
             self._stop_reading()
 
     def _check_size(self, size: int) -> None:
-        if size > (limit_mb := self.proxy.config.max_body_mb) * (1 << 20):
+        if size > (limit_mb := self.clients.config.max_body_mb) * (1 << 20):
             raise Refusal(413, "body_too_large", f"The request is larger than the router's limit of {limit_mb:g} MB.")
 
     def _stop_reading(self) -> None:
-        self.proxy.buffered -= len(self._body)
+        self.clients.buffered -= len(self._body)
         self._deaf, self._receiving, self._body = True, False, bytearray()
 
     def _drop_pending(self) -> None:
-        self.proxy.buffered -= sum(len(request.body) for request in self._pending if isinstance(request, Request))
+        self.clients.buffered -= sum(len(request.body) for request in self._pending if isinstance(request, Request))
         self._pending.clear()
 
     def _serve_pending(self) -> None:
@@ -167,10 +191,10 @@ class Downstream(asyncio.Protocol):
             if isinstance(request := self._pending.popleft(), Refusal):
                 self.refuse(None, request)
             else:
-                self.proxy.handle(self, request)
+                self._handle(self, request)
 
     def refuse(self, request: Request | None, refusal: Refusal) -> None:
-        self.proxy.metrics.refused.labels(refusal.code).inc()
+        self.clients.metrics.refused.labels(refusal.code).inc()
         self.answer(request, *refusal.reply())
 
     def answer(self, request: Request | None, status: int, headers: Headers, body: bytes) -> None:
@@ -179,10 +203,11 @@ class Downstream(asyncio.Protocol):
         self.end(b"" if request and request.method == b"HEAD" else body)
 
     def begin(self, request: Request | None, first_line: bytes, headers: Headers, *, sized: bool) -> None:
-        self._keep_alive = request is not None and request.keep_alive and not self.proxy.draining
+        self._keep_alive = request is not None and request.keep_alive and not self.clients.draining
         self._chunked = request is not None and request.takes_chunks and not sized
-        framing = [(b"Transfer-Encoding", b"chunked")] * self._chunked
-        self._write(head(first_line, headers + framing + [(b"Connection", b"close")] * (not self._keep_alive)))
+        framing = [(b"Transfer-Encoding", b"chunked")] if self._chunked else []
+        closing = [] if self._keep_alive else [(b"Connection", b"close")]
+        self._write(head(first_line, headers + framing + closing))
 
     def send(self, data: bytes) -> None:
         self.moved = True

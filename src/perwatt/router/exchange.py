@@ -2,31 +2,31 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
-from perwatt.router.downstream import Downstream
+from perwatt.router.downstream import Downstream, InProgress
+from perwatt.router.health import Backend
 from perwatt.router.policies import Ticket
+from perwatt.router.proxy import Proxy
 from perwatt.router.requests import PRIORITY_HEADER, Reading, read_request, with_priority
-from perwatt.router.upstream import Backend, Upstream, why_unreachable
-from perwatt.router.wire import Refusal, Request, end_to_end, head
-
-if TYPE_CHECKING:
-    from perwatt.router.proxy import Proxy
+from perwatt.router.wire import Refusal, Request, end_to_end, head, status_line
+from perwatt.system.connection import CLOSED, Connection
+from perwatt.system.http import why_unreachable
 
 MAX_DELIVERIES = 3  # a request that crashes its engine must not be shown to every replica
 NOT_TAKEN = (502, 503)  # loading, shutting down or full: another replica may have room
 
 
 class Exchange:
-    def __init__(self, proxy: "Proxy", client: Downstream, request: Request, *, inference: bool) -> None:
+    def __init__(self, proxy: Proxy, client: Downstream, request: Request, *, inference: bool) -> None:
         self.proxy, self.client, self.request, self.inference = proxy, client, request, inference
         self.reading = read_request(request, proxy.config) if inference else Reading()
         self.dispatcher = proxy.dispatcher if inference else proxy.bypass
-        self.ticket = Ticket(self, self.reading.prompt_tokens, self.reading.tenant, self.reading.rank(proxy.priorities))
+        rank = self.reading.rank(proxy.priorities)
+        self.ticket: Ticket[InProgress] = Ticket(self, self.reading.prompt_tokens, self.reading.tenant, rank)
         self.arrived_s = time.monotonic()
         self.backend: Backend | None = None
         self.begun = False  # the client has had a byte
-        self._upstream: Upstream | None = None
+        self._upstream: Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._repeatable = inference or request.method in (b"GET", b"HEAD", b"OPTIONS")
         self._may_reuse = self._repeatable  # a kept connection can close under a request, which must then be repeated
@@ -34,8 +34,10 @@ class Exchange:
 
     def send(self, backend: Backend) -> None:
         self.backend, self.client.moved = backend, True
+        if self.inference and not self.ticket.tried:
+            self.proxy.metrics.wait.observe(time.monotonic() - self.arrived_s)
         if self._may_reuse and (upstream := backend.reuse()):
-            self._deliver(upstream)
+            self._deliver(backend, upstream)
         else:
             self._connecting = asyncio.create_task(self._connect(backend))
 
@@ -50,26 +52,27 @@ class Exchange:
             self._connecting = None
             if upstream.transport.is_closing():
                 self._deliveries += 1
-                self.failed("closed the connection")
+                self.failed(CLOSED)
             else:
-                self._deliver(upstream)
+                self._deliver(backend, upstream)
 
-    def _deliver(self, upstream: Upstream) -> None:
-        request, backend, body = self.request, upstream.backend, self.request.body
+    def _deliver(self, backend: Backend, upstream: Connection) -> None:
+        request, address, body = self.request, backend.address, self.request.body
         own: tuple[bytes, ...] = (b"host", b"content-length", b"expect", b"x-forwarded-for")
         if self.reading.rewrite:
             own += (PRIORITY_HEADER,)
             body = with_priority(body, self.reading.given_priority, backend.priorities)
         earlier = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
-        headers = [(b"Host", backend.authority), *end_to_end(request.headers, own), (b"Via", self.proxy.via)]
-        headers.append((b"X-Forwarded-For", b", ".join([*earlier, request.peer])))
+        headers = [(b"Host", address.headers["Host"].encode()), *end_to_end(request.headers, own)]
+        headers += [(b"Via", self.proxy.via), (b"X-Forwarded-For", b", ".join([*earlier, request.peer]))]
         if body or request.method in (b"POST", b"PUT", b"PATCH"):
             headers.append((b"Content-Length", b"%d" % len(body)))
         self._upstream = upstream
         self._deliveries += 1
-        upstream.send(self, head(b"%b %b%b HTTP/1.1" % (request.method, backend.prefix, request.target), headers), body)
+        first_line = b"%b %b%b HTTP/1.1" % (request.method, address.root.encode(), request.target)
+        upstream.send(self, head(first_line, headers), body)
 
-    def relay(self, upstream: Upstream, data: bytes, *, complete: bool) -> None:
+    def relay(self, upstream: Connection, data: bytes, *, complete: bool) -> None:
         if complete:
             self._upstream = None
         if not self.begun and not self._begin(upstream, complete or bool(data)):
@@ -80,9 +83,9 @@ class Exchange:
         elif data:
             self.client.send(data)
 
-    def _begin(self, upstream: Upstream, has_body: bool) -> bool:
-        if upstream.status >= 500:
-            upstream.backend.check_now.set()
+    def _begin(self, upstream: Connection, has_body: bool) -> bool:
+        if upstream.status >= 500 and self.backend:
+            self.backend.check_now.set()
         if upstream.status in NOT_TAKEN and self.can_move():
             self._retry()
             return False
@@ -92,7 +95,10 @@ class Exchange:
         self.begun = True
         self._free_body()
         self.dispatcher.first_token(self.ticket)
-        self.client.begin(self.request, upstream.first_line, upstream.headers, sized=upstream.sized)
+        headers = end_to_end(upstream.headers, (b"content-length",))
+        if length := upstream.named.get(b"content-length"):
+            headers.append((b"Content-Length", length))
+        self.client.begin(self.request, status_line(upstream.status, upstream.reason), headers, sized=upstream.sized)
         if self.inference:
             self.proxy.metrics.first_byte.observe(time.monotonic() - self.arrived_s)
         return True
@@ -111,6 +117,10 @@ class Exchange:
             self._retry()
         else:
             self._retry_or(Refusal(502, "replica_failed", f"The replica {how}."))
+
+    def leave(self, backend: Backend) -> None:
+        if self.backend is backend and self.can_move():
+            self.failed("hangs")
 
     def time_out(self) -> None:
         if self.backend:  # the wait in the queue is the client's to limit
@@ -159,5 +169,5 @@ class Exchange:
         self.backend = self._upstream = self._connecting = None
 
     def _free_body(self) -> None:
-        self.proxy.buffered -= len(self.request.body)
+        self.proxy.clients.buffered -= len(self.request.body)
         self.request.body = b""

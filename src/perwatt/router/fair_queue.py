@@ -78,9 +78,8 @@ class FairQueue(Generic[T]):
                 self._line_up(ticket.tenant)
 
     def drop_one(self) -> Ticket[T]:
-        ticket = max(self._tenants.values(), key=lambda t: (len(t.queue), t.queue[-1].number if t.queue else 0)).queue[
-            -1
-        ]
+        queues = (tenant.queue for tenant in self._tenants.values() if tenant.queue)
+        ticket = max(queues, key=lambda queue: (len(queue), queue[-1].number))[-1]
         self.withdraw(ticket)
         return ticket
 

@@ -1,18 +1,13 @@
 """The router's Prometheus series. No label comes from a request, so none holds a key and their number is fixed."""
 
-from typing import TYPE_CHECKING
-
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
-
-if TYPE_CHECKING:
-    from perwatt.router.proxy import Proxy
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _SECONDS = (0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -28,17 +23,8 @@ class Metrics:
         self.refused = counter("refused", "Error replies of the router's own.", "reason")
         self.wait = seconds("wait_seconds", "Time in the window and the queue.")
         self.first_byte = seconds("first_byte_seconds", "From a request's arrival to the first byte of its reply.")
-        self._healthy = gauge("backend_healthy", "1 while a replica takes requests.", "backend")
-        self._in_flight = gauge("in_flight", "Requests at a replica.", "backend")
-        self._waiting = gauge("waiting", "Requests in the window or the queue.")
-        self._connections = gauge("connections", "Open connections of clients.")
-        self._buffered = gauge("buffered_bytes", "Request bodies in memory.")
-
-    def scrape(self, proxy: "Proxy") -> bytes:
-        for backend, replica in zip(proxy.backends, proxy.dispatcher.replicas, strict=True):
-            self._healthy.labels(backend.url).set(backend.healthy)
-            self._in_flight.labels(backend.url).set(replica.in_flight)
-        self._waiting.set(proxy.dispatcher.waiting)
-        self._connections.set(len(proxy.clients))
-        self._buffered.set(proxy.buffered)
-        return generate_latest(self._registry)
+        self.healthy = gauge("backend_healthy", "1 while a replica takes requests.", "backend")
+        self.in_flight = gauge("in_flight", "Requests at a replica.", "backend")
+        self.waiting = gauge("waiting", "Requests in the window or the queue.")
+        self.connections = gauge("connections", "Open connections of clients.")
+        self.buffered = gauge("buffered_bytes", "Request bodies in memory.")

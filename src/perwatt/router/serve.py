@@ -6,14 +6,16 @@ import signal
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import uvloop
 
 from perwatt.records.errors import InputError
+from perwatt.router.checks import keep_checking
 from perwatt.router.config import RouterConfig
 from perwatt.router.downstream import Downstream
-from perwatt.router.health import keep_checking
 from perwatt.router.proxy import Proxy, log
+from perwatt.router.routes import handle
 from perwatt.system.open_files import allow_many_open_files
 from perwatt.system.signals import ENDING
 
@@ -60,16 +62,18 @@ async def routing(config: RouterConfig, hurry: asyncio.Event) -> AsyncIterator[s
     finally:
         for task in tasks:
             task.cancel()
-        kept = [connection.transport for backend in proxy.backends for connection in backend.idle]
-        for transport in [client.transport for client in proxy.clients] + kept:
-            transport.abort()
+        for client in list(proxy.clients.open):
+            client.transport.abort()
+        for backend in proxy.backends:
+            backend.close()
         await asyncio.wait(tasks)
 
 
 async def _listen(proxy: Proxy) -> asyncio.Server:
     host, port, loop = proxy.config.host, proxy.config.port, asyncio.get_running_loop()
+    accept = partial(Downstream, proxy.clients, partial(handle, proxy))
     try:
-        return await loop.create_server(lambda: Downstream(proxy), host or "127.0.0.1", port, backlog=BACKLOG)
+        return await loop.create_server(accept, host or "127.0.0.1", port, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise InputError(f"Port {port} of {host} is in use. Choose another with --port.") from None
@@ -80,20 +84,20 @@ async def _keep_sweeping(proxy: Proxy) -> None:
     while True:
         await asyncio.sleep(min(1.0, proxy.config.idle_timeout_s / 4, proxy.config.stall_timeout_s / 4))
         now_s = time.monotonic()
-        for client in list(proxy.clients):
+        for client in list(proxy.clients.open):
             client.sweep(now_s)
         for backend in proxy.backends:
             backend.sweep(now_s)
 
 
 async def _drain(proxy: Proxy, hurry: asyncio.Event) -> None:
-    proxy.draining = True
+    proxy.clients.draining = True
     ends_s = time.monotonic() + proxy.config.drain_s
-    if busy := sum(not client.idle for client in proxy.clients):
+    if busy := sum(not client.idle for client in proxy.clients.open):
         log.info(f"Draining: {busy} still to answer. A second signal ends them at once.")
-    while proxy.clients and not hurry.is_set() and time.monotonic() < ends_s:
+    while proxy.clients.open and not hurry.is_set() and time.monotonic() < ends_s:
         await asyncio.sleep(0.1)  # first, so that a request already on its way is not met by a closed connection
-        for client in [client for client in proxy.clients if client.idle]:
+        for client in [client for client in proxy.clients.open if client.idle]:
             client.transport.close()
-    if cut := sum(not client.idle for client in proxy.clients):
+    if cut := sum(not client.idle for client in proxy.clients.open):
         log.info(f"The drain ended with {cut} unanswered.")

@@ -5,9 +5,8 @@ from http import HTTPStatus
 
 import msgspec
 
-Headers = list[tuple[bytes, bytes]]
+from perwatt.system.connection import Headers
 
-MAX_HEAD_BYTES = 64 << 10
 LAST_CHUNK = b"0\r\n\r\n"
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "

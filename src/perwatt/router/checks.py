@@ -1,0 +1,78 @@
+"""What the router asks of a replica: whether it is up, and which engine it is."""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from perwatt.engines.known import ENGINES
+from perwatt.engines.vllm import VLLM
+from perwatt.router.health import Backend, Schedule, fault_in
+from perwatt.router.proxy import Proxy, log
+from perwatt.system.http import WholeCall, fetch
+
+TIMEOUT_INTERVALS, LEAST_TIMEOUT_S = 2.5, 1.0
+SILENCES = 3
+# A key guards /v1/models but not /metrics, and each engine's series begin with the name that owns its models.
+_OWNER_PATTERNS = {"/v1/models": r'"owned_by":\s*"({})"', "/metrics": r"(?m)^({}):"}
+
+
+async def keep_checking(proxy: Proxy, backend: Backend, checked: asyncio.Event) -> None:
+    """Runs until it is cancelled. `checked` is set after the first check."""
+    interval_s, engine, identified = proxy.config.health_interval_s, proxy.config.engine, False
+    if engine:
+        backend.priorities = ENGINES[engine].priorities
+
+    async def check() -> str | None:
+        nonlocal identified
+        try:
+            fault = fault_in(await _get(proxy, backend, "/health"), "/health")
+        except TimeoutError:
+            if checked.is_set():
+                raise
+            return "it does not answer"
+        if not (fault or identified or engine):
+            await _identify(proxy, backend)
+        identified = not fault
+        return fault
+
+    def report(fault: str | None, hangs: bool) -> None:
+        proxy.set_health(backend, fault)
+        if hangs:
+            proxy.rescue_from(backend)
+        checked.set()
+
+    await backend.keep_checking(check, report, Schedule(0.1 * interval_s, 0.9 * interval_s, 0.9 * interval_s, SILENCES))
+
+
+async def _get(proxy: Proxy, backend: Backend, path: str, key: str = "") -> WholeCall:
+    """On a new connection: a kept one says nothing about whether the port still takes them."""
+    headers = backend.address.headers | {"Via": proxy.via.decode()}
+    if key and key.isprintable():
+        headers["Authorization"] = f"Bearer {key}"
+    timeout_s = max(LEAST_TIMEOUT_S, TIMEOUT_INTERVALS * proxy.config.health_interval_s)
+    return await fetch(replace(backend.address, headers=headers), path, timeout_s=timeout_s)
+
+
+async def _identify(proxy: Proxy, backend: Backend) -> None:
+    by_owner, has_rules = {spec.owned_by: spec for spec in ENGINES.values()}, bool(proxy.config.rules)
+    key = os.environ.get("OPENAI_API_KEY", "").strip() if has_rules else ""
+    spec = None
+    for path, pattern in _OWNER_PATTERNS.items():
+        with suppress(TimeoutError):
+            text = (await _get(proxy, backend, path, key)).body.decode(errors="replace")
+            if found := re.search(pattern.format("|".join(by_owner)), text):
+                spec = by_owner[found[1]]
+                break
+    backend.priorities = (spec or VLLM).priorities
+    if not has_rules:
+        return
+    if spec is None:
+        log.info(f"{backend.url} does not say which engine it is. Priority gets vLLM's sign; --engine changes that.")
+    elif not spec.priorities:
+        log.info(f"{backend.url} is {spec.kind}, which has no priority. It orders only the router's own queue.")
+    else:
+        needs = "--scheduling-policy priority" if spec is VLLM else "--enable-priority-scheduling"
+        log.info(f"{backend.url} is {spec.kind}: high is {spec.priorities['high']}. It is ignored without {needs}.")
