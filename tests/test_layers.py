@@ -18,6 +18,7 @@ LAYERS = [
     ["doctor"],
     ["rigs", "feed"],
     ["tune"],
+    ["api"],
     ["cli"],
 ]
 LAYER_OF = {folder: layer for layer, folders in enumerate(LAYERS) for folder in folders}

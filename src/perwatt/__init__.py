@@ -1,1 +1,1 @@
-"""Fewer joules per token. The public interface is the `perwatt` command and its JSON; these modules are internal."""
+"""Fewer joules per token. The `perwatt` command, its JSON and `perwatt.api` are public; all else is internal."""

@@ -2,44 +2,37 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
 from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
-from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.study.file import checked_study, file_in, read_study
 from perwatt.system.yaml_values import convert_field, parse_yaml
 
-_PARTS = {"engine": Target, "class": RequestClass, "study": Study}
+# `requests` is a key of a class too, but its flag sets the study's.
+_PART_WITH = {field: part for part in (RequestClass, Target, Study) for field in part.__struct_fields__}
 
 
-class Given(NamedTuple):
-    flag: str
-    part: str
-    field: str
-    value: Any  # None where the flag is absent
-
-
-def study_from(file: Path | None, command: Sequence[str], flags: Sequence[Given], knobs: Sequence[str]) -> Study:
+def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], flags: dict[str, Any]) -> Study:
     if file and knobs and not file.suffix and not file.exists():
         raise InputError(f'There is no study file "{file}". If it is a value of a knob, write the values as A,B.')
     study = read_study(file) if file else Study(engine=Target(), workload={})
-    parts: dict[str, dict[str, Any]] = {part: {} for part in _PARTS}
-    for flag, part, field, value in flags:
-        if value is not None:
-            parts[part][field] = convert_field(_plain(flag, value), _PARTS[part], field, flag)
-    if parts["study"].keys() & {"duration_s", "requests"}:
+    parts: dict[type, dict[str, Any]] = {
+        Target: {"command": tuple(command)} if command else {},
+        RequestClass: {},
+        Study: {},
+    }
+    for key, value in flags.items():
+        flag, field = f"--{key.replace('_', '-')}", key if key in _PART_WITH else f"{key}_s"
+        parts[_PART_WITH[field]][field] = convert_field(_plain(flag, value), _PART_WITH[field], field, flag)
+    if parts[Study].keys() & {"duration_s", "requests"}:
         study = replace(study, duration_s=None, requests=None)
-    study = replace(
-        study,
-        engine=_target(study.engine, parts["engine"] | ({"command": tuple(command)} if command else {})),
-        workload=_workload(study.workload, parts["class"]),
-        **parts["study"],
-    )
+    engine, workload = _target(study.engine, parts[Target]), _workload(study.workload, parts[RequestClass])
+    study = replace(study, engine=engine, workload=workload, **parts[Study])
     flag_knobs: dict[str, list[Any]] = {}
     for knob, values in (split_assignment(text, "--knob") for text in knobs):
         flag_knobs.setdefault(knob, []).extend(values)
@@ -88,4 +81,4 @@ def settings_from(assignments: Sequence[str], study: Study) -> dict[str, Any]:
         if len(values) > 1:
             raise InputError(f"--set {knob} takes one value. To compare several, use `perwatt tune --knob {text}`.")
         settings[knob] = values[0]
-    return without_defaults(settings)
+    return settings

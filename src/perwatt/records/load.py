@@ -26,6 +26,7 @@ DEFAULT_PROMPT_TOKENS = 256
 DEFAULT_OUTPUT_TOKENS = 128
 DEFAULT_DURATION_S = 60.0
 DEFAULT_WARMUP_S = 5.0
+DEFAULT_STALL_S = 300.0
 
 
 class Distribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -74,5 +75,5 @@ class Load(Struct, frozen=True, kw_only=True):
     requests: int | None = None  # of each class
     warmup_s: float = DEFAULT_WARMUP_S
     seed: int = 0  # the same seed gives the same arrivals and lengths
-    stall_s: float = 300.0  # a stream that is silent for so long has failed
+    stall_s: float = DEFAULT_STALL_S  # a stream that is silent for so long has failed
     processes: int | None = None  # of the client; None picks enough

@@ -4,7 +4,15 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Count, Load, Positive, RequestClass
+from perwatt.records.load import (
+    DEFAULT_DURATION_S,
+    DEFAULT_STALL_S,
+    DEFAULT_WARMUP_S,
+    Count,
+    Load,
+    Positive,
+    RequestClass,
+)
 from perwatt.records.units import Share
 
 EngineKind = Literal["vllm", "llama.cpp", "sglang"]
@@ -33,7 +41,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     requests: Count | None = None
     warmup_s: float = DEFAULT_WARMUP_S
     settle_s: float = 0.0  # warm up for at most so much longer, until the cards' temperature levels off
-    stall_s: float = 300.0
+    stall_s: float = DEFAULT_STALL_S
     budget_s: float = 7200.0
     seed: Annotated[int, Meta(ge=0)] = 0
     processes: Annotated[int, Meta(ge=1, le=256)] | None = None

@@ -1,6 +1,8 @@
-"""A study from its YAML file, and the checks that span several of its keys."""
+"""A study from its YAML file or a mapping, and the checks that span several of its keys."""
 
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,22 +13,41 @@ from perwatt.knobs.parse import checked_knob
 from perwatt.records.errors import InputError
 from perwatt.records.goal import goal_name
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
+from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.system.secrets import is_secret_name, remember, secrets_in
 from perwatt.system.shell import split_command
-from perwatt.system.yaml_values import convert, plain_key, read_yaml
+from perwatt.system.yaml_values import convert, plain_data, plain_key, read_yaml
 
 
 def read_study(path: Path) -> Study:
     """The file as it stands. Flags may still complete it, so `checked_study` comes after."""
-    data = read_yaml(path)
+    return _study_in(read_yaml(path), str(path), path.parent)
+
+
+def study_of(given: str | os.PathLike[str] | Mapping[str, Any] | Study) -> Study:
+    """The checked study in a file or in a mapping with a file's keys. A Study is one that was checked before."""
+    if isinstance(given, Study):
+        return given
+    if isinstance(given, str | os.PathLike):
+        return checked_study(read_study(Path(given)), str(given))
+    return checked_study(_study_in(plain_data(given, "study"), "study", Path()), "study")
+
+
+def checked_settings(settings: Mapping[str, Any], study: Study, place: str) -> dict[str, Any]:
+    given = plain_data(settings, place).items()
+    checked = (checked_knob(knob, [value], study.workload, place) for knob, value in given)
+    return without_defaults({knob: value for knob, (value,) in checked})
+
+
+def _study_in(data: Any, where: str, folder: Path) -> Study:
+    """Its files are found from `folder`."""
     if not isinstance(data, dict):
-        raise InputError(f'{path} is not a study: it must hold keys such as "engine:" and "workload:".')
-    for key in ("engine", "workload"):
+        raise InputError(f'{where} is not a study: it must hold keys such as "engine:" and "workload:".')
+    for key, tidy in (("engine", _engine), ("workload", _workload)):
         spelt = next((given for given in data if plain_key(given) == key), key)
-        data[spelt] = _engine(data.get(spelt), path) if key == "engine" else _workload(data.get(spelt), path)
-    study = convert(data, Study, str(path))
-    folder = path.parent
+        data[spelt] = tidy(data[spelt], where) if isinstance(data.get(spelt), dict) else data.get(spelt) or {}
+    study = convert(data, Study, where)
     workload = {
         name: replace(kind, trace=file_in(folder, kind.trace), prompts=file_in(folder, kind.prompts))
         for name, kind in study.workload.items()
@@ -44,23 +65,19 @@ def _name_or_file(folder: Path, text: str | None) -> str | None:
     return file_in(folder, text) if text and (folder / text.partition(":")[0]).exists() else text
 
 
-def _engine(data: Any, path: Path) -> Any:
-    if not isinstance(data, dict):
-        return data or {}
+def _engine(data: dict[str, Any], where: str) -> Any:
     return {
-        key: split_command(value, f"{path}: engine.command")
+        key: split_command(value, f"{where}: engine.command")
         if plain_key(key) == "command" and type(value) is str
         else value
         for key, value in data.items()
     }
 
 
-def _workload(data: Any, path: Path) -> Any:
-    if not isinstance(data, dict):
-        return data or {}
+def _workload(data: dict[str, Any], where: str) -> Any:
     for name, kind in data.items():
         if kind is not None and not isinstance(kind, dict):
-            raise InputError(f"{path}: workload holds classes by name. Write it like `main: {{{name}: {kind}}}`.")
+            raise InputError(f"{where}: workload holds classes by name. Write it like `main: {{{name}: {kind}}}`.")
     return {name: kind or {} for name, kind in data.items()}
 
 

@@ -2,9 +2,12 @@
 
 import gzip
 import os
+import uuid
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -12,6 +15,7 @@ from perwatt.records.errors import InputError, PerwattError
 from perwatt.system.secrets import without_secrets
 
 T = TypeVar("T")
+GZIP_LEVEL = 3  # Higher levels take several times as long over a run's numbers, for little.
 
 
 def invoking_user() -> tuple[int, int] | None:
@@ -38,20 +42,30 @@ def make_folder(path: Path) -> Path:
     return path
 
 
-def write_file(path: Path, data: bytes | str, *, executable: bool = False) -> None:
-    partial = make_folder(path.parent) / f".{path.name}.{os.getpid()}.partial"
+@contextmanager
+def replacing(path: Path, *, mode: int | None = None, keep_owner: bool = False) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` once the block has filled it. Raises OSError."""
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
-            file.write(data.encode() if isinstance(data, str) else data)
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            yield file
             file.flush()
             os.fsync(file.fileno())
-            if executable:
-                os.fchmod(file.fileno(), 0o755)
-        hand_over(partial)
+        if not keep_owner:
+            hand_over(partial)
         partial.replace(path)
-    except OSError as error:
+    finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, data: bytes | str, *, executable: bool = False) -> None:
+    make_folder(path.parent)
+    try:
+        with replacing(path, mode=0o755 if executable else None) as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+    except OSError as error:
         raise PerwattError(f"Can't write {path}: {error.strerror}.") from None
 
 
@@ -62,7 +76,7 @@ def to_json(value: Any) -> bytes:
 def write_json(path: Path, value: Any) -> None:
     """A name that ends in `.gz` is compressed. Secrets are left out."""
     safe = without_secrets(value)
-    write_file(path, gzip.compress(msgspec.json.encode(safe), 3) if path.suffix == ".gz" else to_json(safe))
+    write_file(path, gzip.compress(msgspec.json.encode(safe), GZIP_LEVEL) if path.suffix == ".gz" else to_json(safe))
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -1,6 +1,8 @@
 """Taking a result folder, so that two runs never write to one and no earlier result is overwritten."""
 
+import itertools
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,13 @@ from perwatt.system.files import make_folder
 from perwatt.system.undo import held
 
 BEFORE_ANY_RESULT = {"logs", "cards.json"}  # what a start that failed leaves
+
+
+def new_folder(command: str) -> Path:
+    """A name under perwatt-results/ that is not taken. The folder is not made."""
+    stem = f"{command}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(folder for name in names if not (folder := Path("perwatt-results", name)).exists())
 
 
 @contextmanager

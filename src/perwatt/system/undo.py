@@ -17,8 +17,10 @@ import psutil
 from msgspec import Struct
 
 from perwatt.records.errors import InputError
+from perwatt.system.files import replacing
 
 T = TypeVar("T")
+LARGEST_RECORD_BYTES = 1 << 20  # Anyone may have put a larger file there.
 
 
 class ProcessId(Struct, frozen=True):
@@ -78,14 +80,9 @@ def state_folder() -> Path:
 def record(kind: str, change: object, path: Path | None = None) -> Path:
     """Write down a change before making it, or rewrite the record at `path`. Remove the file once it is undone."""
     path = path or state_folder() / f"{kind}-{uuid.uuid4().hex}.json"
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
-            os.fchmod(file.fileno(), 0o644)
+        with replacing(path, mode=0o644, keep_owner=True) as file:
             file.write(msgspec.json.encode(_Record(ProcessId.of(os.getpid()), change)))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except OSError as error:
         raise _unusable(path.parent, error) from None
     return path
@@ -97,7 +94,7 @@ def orphans(kind: str, change_type: type[T]) -> list[Orphan[T]]:
     for path in state_folder().glob(f"{kind}-*.json"):
         with suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
             info = path.lstat()
-            if not stat.S_ISREG(info.st_mode) or info.st_size > 1 << 20:
+            if not stat.S_ISREG(info.st_mode) or info.st_size > LARGEST_RECORD_BYTES:
                 continue
             entry = msgspec.json.decode(path.read_bytes(), type=_Record[msgspec.Raw])
             if not entry.owner.alive():

@@ -5,7 +5,9 @@ Keys and fixed choices are matched whatever their letter case, with `-` for `_`.
 """
 
 import math
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -90,6 +92,20 @@ def _check_size(root: yaml.Node | None, where: str) -> None:
         if not level:
             return
     raise InputError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.")
+
+
+def plain_data(value: Any, where: str) -> Any:
+    """A copy of a Python caller's value as a file would give it. Paths, ranges and NumPy's numbers are welcome."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Mapping | range):
+            return dict(item) if isinstance(item, Mapping) else list(item[: MAX_VALUES + 1])
+        return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
+
+    try:
+        return msgspec.to_builtins(value, enc_hook=plain)
+    except (TypeError, RecursionError) as error:
+        raise InputError(f"{where} must hold only text, numbers, paths, lists and mappings: {error}.") from None
 
 
 def convert(data: Any, kind: type[T], where: str) -> T:

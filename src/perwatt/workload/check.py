@@ -11,7 +11,8 @@ from perwatt.workload.prompts import read_prompts
 from perwatt.workload.source import count_of, streams_of
 from perwatt.workload.trace import read_trace
 
-SAMPLED_REQUESTS = 2000
+SAMPLED_REQUESTS = 2000  # of drawn lengths, to see whether they fit the model
+SAMPLED_ROWS = 100_000  # of a trace: about a second's work
 LONG_REPLAY_S = 3600.0
 _OWN_FIELDS = ("messages", "prompt", "stream")
 _OWN_HEADERS = ("content-length", "transfer-encoding")
@@ -43,7 +44,7 @@ def too_long(load: Load, context_tokens: int | None) -> list[str]:
     for name, kind in load.classes.items() if context_tokens else ():
         count = count_of(load, name) or (len(read_trace(kind.trace)) if kind.trace else None)
         requests = itertools.chain.from_iterable(conversations(name, kind, load.seed))
-        looked_at = min(count or SAMPLED_REQUESTS, 100_000 if kind.trace else SAMPLED_REQUESTS)
+        looked_at = min(count or SAMPLED_REQUESTS, SAMPLED_ROWS if kind.trace else SAMPLED_REQUESTS)
         sizes = [request.prompt_tokens + request.output_tokens for request in itertools.islice(requests, looked_at)]
         over = sum(size > (context_tokens or 0) for size in sizes)
         if not over:

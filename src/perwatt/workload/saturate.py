@@ -1,5 +1,6 @@
 """The load for the goal `throughput`: an open loop's throughput is just its arrival rate."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ _COPY_FLAGS = ("data-parallel-size", "dp-size")
 # Where nothing says how many requests run at once: vLLM's usual default, and llama.cpp's.
 _USUAL_SLOTS = {"llama.cpp": 4}
 _OTHER_SLOTS = 256
+QUEUED_SHARE = 0.25  # A short queue fills each slot as soon as it is free.
 
 
 def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) -> tuple[Load, str | None]:
@@ -23,7 +25,7 @@ def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) 
     baseline = _widest(_SLOT_FLAGS, facts, {}) or _USUAL_SLOTS.get(facts.engine or "", _OTHER_SLOTS)
     streams = max(baseline, _widest(_SLOT_FLAGS, facts, knobs))
     streams *= max(_widest(_COPY_FLAGS, facts, knobs), 1) * max([1, *_whole(knobs.get("layout.replicas", ()))])
-    streams += (streams + 3) // 4  # A short queue fills each slot as soon as it is free.
+    streams += math.ceil(streams * QUEUED_SHARE)
     rates = {name: rate if isinstance(rate := load.classes[name].rate, float | int) else 1.0 for name in open_loops}
     shares = {name: max(1, round(streams * rate / sum(rates.values()))) for name, rate in rates.items()}
     closed = {name: replace(load.classes[name], rate=None, concurrency=share) for name, share in shares.items()}

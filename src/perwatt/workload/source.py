@@ -17,7 +17,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from perwatt.records.load import DEFAULT_STREAMS, Load, RequestClass
+from perwatt.records.load import DEFAULT_STREAMS, MAX_REQUESTS, Load, RequestClass
 from perwatt.workload.arrivals import arrivals
 from perwatt.workload.lengths import conversations
 from perwatt.workload.request import Request
@@ -48,7 +48,7 @@ def count_of(load: Load, name: str) -> int | None:
 
 
 @dataclass(slots=True)
-class _Lane:
+class _Phase:
     """One class, in warm-up or in the window."""
 
     name: str
@@ -66,10 +66,10 @@ class RequestSource:
         self._counted_ended = 0
         # A duration outlasts the counted classes where another class is there to fill it.
         self._ends_by_count = not load.duration_s or all(self._counts.values())
-        self._queue: list[tuple[float, int, _Lane | Request]] = []
+        self._queue: list[tuple[float, int, _Phase | Request]] = []
         self._order, self._numbers = itertools.count(), itertools.count()
         self._later_turns: dict[int, deque[Request]] = {}
-        self._lanes: dict[tuple[str, bool], _Lane] = {}
+        self._phases: dict[tuple[str, bool], _Phase] = {}
         self._warm_until_s = start_s + load.warmup_s
         self._last_token_s: float | None = None
         self._latest_end_s = start_s
@@ -92,7 +92,7 @@ class RequestSource:
         due: list[Request] = []
         while self._queue and self._queue[0][0] <= now_s and self._queue[0][0] < self.window_end_s and len(due) < most:
             at_s, _, item = heapq.heappop(self._queue)
-            if request := self._begin_conversation(item) if isinstance(item, _Lane) else item:
+            if request := self._begin_conversation(item) if isinstance(item, _Phase) else item:
                 request.scheduled_s, request.measured = at_s, at_s >= self.window_start_s
                 due.append(request)
         self.in_flight += len(due)
@@ -107,7 +107,7 @@ class RequestSource:
             if not later:
                 del self._later_turns[request.conversation]
         elif request.closed_loop and (next_s < self._warm_until_s or self.window_start_s < math.inf):
-            self._push(next_s, self._lanes[name, next_s >= self.window_start_s])
+            self._push(next_s, self._phases[name, next_s >= self.window_start_s])
         self._latest_end_s = now_s = max(now_s, self._latest_end_s)  # several processes report out of order
         if self.window_start_s == math.inf and not self.in_flight and not self._queue:
             self._open_window(now_s)
@@ -135,12 +135,12 @@ class RequestSource:
         for name, kind in self._load.classes.items():
             streams, times_s = streams_of(kind), None
             if self._counted:
-                streams = min(streams or OPEN_LOOP_WARMUP_STREAMS, self._counts[name] or 1 << 30)
+                streams = min(streams or OPEN_LOOP_WARMUP_STREAMS, self._counts[name] or MAX_REQUESTS)
             elif not streams:
                 times = (start_s + time for time in arrivals(self._load, name, warmup=True))
                 times_s = itertools.takewhile(lambda time: time < self._warm_until_s, times)
             drawn = conversations(name, kind, self._load.seed, warmup=True)
-            self._add_lane(_Lane(name, False, drawn, times_s, math.inf), start_s, streams)
+            self._add_phase(_Phase(name, False, drawn, times_s, math.inf), start_s, streams)
 
     def _open_window(self, start_s: float) -> None:
         load = self._load
@@ -150,31 +150,31 @@ class RequestSource:
         for name, kind in load.classes.items():
             streams = streams_of(kind)
             times_s = None if streams else (start_s + (time - lead_s) for time in arrivals(load, name))
-            lane = _Lane(name, True, conversations(name, kind, load.seed), times_s, self._counts[name] or math.inf)
+            phase = _Phase(name, True, conversations(name, kind, load.seed), times_s, self._counts[name] or math.inf)
             # Steady streams carry on from warm-up.
-            self._add_lane(lane, start_s, streams if self._counted or not load.warmup_s else 0)
+            self._add_phase(phase, start_s, streams if self._counted or not load.warmup_s else 0)
 
-    def _add_lane(self, lane: _Lane, start_s: float, streams: int | None) -> None:
-        self._lanes[lane.name, lane.measured] = lane
-        self._push_arrival(lane)
+    def _add_phase(self, phase: _Phase, start_s: float, streams: int | None) -> None:
+        self._phases[phase.name, phase.measured] = phase
+        self._push_arrival(phase)
         for _ in range(streams or 0):
-            self._push(start_s, lane)
+            self._push(start_s, phase)
 
-    def _begin_conversation(self, lane: _Lane) -> Request | None:
-        if not lane.left:
+    def _begin_conversation(self, phase: _Phase) -> Request | None:
+        if not phase.left:
             return None
-        turns = next(lane.conversations)
-        if self._counted and not lane.measured:
+        turns = next(phase.conversations)
+        if self._counted and not phase.measured:
             del turns[1:]
             turns[0].output_tokens = min(turns[0].output_tokens, WARMUP_OUTPUT_TOKENS)
-        del turns[int(min(lane.left, len(turns))) :]
-        lane.left -= len(turns)
+        del turns[int(min(phase.left, len(turns))) :]
+        phase.left -= len(turns)
         number = next(self._numbers)
         for request in turns:
-            request.conversation, request.turns, request.closed_loop = number, len(turns), lane.times_s is None
+            request.conversation, request.turns, request.closed_loop = number, len(turns), phase.times_s is None
         if len(turns) > 1:
             self._later_turns[number] = deque(turns[1:])
-        self._push_arrival(lane)
+        self._push_arrival(phase)
         return turns[0]
 
     def _count_ended(self, now_s: float, last_token_s: float | None) -> None:
@@ -186,9 +186,9 @@ class RequestSource:
             self._closed_s = (self._last_token_s if all(self._counts.values()) else None) or now_s
             self.window_end_s = min(self.window_end_s, self._closed_s)
 
-    def _push_arrival(self, lane: _Lane) -> None:
-        if lane.times_s and lane.left and (at_s := next(lane.times_s, None)) is not None:
-            self._push(at_s, lane)
+    def _push_arrival(self, phase: _Phase) -> None:
+        if phase.times_s and phase.left and (at_s := next(phase.times_s, None)) is not None:
+            self._push(at_s, phase)
 
-    def _push(self, at_s: float, item: _Lane | Request) -> None:
+    def _push(self, at_s: float, item: _Phase | Request) -> None:
         heapq.heappush(self._queue, (at_s, next(self._order), item))

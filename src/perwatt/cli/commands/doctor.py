@@ -1,12 +1,10 @@
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from perwatt.cli.options import Json
-from perwatt.records.errors import InputError
+from perwatt.cli.options import Json, print_json
 
 Text = str | None
 Texts = list[str] | None
@@ -14,14 +12,8 @@ Figure = float | None
 
 
 def doctor(
-    paths: Annotated[
-        list[Path] | None,
-        typer.Argument(
-            metavar="FILE|FOLDER",
-            readable=False,
-            hidden=True,
-        ),
-    ] = None,
+    context: typer.Context,
+    paths: Annotated[list[Path] | None, typer.Argument(metavar="FILE|FOLDER", readable=False, hidden=True)] = None,
     url: Annotated[Texts, Option("--url", metavar="URL", help="A server to watch. Repeat it for replicas.")] = None,
     command: Annotated[
         Text, Option(metavar="TEXT", help="A launch command to check, in quotes. It is not run.")
@@ -49,50 +41,13 @@ def doctor(
     perwatt doctor head/ worker/ --model deepseek-v4-flash --tokens-per-s 30 --link-gbps 200
     perwatt doctor --command "vllm serve MODEL --swap-space 0"
     """
-    from perwatt.captures.saved import check_destination, save_evidence
-    from perwatt.doctor.consult import Question, gather
-    from perwatt.doctor.diagnosis import diagnosis_of
-    from perwatt.records.units import parse_seconds
+    from perwatt import api
     from perwatt.report.doctor import show_diagnosis
-    from perwatt.report.terminal import say
-    from perwatt.system.files import to_json
-    from perwatt.system.secrets import without_secrets
 
-    question = Question(
-        paths=paths or [],
-        urls=url or [],
-        dcgm=_items(",".join(dcgm or [])),
-        gpus=_items(gpus or ""),
-        duration_s=parse_seconds(duration, "--duration"),
-        probe=probe,
-        command=command,
-        model=model,
-        card=card,
-        tokens_per_s=tokens_per_s,
-        concurrency=concurrency,
-        link_gbps=link_gbps,
-    )
-    if save:
-        check_destination(save)
-    tell = partial(say, stderr=True)
-    if ray:
-        from perwatt.rigs.ray.span import watching_cards
-
-        if question.dcgm:
-            raise InputError("--ray and --dcgm both say where the cards are. Give one of them.")
-        with watching_cards(ray, next(iter(question.urls), None), question.gpus, tell) as cards:
-            reading = gather(question, tell, cards)
-    else:
-        reading = gather(question, tell)
-    if save:
-        save_evidence(save, reading.machines)
-        reading.notes.append(f"The evidence is saved in {save}. `perwatt doctor` reads that file.")
-    diagnosis = without_secrets(diagnosis_of(reading))
+    flags = {name: value for name, value in context.params.items() if value is not None}
+    del flags["as_json"]
+    diagnosis = api.doctor(flags.pop("paths", ()), **flags, progress=True)
     if as_json:
-        typer.echo(to_json(diagnosis), nl=False)
+        print_json(diagnosis)
     else:
         show_diagnosis(diagnosis)
-
-
-def _items(text: str) -> list[str]:
-    return text.replace(",", " ").split()

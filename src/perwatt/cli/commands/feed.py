@@ -1,19 +1,14 @@
-"""`perwatt feed`."""
-
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
-from perwatt.cli.options import Json
+from perwatt.cli.options import Json, print_json, urls_and_files
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_seconds
-from perwatt.system.files import to_json
-from perwatt.system.secrets import remember, without_secrets
-
-Option = typer.Option
+from perwatt.system.secrets import remember
 
 
 def feed(
@@ -42,9 +37,8 @@ def feed(
     from perwatt.feed.run import run_feed
     from perwatt.router.config import backend_url
 
-    # `--url A B` hands B over as an argument.
-    urls = tuple(dict.fromkeys(map(backend_url, [*url, *(word for word in words if "://" in word)])))
-    files = [Path(word) for word in words if "://" not in word]
+    given, files = urls_and_files(url, words)
+    urls = tuple(dict.fromkeys(map(backend_url, given)))
     if len(files) != 1:
         raise InputError(f"Give one file of requests, not {len(files)}. `cat` joins several into one.")
     if api.lower() not in (apis := ("completions", "chat")):
@@ -75,7 +69,7 @@ def feed(
             say("Interrupted. The same command resumes.")
             raise
     if as_json:
-        sys.stdout.buffer.write(to_json(without_secrets(result)))
+        print_json(result)
     else:
         show_feed(result, out)
     raise typer.Exit(0 if result.rows_ok else 1)

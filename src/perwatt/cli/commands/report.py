@@ -1,15 +1,12 @@
-"""`perwatt report`."""
-
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from perwatt.cli.options import Json
+from perwatt.cli.options import Json, print_json
 from perwatt.records.errors import InputError
 from perwatt.records.tune_result import TuneResult
-from perwatt.system.files import to_json, write_file
+from perwatt.system.files import write_file
 
 
 def report(
@@ -32,7 +29,7 @@ def report(
         write_file(html, comparison_page(comparison, first, second) if comparison and second else result_page(first))
         terminal.say(f"Wrote {html}", stderr=True)
     if as_json:
-        sys.stdout.write(to_json(comparison or first.result).decode())
+        print_json(comparison or first.result)
     elif comparison:
         terminal.show_comparison(comparison)
     elif isinstance(first.result, TuneResult):

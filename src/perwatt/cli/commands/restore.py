@@ -1,6 +1,6 @@
 import typer
 
-from perwatt.cli.options import Json
+from perwatt.cli.options import Json, print_json
 
 
 def restore(as_json: Json = False) -> None:
@@ -11,11 +11,10 @@ def restore(as_json: Json = False) -> None:
     from perwatt.records.bench_result import FORMAT
     from perwatt.report.terminal import say
     from perwatt.rigs.restore import restore_machine
-    from perwatt.system.files import to_json
 
     restored = restore_machine()
     if as_json:
-        typer.echo(to_json({"format": FORMAT, "done": restored.done, "failed": restored.failed}), nl=False)
+        print_json({"format": FORMAT, "done": restored.done, "failed": restored.failed})
     else:
         nothing = "Nothing was left behind. Any perwatt that is still running undoes its own changes when it ends."
         for sentence in [*restored.done, *restored.failed] or [nothing]:

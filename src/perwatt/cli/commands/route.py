@@ -1,14 +1,11 @@
-"""`perwatt route`."""
-
 import json
 import logging
 import signal
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from perwatt.cli.options import Json
+from perwatt.cli.options import Json, urls_and_files
 from perwatt.records.errors import InputError
 
 
@@ -35,9 +32,7 @@ def route(
     from perwatt.router.proxy import log
     from perwatt.router.serve import serve
 
-    # `--backend A B` hands B over as an argument.
-    backends = [*(backend or []), *(word for word in words or [] if "://" in word)]
-    files = [Path(word) for word in words or [] if "://" not in word]
+    backends, files = urls_and_files(backend, words)
     if len(files) > 1:
         raise InputError(f"Give one router.yaml, not {len(files)} files. A backend's URL begins with http://.")
     flags = {"backends": backends or None, "port": port, "host": host, "policy": policy, "window": window}

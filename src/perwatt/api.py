@@ -1,0 +1,176 @@
+"""What each command does, for scripts and notebooks. The names in `__all__` are public: see docs/api.md.
+
+Each function imports what it needs, so that no command waits for another's libraries.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
+
+from perwatt.records.bench_result import BenchResult
+from perwatt.records.diagnosis import Diagnosis
+from perwatt.records.errors import InputError
+from perwatt.records.errors import PerwattError as Error
+from perwatt.records.study import Study
+from perwatt.records.tune_result import TuneResult
+from perwatt.records.units import parse_seconds
+from perwatt.report import terminal
+from perwatt.report.listener import Listener
+from perwatt.report.progress import live_progress
+from perwatt.system.folder import new_folder, unused_folder
+from perwatt.system.secrets import redact, without_secrets
+
+if TYPE_CHECKING:
+    from perwatt.tune.side_by_side import SideBySide
+    from perwatt.tune.tuner import Tuner
+
+__all__ = ["Error", "bench", "doctor", "load", "tune"]
+
+AnyPath = str | PathLike[str]
+AnyStudy = AnyPath | Mapping[str, Any] | Study
+Words = str | Iterable[str]
+
+
+@contextmanager
+def _redacted_errors() -> Iterator[None]:
+    """A notebook keeps the errors that it showed."""
+    try:
+        yield
+    except Error as error:
+        error.args = (redact(str(error)),)
+        raise
+
+
+@_redacted_errors()
+def bench(
+    study: AnyStudy, *, out: AnyPath | None = None, settings: Mapping[str, Any] | None = None, progress: bool = False
+) -> BenchResult:
+    """Measure latency, throughput and joules per token once, with a value for each knob in `settings`."""
+    from perwatt.report.html import write_report
+    from perwatt.rigs.bench import measure
+    from perwatt.rigs.choose import open_rig
+    from perwatt.study.file import checked_settings, study_of
+
+    study = study_of(study)
+    settings = checked_settings(settings or {}, study, "settings:")
+    study = replace(study, knobs={knob: [value] for knob, value in settings.items()})
+    with unused_folder(Path(out or new_folder("bench"))) as folder:
+        with _listening(progress) as listener, open_rig(study, folder, tuning=False, say=listener.say) as rig:
+            result = measure(study, settings, rig, folder, listener)
+        write_report(folder)
+    return result
+
+
+@_redacted_errors()
+def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False) -> TuneResult:
+    """Search for better settings, prove them, and write the recipe. The same study and `out` resume."""
+    from perwatt.report.html import write_report
+    from perwatt.rigs.choose import open_rigs
+    from perwatt.study.file import study_of
+    from perwatt.tune.folder import claimed
+    from perwatt.tune.side_by_side import tuner_for
+
+    study, folder = study_of(study), Path(out or new_folder("tune"))
+    say = _say if progress else Listener().say
+    with claimed(folder, study):
+        with open_rigs(study, folder, tuning=True, say=lambda line: say(line)) as rigs:
+            tuner = tuner_for(study, rigs, folder)
+            if progress:
+                terminal.show_plan(tuner.runner.plan, goal=tuner.runner.goal, lines=_outlook(tuner))
+            with _listening(progress) as listener:
+                say = listener.say  # A line that went past the live display would tear it.
+                result = tuner.run(listener)
+        write_report(folder)
+    return cast(TuneResult, without_secrets(result))
+
+
+def dry_run(study: Study) -> dict[str, Any]:
+    """What `tune` would try, and how long that would take."""
+    from perwatt.rigs.choose import open_rigs
+    from perwatt.tune.side_by_side import tuner_for
+
+    with tempfile.TemporaryDirectory() as unused, open_rigs(study, Path(unused), tuning=True, say=_say) as rigs:
+        tuner = tuner_for(study, rigs, Path(unused))
+        runner = tuner.runner
+        return {
+            "simulated": runner.rig.facts.simulated,
+            "goal": runner.goal,
+            "plan": runner.plan,
+            "notes": _outlook(tuner),
+        }
+
+
+@_redacted_errors()
+def doctor(
+    *files: AnyPath | Iterable[AnyPath],
+    url: Words = (),
+    gpus: Words = (),
+    dcgm: Words = (),
+    duration: str = "10s",
+    ray: str | None = None,
+    save: AnyPath | None = None,
+    progress: bool = False,
+    **known: Any,
+) -> Diagnosis:
+    """Say why a GPU or a server is slow or idle. The keywords are the command's flags, with `_` for `-`."""
+    from perwatt.captures.saved import check_destination, save_evidence
+    from perwatt.doctor.consult import Question, gather
+    from perwatt.doctor.diagnosis import diagnosis_of
+
+    question = Question(
+        paths=[Path(path) for given in files for path in _listed(given)],
+        urls=_listed(url),
+        dcgm=_comma_separated(dcgm),
+        gpus=_comma_separated(gpus),
+        duration_s=parse_seconds(duration, "--duration"),
+        **known,
+    )
+    if save:
+        check_destination(Path(save))
+    say = _say if progress else Listener().say
+    if ray:
+        from perwatt.rigs.ray.span import watching_cards
+
+        if question.dcgm:
+            raise InputError("--ray and --dcgm both say where the cards are. Give one of them.")
+        with watching_cards(ray, next(iter(question.urls), None), question.gpus, say) as cards:
+            reading = gather(question, say, cards)
+    else:
+        reading = gather(question, say)
+    if save:
+        save_evidence(Path(save), reading.machines)
+        reading.notes.append(f"The evidence is saved in {save}. `perwatt doctor` reads that file.")
+    return cast(Diagnosis, without_secrets(diagnosis_of(reading)))
+
+
+@_redacted_errors()
+def load(folder: AnyPath) -> BenchResult | TuneResult:
+    """The result that `bench` or `tune` left in a folder."""
+    from perwatt.report.folder import read_folder
+
+    return read_folder(Path(folder)).result
+
+
+def _comma_separated(given: Words) -> list[str]:
+    return ",".join(map(str, _listed(given))).replace(",", " ").split()
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _listening(progress: bool) -> AbstractContextManager[Listener]:
+    return live_progress() if progress else nullcontext(Listener())
+
+
+def _say(line: str) -> None:
+    terminal.say(line, stderr=True)
+
+
+def _outlook(tuner: "Tuner | SideBySide") -> list[str]:
+    return [*tuner.notes, *tuner.runner.rig.facts.notes, *tuner.outlook()]
