@@ -15,7 +15,7 @@ import numpy as np
 
 from perwatt.feed.rows import Row
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.system.files import hand_over, make_folder
+from perwatt.system.files import hand_over, make_folder, replacing
 from perwatt.system.undo import held
 
 MAX_ROW_BYTES = 256 << 20
@@ -149,20 +149,11 @@ def _rows_in(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Written | Non
 
 
 def _drop_failed(path: Path) -> None:
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.unlink(missing_ok=True)
-        with path.open("rb") as old, partial.open("xb") as new:
-            os.fchmod(new.fileno(), stat.S_IMODE(path.stat().st_mode))
+        with path.open("rb") as old, replacing(path, mode=stat.S_IMODE(path.stat().st_mode)) as new:
             new.writelines(line for line, row in _rows_in(old, path) if row and not row.error)
-            new.flush()
-            os.fsync(new.fileno())
-        hand_over(partial)
-        partial.replace(path)
     except OSError as error:
         raise _cannot_write(path, error) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _cannot_write(path: Path, error: OSError) -> PerwattError:
