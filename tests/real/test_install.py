@@ -12,7 +12,7 @@ pytestmark = pytest.mark.engines
 ROOT = Path(__file__).absolute().parents[2]
 COUNT = f"""
 import transformers
-from perwatt.client.counting import load_tokenizer
+from perwatt.client.tokenizer import load_tokenizer
 text = "Fewer joules per token, with tail latency flat."
 print(load_tokenizer({MODEL!r})(text), len(transformers.AutoTokenizer.from_pretrained({MODEL!r}).tokenize(text)))
 """

@@ -26,6 +26,8 @@ WATCH_EVERY_S = 1.0
 SENDS_AT_ONCE = 32  # then the streams in flight are read, so that a burst does not delay their timing
 MAX_OVERTIME_S = 60.0
 OVERTIME_SILENCE_S = 5.0
+LAST_SCRAPE_S = 0.2  # the wait for it, where a run was cut short
+SHORT_SHARE = 0.9  # of the tokens asked for: a reply with fewer ended early
 
 
 def run_load(
@@ -61,7 +63,7 @@ def run_load(
         window_start_s=start_s,
         window_end_s=end_s,
         requests=records,
-        engines=sampler.histories(0.2 if driver.cut_short else 2 * TIMEOUT_S),
+        engines=sampler.histories(LAST_SCRAPE_S if driver.cut_short else 2 * TIMEOUT_S),
         cut_short=driver.cut_short,
         client_cpu_share=max((left.cpu_share for left in remains if left.cpu_share is not None), default=None),
         client_lag_s=max((left.lag_s for left in remains if left.lag_s is not None), default=None),
@@ -90,7 +92,7 @@ class _Driver:
             processes = processes_for(self._plan.load)
             for _ in range(processes):
                 self._senders.append((Sender if processes == 1 else Worker)(self._plan, self._ended))
-            await asyncio.gather(*(each.start() for each in self._senders if isinstance(each, Worker)))
+            await asyncio.gather(*(each.ready.wait() for each in self._senders if isinstance(each, Worker)))
             self._source = RequestSource(self._plan.load, self._now_s())
             self._advance()
             await self._wait(watch)
@@ -159,7 +161,7 @@ class _Driver:
                 self.ok += 1
                 self._window_tokens += record.window_tokens
                 held = record.token_source == "usage" and not (request.prompt and request.prompt.stops_itself)
-                self.ended_early += held and record.output_tokens < 0.9 * request.output_tokens
+                self.ended_early += held and record.output_tokens < SHORT_SHARE * request.output_tokens
         if record.measured and record.status == "ok" and record.first_token_s is not None:
             self._ttft_s[record.class_name].append(record.first_token_s - record.scheduled_s)
         self._source.ended(request, record.ended_s, ok=record.status == "ok", last_token_s=record.last_token_s)

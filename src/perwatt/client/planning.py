@@ -10,6 +10,7 @@ from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, Load
 from perwatt.workload.source import streams_of
 
 CALIBRATION_TIMEOUT_S = 20.0
+NOTABLE_SHARE = 0.05  # of the requests: fewer would not move a p95
 # Either keeps a process at about half a core.
 STREAMS_PER_PROCESS = 1024
 TOKENS_PER_S_PER_PROCESS = 50_000
@@ -44,12 +45,12 @@ def notes_on(plan: Plan, ok: int, ended_early: int, ended_late: int) -> list[str
     notes, classes = [], plan.load.classes
     if ok and any(not plan.scales[name].known and not kind.prompts for name, kind in classes.items()):
         notes.append("There was no way to count a prompt's tokens, so each synthetic prompt has a word for a token.")
-    if ended_early > 0.05 * ok and all(kind.fields.get("ignore_eos", True) for kind in classes.values()):
+    if ended_early > NOTABLE_SHARE * ok and all(kind.fields.get("ignore_eos", True) for kind in classes.values()):
         notes.append(
             f"{ended_early:,} of {ok:,} replies were shorter than asked: the server does not heed ignore_eos, or its "
             "context ran out. The figures count the tokens that came."
         )
-    if ended_late > 0.05 * ok:
+    if ended_late > NOTABLE_SHARE * ok:
         notes.append(
             f"{ended_late:,} requests finished only after the window's end. Their latencies count, but of their tokens "
             "only those that came inside it."

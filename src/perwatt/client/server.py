@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from perwatt.client.reply import cause_in
+from perwatt.client.tokenizer import load_tokenizer
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.study import EngineKind
@@ -69,8 +70,6 @@ def probe(
     elif kind:
         version = ask(address, "/version" if kind == "vllm" else "/server_info", timeout_s=timeout_s).get("version")
     if tokenizer:
-        from perwatt.client.counting import load_tokenizer
-
         load_tokenizer(tokenizer)
     return Server(
         url=url,

@@ -16,6 +16,11 @@ LEAP, PROBE = 3, 1.5  # the largest and the smallest step
 LONGEST_HOLD = 16  # rounds between probes
 QUICK_ROUND_S, SETTLED_ROUND_S = 0.05, 0.5  # the least, so that a round of quick requests outlasts a hiccup
 CALM_ROUNDS = 4  # without a refusal, before the lid lifts
+SETTLED_REQUESTS = 24  # the least in a settled round
+ENOUGH_ENDED = 0.87  # of a round's requests: the few longest would hold up every round
+REAR, REAR_ENDED, LEAP_ENDED = 0.25, 0.1, 0.4  # shares of a round: its last requests, and what judges a leap early
+SEEN_SHARE = 0.7  # of our requests, that the gauges must account for to be believed
+ABOVE_FLOOR = 1.2  # nearer than this to the floor, a step down would be lost in the noise
 
 
 @dataclass(slots=True)
@@ -29,14 +34,14 @@ class _Round:
     closed: bool = False
     work: float = 0.0
     share_s: float = 0.0
-    rear_ended: int = 0  # of the last quarter of those wanted
+    rear_ended: int = 0
 
     def in_rear(self, place: int) -> bool:
-        return 0.75 * self.wanted < place <= self.wanted
+        return (1 - REAR) * self.wanted < place <= self.wanted
 
     @property
     def rear_is_through(self) -> bool:
-        return self.rear_ended >= 0.1 * self.wanted and self.ended >= 0.4 * self.sent
+        return self.rear_ended >= REAR_ENDED * self.wanted and self.ended >= LEAP_ENDED * self.sent
 
 
 Mark = tuple[_Round | None, int, float]  # a request's round, its place there, and the shares when it was sent
@@ -87,10 +92,10 @@ class ConcurrencySearch:
         if work is not None:
             current.work += work
             current.share_s += self._share_s - share_at_s
-        # The few longest would hold up every round. A leap is judged sooner still, once its last requests are seen to
-        # get through: they would be the ones to queue. A smaller step would drown in the error of that.
+        # A leap is judged early, once its last requests are seen to get through: they would be the ones to queue.
+        # A smaller step would drown in the error of that.
         leaping = not self._settled and self._before is not None and self.limit > 2 * self._before[0]
-        enough = current.ended >= 0.87 * current.sent or (leaping and current.rear_is_through)
+        enough = current.ended >= ENOUGH_ENDED * current.sent or (leaping and current.rear_is_through)
         if enough and current.sent >= current.wanted and now_s >= current.until_s:
             self._round = None
             if current.share_s:
@@ -103,7 +108,7 @@ class ConcurrencySearch:
     def saw(self, running: float, waiting: float) -> None:
         """The engine's own gauges, which count other clients' requests too."""
         ours = min(running, self.in_flight)
-        if not waiting and ours <= 0.7 * self.in_flight:
+        if not waiting and ours <= SEEN_SHARE * self.in_flight:
             return  # they are stale, or the time goes by outside the engine: the search decides
         self._queued_once |= waiting > 0
         if self._before and not self._hold:  # a step that the search can no longer judge must not stay
@@ -121,7 +126,7 @@ class ConcurrencySearch:
 
     def _new_round(self, now_s: float) -> _Round:
         if self._settled:
-            return _Round(now_s + SETTLED_ROUND_S, max(24, self.limit))
+            return _Round(now_s + SETTLED_ROUND_S, max(SETTLED_REQUESTS, self.limit))
         return _Round(now_s + QUICK_ROUND_S, max(FIRST_LIMIT, self.limit // 2))
 
     def _judge(self, rate: float, count: int) -> None:
@@ -140,7 +145,7 @@ class ConcurrencySearch:
             if not settled and (step < 0 or gain < CLEAR * step):
                 return
             pays = gain * math.copysign(1, step) > max(WORTH_IT * abs(step), NOISE / math.sqrt(count))
-            if pays and step > math.log(2) and limit > 1.2 * floor:
+            if pays and step > math.log(2) and limit > ABOVE_FLOOR * floor:
                 # The leap paid, but most of it went into waiting: it may be far past the slots, so look back first.
                 self._probes_down = False
                 self._try(limit, rate, max(floor, limit / PROBE))
@@ -157,7 +162,7 @@ class ConcurrencySearch:
         rate = (rate + self._before[1]) / 2 if self._before else rate
         self._before = limit, rate
         if not self._hold:
-            down, self._probes_down = self._probes_down and limit > 1.2 * floor, not self._probes_down
+            down, self._probes_down = self._probes_down and limit > ABOVE_FLOOR * floor, not self._probes_down
             self._try(limit, rate, max(floor, limit / PROBE) if down else limit * PROBE)
 
     def _try(self, limit: int, rate: float, wanted: float) -> None:

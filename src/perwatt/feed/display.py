@@ -51,7 +51,7 @@ def show_feed(result: FeedResult, out: Path) -> None:
     for error in result.errors:
         say(f"{error.count:,} failed with {error.code}, such as {error.example}")
     if result.rows_failed:
-        mend = "Once the bad lines are mended, " * any(error.code == "invalid_line" for error in result.errors)
+        mend = "Once the bad lines are mended, " if any(e.code == "invalid_line" for e in result.errors) else ""
         say(f"{mend}--retry-failed sends the failed ones again.")
     if result.limited_by:
         say(result.limited_by)

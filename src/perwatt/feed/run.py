@@ -112,7 +112,7 @@ def _summary(job: Job, watch: Watch, duration_s: float) -> FeedResult:
         replace(gpu, samples=kept) for gpu in watch.histories if (kept := [s for s in gpu.samples if s.t_s <= until_s])
     ]
     engines = [
-        EngineHistory(name=replica.url + f" rank {rank}" * (len(replica.samples) > 1), samples=steady)
+        EngineHistory(name=f"{replica.url} rank {rank}" if len(replica.samples) > 1 else replica.url, samples=steady)
         for replica in job.replicas
         for rank, samples in replica.samples.items()
         if (steady := [sample for sample in samples if min(until_s / 4, RAMP_S) <= sample.t_s <= until_s])

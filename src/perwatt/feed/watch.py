@@ -81,11 +81,13 @@ class Watch:
         self._recent.append(now)
         done = now[1] + job.source.skipped
         parts = [f"{done:,} of {total:,} done" if total else f"{done:,} done"]
-        parts += [f"{tally.failed:,} failed"] * bool(tally.failed)
+        if tally.failed:
+            parts.append(f"{tally.failed:,} failed")
         if all(replica.fault for replica in job.replicas):
             return ", ".join([*parts, "waiting for a server"])
         parts.append(number(rows / span_s, "requests/s"))
-        parts += [number(tokens / span_s, "tokens/s")] * bool(tokens)
+        if tokens:
+            parts.append(number(tokens / span_s, "tokens/s"))
         if total and rows:
             parts.append(f"{format_seconds(max(1, round((total - done) * span_s / rows)))} left")
         parts.append(f"{sum(replica.search.in_flight for replica in job.replicas):,} in flight")

@@ -11,9 +11,10 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.families import ROUTER
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import Streams, Tokens
-from perwatt.records.settings import DEFAULT, Settings, family
+from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import EngineKind
 from perwatt.system.http import server_root
 from perwatt.system.secrets import redact
@@ -144,13 +145,13 @@ def check_knob(knob: str, values: Sequence[Any]) -> None:
 
 def config_for(settings: Settings) -> RouterConfig:
     """What the `router.*` knobs among these settings mean. Under another policy than `length`, a window is idle."""
-    return _checked(convert(family(settings, "router"), RouterConfig, "router"), "router")
+    return _checked(convert(ROUTER.values(settings), RouterConfig, "router"), "router")
 
 
 def router_yaml(settings: Settings, backends: Sequence[str], host: str, port: int, engine: str | None = None) -> str:
     """A file that `perwatt route` runs as it is."""
     policy = config_for(settings).chosen_policy
-    knobs = {plain_key(name): value for name, value in family(settings, "router").items()} | {"policy": policy}
+    knobs = {plain_key(name): value for name, value in ROUTER.values(settings).items()} | {"policy": policy}
     if policy != "length":
         knobs.pop("window", None)
     if engine and "priority_below" in knobs:
