@@ -13,7 +13,7 @@ from perwatt.client.compose import Plan
 from perwatt.client.outcome import Outcome
 from perwatt.client.sender import Glance, Remains, Sender
 from perwatt.records.errors import PerwattError
-from perwatt.system.loop import run_to_end
+from perwatt.system.loop import run_to_end, spawn
 from perwatt.system.worker import Channel, child, parent
 from perwatt.workload.request import Request
 
@@ -36,8 +36,7 @@ class Worker:
     def __init__(self, plan: Plan, report: Callable[[Outcome], None]) -> None:
         self.ready = asyncio.Event()
         self._glance = Glance()
-        self._running = asyncio.create_task(self._run(plan, report))
-        self._running.add_done_callback(lambda task: task.cancelled() or task.result())  # an error stops the loop
+        self._running = spawn(self._run(plan, report))
 
     def set_window(self, start_s: float, end_s: float) -> None:
         self._channel.put(("window", (start_s, end_s)))

@@ -7,7 +7,7 @@ import os
 import random
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from perwatt.feed.sender import Answer, Sender
 from perwatt.feed.workers import Worker
 from perwatt.records.errors import PerwattError
 from perwatt.system.http import UNREACHABLE
+from perwatt.system.loop import spawn
 from perwatt.system.open_files import allow_many_open_files
 
 ATTEMPTS, OVERLOADED_ATTEMPTS = 6, 8
@@ -76,32 +77,20 @@ class Job:
         self._waiting: list[tuple[float, int, Row, int]] = []  # a heap, by the time of the next attempt
         self._due: deque[tuple[Row, int]] = deque()
         self._started = self._stepping = False
+        self._over = asyncio.Event()
 
     async def run(self) -> None:
-        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._tasks: list[asyncio.Task[None]] = []
-        self._spawn(self._sender.keep_sweeping())
-        self._spawn(self._keep_going())
-        self._spawn(self._keep_enough_workers())
+        spawn(self._sender.keep_sweeping())
+        spawn(self._keep_going())
+        spawn(self._keep_enough_workers())
         for replica in self.replicas:
-            self._spawn(replica.keep_watching(self.source.defaults.model, self._checked))
-            self._spawn(replica.keep_scraping(self.origin, self._wake))
+            spawn(replica.keep_watching(self.source.defaults.model, self._checked))
+            spawn(replica.keep_scraping(self.origin, self._wake))
         try:
-            await self._over
+            await self._over.wait()
         finally:
-            self._over.cancel()
+            self._over.set()
             self.source.stop()
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.wait(self._tasks)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        def pass_on_error(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self._over.done():
-                self._over.set_exception(error)
-
-        self._tasks.append(asyncio.create_task(work))
-        self._tasks[-1].add_done_callback(pass_on_error)
 
     async def _keep_going(self) -> None:
         """Waits and pauses end by this tick."""
@@ -123,7 +112,7 @@ class Job:
                 await asyncio.sleep(BUSY_FOR_S)
                 if time.process_time() - cpu_s > BUSY_FOR_S * BUSY_CORE:
                     break
-            self._spawn(Worker(options.urls, options.key, options.timeout_s, self._answered).run(self.senders.append))
+            spawn(Worker(options.urls, options.key, options.timeout_s, self._answered).run(self.senders.append))
 
     def _checked(self, replica: Replica, fault: str | None, hangs: bool) -> None:
         if fault != replica.fault and (fault or replica.ok or self.tally.retries):
@@ -149,7 +138,7 @@ class Job:
 
     def _step(self) -> None:
         self._stepping, now_s = False, time.monotonic()
-        if self._over.done():
+        if self._over.is_set():
             return
         while self._waiting and self._waiting[0][0] <= now_s:
             self._due.append(heapq.heappop(self._waiting)[2:])
@@ -163,7 +152,7 @@ class Job:
                 replica.steady_limit = replica.search.limit
                 replica.mean_in_flight = replica.search.busy_s / self.steady_until_s
         if self.source.exhausted and not (self._flying or self._waiting or self._due):
-            self._over.set_result(None)
+            self._over.set()
 
     def _offer(self, replica: Replica, now_s: float) -> bool:
         """Send it one more row, if it should have one."""
@@ -217,7 +206,7 @@ class Job:
         else:
             self._slow_down(replica, answer, now_s)
             self._retry(row, attempts, answer, now_s)
-        if not self._over.done():
+        if not self._over.is_set():
             self._offer(replica, now_s)
             self._wake()
 

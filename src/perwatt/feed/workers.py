@@ -1,12 +1,11 @@
 """More processes for the HTTP work, where one core is not enough. They hold no state, and end when the job does."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 
 from perwatt.feed.sender import Answer, Sender
 from perwatt.records.errors import PerwattError
 from perwatt.router.health import Backend
-from perwatt.system.loop import run_to_end
+from perwatt.system.loop import run_to_end, spawn
 from perwatt.system.open_files import allow_many_open_files
 from perwatt.system.worker import child, parent
 
@@ -40,7 +39,7 @@ async def _work() -> None:
         if verb == "start":
             urls, key, timeout_s = given
             sender = Sender([Backend(url, index, key) for index, url in enumerate(urls)], timeout_s, channel.put)
-            _sweeping = asyncio.create_task(sender.keep_sweeping())  # noqa: RUF006
+            spawn(sender.keep_sweeping())
             channel.put(None)  # it is ready
         else:
             (sender.send if verb == "send" else sender.abandon)(*given)

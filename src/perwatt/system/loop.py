@@ -9,6 +9,8 @@ import uvloop
 
 T = TypeVar("T")
 
+_running: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
+
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     loop = uvloop.new_event_loop()
@@ -22,12 +24,20 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
                 loop.call_soon_threadsafe(_cancel_tasks, loop)
 
 
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that lasts until the loop ends, and whose error ends the loop."""
+    _running.add(task := asyncio.create_task(work))
+    task.add_done_callback(_running.discard)
+    task.add_done_callback(lambda _: task.cancelled() or task.result())
+    return task
+
+
 def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
     errors: list[BaseException] = []
 
     def stop(_: object, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        if error and not isinstance(error, OSError):  # a socket's error also reaches its protocol
+        if error and not (isinstance(error, OSError) and "transport" in context):  # that also reaches its protocol
             errors.append(error)
             _cancel_tasks(loop)
 
