@@ -8,13 +8,13 @@ Each sample is kept in FOLDER, so a second run takes only those that are missing
 import argparse
 from pathlib import Path
 
-from perwatt.analysis.output_checks import loop_start
+from perwatt.analysis.output_checks import OutputSample, judge_output, loop_start
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
 from perwatt.system.files import read_json, write_json
-from perwatt.tune.proof.gate import OutputSample, judge_output, sample_output
+from perwatt.tune.gate import sample_output
 
 CASES = {
     "baseline": {},

@@ -11,8 +11,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from perwatt.tune.tuner import tune
-from tests.tune.scripted_rig import USUAL, ScriptedRig, study_of
+from tests.tune.scripted_rig import USUAL, ScriptedRig, study_of, tune
 
 ENGINE = {"engine.max-num-seqs": [32, 64, 128], "engine.max-num-batched-tokens": [512, 1024, 8192]}
 SPACES = {

@@ -17,14 +17,14 @@ import optuna
 from msgspec.structs import replace
 
 from benchmarks.tune_tables import Table, studies
+from perwatt.analysis.merit import merit_of
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.knobs.catalogue.rules import default_value
 from perwatt.records.errors import Crashed
 from perwatt.records.settings import DEFAULT, restart_part, without_defaults
 from perwatt.tune.limits import limits_of
-from perwatt.tune.merit import merit_of
-from perwatt.tune.search.next_trial import next_trial, try_out
+from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import ScriptedRig
 
@@ -64,7 +64,7 @@ def perwatt_s(table, good, seed, guided):
             knobs = [replace(one, values=draw.sample(one.values, len(one.values))) for one in runner.plan.knobs]
             runner.plan = Plan(knobs=draw.sample(knobs, len(knobs)))
         tuner.begin()
-        while len(runner.runs) < MOST_TRIALS / 3 and (settings := next_trial(runner, tuner.space)) is not None:
+        while len(runner.runs) < MOST_TRIALS / 3 and (settings := tuner.next_trial()) is not None:
             try_out(runner, settings)
             if good(settings):
                 return rig.now_s()

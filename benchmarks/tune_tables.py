@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from perwatt.analysis.merit import value
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.rules import inert
 from perwatt.records.errors import Crashed
@@ -14,7 +15,6 @@ from perwatt.records.load import Distribution, RequestClass
 from perwatt.records.settings import DEFAULT, settings_key, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
-from perwatt.tune.merit import value
 
 CACHE = Path("~/.cache/perwatt/tables").expanduser()
 STEP, SEQS = "engine.max-num-batched-tokens", "engine.max-num-seqs"

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from perwatt.analysis.output_checks import judge_output
 from perwatt.engines.command import parse_command
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
-from perwatt.tune.proof.gate import judge_output, sample_output
+from perwatt.tune.gate import sample_output
 from tests.tune.test_choose_knobs import DOCS_AND_CHATS, H100, plan_for, rig
 
 pytestmark = pytest.mark.engines

@@ -11,6 +11,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, RequestRecord, Run
 from perwatt.records.settings import restart_part, settings_key
 from perwatt.records.study import Study, Target
+from perwatt.tune.tuner import Tuner
 
 CARD = Card(uuid="GPU-0", name="Scripted", host="here", power_limit_w=400, max_power_limit_w=400, max_sm_clock_mhz=2000)
 FACTS = RigFacts(
@@ -29,6 +30,10 @@ PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split()[:80
 def study_of(knobs, **fields):
     fields = {"workload": {"main": RequestClass(concurrency=8)}, "goal": "energy", "warmup_s": 0.0} | fields
     return Study(engine=Target(command=FACTS.command), knobs=knobs, **fields)
+
+
+def tune(study, rig, folder):
+    return Tuner(study, rig, folder).run()
 
 
 class ScriptedRig:

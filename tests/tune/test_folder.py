@@ -5,8 +5,7 @@ from perwatt.records.errors import Crashed, InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Target
 from perwatt.tune.folder import claimed
-from perwatt.tune.tuner import tune
-from tests.tune.scripted_rig import ScriptedRig, study_of
+from tests.tune.scripted_rig import ScriptedRig, study_of, tune
 
 STUDY = study_of({"engine.max-num-seqs": [8]}, budget_s=200.0)
 

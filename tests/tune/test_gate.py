@@ -1,9 +1,10 @@
 import re
 
+from perwatt.analysis.output_checks import judge_output
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
-from perwatt.tune.proof.gate import gate_notes, judge_output, sample_output
+from perwatt.tune.gate import gate_notes, sample_output
 from tests.analysis.texts import LOOP, prose
 
 SPECULATION = {"engine.speculative-config": {"method": "ngram"}}

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from perwatt.tune.search.gp import expected_excess, fit
+from perwatt.tune.model.gp import expected_excess, fit
 
 POINTS = np.indices((3, 3, 3)).reshape(3, -1).T
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from perwatt.records.errors import Crashed, InputError, PerwattError
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import settings_key
-from perwatt.tune.tuner import Tuner, tune
-from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of
+from perwatt.tune.tuner import Tuner
+from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of, tune
 
 SEQS, STEP, POLICY = "engine.max-num-seqs", "engine.max-num-batched-tokens", "engine.scheduling-policy"
 PRIORITY, CAP, CLOCK = "client.chat.priority", "gpu.power-limit", "gpu.clock"

@@ -4,10 +4,10 @@ import html
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from perwatt.records.settings import format_settings
+from perwatt.analysis.merit import from_share
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult
-from perwatt.report.phrases import goal_figure, percent, printable
+from perwatt.report.phrases import each_setting, goal_figure, in_words, printable
 from perwatt.report.tables import goal_value
 
 Chart = dict[str, Any]
@@ -60,7 +60,7 @@ def interaction(found: Interaction, goal: str) -> Chart:
         "orientation": "h",
         "y": names,
         "x": [100 * (gain or 0) for gain in gains],
-        "text": [_gain_words(gain, goal) for gain in gains],
+        "text": [in_words(goal, gain and from_share(goal, gain)) for gain in gains],
         "textposition": "outside",
         "cliponaxis": False,
         "hoverinfo": "skip",
@@ -77,19 +77,15 @@ def interaction(found: Interaction, goal: str) -> Chart:
     return {"data": [bars], "layout": layout | {"showlegend": False}}
 
 
-def _gain_words(gain: float | None, goal: str) -> str:
-    if gain is None:
-        return "not measured"
-    if goal != "throughput" and 2 / 3 <= gain < 1:
-        return f"{1 / (1 - gain):.1f} times better"
-    return f"{percent(abs(gain))} {'better' if gain >= 0 else 'worse'}"
-
-
 def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None) -> Chart | None:
     def points(trials: Sequence[Trial]) -> list[tuple[float, float, str]]:
         pairs = [(goal_value(t.summary, latency), goal_value(t.summary, cost), t) for t in trials]
         return [
-            (x.value, y.value, "<br>".join([*map(label, _each_setting(trial)), f"{x.text}, {y.text}"]))
+            (
+                x.value,
+                y.value,
+                "<br>".join([*map(label, each_setting(trial.settings) or ["baseline"]), f"{x.text}, {y.text}"]),
+            )
             for x, y, trial in pairs
             if x.value and y.value
         ]
@@ -124,7 +120,3 @@ def _frontier(result: TuneResult, latency: str, cost: str, limit_s: float | None
         data.append({"x": [scale * limit_s] * 2, "y": [min(costs), max(costs)], "mode": "lines", "name": "SLO"})
         data[-1] |= {"line": {"color": RED, "width": 1.5, "dash": "dash"}, "hoverinfo": "skip"}
     return {"data": data, "layout": layout}
-
-
-def _each_setting(trial: Trial) -> list[str]:
-    return [format_settings({knob: value}) for knob, value in trial.settings.items()] or ["baseline"]

@@ -5,12 +5,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from perwatt.analysis.merit import value
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.errors import PerwattError
 from perwatt.records.goal import LATENCIES, latency
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
 from perwatt.report.folder import Saved
+from perwatt.report.phrases import change_share
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -43,13 +45,13 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 def compare(first: Saved, second: Saved) -> Comparison:
     a, b = _side(first), _side(second)
-    joules = [side.summary.energy and side.summary.energy.joules_per_output_token for side in (a, b)]
+    joules = [value(side.summary, "energy") for side in (a, b)]
     shared = [name for name in a.summary.classes if name in b.summary.classes]
     return Comparison(
         simulated=a.simulated or b.simulated,
         a=a,
         b=b,
-        change={"joules_per_output_token": _share(*joules)} | _changes(a.summary, b.summary),
+        change={"joules_per_output_token": change_share(*joules)} | _changes(a.summary, b.summary),
         class_changes={name: _changes(a.summary.classes[name], b.summary.classes[name]) for name in shared},
         notes=_doubts(first, second, a, b),
     )
@@ -79,12 +81,8 @@ def _side(saved: Saved) -> Side:
 
 
 def _changes(a: ClassSummary, b: ClassSummary) -> dict[str, float | None]:
-    latencies = {figure: _share(latency(a, figure), latency(b, figure)) for figure in LATENCIES}
-    return {"output_tokens_per_s": _share(a.output_tokens_per_s, b.output_tokens_per_s)} | latencies
-
-
-def _share(a: Any, b: Any) -> float | None:
-    return None if not a or b is None else float(b / a - 1)
+    latencies = {figure: change_share(latency(a, figure), latency(b, figure)) for figure in LATENCIES}
+    return {"output_tokens_per_s": change_share(a.output_tokens_per_s, b.output_tokens_per_s)} | latencies
 
 
 def _doubts(first: Saved, second: Saved, a: Side, b: Side) -> list[str]:

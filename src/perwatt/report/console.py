@@ -28,7 +28,7 @@ def paragraph(console: Console, text: str | Text, style: str = "", indent: int =
     lines = words.wrap(console, max(10, console.width - indent - hang)) if console.is_terminal else words.split()
     for place, line in enumerate(lines):
         line.rstrip()
-        console.print(Text(" " * (indent + hang * bool(place))) + line, soft_wrap=True)
+        console.print(Text(" " * (indent + hang if place else indent)) + line, soft_wrap=True)
 
 
 def heading(console: Console, text: str) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from perwatt.records.settings import format_settings, format_value
-from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import charts, phrases, tables
@@ -56,17 +55,12 @@ def comparison_page(comparison: Comparison, first: Saved, second: Saved) -> str:
 
 def _tune_parts(saved: Saved, result: TuneResult) -> dict[str, Any]:
     improved = result.verdict == "improved"
-    before: Summary | None = result.baseline.summary if improved else None
-    after = result.best.summary
-    if before and after:
-        figures = list(tables.before_and_after(before, after, ("baseline", "recipe"), result.goal))
-    else:
-        figures = list(tables.measurement(after)) if after else []
+    before, after = result.baseline.summary if improved else None, result.best.summary
     sides = {"baseline": result.baseline} | ({"recipe": result.best} if improved else {})
     runs = {name: run for name, trial in sides.items() if (run := shown_run(saved, trial))}
     return {
         "tiles": tables.headlines(before, after, result.goal) if after else [],
-        "figures": figures,
+        "figures": list(tables.of_tune(result)),
         "frontiers": list(charts.frontiers(result, saved.study)),
         "interactions": [(found.text, charts.interaction(found, result.goal)) for found in result.interactions],
         "trials": tables.ranked(result.trials, result.baseline, result.goal),

@@ -3,7 +3,9 @@
 import math
 import re
 
+from perwatt.analysis.merit import to_share
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.settings import Settings, format_settings
 from perwatt.records.tune_result import Gain, KnobVerdict, TuneResult
 from perwatt.records.units import format_seconds
 
@@ -42,6 +44,20 @@ def change(before: float | None, after: float | None) -> str:
     return "same" if abs(share) < 0.0005 else f"{'+' if share > 0 else '-'}{percent(abs(share))}"
 
 
+def change_share(before: float | None, after: float | None) -> float | None:
+    return after / before - 1 if before and after is not None else None
+
+
+def in_words(figure: str, gained: float | None) -> str:
+    """A difference in merit, such as "26% worse" or "25 times better"."""
+    if gained is None:
+        return "not measured"
+    share, side = to_share(figure, gained), "better" if gained > 0 else "worse"
+    if (times := math.exp(abs(gained))) >= 3:
+        return f"{times:.{1 if times < 10 else 0}f} times {side}"
+    return "no change" if abs(share) < 0.0005 else f"{percent(abs(share))} {side}"
+
+
 def goal_figure(goal: str) -> str:
     """What the goal measures: `chat.ttft_p95` is "TTFT p95 of chat"."""
     if goal in ("energy", "throughput"):
@@ -49,6 +65,10 @@ def goal_figure(goal: str) -> str:
     name, _, figure = goal.rpartition(".")
     latency, _, statistic = figure.partition("_")
     return f"{LATENCY_NAMES.get(latency, latency)} {statistic}{f' of {name}' if name else ''}"
+
+
+def each_setting(settings: Settings) -> list[str]:
+    return [format_settings({knob: value}) for knob, value in settings.items()]
 
 
 def goal_line(goal: str) -> str:

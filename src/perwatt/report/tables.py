@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from perwatt.records.goal import Goal
 from perwatt.records.summary import ClassSummary, Spread, Summary
-from perwatt.records.tune_result import Trial
+from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
 
@@ -121,9 +121,9 @@ def gpus(summary: Summary) -> Table:
     several, several_hosts = len(summary.gpus) > 1, len({gpu.host for gpu in summary.gpus}) > 1
     rows = [
         (
-            " ".join(
-                filter(None, [gpu.host if several_hosts else "", gpu.name or "GPU", f"(..{gpu.uuid[-4:]})" * several])
-            ),
+            (f"{gpu.host} " if several_hosts else "")
+            + (gpu.name or "GPU")
+            + (f" (..{gpu.uuid[-4:]})" if several else ""),
             number(gpu.utilization_pct, "%"),
             number(gpu.mean_power_w, "W"),
             number(gpu.power_limit_w, "W"),
@@ -163,14 +163,19 @@ def before_and_after(before: Summary, after: Summary, names: tuple[str, str], go
     yield replace(hosts(after), title=f"By host: {names[1]}")
 
 
+def of_tune(result: TuneResult) -> Iterator[Table]:
+    before, after = result.baseline.summary, result.best.summary
+    if before and after and result.verdict == "improved":
+        yield from before_and_after(before, after, ("baseline", "recipe"), result.goal)
+    elif before:
+        yield from measurement(before)
+
+
 def headlines(before: Summary | None, after: Summary, goal: str) -> list[Shown]:
     """The goal's figure, then those that a reader asks for next."""
     name = goal.rpartition(".")[0]
-    others = ["energy"] * bool(after.energy) + [
-        "throughput",
-        *(f"{name}.{f}".lstrip(".") for f in ("ttft_p95", "tpot_p95")),
-    ]
-    chosen = list(dict.fromkeys([goal, *others]))[:4]
+    others = ["throughput", *(f"{name}.{tail}".lstrip(".") for tail in ("ttft_p95", "tpot_p95"))]
+    chosen = list(dict.fromkeys([goal, "energy" if after.energy else goal, *others]))[:4]
     return [_shown(goal_value(before, figure), goal_value(after, figure)) for figure in chosen]
 
 

@@ -15,7 +15,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
-from perwatt.report.phrases import goal_line, knob_line, number, simulated_line, verdict_line
+from perwatt.report.phrases import each_setting, goal_line, knob_line, number, simulated_line, verdict_line
 
 VERDICT_STYLES = {
     "improved": "bold green",
@@ -63,17 +63,15 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     paragraph(console, f"Verdict: {result.verdict}", VERDICT_STYLES[result.verdict])
     paragraph(console, verdict_line(result))
     _show_terms(console, result)
-    if result.verdict == "improved" and result.baseline.summary and result.best.summary:
-        changes = (format_settings({knob: value}) for knob, value in result.best.settings.items())
-        show_list(console, f"Recipe{_place(result.best)}", changes)
-        sides = (result.baseline.summary, result.best.summary)
-        for table in tables.before_and_after(*sides, ("baseline", "recipe"), result.goal):
-            draw_table(console, table)
-        paragraph(console, "These figures pool each side's requests; the gain is a mean over pairs of runs.", "dim")
+    improved = result.verdict == "improved"
+    if improved:
+        show_list(console, f"Recipe{_place(result.best)}", each_setting(result.best.settings))
     elif result.baseline.summary:
         heading(console, "The baseline stands")
-        for table in tables.measurement(result.baseline.summary):
-            draw_table(console, table)
+    for table in tables.of_tune(result):
+        draw_table(console, table)
+    if improved:
+        paragraph(console, "These figures pool each side's requests; the gain is a mean over pairs of runs.", "dim")
     sends = (f"{name}: {format_value(fields)}" for name, fields in result.contract.items() if fields)
     show_list(console, "Clients must send", sends)
     show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))

@@ -5,13 +5,14 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from perwatt.analysis.output_checks import OutputSample
 from perwatt.knobs.catalogue.plan import Plan
+from perwatt.records.reasons import Cut, Reason
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
 from perwatt.system.files import read_json, write_json
-from perwatt.tune.proof.gate import OutputSample
 
 Stage = Literal["baseline", "search", "prune", "confirm", "explain"]
 Outcome = Literal["improved", "unsure", "near-limit", "no-gain", "over-limit", "faulty"]
@@ -39,7 +40,7 @@ class Measured(Event, frozen=True, kw_only=True):
     summary: Summary
     bounds: dict[str, tuple[float, float]]  # of the latencies that have a limit
     lost: dict[str, int]  # per class: the requests that failed or hung
-    cut: str | None = None  # why the run was ended early
+    cut: str | Cut | None = None  # why the run was ended early
     at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
     idle_cap: bool = False  # its power limit never held a card back
     against: dict[str, Any] | None = None  # in confirmation, on both sides of a pair: the recipe
@@ -70,7 +71,7 @@ class Judged(Event, frozen=True, kw_only=True):
 
     settings: dict[str, Any]
     outcome: Outcome
-    reason: str
+    reason: Reason
     pairs: int
     budget_s: float
     gain: Gain | None = None
@@ -100,6 +101,12 @@ class Journal:
 
     def all(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if type(event) is kind]
+
+    def attempts(self) -> list[Measured | Crash]:
+        return [event for event in self.events if isinstance(event, Measured | Crash)]
+
+    def last(self, kind: type[E]) -> E | None:
+        return next(reversed(self.all(kind)), None)
 
     def add(self, event: Event) -> None:
         write_json(self._events_folder / f"{self._next:06}-{type(event).__name__.lower()}.json", event)

@@ -4,12 +4,11 @@ from msgspec import Struct
 
 from perwatt.analysis.intervals import percentile_bounds
 from perwatt.analysis.latency import latencies, measured
+from perwatt.analysis.merit import from_share, lead, merit, merit_of, value
+from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
-from perwatt.records.units import format_seconds
-from perwatt.report.phrases import goal_figure, percent
-from perwatt.tune.merit import from_share, in_words, lead, merit, merit_of, value
 
 SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
@@ -35,13 +34,9 @@ class Limit(Struct, frozen=True):
         slack = self.slack(summary, baseline)
         return slack is not None and slack < -1e-9
 
-    def breach(self, summary: Summary, baseline: Summary) -> str:
-        name = goal_figure(self.figure)
-        if self.slo_s is not None:
-            seen = format_seconds(value(summary, self.figure) or 0)
-            return f"{name} is {seen}, past its SLO of {format_seconds(self.slo_s)}"
-        worse = in_words(self.figure, lead(self.figure, baseline, summary))
-        return f"{name} is {worse} than the baseline's, past the tolerance of {percent(self.tolerance)}"
+    def breach(self, summary: Summary, baseline: Summary) -> Breach:
+        seen, gained = value(summary, self.figure) or 0.0, lead(self.figure, baseline, summary)
+        return Breach(self.figure, seen, gained, self.slo_s, self.tolerance)
 
 
 def limits_of(study: Study) -> list[Limit]:

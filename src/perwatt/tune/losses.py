@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from perwatt.analysis.latency import measured
+from perwatt.records.reasons import Loss, Starved
 from perwatt.records.run import Run
-from perwatt.report.phrases import percent
 from perwatt.tune.journal import Measured
 
 STRAY = 0.001  # the share of requests that may be lost by chance: too few to move a p99
 VARIES = 1.25  # Where the baseline loses some too, the count varies from run to run.
 HUNG = 4  # times as long as the slowest request that finished
+STARVED = 0.5  # of the tokens that the tolerance allows a class to fall to
+ENOUGH_FINISHED = 10  # With fewer in the baseline, a class's rate is mostly chance.
 
 
 def lost_requests(run: Run) -> dict[str, int]:
@@ -23,7 +25,7 @@ def lost_requests(run: Run) -> dict[str, int]:
     return lost
 
 
-def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: float) -> str | None:
+def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: float) -> Loss | Starved | None:
     """What these runs lose that the baseline's runs of the same requests do not."""
     for name in baseline[0].lost:
         (lost, sent, ok, rate), (usually_lost, usually_sent, usually_ok, usual_rate) = (
@@ -31,14 +33,14 @@ def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: fl
         )
         usual_share = usually_lost / max(1, usually_sent)
         if lost > sent * (usual_share * VARIES + STRAY):
-            return f"{lost} of {sent} requests of {name} failed or hung, against {percent(usual_share)} in the baseline"
+            return Loss(name, lost, sent, usual_share)
         if any(run.cut for run in runs):
             continue
         if usually_ok and not ok:
-            return f"no request of {name} finished"
+            return Starved(name, None)
         # A wait can't be seen to be longer than the window, so p95 may miss that one class is being starved.
-        if ok + lost < sent and usually_ok >= 10 and rate < 0.5 * (1 - tolerance) * usual_rate:
-            return f"{name} was starved: it got {percent(rate / usual_rate)} of the baseline's tokens"
+        if ok + lost < sent and usually_ok >= ENOUGH_FINISHED and rate < STARVED * (1 - tolerance) * usual_rate:
+            return Starved(name, rate / usual_rate)
     return None
 
 

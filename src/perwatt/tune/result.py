@@ -9,21 +9,25 @@ from perwatt.deploy.contract import contract_md
 from perwatt.deploy.gpu_script import gpu_script
 from perwatt.deploy.serve_script import serving_files
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.knobs.families import POWER_LIMIT
+from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import contract, format_settings, settings_key, without
+from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.folder import RECIPE_FILES
+from perwatt.report.parts import blocked_note, interaction, knob_verdict
+from perwatt.report.reasons import budget_flag, conclusion_text, passed_over_note
 from perwatt.system.files import write_file
+from perwatt.tune.gate import gate_notes
 from perwatt.tune.journal import Began
-from perwatt.tune.proof import explain
+from perwatt.tune.model.space import Space
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof import parts
 from perwatt.tune.proof.budget import FEWEST_PAIRS
 from perwatt.tune.proof.confirm import pairs_of, pooled
-from perwatt.tune.proof.gate import gate_notes
-from perwatt.tune.proof.verdict import budget_advice, passed_over, verdict_of
+from perwatt.tune.proof.verdict import conclude, passed_over
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.space import Space
-from perwatt.tune.search.surrogate import Surrogate
 from perwatt.tune.trials import trials_of
 
 
@@ -31,7 +35,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
     if not runner.runs:
         return _without_baseline(runner, notes)
     surrogate, facts, won = Surrogate(runner, space), _facts(runner), runner.winner
-    searched = trials_of(runner, surrogate)
+    searched = trials_of(surrogate)
     trials, recipe = dict(searched), won.settings if won else {}
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.
         pairs = pairs_of(runner, recipe)[: won.pairs]
@@ -39,24 +43,26 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=summary, runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    verdict, reason = verdict_of(runner, space, surrogate, {**elsewhere, **searched})
+    verdict, conclusion = conclude(surrogate, {**elsewhere, **searched})
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
+    together = parts.combinations(surrogate, searched, recipe)
+    contrasts = parts.contrasts(surrogate, searched, baseline, best)
+    knobs = [knob_verdict(each, runner.goal, recipe, settled=verdict != "inconclusive") for each in contrasts]
     return TuneResult(
         simulated=facts.simulated,
         verdict=verdict,
-        reason=reason,
+        reason=conclusion_text(conclusion, runner.goal),
         goal=runner.goal,
         gain=won.gain if won else None,
         findings=_findings(runner, facts, baseline, best),
         baseline=baseline,
         best=best,
         trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
-        interactions=explain.interactions(runner, space, searched, recipe),
+        interactions=[interaction(runner.goal, searched[settings_key({})], *each) for each in together],
         contract=contract(recipe, facts.priorities),
-        knobs=explain.knob_verdicts(runner, space, searched, recipe, (baseline, best), verdict),
+        knobs=sorted(knobs, key=lambda knob: not knob.kept),
         notes=[
-            *passed_over(runner, space, surrogate),
-            *explain.blocked(runner, surrogate.faults, searched, recipe, surrogate.rescue),
+            *_forgone(surrogate, searched, recipe),
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
@@ -69,7 +75,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
 def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
     """The files of `best`, which is the baseline unless it was beaten."""
     facts, settings = _facts(runner), result.best.settings
-    unsent = settings_key(explain.unsent(settings))
+    unsent = settings_key(parts.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
     files = {
         **serving_files(runner.study, facts, settings),
@@ -105,18 +111,27 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
     # Beside settings that were not kept, an idle cap says nothing of the user's card.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
     capped = [run for run in runner.runs if run.idle_cap]
-    if idle := [run for run in capped if settings_key(without(run.settings, "gpu.power-limit")) in beside]:
-        plainest = min(idle, key=lambda run: (len(run.settings), run.settings["gpu.power-limit"]))
-        if cap := cap_not_binding([runner.journal.run(plainest)], plainest.settings["gpu.power-limit"]):
+    if idle := [run for run in capped if settings_key(without(run.settings, POWER_LIMIT)) in beside]:
+        plainest = min(idle, key=lambda run: (len(run.settings), run.settings[POWER_LIMIT]))
+        if cap := cap_not_binding([runner.journal.run(plainest)], plainest.settings[POWER_LIMIT]):
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
 
 
+def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
+    """What more time would buy, and what relaxing a limit would: the nearest to passing, and the best."""
+    goal, better = surrogate.runner.goal, passed_over(surrogate)
+    notes = [passed_over_note(better, goal)] if better else []
+    if blocked := parts.blocked(surrogate, trials, recipe):
+        best = max(blocked, key=lambda each: (each.rescues, each.gained))
+        notes += dict.fromkeys(blocked_note(each, goal, recipe) for each in (blocked[0], best))
+    return notes
+
+
 def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
-    tried = {settings_key({knob: value}) for trial in trials.values() for knob, value in trial.settings.items()}
-    singles = [{knob: value} for knob, values in space.values.items() for value in values[1:]]
-    refused = [(one, space.refusal(one)) for one in singles if settings_key(one) not in tried]
+    untried = space.untried(trial.settings for trial in trials.values())
+    refused = [({knob: value}, space.refusal({knob: value})) for knob, values in untried.items() for value in values]
     notes = [f"{format_settings(one)} was never started. {why}" for one, why in refused if why]
     if left := [format_settings(one) for one, why in refused if not why]:
         notes.append(f"Not tried, for lack of time or of promise: {', '.join(left)}.")
@@ -126,11 +141,11 @@ def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
 def _without_baseline(runner: TrialRunner, notes: list[str]) -> TuneResult:
     facts, reason = runner.rig.facts, "the budget ended before the baseline was measured"
     baseline = Trial(settings={}, status="cut-short", reason=reason, summary=None)
-    least_s = (2 + 2 * FEWEST_PAIRS) * (runner.start_s + runner.run_s({}))
+    least_s = (2 + 2 * FEWEST_PAIRS) * runner.trial_s
     return TuneResult(
         simulated=facts.simulated,
         verdict="inconclusive",
-        reason=f"{reason.capitalize()}. Repeat the command with {budget_advice(runner, least_s)}.",
+        reason=f"{reason.capitalize()}. Repeat the command with {budget_flag(runner.budget_for(least_s))}.",
         goal=runner.goal,
         gain=None,
         findings=[],

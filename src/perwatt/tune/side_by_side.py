@@ -14,16 +14,17 @@ from typing import Any, NoReturn, cast
 
 from msgspec.structs import replace
 
+from perwatt.knobs.families import restart_key
 from perwatt.records.errors import Crashed, NodeLost, OutOfTime
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import TuneResult
-from perwatt.report.progress import LiveProgress
+from perwatt.report.listener import Listener
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.journal import Began, Crash, Ended, Journal, Look, Measured
-from perwatt.tune.search.next_trial import next_trial, try_out
-from perwatt.tune.search.surrogate import Surrogate
+from perwatt.tune.journal import Began, Crash, Ended, Journal, Look
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.tuner import Tuner
 
 RIVALS = 2  # So many other lanes' leaders are measured on the final lane before it picks one.
@@ -50,9 +51,9 @@ class SideBySide:
             tuner.runner.catch_up(spent_s)
             tuner.runner.lanes = len(rigs)
 
-    def run(self, live: LiveProgress | None = None) -> TuneResult:
+    def run(self, listener: Listener | None = None) -> TuneResult:
         for tuner in self._lanes.values():
-            tuner.runner.live = live
+            tuner.runner.listener = listener or Listener()
         budget_s = self.runner.study.budget_s
         ended = [name for name, t in self._lanes.items() for e in t.runner.journal.all(Ended) if e.budget_s >= budget_s]
         final = ended[0] if ended else self._work()
@@ -106,7 +107,7 @@ class SideBySide:
         tuner = self._lanes[name]
         with self._choosing:
             tuner.runner.elsewhere = self._taken_from(name)
-            settings = next_trial(tuner.runner, tuner.space)
+            settings = tuner.next_trial()
             self._trying[name] = settings or {}
             return settings
 
@@ -115,15 +116,13 @@ class SideBySide:
         keys: set[str] = set()
         starts: set[str] = set()
         for name in self._lanes.keys() - {own}:
-            events = [
-                event for event in self._lanes[name].runner.journal.events[:] if isinstance(event, Measured | Crash)
-            ]
+            events = self._lanes[name].runner.journal.attempts()
             taken = [event.settings for event in events] + [self._trying.get(name, {})]
             dead = [event.settings for event in events if isinstance(event, Crash) and not event.started]
             keys.update(map(settings_key, taken))
-            starts.update(map(_start_key, taken if name in self._live else dead))
-        starts.discard(_start_key({}))  # Every lane has the baseline's engine.
-        return lambda settings: settings_key(settings) in keys or _start_key(settings) in starts
+            starts.update(map(restart_key, taken if name in self._live else dead))
+        starts.discard(restart_key({}))  # Every lane has the baseline's engine.
+        return lambda settings: settings_key(settings) in keys or restart_key(settings) in starts
 
     def _drop(self, name: str, why: Exception) -> None:
         with self._choosing:
@@ -133,14 +132,14 @@ class SideBySide:
                 raise why
             self._live.remove(name)
         self.notes.append(f"The lane {name} was given up, and the others took over. {why}")
-        self.runner.say(self.notes[-1])
+        self.runner.listener.say(self.notes[-1])
 
     def _leaders(self) -> list[tuple[str, dict[str, Any]]]:
         """Each lane's leader, the best first, by its gain over that lane's own baseline."""
         found = []
         for name, tuner in self._lanes.items():
             if tuner.runner.runs and (leader := (surrogate := Surrogate(tuner.runner, tuner.space)).leader()):
-                found.append((float(surrogate.gain(tuner.space.points([leader]))[0][0]), name, leader))
+                found.append((surrogate.gain_of(leader)[0], name, leader))
         return [(name, leader) for _, name, leader in sorted(found, key=lambda lead: -lead[0])]
 
     def _final_lane(self) -> str:
@@ -159,8 +158,7 @@ class SideBySide:
         rivals = [leader for other, leader in self._leaders() if other != name]
         while True:
             for settings in rivals[:RIVALS]:
-                crashed = [settings_key(crash.settings) for crash in tuner.runner.journal.all(Crash)]
-                if not tuner.runner.runs_of(settings) and settings_key(settings) not in crashed:
+                if settings not in [event.settings for event in tuner.runner.journal.attempts()]:
                     try_out(tuner.runner, settings)
             tuner.finish()
             if tuner.runner.winner or not (rivals := rivals[RIVALS:]):
@@ -180,10 +178,6 @@ class SideBySide:
             knobs=sorted(knobs.values(), key=lambda verdict: not verdict.kept),
             notes=list(dict.fromkeys([*result.notes, *self.notes])),
         )
-
-
-def _start_key(settings: Settings) -> str:
-    return settings_key(restart_part(settings))
 
 
 class _Absent:

@@ -3,32 +3,31 @@
 import math
 from typing import Any
 
+from perwatt.analysis.merit import merit, merit_of
+from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
-from perwatt.tune.journal import Crash, Measured
+from perwatt.report.reasons import IDLE_CAP, reason_text
+from perwatt.tune.journal import Measured
 from perwatt.tune.limits import Limit
-from perwatt.tune.merit import merit, merit_of
+from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import judgements
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.surrogate import Surrogate
-
-IDLE_CAP = "the cap is not binding: it never held a card back"
 
 
-def trials_of(runner: TrialRunner, surrogate: Surrogate) -> dict[str, Trial]:
+def trials_of(surrogate: Surrogate) -> dict[str, Trial]:
     """By the key of their settings, in the order tried. Their figures are the search's, all from the same requests."""
-    events = [event for event in runner.journal.events if isinstance(event, Measured | Crash)]
-    tried = {settings_key(event.settings): event.settings for event in events}
+    runner = surrogate.runner
+    tried = {settings_key(event.settings): event.settings for event in runner.journal.attempts()}
     baseline = _summary(runner, _searched(runner, {})) or runner.baseline
     trials = {}
     for key, settings in tried.items():
         runs = _searched(runner, settings)
         summary = _summary(runner, runs)
-        status, reason = _status(runner, surrogate, settings, summary, baseline)
-        trials[key] = Trial(
-            settings=settings, status=status, reason=reason, summary=summary, runs=[r.file for r in runs]
-        )
+        status, reason = _status(surrogate, settings, summary, baseline)
+        files, text = [run.file for run in runs], reason_text(reason) if reason else None
+        trials[key] = Trial(settings=settings, status=status, reason=text, summary=summary, runs=files)
     return trials
 
 
@@ -44,9 +43,10 @@ def _summary(runner: TrialRunner, runs: list[Measured]) -> Summary | None:
 
 
 def _status(
-    runner: TrialRunner, surrogate: Surrogate, settings: dict[str, Any], summary: Summary | None, baseline: Summary
-) -> tuple[Status, str | None]:
-    faults, runs = surrogate.faults, _searched(runner, settings)
+    surrogate: Surrogate, settings: dict[str, Any], summary: Summary | None, baseline: Summary
+) -> tuple[Status, Reason | None]:
+    runner, faults = surrogate.runner, surrogate.faults
+    runs = _searched(runner, settings)
     if (crash := faults.crash(settings)) or summary is None:
         return "crashed", crash
     if bad_text := faults.bad_text(settings):
@@ -56,23 +56,23 @@ def _status(
     if cut := runs[0].cut:
         return "cut-short", cut
     if judged := judgements(runner, settings):
-        outcome, reason = judged[-1].outcome, judged[-1].reason
+        outcome, reason = judged[-1].outcome, reason_text(judged[-1].reason)
         past = outcome in ("over-limit", "near-limit")
         return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome == "no-gain" else None
     broken = [limit for limit in runner.limits if limit.broken(summary, baseline)]
     for limit in broken:
-        if _wholly_past(runner, surrogate, limit, runs):
+        if _wholly_past(surrogate, limit, runs):
             return "over-limit", limit.breach(summary, baseline)
     if all(run.idle_cap for run in runs):
         return "ok", IDLE_CAP
     if broken and settings:
-        return "ok", f"{broken[0].breach(summary, baseline)}, though a short run leaves that in doubt"
+        return "ok", f"{reason_text(broken[0].breach(summary, baseline))}, though a short run leaves that in doubt"
     return "ok", None
 
 
-def _wholly_past(runner: TrialRunner, surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bool:
+def _wholly_past(surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bool:
     """A short run's p95 is uncertain twice over: from its few requests, and from run to run."""
-    own, base = _ends(runs, limit.figure), _ends(_searched(runner, {}), limit.figure)
+    own, base = _ends(runs, limit.figure), _ends(_searched(surrogate.runner, {}), limit.figure)
     if not own or not (base or limit.slo_s is not None):
         return False
     (own_merit, own_reach, _), (base_merit, _, base_reach) = own, base or (0.0, 0.0, 0.0)

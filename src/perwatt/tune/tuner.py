@@ -1,31 +1,33 @@
 """A whole study: the baseline, the search, pruning, proof, the parts, and the result folder."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.goal import resolve_goal
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
-from perwatt.records.units import format_seconds
-from perwatt.report.progress import LiveProgress
+from perwatt.report.listener import Listener
+from perwatt.report.outlook import Outlook, outlook_lines
 from perwatt.rigs.protocol import Rig
 from perwatt.system.files import write_json
 from perwatt.system.secrets import without_secrets
 from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
-from perwatt.tune.proof.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove
+from perwatt.tune.model.faults import Faults
+from perwatt.tune.model.space import Space
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove, search_time_s
 from perwatt.tune.proof.confirm import keep_look, open_look, promise_look
-from perwatt.tune.proof.explain import measure_parts
+from perwatt.tune.proof.parts import measure_parts
 from perwatt.tune.proof.prune import prune
 from perwatt.tune.result import result_of, write_recipe
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.choose_knobs import choose_knobs
-from perwatt.tune.search.faults import Faults
-from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, search
-from perwatt.tune.search.space import Space
-from perwatt.tune.search.surrogate import Surrogate
+from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, next_trial, try_out
 from perwatt.workload.saturate import saturating
 
 
@@ -54,38 +56,28 @@ class Tuner:
     def outlook(self) -> list[str]:
         """What the study will take, in sentences."""
         runner, space = self.runner, self.space
-        start_s, run_s = runner.start_s * bool(space.restarts.any()), runner.run_s({})
-        budget = f"{format_seconds(runner.study.budget_s)}{' of simulated time' if runner.rig.facts.simulated else ''}"
-        times = f"A run takes about {format_seconds(run_s)}" + (
-            f", and a restart {'about' if runner.runs else 'perhaps'} {format_seconds(start_s)}." if start_s else "."
+        start_s, run_s = runner.start_s if space.restarts.any() else 0.0, runner.run_s({})
+        count, whole_s = space.size, math.inf
+        if space.size <= LARGEST_GRID and not runner.runs:
+            grid, grid_s = grid_left(runner, space, Faults(runner, space))
+            count, whole_s = len(grid), runner.trial_s + grid_s + 2 * USUAL_PAIRS * (start_s + run_s)
+        least_s = runner.trial_s + (1 + 2 * FEWEST_PAIRS) * (start_s + run_s)
+        outlook = Outlook(
+            simulated=runner.rig.facts.simulated,
+            budget_s=runner.study.budget_s,
+            spent_s=runner.spent_s,
+            runs=len(runner.runs),
+            run_s=run_s,
+            start_s=start_s,
+            settings=count,
+            whole_s=whole_s if whole_s <= runner.left_s else None,
+            least_s=least_s if least_s > runner.left_s else None,
         )
-        if runner.runs:
-            return [
-                times,
-                f"Resuming after run {len(runner.runs)}: {format_seconds(runner.spent_s)} of {budget} is spent.",
-            ]
-        proof_s = runner.start_s + run_s + 2 * USUAL_PAIRS * (start_s + run_s)
-        grid, grid_s = (
-            grid_left(runner, space, Faults(runner, space)) if space.size <= LARGEST_GRID else ([], float("inf"))
-        )
-        if grid_s + proof_s <= runner.left_s:
-            whole = f"about {format_seconds(grid_s + proof_s)} of the budget of {budget}"
-            others = "the one other setting" if len(grid) == 1 else f"all {len(grid)} other settings"
-            return [times, f"The baseline, {others} and a confirmation should take {whole}."] if grid else [times]
-        least_s = (
-            2 * (runner.start_s + run_s) + 2 * FEWEST_PAIRS * (start_s + run_s) - (0 if start_s else runner.start_s)
-        )
-        if least_s > runner.left_s:
-            least = f"about {format_seconds(least_s)}: give a larger --budget"
-            return [times, f"{budget} looks too little: the baseline, one trial and a proof take {least}."]
-        count = len(grid) or space.size
-        search = f"It tries as many of the {count:,} settings as fit, the most promising first"
-        search = search if count > 1 else "It tries the one setting"
-        return [times, f"{search}, and confirms the leader, all within {budget}."]
+        return outlook_lines(outlook)
 
-    def run(self, live: LiveProgress | None = None) -> TuneResult:
+    def run(self, listener: Listener | None = None) -> TuneResult:
         runner = self.runner
-        runner.live = live
+        runner.listener = listener or Listener()
         if all(ended.budget_s < runner.study.budget_s for ended in runner.journal.all(Ended)):
             with suppress(OutOfTime):
                 self.begin()
@@ -123,27 +115,29 @@ class Tuner:
         if won := runner.winner:
             measure_parts(runner, self.space, won.settings)
 
+    def next_trial(self) -> dict[str, Any] | None:
+        """None once only the time for the proof is left, or nothing is left to learn."""
+        surrogate = Surrogate(self.runner, self.space)
+        return next_trial(surrogate, *search_time_s(surrogate))
+
     def _next_look(self) -> Look | None:
         runner, space = self.runner, self.space
-        if (last := runner.journal.all(Judged)[-1:]) and last[0].outcome == "unsure":
-            return promise_look(runner, space, last[0].settings)
+        if (last := runner.journal.last(Judged)) and last.outcome == "unsure":
+            return promise_look(runner, space, last.settings)
         while True:
-            search(runner, space)
+            while (settings := self.next_trial()) is not None:
+                try_out(runner, settings)
             surrogate, won = Surrogate(runner, space), runner.winner
-            if (leader := next_to_prove(runner, surrogate, space)) is None:
+            if (leader := next_to_prove(surrogate)) is None:
                 return None
-            if won and surrogate.gain(space.points([leader]), over=won.settings)[0][0] < surrogate.min_gain:
+            if won and surrogate.gain_of(leader, over=won.settings)[0] < surrogate.min_gain:
                 return None
-            recipe = prune(runner, space, leader)
+            recipe = prune(surrogate, leader)
             runner.gate(recipe)
             if won and settings_key(recipe) == settings_key(won.settings):
                 return None
             if not Faults(runner, space).banned(recipe):
                 return promise_look(runner, space, recipe)
-
-
-def tune(study: Study, rig: Rig, folder: Path, live: LiveProgress | None = None) -> TuneResult:
-    return Tuner(study, rig, folder).run(live)
 
 
 def _check_same_rig(began: Began, goal: str, rig: Rig, folder: Path) -> None:

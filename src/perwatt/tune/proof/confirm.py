@@ -7,23 +7,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
+from perwatt.analysis.merit import from_share, merit_of, to_gain
 from perwatt.analysis.summary import pool
+from perwatt.knobs.families import restart_part
 from perwatt.records.errors import OutOfTime
-from perwatt.records.settings import Settings, format_settings, restart_part, settings_key
+from perwatt.records.reasons import Gained, Missed, Reason, Rescued
+from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
-from perwatt.report.phrases import gain_line, goal_figure, percent
 from perwatt.tune.journal import Judged, Look, Measured, Outcome
 from perwatt.tune.limits import Limit
 from perwatt.tune.losses import losses
-from perwatt.tune.merit import from_share, merit_of, to_gain
+from perwatt.tune.model.faults import Faults
+from perwatt.tune.model.space import Space
+from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.budget import FEWEST_PAIRS, first_pairs, later_pairs, next_tail, pair_s, tail_of_look
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.faults import Faults
-from perwatt.tune.search.space import Space
-from perwatt.tune.search.surrogate import Surrogate
 
 Pair = tuple[Measured, Measured]  # the baseline's run, and the recipe's
-MOST_PAIRS = 200
+MOST_PAIRS = 200  # Longer runs tell more than further pairs.
+FEWEST_TO_GIVE_UP = 3  # Two pairs may both be unlucky.
 
 
 def open_look(runner: TrialRunner) -> Look | None:
@@ -39,32 +41,31 @@ def promise_look(runner: TrialRunner, space: Space, recipe: dict[str, Any]) -> L
     if earlier := judgements(runner, recipe):
         have, wanted, large = earlier[-1].pairs, later_pairs(earlier[-1].pairs), True
     else:
-        have, (wanted, large) = 0, first_pairs(runner, Surrogate(runner, space), space, recipe)
+        have, (wanted, large) = 0, first_pairs(Surrogate(runner, space), recipe)
     first_start_s = 0 if restart_part(recipe) or runner.is_up(recipe) else runner.start_s
-    pairs = min(
-        wanted, MOST_PAIRS, have + math.floor((runner.left_s - first_start_s) / max(pair_s(runner, recipe), 1e-9))
-    )
+    affordable = math.floor((runner.left_s - first_start_s) / max(pair_s(runner, recipe), 1e-9))
+    pairs = min(wanted, MOST_PAIRS, have + affordable)
     if pairs <= have or pairs < FEWEST_PAIRS:
         return None
     look = Look(settings=recipe, pairs=pairs, tail=next_tail(runner), paired=pairs > (3 if large else 2))
     runner.note(look)
-    runner.say(f"Confirming {format_settings(recipe)} against the baseline on {pairs} fresh pairs of runs.")
     return look
 
 
-def keep_look(runner: TrialRunner, space: Space, look: Look) -> Judged:
+def keep_look(runner: TrialRunner, space: Space, look: Look) -> None:
     """Run the look's remaining pairs and judge them. Giving up early is always allowed; winning early is not."""
     recipe = look.settings
     try:
         while len(pairs := pairs_of(runner, recipe)) < look.pairs and not _lost_already(runner, look, pairs):
             if Faults(runner, space).banned(recipe) or not _run_next(runner, recipe, len(pairs)):
-                return _record(runner, look, pairs, "faulty", "it crashed while it was being confirmed")
+                _record(runner, look, pairs, "faulty", Missed("crashed", runner.goal, runner.study.min_gain))
+                return
     except OutOfTime:
         # The clock ended the look, not the figures, so its one test may be made here.
         if len(pairs) < FEWEST_PAIRS or any(len(pairs) == judged.pairs for judged in judgements(runner, recipe)):
             raise
         look = replace(look, pairs=len(pairs), paired=look.paired and len(pairs) > FEWEST_PAIRS)
-    return _judge(runner, look, pairs)
+    _record(runner, look, pairs, *_judge(runner, look, pairs))
 
 
 def judgements(runner: TrialRunner, recipe: Settings) -> list[Judged]:
@@ -123,7 +124,7 @@ def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
 
 def _lost_already(runner: TrialRunner, look: Look, pairs: list[Pair]) -> bool:
     gained = _lead(pairs, runner.goal, TAIL, True)
-    if gained is None or len(pairs) < 3:
+    if gained is None or len(pairs) < FEWEST_TO_GIVE_UP:
         return False
     has_slo = any(limit.slo_s is not None for limit in runner.limits)
     # Halfway, a recipe that is behind has little hope left.
@@ -133,49 +134,35 @@ def _lost_already(runner: TrialRunner, look: Look, pairs: list[Pair]) -> bool:
     return (behind and not has_slo) or any(_wholly_past(limit, pairs) for limit in runner.limits)
 
 
-def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> Judged:
+def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome, Reason]:
+    goal, study = runner.goal, runner.study
     before, after = pooled(runner, pairs)
-    gained = _lead(pairs, runner.goal, look.tail, look.paired)
-    if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], runner.study.tolerance):
-        return _record(runner, look, pairs, "over-limit", lost)
-    if gained is None:
-        return _record(runner, look, pairs, "faulty", f"too few of its runs gave a {goal_figure(runner.goal)}")
-    min_gain, whole = from_share(runner.goal, runner.study.min_gain), len(pairs) >= look.pairs
-    rescued = [limit for limit in runner.limits if limit.slo_s is not None and limit.broken(before, before)]
-    if not rescued and gained.estimate < min_gain and (gained.high < min_gain or len(pairs) >= 3):
-        return _record(
-            runner, look, pairs, "no-gain", f"on fresh runs it gained less than {percent(runner.study.min_gain)}"
-        )
+    if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], study.tolerance):
+        return "over-limit", lost
+    if (gained := _lead(pairs, goal, look.tail, look.paired)) is None:
+        return "faulty", Missed("unmeasured", goal, study.min_gain)
+    min_gain, whole = from_share(goal, study.min_gain), len(pairs) >= look.pairs
+    rescued = runner.breaches(before, before)
+    if not rescued and gained.estimate < min_gain and (gained.high < min_gain or len(pairs) >= FEWEST_TO_GIVE_UP):
+        return "no-gain", Missed("too-small", goal, study.min_gain)
     if broken := [limit for limit in runner.limits if limit.broken(after, before)]:
         again = any(judged.outcome == "near-limit" for judged in judgements(runner, look.settings))
         final = again or not whole or any(_wholly_past(limit, pairs) for limit in broken)
-        return _record(runner, look, pairs, "over-limit" if final else "near-limit", broken[0].breach(after, before))
+        return "over-limit" if final else "near-limit", broken[0].breach(after, before)
     if not whole:
-        return _record(runner, look, pairs, "no-gain", "it fell behind on fresh runs")
+        return "no-gain", Missed("behind", goal, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
-    if rescued:
-        return _judge_rescue(runner, look, pairs, rescued, before, shown)
-    return _record(
-        runner, look, pairs, "improved" if shown else "unsure", gain_line(to_gain(runner.goal, gained), runner.goal)
-    )
+    if not rescued:
+        return "improved" if shown else "unsure", Gained(goal, to_gain(goal, gained))
+    # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
+    better = _lead(pairs, rescued[0].figure, look.tail, look.paired)
+    return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(rescued[0])
 
 
-def _judge_rescue(
-    runner: TrialRunner, look: Look, pairs: list[Pair], rescued: list[Limit], before: Summary, shown: bool
-) -> Judged:
-    """Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ."""
-    worst = min(rescued, key=lambda limit: limit.slack(before, before) or 0.0)
-    gained = _lead(pairs, worst.figure, look.tail, look.paired)
-    reason = f"The recipe meets every SLO. Under the baseline, {worst.breach(before, before)}."
-    differs = shown or (gained is not None and gained.low > 0)
-    return _record(runner, look, pairs, "improved" if differs else "unsure", reason, worst.figure)
-
-
-def _record(
-    runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: str, tested: str | None = None
-) -> Judged:
+def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> None:
+    tested = reason.baseline.figure if isinstance(reason, Rescued) else runner.goal
     gained = _lead(pairs, runner.goal, look.tail, look.paired)
-    differences = [after - before for before, after in zip(*_merits(pairs, tested or runner.goal), strict=True)]
+    differences = [after - before for before, after in zip(*_merits(pairs, tested), strict=True)]
     judged = Judged(
         settings=look.settings,
         outcome=outcome,
@@ -187,5 +174,3 @@ def _record(
         pair_sd=stdev(differences) if len(differences) > 1 else 0.0,
     )
     runner.note(judged)
-    runner.say(f"After {len(pairs)} pairs, {outcome}: {reason}")
-    return judged

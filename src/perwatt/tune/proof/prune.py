@@ -2,40 +2,38 @@
 
 from typing import Any
 
-from perwatt.records.settings import Settings, needs_restart, settings_key, without
-from perwatt.tune.merit import lead
-from perwatt.tune.proof.budget import SLACK, proof_s
+from perwatt.analysis.merit import lead
+from perwatt.knobs.families import POWER_LIMIT, needs_restart
+from perwatt.records.settings import Settings, settings_key
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof.budget import proof_s
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.space import Space
-from perwatt.tune.search.surrogate import Surrogate
 
 WORTH_KEEPING = 0.5  # of min_gain
 SAME = 0.003  # in merit
+SAFE_ENOUGH = 0.9  # Above this chance of keeping the limits, more of it is no reason to keep a change.
+RISKIER = 0.15  # by so much less of that chance, a recipe is worse without the change
 
 
-def prune(runner: TrialRunner, space: Space, leader: dict[str, Any]) -> dict[str, Any]:
+def prune(surrogate: Surrogate, leader: dict[str, Any]) -> dict[str, Any]:
     """A change whose undoing there is no time to measure stays. What is returned has been measured."""
-    recipe, surrogate = leader, Surrogate(runner, space)
-    singly = space.points(space.active(without(leader, knob)) for knob in leader)
+    recipe, runner, space = leader, surrogate.runner, surrogate.space
+    singly = space.points(space.undo(leader, knob) for knob in leader)
     loss = dict(zip(leader, -surrogate.gain(singly, over=leader)[0], strict=True))
     spare = [knob for knob, holds in zip(leader, surrogate.holds(singly), strict=True) if holds > 0.5]
     spare = [knob for knob in spare if loss[knob] < WORTH_KEEPING * surrogate.min_gain]
     # One run may show that all the changes which look idle are. Then come those that need no restart.
     for knobs in (spare, *([knob] for knob in sorted(leader, key=lambda knob: (needs_restart(knob), loss[knob])))):
-        undone = space.active(without(recipe, *knobs))
+        undone = space.undo(recipe, *knobs)
         if not undone or not set(knobs) & set(recipe):
             continue
-        new = not runner.runs_of(undone) and space.valid(undone) and not surrogate.faults.banned(undone)
-        if new and SLACK * runner.cost_s(undone) <= runner.left_s - proof_s(
-            runner, surrogate, space, recipe
-        ) - runner.gate_s(recipe):
+        spare_s = runner.left_s - proof_s(surrogate, recipe) - runner.gate_s(recipe)
+        if surrogate.faults.open_to_try(undone) and runner.fits(undone, spare_s):
             runner.measure(undone, "prune")
             surrogate = Surrogate(runner, space)
-        idle_cap = knobs == ["gpu.power-limit"] and all(run.idle_cap for run in runner.runs_of(recipe))
-        sound = settings_key(undone) in map(settings_key, surrogate.candidates)
-        if sound and (
-            idle_cap or _twins(runner, recipe, undone) or _buys_nothing(space, surrogate, leader, recipe, undone)
-        ):
+        idle_cap = knobs == [POWER_LIMIT] and runner.cap_is_idle(recipe)
+        idle = idle_cap or _buys_nothing(surrogate, leader, recipe, undone)
+        if settings_key(undone) in map(settings_key, surrogate.candidates) and (idle or _twins(runner, recipe, undone)):
             recipe = undone
     return recipe
 
@@ -47,10 +45,10 @@ def _twins(runner: TrialRunner, one: Settings, other: Settings) -> bool:
     return all(abs(each) < SAME for each in leads if each is not None)
 
 
-def _buys_nothing(space: Space, surrogate: Surrogate, leader: Settings, recipe: Settings, undone: Settings) -> bool:
-    points = space.points([leader, recipe, undone])
+def _buys_nothing(surrogate: Surrogate, leader: Settings, recipe: Settings, undone: Settings) -> bool:
+    points = surrogate.space.points([leader, recipe, undone])
     (whole, _, after), (_, held, holds) = surrogate.gain(points)[0], surrogate.holds(points)
-    if holds < min(held, 0.9) - 0.15:
+    if holds < min(held, SAFE_ENOUGH) - RISKIER:
         return False
     # What a change buys counts only as far as it stands out of the noise, or luck would keep half of the idle ones.
     mean, sd = surrogate.gain(points[:2], over=undone)

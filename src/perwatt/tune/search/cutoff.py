@@ -3,23 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from msgspec import Struct
-
+from perwatt.analysis.merit import value
+from perwatt.records.reasons import Cut
 from perwatt.records.run import Progress
 from perwatt.records.summary import Summary
-from perwatt.records.units import format_seconds
-from perwatt.report.phrases import goal_figure
 from perwatt.tune.limits import SHARES, Limit
-from perwatt.tune.merit import value
 
 WORTH_SAVING_S = 10.0  # With less to save, the whole run's figures are worth more.
 EARLIEST_SHARE = 0.25  # of the baseline's window
 HOPELESS = 2.0  # times past a limit: well beyond what noise does
-
-
-class Cut(Struct, frozen=True):
-    reason: str
-    at_least: dict[str, float] = {}
+MOST_FAILED = 0.1  # of the requests
+STEADY_REQUESTS = 40  # With fewer in the baseline, throughput swings too much to judge by half a run.
 
 
 def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: str) -> Cut | None:
@@ -28,8 +22,8 @@ def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goa
         return cut
     if elapsed_s < EARLIEST_SHARE * baseline.duration_s or elapsed_s * (1 - done) / done < WORTH_SAVING_S:
         return None
-    if progress.requests_failed > 2 * baseline.requests.failed + 0.1 * baseline.requests.sent + 2:
-        return Cut(f"{progress.requests_failed} requests had failed")
+    if progress.requests_failed > HOPELESS * (baseline.requests.failed + 1) + MOST_FAILED * baseline.requests.sent:
+        return Cut("failures", progress.requests_failed, baseline.requests.failed)
     for limit in limits:
         if cut := _too_slow(progress, baseline, limit) or _waits_too_long(progress, baseline, limit):
             return cut
@@ -41,19 +35,18 @@ def _overruns(progress: Progress, baseline: Summary, limits: Sequence[Limit], go
     must_gain = goal == "throughput" and all(limit.slo_s is None for limit in limits)
     kept = 1.0 if must_gain else next(1 - limit.tolerance for limit in limits if limit.figure == "throughput")
     if progress.elapsed_s * kept > HOPELESS * baseline.duration_s + WORTH_SAVING_S:
-        taken, usual = format_seconds(progress.elapsed_s), format_seconds(baseline.duration_s)
-        return Cut(f"it had taken {taken} over what the baseline did in {usual}")
+        return Cut("duration", progress.elapsed_s, baseline.duration_s)
     return None
 
 
 def _too_slow(progress: Progress, baseline: Summary, limit: Limit) -> Cut | None:
     # A window may open on a prefill or on a quiet spell of arrivals, so the first tokens say little.
     settled_s = max(0.5 * baseline.duration_s, 2 * (baseline.e2e_s.p95 or math.inf))
-    if limit.figure != "throughput" or progress.elapsed_s < settled_s or baseline.requests.ok < 40:
+    if limit.figure != "throughput" or progress.elapsed_s < settled_s or baseline.requests.ok < STEADY_REQUESTS:
         return None
     rate, usual = progress.output_tokens / progress.elapsed_s, baseline.output_tokens_per_s or 0
     if rate * HOPELESS < usual * (1 - limit.tolerance):
-        return Cut(f"throughput was {rate / usual:.0%} of the baseline's")
+        return Cut("throughput", rate, usual)
     return None
 
 
@@ -69,6 +62,5 @@ def _waits_too_long(progress: Progress, baseline: Summary, limit: Limit) -> Cut 
     # Even if every request to come is quick, the percentile is at least this wait.
     place = math.ceil((1 - SHARES[figure[5:]]) * count) + 1
     if place < len(waits) and waits[place] > HOPELESS * bound:
-        seen = f"{goal_figure(limit.figure)} had reached {format_seconds(waits[place])}"
-        return Cut(f"{seen}, against the baseline's {format_seconds(usual)}", {limit.figure: waits[place]})
+        return Cut(limit.figure, waits[place], usual)
     return None

@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from perwatt.records.settings import Settings, restart_part, settings_key
-from perwatt.tune.proof.budget import SLACK
-from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.faults import HOPELESS_RISK
-from perwatt.tune.search.gp import Floats, Points, expected_excess
+from perwatt.knobs.families import GPU, restart_part
+from perwatt.records.settings import Settings
+from perwatt.tune.model.faults import HOPELESS_RISK
+from perwatt.tune.model.gp import Floats, Points, expected_excess
+from perwatt.tune.model.space import Space
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.runner import SLACK
 from perwatt.tune.search.shortlist import shortlist
-from perwatt.tune.search.space import Space
-from perwatt.tune.search.surrogate import Surrogate
 
 NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
 CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
 SAFE = 0.85  # A setting at the very edge of a limit may fail its proof, so it is not the one to beat.
-BOLD = 0.1
+BOLD = 0.1  # the least chance of keeping the limits at which a flag might bring a setting within them
+EARLY_RUNS = 4  # for each leading knob that needs no restart, before any that does
 TWIN = 12.0  # times the noise: a setting that could differ so much from the nearest trial is half new
 NEXT_DOOR = 2.0  # times min_gain: the least that a neighbour of the best setting promises
 UNCHANGED = 0.25  # of that, along a knob that the best setting leaves alone
@@ -27,64 +28,70 @@ PLAN_WEIGHT = 1.5  # how far the plan's order of knobs and values counts; it fad
 Choice = dict[str, Any] | None
 
 
-def explore(runner: TrialRunner, space: Space, surrogate: Surrogate, spare_s: float) -> Choice:
-    points, best = shortlist(runner, space, surrogate), _best_known(space, surrogate)
+def explore(surrogate: Surrogate, spare_s: float) -> Choice:
+    runner, space = surrogate.runner, surrogate.space
+    points, best = shortlist(surrogate), _best_known(surrogate)
     last = runner.runs[-1].settings
     is_up = (points == space.points([last]))[:, space.restarts].all(axis=1) & runner.is_up(last)
-    cost_s = runner.run_s({}) + runner.start_s * ~is_up
+    cost_s = np.where(is_up, runner.run_s({}), runner.trial_s)
     risk = surrogate.faults.risk(points)
-    promise = _promise(space, surrogate, points, best) * (1 - risk)
-    novelty = _novelty(runner, space, surrogate, points)
+    promise = _promise(surrogate, points, best) * (1 - risk)
+    novelty = _novelty(surrogate, points)
     worth = promise * novelty * _plausible(space, points, best or {}, len(runner.runs))
-    nearby = NEXT_DOOR * surrogate.min_gain * _next_door(space, surrogate, points, best or {}) * (1 - risk)
+    nearby = NEXT_DOOR * surrogate.min_gain * _next_door(surrogate, points, best or {}) * (1 - risk)
     promise, score = np.maximum(promise, nearby), np.maximum(worth, nearby) / np.maximum(cost_s, 1e-9)
     allowed = (SLACK * cost_s <= spare_s) & (risk < HOPELESS_RISK)
 
     def top(among: Any) -> Choice:
         (places,) = np.nonzero(allowed & among)
         ranked = map(space.settings, points[places[np.argsort(-score[places], kind="stable")]])
-        return next((settings for settings in ranked if _is_new(runner, space, surrogate, settings)), None)
+        return next((settings for settings in ranked if _is_new(surrogate, settings)), None)
 
     # Where the plan's best knobs need no restart, they come first, while the baseline's engine is still up.
     leading = int(np.argmax([*space.restarts, True]))
-    early = leading and not any(restart_part(run.settings) for run in runner.runs) and len(runner.runs) <= 4 * leading
+    early = (
+        leading
+        and not any(restart_part(run.settings) for run in runner.runs)
+        and len(runner.runs) <= EARLY_RUNS * leading
+    )
     if early and (cheap := top((points[:, leading:] == 0).all(axis=1) & (promise > surrogate.min_gain / 2))):
         return cheap
     # Until there has been a run for each value, the model's calm means little.
     calm = len(runner.runs) > sum(space.sizes) and best is not None
-    return _first_guess(runner, space, surrogate, spare_s) or top(
-        promise > (NOTHING_TO_LEARN * surrogate.min_gain if calm else -1.0)
+    return _first_guess(surrogate, spare_s) or top(promise > (NOTHING_TO_LEARN * surrogate.min_gain if calm else -1.0))
+
+
+def _is_new(surrogate: Surrogate, settings: Settings) -> bool:
+    return (
+        surrogate.space.active(settings) == settings
+        and surrogate.faults.open_to_try(settings)
+        and not surrogate.runner.elsewhere(settings)
     )
 
 
-def _is_new(runner: TrialRunner, space: Space, surrogate: Surrogate, settings: Settings) -> bool:
-    taken = settings_key(settings) in surrogate.faults.measured or runner.elsewhere(settings)
-    return not taken and space.worth_trying(settings) and not surrogate.faults.banned(settings)
-
-
-def _first_guess(runner: TrialRunner, space: Space, surrogate: Surrogate, spare_s: float) -> Choice:
+def _first_guess(surrogate: Surrogate, spare_s: float) -> Choice:
     """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there.
 
     They run on the cards' most promising settings, even just past a limit: a flag may be what brings those within it.
     """
+    runner, space = surrogate.runner, surrogate.space
     for guess in runner.plan.companions:
         if any(
-            restart_part(run.settings) == restart_part(guess) and all(run.settings.get(k) == guess[k] for k in guess)
+            restart_part(run.settings) == restart_part(guess) and guess.items() <= run.settings.items()
             for run in runner.runs
         ):
             continue
-        bold = _best_known(space, surrogate, [BOLD]) or {}
-        settings = {knob: value for knob, value in bold.items() if knob.startswith("gpu.")} | guess
-        safe = SLACK * runner.cost_s(settings) <= spare_s and surrogate.faults.risk(space.points([settings]))[0] < 0.5
-        if safe and _is_new(runner, space, surrogate, settings):
+        settings = GPU.part(_best_known(surrogate, [BOLD]) or {}) | guess
+        safe = runner.fits(settings, spare_s) and surrogate.faults.risk(space.points([settings]))[0] < 0.5
+        if safe and _is_new(surrogate, settings):
             return settings
     return None
 
 
-def _best_known(space: Space, surrogate: Surrogate, chances: Sequence[float] = (SAFE, 0.5)) -> Choice:
+def _best_known(surrogate: Surrogate, chances: Sequence[float] = (SAFE, 0.5)) -> Choice:
     """The best setting that keeps the limits with the first of these chances that any has."""
     known = [{}, *surrogate.candidates]
-    points = space.points(known)
+    points = surrogate.space.points(known)
     gain, holds = surrogate.gain(points)[0], surrogate.holds(points)
     for chance in chances:
         if (holds >= chance).any():
@@ -92,7 +99,7 @@ def _best_known(space: Space, surrogate: Surrogate, chances: Sequence[float] = (
     return None  # The baseline breaks an SLO, and so does all else.
 
 
-def _promise(space: Space, surrogate: Surrogate, points: Points, best: Choice) -> Floats:
+def _promise(surrogate: Surrogate, points: Points, best: Choice) -> Floats:
     """The expected gain over the best setting; without one, the chance of keeping the limits."""
     if best is None:
         return surrogate.holds(points)
@@ -101,11 +108,12 @@ def _promise(space: Space, surrogate: Surrogate, points: Points, best: Choice) -
     return expected_excess(mean - CHANGE_COST * extra_changes, sd) * surrogate.holds(points)
 
 
-def _novelty(runner: TrialRunner, space: Space, surrogate: Surrogate, points: Points) -> Floats:
+def _novelty(surrogate: Surrogate, points: Points) -> Floats:
     """Near zero for a setting that differs from a trial only in knobs that seem not to matter.
 
     Such twins of a promising trial are many, and would each be tried, though a run of one tells nothing new.
     """
+    runner, space = surrogate.runner, surrogate.space
     tried = np.unique(space.points(run.settings for run in runner.runs), axis=0)
     nearest = surrogate.goal.distance(points, tried).min(axis=1)
     new_value = np.any([~np.isin(points[:, knob], tried[:, knob]) for knob in range(len(space.knobs))], axis=0)
@@ -113,21 +121,21 @@ def _novelty(runner: TrialRunner, space: Space, surrogate: Surrogate, points: Po
     return novelty
 
 
-def _next_door(space: Space, surrogate: Surrogate, points: Points, best: Settings) -> Floats:
+def _next_door(surrogate: Surrogate, points: Points, best: Settings) -> Floats:
     """1 where one number of the best setting has moved one place. A cliff may hide a gain there from any model."""
-    own = space.points([best])[0]
+    own = surrogate.space.points([best])[0]
     single, found = (points != own).sum(axis=1) == 1, np.zeros(len(points))
-    for knob, places in enumerate(space.places):
+    for knob, places in enumerate(surrogate.space.places):
         steps = np.abs(places - places[own[knob]]) * max(np.isfinite(places).sum() - 1, 2)
         matters = surrogate.goal.weights[knob] / surrogate.goal.weights.max() if own[knob] else UNCHANGED
-        found += matters * (single & np.isclose(steps, 1)[points[:, knob]])
+        found[single & np.isclose(steps, 1)[points[:, knob]]] += matters
     return found
 
 
 def _plausible(space: Space, points: Points, best: Settings, runs: int) -> Floats:
     """The model is most curious where every knob is at an extreme, but such a trial can't tell the changes apart."""
     moved = points != space.points([best])
-    far_down_the_plan = (moved * (points > 0) * (points - 1 + 0.5 * np.arange(len(space.knobs)))).sum(axis=1)
+    far_down_the_plan = np.sum(points - 1 + 0.5 * np.arange(len(space.knobs)), axis=1, where=moved & (points > 0))
     steps = np.maximum(moved.sum(axis=1) - STRIDE, 0)
     weight: Floats = 0.5**steps * np.exp(-PLAN_WEIGHT * far_down_the_plan / (runs + 1))
     return weight

@@ -6,7 +6,6 @@ from perwatt.analysis.intervals import Interval
 from perwatt.records.goal import Goal
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
-from perwatt.report.phrases import percent
 
 _TINY = 1e-9  # Tokens that all come in one chunk have a TPOT of zero.
 
@@ -24,9 +23,9 @@ def merit_of(summary: Summary, figure: str) -> float | None:
     return None if (amount := value(summary, figure)) is None else merit(figure, amount)
 
 
-def lead(figure: str, before: Summary, after: Summary) -> float | None:
+def lead(figure: str, before: Summary | None, after: Summary | None) -> float | None:
     """The merit that `after` has over `before`."""
-    first, second = merit_of(before, figure), merit_of(after, figure)
+    first, second = (merit_of(side, figure) if side else None for side in (before, after))
     return None if first is None or second is None else second - first
 
 
@@ -43,13 +42,3 @@ def from_share(figure: str, share: float) -> float:
 def to_gain(figure: str, gained: Interval) -> Gain:
     estimate, low, high = (to_share(figure, end) for end in (gained.estimate, gained.low, gained.high))
     return Gain(estimate=estimate, low=low, high=high)
-
-
-def in_words(figure: str, gained: float | None) -> str:
-    """Such as "26% worse" or "25 times better"."""
-    if gained is None:
-        return "not measured"
-    share, side = to_share(figure, gained), "better" if gained > 0 else "worse"
-    if (times := math.exp(abs(gained))) >= 3:
-        return f"{times:.{1 if times < 10 else 0}f} times {side}"
-    return "no change" if abs(share) < 0.0005 else f"{percent(abs(share))} {side}"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perwatt.analysis.output_checks import OutputSample, Recall, judge_output
+from perwatt.analysis.output_checks import OutputSample, Recall
 from perwatt.analysis.output_probes import LONG_PROMPTS, needles
 from perwatt.knobs.catalogue.rules import changes_text, speculates
 from perwatt.records.rig_facts import RigFacts
@@ -12,8 +12,6 @@ from perwatt.rigs.protocol import Rig
 from perwatt.tune.search.choose_knobs import traffic_of
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt
-
-__all__ = ["OutputSample", "gate_notes", "judge_output", "sample_output"]
 
 LONG_TOKENS = 1024
 FREE_TOKENS = 256

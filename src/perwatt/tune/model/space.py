@@ -9,10 +9,11 @@ import numpy as np
 
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.knobs.catalogue.rules import default_value, inert, invalid
+from perwatt.knobs.families import needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import DEFAULT, Settings, needs_restart, restart_part, settings_key, without_defaults
-from perwatt.tune.search.gp import Floats, Points
+from perwatt.records.settings import DEFAULT, Settings, settings_key, without, without_defaults
+from perwatt.tune.model.gp import Floats, Points
 
 SMOOTH = 0.95  # The rest of a value's effect is its own: engines have cliffs.
 REACH = 0.7  # the share of a knob's range over which its values stay alike
@@ -62,7 +63,7 @@ class Space:
     def grid(self) -> tuple[Points, list[Cell]]:
         """Every setting that is worth trying, but for the baseline."""
         every = [settings for settings in map(self.settings, self.every_point()[1:]) if self.worth_trying(settings)]
-        return self.points(every), [Cell(s, settings_key(s), settings_key(restart_part(s))) for s in every]
+        return self.points(every), [Cell(s, settings_key(s), restart_key(s)) for s in every]
 
     def active(self, settings: Settings) -> dict[str, Any]:
         """Without the knobs that do nothing beside the others."""
@@ -70,14 +71,22 @@ class Space:
             settings = {knob: value for knob, value in settings.items() if knob not in idle}
         return dict(settings)
 
+    def undo(self, settings: Settings, *knobs: str) -> dict[str, Any]:
+        """Without these knobs, and those that then do nothing."""
+        return self.active(without(settings, *knobs))
+
+    def untried(self, tried: Iterable[Settings]) -> dict[str, list[Any]]:
+        """Each knob's values that none of these settings has."""
+        return {
+            knob: [value for place, value in enumerate(values) if place and place not in column]
+            for (knob, values), column in zip(self.values.items(), self.points(tried).T, strict=True)
+        }
+
     def refusal(self, settings: Settings) -> str | None:
         return invalid(settings, self._facts)
 
-    def valid(self, settings: Settings) -> bool:
-        return self.refusal(settings) is None
-
     def worth_trying(self, settings: Settings) -> bool:
-        return len(self.active(settings)) == len(settings) and self.valid(settings)
+        return len(self.active(settings)) == len(settings) and self.refusal(settings) is None
 
 
 def _places(values: list[Any], default: float | None) -> Floats:

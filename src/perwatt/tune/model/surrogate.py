@@ -5,23 +5,24 @@ from typing import Any
 
 import numpy as np
 
+from perwatt.analysis.merit import from_share, merit, merit_of
+from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.tune.journal import Judged, Measured
 from perwatt.tune.limits import Limit
-from perwatt.tune.merit import from_share, merit, merit_of
+from perwatt.tune.model.faults import Faults
+from perwatt.tune.model.gp import Floats, Points, Process, chance_above, fit
+from perwatt.tune.model.space import Space
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.faults import Faults
-from perwatt.tune.search.gp import Floats, Points, Process, chance_above, fit
-from perwatt.tune.search.space import Space
 
 KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
 FAR_PAST = 0.5  # in merit: 65% past a limit
-CAP = "gpu.power-limit"
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
-MOST_SAMPLING_SD = 0.1
+MEAN_NOISE, TAIL_NOISE = 0.02, 0.03  # from run to run, until repeats show better
+MOST_SAMPLING_SD = 0.1  # A few requests leave a p95 so open that nothing would ever seem to hold.
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
-FAIR_CHANCE = 0.25
-SAFE_IN_PROOF = 0.9
+FAIR_CHANCE = 0.25  # Below this, a proof is likelier wasted than the search is to find better.
+SAFE_IN_PROOF = 0.9  # the chance of keeping the limits that a fallback needs
 CLIFF_SD = 0.04  # in merit. Without it, a few flat runs would close the search with values untried.
 REFUTED = ("no-gain", "over-limit", "faulty")
 
@@ -30,7 +31,7 @@ class Surrogate:
     """Gains are differences in merit. It holds for the journal as it was when it was made."""
 
     def __init__(self, runner: TrialRunner, space: Space) -> None:
-        self._lab, self._space = runner, space
+        self.runner, self.space = runner, space
         self.faults = Faults(runner, space)
         self._runs = [run for run in runner.runs if run.key not in self.faults.lossy]
         self._points = space.points(run.settings for run in self._runs)
@@ -39,7 +40,11 @@ class Surrogate:
         self.goal = self._fit(runner.goal, merit_of(runner.baseline, runner.goal) or 0.0, of_limit=False)
 
     def gain(self, points: Points, over: Settings | None = None) -> tuple[Floats, Floats]:
-        return self.goal.predict(points, self._space.points([over or {}]))
+        return self.goal.predict(points, self.space.points([over or {}]))
+
+    def gain_of(self, settings: Settings, over: Settings | None = None) -> tuple[float, float]:
+        (mean,), (sd,) = self.gain(self.space.points([settings]), over)
+        return float(mean), float(sd)
 
     def holds(self, points: Points, doubt: float = 1.0, *, in_proof: bool = False) -> Floats:
         """The chance that every limit holds. Limits tend to break together, so it is that of the likeliest to.
@@ -49,13 +54,13 @@ class Surrogate:
         chance = np.ones(len(points))
         for limit, (process, baseline_slack) in self._limits.items():
             mean, sd = process.predict(points, self._origin if limit.slo_s is None else None)
-            sd = np.hypot(sd * doubt, np.hypot(self._sampling_sd(limit), in_proof * process.noise_sd))
+            sd = np.hypot(sd * doubt, np.hypot(self._sampling_sd(limit), process.noise_sd if in_proof else 0.0))
             chance = np.minimum(chance, chance_above(mean + baseline_slack, sd))
         return chance
 
     def _sampling_sd(self, limit: Limit) -> float:
         """The search sends one set of requests, and a percentile of other requests will differ."""
-        low, high = self._lab.runs[0].bounds.get(limit.figure, (1.0, 1.0))
+        low, high = self.runner.runs[0].bounds.get(limit.figure, (1.0, 1.0))
         sd = (merit(limit.figure, low) - merit(limit.figure, high)) / 4
         return min(MOST_SAMPLING_SD, sd * (PAIRED_SHARE if limit.slo_s is None else 1.0))
 
@@ -70,8 +75,8 @@ class Surrogate:
     @cached_property
     def rescue(self) -> bool:
         """Whether the baseline breaks an SLO, so that meeting them all is a win by itself."""
-        runs = self._lab.runs_of({})
-        for limit in self._lab.limits:
+        runs = self.runner.runs_of({})
+        for limit in self.runner.limits:
             slacks = [slack for run in runs if (slack := limit.slack(run.summary, run.summary)) is not None]
             if limit.slo_s is not None and slacks and np.mean(slacks) < 0:
                 return True
@@ -80,18 +85,18 @@ class Surrogate:
     @cached_property
     def candidates(self) -> list[dict[str, Any]]:
         """The settings that were measured and could still be the recipe."""
-        out = {settings_key(j.settings) for j in self._lab.journal.all(Judged) if j.outcome in REFUTED}
+        out = {settings_key(j.settings) for j in self.runner.journal.all(Judged) if j.outcome in REFUTED}
         out |= {run.key for run in self._runs if run.cut}
         # A cap that never held a card back changes nothing: it is the baseline again, or a setting that is out.
-        twins = {run.key: settings_key({**run.settings, CAP: DEFAULT}) for run in self._runs if run.idle_cap}
+        twins = {run.key: settings_key({**run.settings, POWER_LIMIT: DEFAULT}) for run in self._runs if run.idle_cap}
         out |= {key for key, uncapped in twins.items() if uncapped in out or uncapped == settings_key({})}
         # No model may talk a plain breach away as noise.
         out |= {run.key for run in self._runs if run.against is None and self._far_past(run)}
         tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}
-        return [s for s in tried.values() if not self.faults.banned(s) and self._space.active(s)]
+        return [s for s in tried.values() if not self.faults.banned(s) and self.space.active(s)]
 
     def _far_past(self, run: Measured) -> bool:
-        return any((limit.slack(run.summary, self._lab.baseline) or 0.0) < -FAR_PAST for limit in self._lab.limits)
+        return any((limit.slack(run.summary, self.runner.baseline) or 0.0) < -FAR_PAST for limit in self.runner.limits)
 
     def leader(self, *, safe: bool = False) -> dict[str, Any] | None:
         """The candidate with the most to expect from, of those with a fair chance of being confirmed.
@@ -100,7 +105,7 @@ class Surrogate:
         """
         if not self.candidates:
             return None
-        points = self._space.points(self.candidates)
+        points = self.space.points(self.candidates)
         (mean, sd), holds = self.gain(points), self.holds(points)
         if self.rescue:
             worth, fair = mean - mean.min() + KNEE, holds >= FAIR_CHANCE
@@ -108,15 +113,15 @@ class Surrogate:
             seen = np.array([self._seen_gain(settings) for settings in self.candidates])
             fair = (holds >= FAIR_CHANCE) & (mean > 0) & (np.maximum(mean, seen) >= self.min_gain)
             worth, fair = mean, fair & (chance_above(mean, sd * self.doubt, self.min_gain) >= FAIR_CHANCE)
-        if won := self._lab.winner:
-            worth = mean - self.gain(self._space.points([won.settings]))[0]  # A failure now costs nothing but time.
+        if won := self.runner.winner:
+            worth = mean - self.gain_of(won.settings)[0]  # A failure now costs nothing but time.
         if safe:
             fair &= self.holds(points, in_proof=True) >= SAFE_IN_PROOF
         return self.candidates[int(np.argmax(np.where(fair, worth * holds, -np.inf)))] if fair.any() else None
 
     def _seen_gain(self, settings: Settings) -> float:
         """The plain difference of means in the search, where every run has the same seed."""
-        sides = [[merit_of(run.summary, self._lab.goal) for run in self._lab.runs_of(side) if run.against is None]
+        sides = [[merit_of(run.summary, self.runner.goal) for run in self.runner.runs_of(side) if run.against is None]
                  for side in ({}, settings)]  # fmt: skip
         before, after = ([merit for merit in side if merit is not None] for side in sides)
         return float(np.mean(after) - np.mean(before)) if before and after else 0.0
@@ -125,8 +130,8 @@ class Surrogate:
     def _limits(self) -> dict[Limit, tuple[Process, float]]:
         """A model of the slack of each limit that matters, and what to add to its prediction."""
         models = {}
-        for limit in self._lab.limits:
-            baseline = merit_of(self._lab.baseline, limit.figure)
+        for limit in self.runner.limits:
+            baseline = merit_of(self.runner.baseline, limit.figure)
             merits = [merit for run in self._runs if (merit := _merit(run, limit.figure)) is not None]
             if not merits or (baseline is None and limit.slo_s is None):
                 continue
@@ -140,9 +145,9 @@ class Surrogate:
         values = np.array([_merit(run, figure) for run in self._runs], dtype=float) - zero
         values = np.where(of_limit | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
-        known, usual_noise = ~np.isnan(values), 0.02 if figure in ("energy", "throughput") else 0.03
+        known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
         runs = self._points[known], values[known], starts[known], seeds[known]
-        return fit(self._space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
+        return fit(self.space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
 
 
 def _merit(run: Measured, figure: str) -> float | None:

@@ -5,13 +5,14 @@ from itertools import combinations
 
 import numpy as np
 
-from perwatt.records.settings import Settings, restart_part, settings_key
+from perwatt.analysis.output_checks import judge_output
+from perwatt.knobs.families import restart_key, restart_part, short_name
+from perwatt.records.settings import Settings, settings_key
 from perwatt.tune.journal import Crash, Gated
 from perwatt.tune.losses import losses
-from perwatt.tune.proof.gate import judge_output
+from perwatt.tune.model.gp import Floats, Points
+from perwatt.tune.model.space import Space
 from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.gp import Floats, Points
-from perwatt.tune.search.space import Space
 
 BLAME = 0.7  # the chance that the one new value in a crash will crash again beside other values
 HOPELESS_RISK = 0.95  # three such crashes
@@ -35,11 +36,11 @@ class Faults:
             if run.settings and (why := losses([run], usual, tolerance))
         }
         self._sound = space.points(run.settings for run in runner.runs if run.key not in self.lossy)
-        ran = {settings_key(restart_part(run.settings)) for run in runner.runs}
+        ran = {restart_key(run.settings) for run in runner.runs}
         self._dead_starts = {
             key
             for crash in self._crashes
-            if (key := settings_key(restart_part(crash.settings))) not in ran
+            if (key := restart_key(crash.settings)) not in ran
             and (not crash.started or key == settings_key(crash.settings))
         }
         self._crashed = {settings_key(crash.settings): crash.reason for crash in self._crashes}
@@ -57,15 +58,19 @@ class Faults:
         """These settings are never to be started, or started again."""
         if not self._crashes and not self._bad_text:
             return False
-        crashes = settings_key(settings) in self._crashed or settings_key(restart_part(settings)) in self._dead_starts
+        crashes = settings_key(settings) in self._crashed or restart_key(settings) in self._dead_starts
         return crashes or self.bad_text(settings) is not None
+
+    def open_to_try(self, settings: Settings) -> bool:
+        new = settings_key(settings) not in self.measured
+        return new and self._space.refusal(settings) is None and not self.banned(settings)
 
     def risk(self, points: Points) -> Floats:
         """The chance at each point of a crash, or of lost requests."""
         safe = np.ones(len(points))
         failures = [(crash.settings if crash.started else restart_part(crash.settings), crash.reason)
                     for crash in self._crashes]  # fmt: skip
-        for settings, reason in (*failures, *self.lossy.values()):
+        for settings, reason in (*failures, *((settings, "") for settings, _ in self.lossy.values())):
             point = self._space.points([settings])[0]
             suspects, certain = self._suspects(point, reason)
             for knobs in suspects:
@@ -85,7 +90,7 @@ class Faults:
         return [], False
 
     def _named(self, knob: int, reason: str) -> bool:
-        return self._space.knobs[knob].partition(".")[2].replace("_", "-") in reason.replace("_", "-")
+        return short_name(self._space.knobs[knob]).replace("_", "-") in reason.replace("_", "-")
 
     def _beyond(self, knob: int, failed: int) -> Points:
         """For each value of a knob, whether it lies at the one that failed, or past it as seen from the default."""

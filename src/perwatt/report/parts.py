@@ -1,0 +1,94 @@
+"""What each knob did, alone and together, and what a limit blocked, in words."""
+
+import math
+from collections.abc import Sequence
+
+from perwatt.analysis.merit import lead, to_share, value
+from perwatt.records.reasons import Blocked, Contrast
+from perwatt.records.settings import Settings, format_settings, without
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
+from perwatt.records.units import format_seconds
+from perwatt.report.phrases import change, change_share, goal_figure, in_words
+from perwatt.report.reasons import IDLE_CAP, reason_text
+
+NOTABLE = 0.05  # a change in a class's figure that is worth a word
+SLO_MARGIN = 1.01  # so that rounding never suggests an SLO below what was measured
+
+
+def interaction(goal: str, baseline: Trial, whole: Trial, parts: Sequence[Trial]) -> Interaction:
+    """All are the search's trials: the confirmation sent other requests than the parts got."""
+    names = [*(f"{format_settings(part.settings)} alone" for part in parts), "both" if len(parts) == 2 else "all"]
+    shares, said = [], []
+    for name, trial in zip(names, [*parts, whole], strict=True):
+        gained = lead(goal, baseline.summary, trial.summary)
+        shares.append(None if gained is None else to_share(goal, gained))
+        if trial.status in ("ok", "over-limit"):
+            said.append(f"{name}: {in_words(goal, gained)}")
+        else:
+            said.append(f"{name}: {trial.status if gained is None else f'{in_words(goal, gained)} ({trial.status})'}")
+    alone = {" + ".join(part.settings): share for part, share in zip(parts, shares, strict=False)}
+    text = f"{'; '.join(said)} ({goal_figure(goal)}, in the search)."
+    return Interaction(knobs=list(whole.settings), alone=alone, together=shares[-1], text=text)
+
+
+def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bool) -> KnobVerdict:
+    knob, trial, other = contrast.knob, contrast.trial, contrast.other
+    kept, name = knob in recipe, format_settings({knob: trial.settings[knob]})
+    fate = "kept" if kept else "left out" if settled else "not proved"
+    reason = (trial.reason or "").partition("\n")[0]
+    if contrast.idle_cap:
+        return KnobVerdict(knob=knob, kept=kept, text=f"{name}, {fate}: {IDLE_CAP}.")
+    if not (other and other.summary and trial.summary):
+        return KnobVerdict(knob=knob, kept=kept, text=f"{name}: {trial.status}. {reason}".strip())
+    classes = _class_changes(other.summary, trial.summary)
+    notable = [
+        f"{goal_figure(f'{kind}.{figure}')} {change(1, 1 + share)}"
+        for kind, figures in classes.items()
+        for figure, share in figures.items()
+        if share and abs(share) >= NOTABLE and figure != "throughput" and f"{kind}.{figure}" != goal
+    ]
+    text = f"{name}, {fate}: {_setting(contrast, other, recipe)}, {goal_figure(goal)} "
+    text += in_words(goal, lead(goal, other.summary, trial.summary))
+    text += " in confirmation" if contrast.confirmed else " in the search"
+    text += f" ({', '.join(notable)})." if notable else "."
+    if reason and not kept:
+        text += " In that trial " if trial.status == "ok" else f" That trial is {trial.status}: "
+        text += f"{reason.rstrip('.')}."
+    elif kept and other.settings and other.reason:
+        text += f" Without it, {other.reason.splitlines()[0].rstrip('.')}."
+    return KnobVerdict(knob=knob, kept=kept, text=text, classes=classes)
+
+
+def blocked_note(blocked: Blocked, goal: str, recipe: Settings) -> str:
+    slos = [breach for breach in blocked.breaches if breach.slo_s is not None]
+    needs = [f"an SLO of {format_seconds(SLO_MARGIN * slo.seen)} for {goal_figure(slo.figure)}" for slo in slos]
+    if worse := [-to_share(breach.figure, breach.gained or 0) for breach in blocked.breaches if breach not in slos]:
+        needs.append(f"a tolerance of {math.ceil(100 * max(worse))}%")
+    buys = f"has {goal_figure(goal)} {in_words(goal, blocked.gained)} than the {'recipe' if recipe else 'baseline'}"
+    return (
+        f"{format_settings(blocked.trial.settings)} {'meets every SLO' if blocked.rescues else buys}, "
+        f"but {reason_text(blocked.breaches[0])}. It would take {' and '.join(needs)}. "
+        "These figures are from the search, and not confirmed."
+    )
+
+
+def _setting(contrast: Contrast, other: Trial, recipe: Settings) -> str:
+    """What else was in force where the knob was judged."""
+    if contrast.also_changed:
+        return f"with {', '.join(contrast.also_changed)} changed too"
+    if contrast.trial.settings == recipe:
+        return "against the recipe without it"
+    places = {"with": without(contrast.trial.settings, contrast.knob, *other.settings), "added to": other.settings}
+    return ", ".join(f"{word} {format_settings(part)}" for word, part in places.items() if part) or "alone"
+
+
+def _class_changes(before: Summary, after: Summary) -> dict[str, dict[str, float | None]]:
+    return {
+        name: {
+            tail: change_share(value(before, f"{name}.{tail}"), value(after, f"{name}.{tail}"))
+            for tail in ("ttft_p95", "tpot_p95", "e2e_p95")
+        }
+        | {"throughput": change_share(was.output_tokens_per_s, after.classes[name].output_tokens_per_s)}
+        for name, was in before.classes.items()
+    }

@@ -1,0 +1,113 @@
+"""Why a trial, a proof or a study ended as it did, in words."""
+
+import math
+from typing import assert_never
+
+from perwatt.records import reasons
+from perwatt.records.reasons import Conclusion, Reason
+from perwatt.records.settings import Settings, format_settings
+from perwatt.records.units import format_seconds
+from perwatt.report.phrases import gain_line, goal_figure, in_words, percent
+
+IDLE_CAP = "the cap is not binding: it never held a card back"
+MOST_NAMED = 3
+
+
+def reason_text(reason: Reason) -> str:
+    match reason:
+        case str():
+            return reason
+        case reasons.Breach(figure, seen, gained, slo_s, tolerance):
+            if slo_s is not None:
+                return f"{goal_figure(figure)} is {format_seconds(seen)}, past its SLO of {format_seconds(slo_s)}"
+            worse = in_words(figure, gained)
+            return f"{goal_figure(figure)} is {worse} than the baseline's, past the tolerance of {percent(tolerance)}"
+        case reasons.Loss(name, lost, sent, usual):
+            return f"{lost} of {sent} requests of {name} failed or hung, against {percent(usual)} in the baseline"
+        case reasons.Starved(name, share):
+            starved = f"{name} was starved: it got {percent(share or 0)} of the baseline's tokens"
+            return f"no request of {name} finished" if share is None else starved
+        case reasons.Cut():
+            return _cut(reason)
+        case reasons.Gained(goal, gain):
+            return gain_line(gain, goal)
+        case reasons.Missed(how, goal, min_gain):
+            return {
+                "crashed": "it crashed while it was being confirmed",
+                "unmeasured": f"too few of its runs gave a {goal_figure(goal)}",
+                "too-small": f"on fresh runs it gained less than {percent(min_gain)}",
+                "behind": "it fell behind on fresh runs",
+            }[how]
+        case reasons.Rescued(breach):
+            return f"The recipe meets every SLO. Under the baseline, {reason_text(breach)}."
+    assert_never(reason)
+
+
+def conclusion_text(conclusion: Conclusion, goal: str) -> str:
+    match conclusion:
+        case reasons.Proved(reason, pairs):
+            return f"{reason_text(reason)} This is from {pairs} fresh pairs of runs, on which every limit held."
+        case reasons.Unproved():
+            return _unproved(conclusion, goal)
+        case reasons.Untried(settings, budget_s):
+            names = ", ".join(map(format_settings, settings[:MOST_NAMED]))
+            if rest := settings[MOST_NAMED:]:
+                names += f" and {len(rest)} more"
+            return f"The budget ended before {names} could be tried. Repeat the command with {budget_flag(budget_s)}."
+        case reasons.NoGain(0):
+            return "There was no setting to try. Name a knob with --knob KNOB=A,B."
+        case reasons.NoGain(tried, min_gain):
+            return f"{_none_of(tried)} improved {goal_figure(goal)} by {percent(min_gain)} within the limits."
+        case reasons.Infeasible(tried, breach):
+            text = f"{_none_of(tried)} met the SLOs within the other limits" if tried else "There was no setting to try"
+            return f"{text}. Under the baseline, {reason_text(breach)}." if breach else f"{text}."
+    assert_never(conclusion)
+
+
+def passed_over_note(better: reasons.Unproved, goal: str) -> str:
+    return (
+        f"{format_settings(better.recipe)} has {goal_figure(goal)} about {in_words(goal, better.gained)} "
+        "than the recipe in the search, but may not keep the limits, so the safer one was proved. "
+        f"To try it too, repeat the command with {budget_flag(better.budget_s or 0)}."
+    )
+
+
+def trial_line(settings: Settings, goal: str, gained: float | None, fault: Reason | None) -> str:
+    """A first run's result, for those who watch."""
+    line = f"{format_settings(settings)}: {goal_figure(goal)} {in_words(goal, gained)}"
+    return f"{line}, {'and' if line.endswith('worse') else 'but'} {reason_text(fault)}" if fault else line
+
+
+def budget_flag(budget_s: float) -> str:
+    minutes = math.ceil(budget_s / 60)
+    return f"--budget {minutes}m" if minutes < 180 else f"--budget {math.ceil(minutes / 60)}h"
+
+
+def _cut(cut: reasons.Cut) -> str:
+    if cut.figure == "failures":
+        return f"{cut.seen:.0f} requests had failed"
+    if cut.figure == "throughput":
+        return f"throughput was {cut.seen / cut.usual:.0%} of the baseline's"
+    seen, usual = format_seconds(cut.seen), format_seconds(cut.usual)
+    if cut.figure == "duration":
+        return f"it had taken {seen} over what the baseline did in {usual}"
+    return f"{goal_figure(cut.figure)} had reached {seen}, against the baseline's {usual}"
+
+
+def _none_of(tried: int) -> str:
+    return f"None of the {tried} settings tried" if tried > 1 else "The one setting tried never"
+
+
+def _unproved(leader: reasons.Unproved, goal: str) -> str:
+    name = format_settings(leader.recipe)
+    if leader.reason:
+        seen = f"{name} is not proved after {leader.pairs} fresh pairs of runs: {reason_text(leader.reason)}"
+    else:
+        gained = f"{goal_figure(goal)} about {in_words(goal, leader.gained)}"
+        seen = f"{name} leads ({gained}), but the budget ended before it was confirmed"
+    if leader.budget_s is None:
+        advice = "Longer runs would tell more than more pairs: give a larger --duration, in a new folder"
+    else:
+        advice = f"About {leader.pairs_needed} pairs should settle it: repeat the command with "
+        advice += budget_flag(leader.budget_s)
+    return f"{seen.rstrip('.')}. {advice}."
