@@ -52,12 +52,12 @@ class TuneResult(Struct, frozen=True, kw_only=True):
     reason: str  # the verdict in a sentence or two
     goal: str
     gain: Gain | None
-    findings: list[Finding]
+    findings: list[Finding] = []
     baseline: Trial
     best: Trial
     trials: list[Trial]
-    interactions: list[Interaction]
-    contract: dict[str, dict[str, Any]]
+    interactions: list[Interaction] = []
+    contract: dict[str, dict[str, Any]] = {}
     knobs: list[KnobVerdict] = []
     notes: list[str] = []
     profile_grade: str | None = None  # simulated rigs only

@@ -56,10 +56,9 @@ def result_in(document: Any, name: str) -> BenchResult | TuneResult:
         raise InputError(f"{name} was not written by `perwatt bench` or `perwatt tune`.")
     if document["format"] != FORMAT:
         raise InputError(f"{name} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")
+    kind: type[BenchResult | TuneResult] = TuneResult if "verdict" in document else BenchResult
     try:
-        return (
-            msgspec.convert(document, TuneResult) if "verdict" in document else msgspec.convert(document, BenchResult)
-        )
+        return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
         raise InputError(f"{name} is not a whole result of `perwatt bench` or `perwatt tune`: {error}.") from None
 

@@ -13,13 +13,11 @@ from perwatt.tune.search.choose_knobs import traffic_of
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt
 
-LONG_TOKENS = 1024
+LONG_TOKENS = 1024  # Loops set in after some hundreds of tokens.
 FREE_TOKENS = 256
 RECALL_TOKENS = 256  # room for a reasoning model to come to the number
-SHORTEST_HAYSTACK = 1024
-USUAL_HAYSTACK = 8192
-LONGEST_HAYSTACK = 131_072
-TEMPLATE_TOKENS = 128
+SHORTEST_HAYSTACK, USUAL_HAYSTACK, LONGEST_HAYSTACK = 1024, 8192, 131_072  # on a CPU, on a GPU, and what takes minutes
+TEMPLATE_TOKENS = 128  # room for the chat template
 OWN_PROMPTS = 4
 
 Messages = list[dict[str, Any]]

@@ -1,13 +1,12 @@
 """From the journal to `result.json` and the recipe."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
 from perwatt.analysis.gpu_checks import cap_not_binding
-from perwatt.deploy.contract import contract_md
-from perwatt.deploy.gpu_script import gpu_script
-from perwatt.deploy.serve_script import serving_files
+from perwatt.deploy.recipe import recipe_of
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.knobs.requests import contract
@@ -30,11 +29,25 @@ from perwatt.tune.proof.verdict import conclude, passed_over
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.trials import trials_of
 
+NO_BASELINE = "the budget ended before the baseline was measured"
+
 
 def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
+    facts, won = _facts(runner), runner.winner
+    result = partial(
+        TuneResult,
+        simulated=facts.simulated,
+        goal=runner.goal,
+        gain=won.gain if won else None,
+        profile_grade=facts.profile_grade,
+        spent_s=runner.journal.spent_s,
+    )
     if not runner.runs:
-        return _without_baseline(runner, notes)
-    surrogate, facts, won = Surrogate(runner, space), _facts(runner), runner.winner
+        cut = Trial(settings={}, status="cut-short", reason=NO_BASELINE, summary=None)
+        advice = budget_flag(runner.budget_for((2 + 2 * FEWEST_PAIRS) * runner.trial_s))
+        reason = f"{NO_BASELINE.capitalize()}. Repeat the command with {advice}."
+        return result(verdict="inconclusive", reason=reason, baseline=cut, best=cut, trials=[cut], notes=notes)
+    surrogate = Surrogate(runner, space)
     searched = trials_of(surrogate)
     trials, recipe = dict(searched), won.settings if won else {}
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.
@@ -48,12 +61,9 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     knobs = [knob_verdict(each, runner.goal, recipe, settled=verdict != "inconclusive") for each in contrasts]
-    return TuneResult(
-        simulated=facts.simulated,
+    return result(
         verdict=verdict,
         reason=conclusion_text(conclusion, runner.goal),
-        goal=runner.goal,
-        gain=won.gain if won else None,
         findings=_findings(runner, facts, baseline, best),
         baseline=baseline,
         best=best,
@@ -67,8 +77,6 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
         ],
-        profile_grade=facts.profile_grade,
-        spent_s=runner.journal.spent_s,
     )
 
 
@@ -77,11 +85,7 @@ def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
     facts, settings = _facts(runner), result.best.settings
     unsent = settings_key(parts.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
-    files = {
-        **serving_files(runner.study, facts, settings),
-        "gpu.sh": gpu_script(settings, facts),
-        "contract.md": contract_md(replace(runner.study, goal=runner.goal), facts, result.best, not_sent),
-    }
+    files = recipe_of(replace(runner.study, goal=runner.goal), facts, result.best, not_sent)
     for name in dict.fromkeys((*RECIPE_FILES, *files)):
         path = runner.journal.folder / "recipe" / name
         if text := files.get(name):
@@ -136,25 +140,3 @@ def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
     if left := [format_settings(one) for one, why in refused if not why]:
         notes.append(f"Not tried, for lack of time or of promise: {', '.join(left)}.")
     return notes
-
-
-def _without_baseline(runner: TrialRunner, notes: list[str]) -> TuneResult:
-    facts, reason = runner.rig.facts, "the budget ended before the baseline was measured"
-    baseline = Trial(settings={}, status="cut-short", reason=reason, summary=None)
-    least_s = (2 + 2 * FEWEST_PAIRS) * runner.trial_s
-    return TuneResult(
-        simulated=facts.simulated,
-        verdict="inconclusive",
-        reason=f"{reason.capitalize()}. Repeat the command with {budget_flag(runner.budget_for(least_s))}.",
-        goal=runner.goal,
-        gain=None,
-        findings=[],
-        baseline=baseline,
-        best=baseline,
-        trials=[baseline],
-        interactions=[],
-        contract={},
-        notes=notes,
-        profile_grade=facts.profile_grade,
-        spent_s=runner.journal.spent_s,
-    )

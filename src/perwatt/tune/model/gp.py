@@ -17,10 +17,10 @@ Floats = NDArray[np.float64]
 Points = NDArray[np.intp]  # a row for each setting: the index of each knob's value, where 0 is the default
 
 LEVEL_VARIANCE = 1.0  # of the mean of all settings
-NOISE_FLOOR = 0.002
+NOISE_FLOOR = 0.002  # keeps the covariance invertible where runs repeat exactly, as simulated ones do
 SIGNAL = 0.3  # what is expected before any run: the spread over settings, and the logit of a weight
 WEIGHT = -1.5
-MOST_STEPS = 15
+MOST_STEPS = 15  # The search fits at every trial, so a fit must be quick.
 SETTLED = 0.02  # in log probability
 
 

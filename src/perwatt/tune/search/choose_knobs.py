@@ -35,7 +35,8 @@ def choose_knobs(study: Study, facts: RigFacts, goal: str) -> Plan:
     plan = arrange(study.knobs, situation)
     lonely = inert({proposal.knob: proposal.values[0] for proposal in plan.knobs}, facts, study.workload)
     why = "Priority works only where the engine schedules by it and a class sends it. Name both knobs."
-    return replace(plan, left_out=[*plan.left_out, *(LeftOut(k, why) for k in sorted(lonely) if _is_priority(k))])
+    unpaired = [LeftOut(knob, why) for knob in sorted(lonely) if "priority" in knob or "scheduling" in knob]
+    return replace(plan, left_out=[*plan.left_out, *unpaired])
 
 
 def traffic_of(load: Load, name: str) -> Traffic:
@@ -63,10 +64,6 @@ def _cards(study: Study, facts: RigFacts) -> int:
     """Unless the study names its cards, a layout keeps to as many as the command uses: the rest may be another's."""
     local = sum(card.max_sm_clock_mhz is not None for card in facts.cards)  # dcgm-exporter gives no clock range
     return local if facts.simulated or study.gpus else min(local, cards_needed({}, facts))
-
-
-def _is_priority(knob: str) -> bool:
-    return "priority" in knob or "scheduling" in knob
 
 
 def _largest_burst(load: Load, name: str, count: int) -> int:
