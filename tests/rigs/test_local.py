@@ -31,7 +31,7 @@ def rig_for(tmp_path, standins):
     def opened(command="", url=None, tuning=True, start_timeout_s=60, **keys):
         target = Target(command=tuple(shlex.split(command)), url=url, start_timeout_s=start_timeout_s)
         study = Study(engine=target, workload=WORKLOAD, requests=16, **keys)
-        return open_rig(study, tmp_path / "out", tuning=tuning)
+        return open_rig(study, tmp_path / "out", tuning=tuning, say=print)
 
     yield opened
     assert all(gone(start["pid"]) and gone(start["child"]) for start in starts(standins))

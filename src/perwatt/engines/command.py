@@ -15,7 +15,7 @@ from perwatt.engines.docker import DockerRun, split_docker
 from perwatt.engines.flags import Flag, flag_name, split_flags, with_flag
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
-from perwatt.knobs.families import ENGINE, ENV
+from perwatt.knobs.families import ENGINE, ENV, LAYOUT, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET, Settings, format_value
 from perwatt.records.study import EngineKind
@@ -101,12 +101,14 @@ class Command(Struct, frozen=True, kw_only=True):
         return replace(self, env=self.env | {name: text}, program=program)
 
     def with_settings(self, settings: Settings) -> "Command":
-        """With the `engine.*` and `env.*` settings in force."""
+        """The command of one replica under these settings."""
         command = self
         for flag, value in ENGINE.values(settings).items():
             command = command.with_flag(flag, value)
         for name, value in ENV.values(settings).items():
             command = command.with_env(name, value)
+        if (width := LAYOUT.part(settings).get(TENSOR_PARALLEL)) and self.spec.tensor_parallel_flag:
+            command = command.with_flag(self.spec.tensor_parallel_flag, width)
         return command
 
 

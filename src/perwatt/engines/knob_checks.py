@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 from perwatt.engines.command import Command
 from perwatt.engines.flags import flag_name, same_flag
+from perwatt.knobs.families import ENGINE, TENSOR_PARALLEL, short_name
 from perwatt.records.errors import InputError
 
 # Near enough for a slip of a letter or two. No real flag of vLLM or llama.cpp is so near to an often tuned one.
@@ -14,7 +15,7 @@ _TYPING_ERROR = 0.92
 def check_engine_knob(command: Command, knob: str, others: Iterable[str]) -> None:
     """Any flag may be a knob, since only the engine knows them all. `others` are the study's knobs."""
     spec = command.spec
-    if knob == "layout.tensor-parallel" and spec.tensor_parallel_flag is None:
+    if knob == TENSOR_PARALLEL and spec.tensor_parallel_flag is None:
         raise InputError(f"{knob}: {spec.kind} has no such setting. Try engine.split-mode or engine.tensor-split.")
     if (name := _flag_of(command, knob)) is None:
         return
@@ -30,6 +31,6 @@ def check_engine_knob(command: Command, knob: str, others: Iterable[str]) -> Non
 
 
 def _flag_of(command: Command, knob: str) -> str | None:
-    if knob.startswith("engine."):
-        return flag_name(command.spec, knob.removeprefix("engine."))
-    return command.spec.tensor_parallel_flag if knob == "layout.tensor-parallel" else None
+    if ENGINE.owns(knob):
+        return flag_name(command.spec, short_name(knob))
+    return command.spec.tensor_parallel_flag if knob == TENSOR_PARALLEL else None

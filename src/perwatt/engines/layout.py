@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.command import Command
 from perwatt.engines.spec import SPREADING_FLAGS
-from perwatt.knobs.families import LAYOUT, REPLICAS, TENSOR_PARALLEL
+from perwatt.knobs.families import LAYOUT, REPLICAS
 from perwatt.records.errors import Crashed
 from perwatt.records.gpu import Card
 from perwatt.records.settings import UNSET, Settings
@@ -17,10 +17,8 @@ USUAL_MEMORY_SHARE = 0.9  # of a card, where the command names none
 
 def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]) -> list[Command]:
     """Replicas take the cards in turn, and those that meet on a card divide its memory."""
-    command, layout, spec = command.with_settings(settings), LAYOUT.part(settings), command.spec
-    if TENSOR_PARALLEL in layout and spec.tensor_parallel_flag:
-        command = command.with_flag(spec.tensor_parallel_flag, layout[TENSOR_PARALLEL])
-    count = layout.get(REPLICAS, 1)
+    command, spec = command.with_settings(settings), command.spec
+    count = LAYOUT.part(settings).get(REPLICAS, 1)
     if count == 1 or not cards:
         return [command for _ in range(count)]
     width = cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from perwatt.knobs.families import CLOCK, POWER_LIMIT
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.gpu import Card
 from perwatt.records.settings import DEFAULT, format_value
 
-POWER_LIMIT = "gpu.power-limit"
-CLOCK = "gpu.clock"
 UNITS = {POWER_LIMIT: "W", CLOCK: "MHz"}
 LOWEST_CLOCK_MHZ = 100  # for a card that lists no clocks, as a GB10: below this, the user meant GHz
 

@@ -1,6 +1,8 @@
 """The one table of knob families. No other file takes a knob's name apart."""
 
+import re
 from collections.abc import Collection
+from functools import partial
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -33,26 +35,22 @@ class Family(Struct, frozen=True, eq=False):
         """The same by their short names."""
         return {short_name(knob): value for knob, value in self.part(settings).items()}
 
-    def checks(self, classes: Collection[str]) -> dict[str, Check]:
+    def checks(self, classes: Collection[str] = ()) -> dict[str, Check]:
         scopes = [f"{name}." for name in classes] if self.per_class else [""]
         return {self.knob(scope + name): check for scope in scopes for name, check in self.knobs.items()}
 
 
+_policy = partial(one_of, ("least-load", "round-robin", "length"))
+_priority = partial(one_of, ("high", "low"))
+
 ENGINE = Family("engine", "engine", any_name=r"-{0,2}([A-Za-z][\w.-]*)", may_change_text=True)
 ENV = Family("env", "engine", any_name=r"([A-Za-z_][A-Za-z0-9_]*)", may_change_text=True)
-LAYOUT = Family("layout", "engine", {"tensor-parallel": number(), "replicas": number()})
-GPU = Family("gpu", "cards", {"power-limit": number("W"), "clock": number("MHz")})
+LAYOUT = Family("layout", "engine", {"tensor-parallel": number, "replicas": number})
+GPU = Family("gpu", "cards", {"power-limit": partial(number, unit="W"), "clock": partial(number, unit="MHz")})
 ROUTER = Family(
-    "router",
-    "router",
-    {
-        "policy": one_of("least-load", "round-robin", "length"),
-        "window": duration,
-        "max-in-flight": number(),
-        "priority-below": number(),
-    },
+    "router", "router", {"policy": _policy, "window": duration, "max-in-flight": number, "priority-below": number}
 )
-CLIENT = Family("client", "requests", {"priority": one_of("high", "low"), "concurrency": number()}, per_class=True)
+CLIENT = Family("client", "requests", {"priority": _priority, "concurrency": number}, per_class=True)
 FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT)}
 
 POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")
@@ -78,6 +76,11 @@ def by_class(settings: Settings, name: str) -> dict[str, Any]:
 
 def is_client_priority(knob: str) -> bool:
     return CLIENT.owns(knob) and knob.endswith(".priority")
+
+
+def moves_the_engine(knob: str) -> bool:
+    """To other cards, or onto more or fewer."""
+    return bool(re.fullmatch(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)", knob))
 
 
 def needs_restart(knob: str) -> bool:

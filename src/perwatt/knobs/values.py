@@ -1,7 +1,7 @@
 """Checks of one value of a knob. Each takes the value and its place, and returns it in its plain form."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from perwatt.records.errors import InputError, did_you_mean
@@ -21,24 +21,18 @@ def anything(value: Any, place: str) -> Any:
     return value
 
 
-def number(unit: str = "") -> Check:
-    def check(value: Any, place: str) -> float:
-        text = re.sub(rf"\s*{unit}$", "", str(value), flags=re.I)
-        if not re.fullmatch(r"\d{1,6}(\.\d+)?" if unit == "W" else r"\d{1,6}", text) or not float(text):
-            kind = f"a number of {unit}" if unit else "a whole number"
-            raise InputError(f'{place} takes {kind} above 0, not "{format_value(value)}".')
-        return float(text) if "." in text else int(text)
-
-    return check
+def number(value: Any, place: str, unit: str = "") -> float:
+    text = re.sub(rf"\s*{unit}$", "", str(value), flags=re.I)
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?" if unit == "W" else r"\d{1,6}", text) or not float(text):
+        kind = f"a number of {unit}" if unit else "a whole number"
+        raise InputError(f'{place} takes {kind} above 0, not "{format_value(value)}".')
+    return float(text) if "." in text else int(text)
 
 
-def one_of(*choices: str) -> Check:
-    def check(value: Any, place: str) -> str:
-        if (text := str(value).lower().replace("_", "-")) not in choices:
-            raise InputError(f'{place} does not take "{value}". {did_you_mean(value, choices)}')
-        return text
-
-    return check
+def one_of(choices: Collection[str], value: Any, place: str) -> str:
+    if (text := str(value).lower().replace("_", "-")) not in choices:
+        raise InputError(f'{place} does not take "{value}". {did_you_mean(value, choices)}')
+    return text
 
 
 def duration(value: Any, place: str) -> Any:

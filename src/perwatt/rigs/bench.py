@@ -9,20 +9,21 @@ from perwatt.analysis.export import requests_csv
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.goal import resolve_goal
 from perwatt.records.load import Load
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
-from perwatt.report.progress import LiveProgress
+from perwatt.report.listener import Listener
 from perwatt.rigs.protocol import Rig
 from perwatt.system.files import write_file, write_json
 from perwatt.system.secrets import redact, without_secrets
 from perwatt.workload.saturate import saturating
 
 
-def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: LiveProgress) -> BenchResult:
+def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Listener) -> BenchResult:
     live.step("Starting the engine" if study.engine.command and not study.engine.simulate else "Preparing")
     rig.apply(settings)
     goal, load, how = resolve_goal(study, rig.facts.measures_energy), study.load, None
@@ -42,7 +43,7 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: Live
         runs = [run]
     summary, facts = summarize(run), rig.facts
     findings = diagnose_run(run, summary, facts, settings)
-    if (cap_w := settings.get("gpu.power-limit")) and (idle_cap := cap_not_binding([run], cap_w)):
+    if (cap_w := settings.get(POWER_LIMIT)) and (idle_cap := cap_not_binding([run], cap_w)):
         findings = [*(finding for finding in findings if finding.code != idle_cap.code), idle_cap]
     result: BenchResult = without_secrets(
         BenchResult(

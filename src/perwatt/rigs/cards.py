@@ -1,8 +1,6 @@
 """All that a local rig asks about cards: which are charged, whether they may be used, their knobs and their meter."""
 
 import os
-import re
-import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,19 +13,15 @@ from perwatt.gpu.metered import MeteredCards
 from perwatt.gpu.nvml import Device
 from perwatt.gpu.sampler import Meter, sampling
 from perwatt.gpu.tenants import busy_cards, other_engines
+from perwatt.knobs.families import CLOCK, GPU, POWER_LIMIT, moves_the_engine
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.gpu import Card
-from perwatt.records.settings import DEFAULT, Settings, family
+from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import Study
 from perwatt.rigs.card_waits import idle_power_w, levelled_off
+from perwatt.rigs.protocol import Say
 from perwatt.system.files import read_json, write_json
 from perwatt.system.signals import uninterrupted
-
-_MOVES_THE_ENGINE = re.compile(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)")
-
-
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 class Cards:
@@ -40,7 +34,7 @@ class Cards:
         *,
         env: Mapping[str, str] | None = None,
         devices: Sequence[str] | None = None,
-        say: Callable[[str], None] = _to_stderr,
+        say: Say,
     ) -> None:
         """`env` is the engine's environment. `devices` is None, or the cards that Docker gives its container."""
         self._study, self._say = study, say
@@ -48,7 +42,7 @@ class Cards:
         self._metered = MeteredCards(study, os.environ if env is None else env, devices)
         self._as_found = {device.card.uuid: device.card for device in self._metered.present}
         self._fixed = self._metered.named or not study.engine.command
-        self._asked = {knob for knob in study.knobs if knob in knobs.UNITS}
+        self._asked = set(filter(GPU.owns, study.knobs))
         self._proven: set[str] = set()
         self._controls: dict[Device, Control] = {}
         self._in_use: str | None = None  # why the cards are not ours alone
@@ -142,7 +136,7 @@ class Cards:
         metered, self._idle_w = self._metered, None
         used = metered.find_engine(pids, self._before)
         if not self._fixed:
-            if self._tuning and any(map(_MOVES_THE_ENGINE.fullmatch, self._study.knobs)):
+            if self._tuning and any(map(moves_the_engine, self._study.knobs)):
                 metered.local = list(dict.fromkeys([*metered.local, *used]))
                 if len(metered.local) > 1:
                     metered.notes.append(
@@ -166,16 +160,16 @@ class Cards:
 
     def apply(self, settings: Settings) -> None:
         """Put the `gpu.*` settings in force, and every other GPU knob back as it was found."""
-        wanted = {f"gpu.{name}": value for name, value in family(settings, "gpu").items()}
+        wanted = GPU.part(settings)
         if wanted:
             self.claim(tuning=False)
         for knob, value in wanted.items():
             self.check(knob, [value])
         if wanted != self._in_force:
             self._in_force, self._idle_w = wanted, None  # a locked clock changes what an idle card draws
-        clock = wanted.get(knobs.CLOCK)
+        clock = wanted.get(CLOCK)
         for control in self._controls.values():
-            control.apply(wanted.get(knobs.POWER_LIMIT), clock and int(clock))
+            control.apply(wanted.get(POWER_LIMIT), clock and int(clock))
 
     def prepare(self, warm_up: Callable[[float, Callable[[], bool]], object]) -> None:
         """Read idle power, and let the temperature settle. `warm_up(seconds, done)` sends load until either ends it."""
@@ -221,7 +215,7 @@ class Cards:
             with uninterrupted():
                 self._controls[device] = Control(device, self._say)
             self._as_found[device.card.uuid] = device.card
-        if knobs.CLOCK in wanted - self._proven:
+        if CLOCK in wanted - self._proven:
             warning = (
                 "gpu.clock replaces any clock lock that you have set (nvidia-smi -lgc). NVML can't read one back, so"
                 " the cards end unlocked: set yours again afterwards."

@@ -1,7 +1,6 @@
 """The rigs that a study asks for."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -9,25 +8,19 @@ from perwatt.engines.command import parse_command
 from perwatt.records.errors import InputError
 from perwatt.records.goal import resolve_goal
 from perwatt.records.study import Study
-from perwatt.rigs.protocol import Rig
+from perwatt.rigs.protocol import Rig, Say
 from perwatt.workload.check import check_load
-
-Say = Callable[[str], None]
-
-
-def _to_stderr(line: str) -> None:
-    print(line, file=sys.stderr)
 
 
 @contextmanager
-def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say = _to_stderr) -> Iterator[Rig]:
+def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say = print) -> Iterator[Rig]:
     with open_rigs(study, folder, tuning=tuning, say=say) as rigs:
         yield next(iter(rigs.values()))
 
 
 @contextmanager
-def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say = _to_stderr) -> Iterator[dict[str, Rig]]:
-    """One rig with no name, or a named one for each lane of a Ray cluster.
+def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[dict[str, Rig]]:
+    """One rig with no name, or a named one for each trial that a Ray cluster can run at once.
 
     Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work.
     """
@@ -50,7 +43,7 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitSta
 
     from perwatt.rigs.local import LocalRig
     from perwatt.rigs.ray.cluster import connected
-    from perwatt.rigs.ray.lanes import open_lanes
+    from perwatt.rigs.ray.remote_rig import open_remote_rigs
     from perwatt.rigs.ray.span import SpanCards
     from perwatt.rigs.restore import restore_machine
 
@@ -62,10 +55,8 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitSta
         if study.engine.nodes > len(nodes):
             raise InputError(f"The engine is to span {study.engine.nodes} nodes, and the cluster has {len(nodes)}.")
         if not _spans_nodes(study):
-            return {
-                lane.name: lane
-                for lane in stack.enter_context(open_lanes(nodes, study, folder, tuning=tuning, say=say))
-            }
+            remote = stack.enter_context(open_remote_rigs(nodes, study, folder, tuning=tuning, say=say))
+            return {rig.name: rig for rig in remote}
         cards = stack.enter_context(closing(SpanCards(nodes, study, say)))
     return {"": stack.enter_context(closing(LocalRig(study, folder, tuning=tuning, say=say, cards=cards)))}
 

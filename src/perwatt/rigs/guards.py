@@ -1,6 +1,7 @@
 """Refusals that keep perwatt safe beside production: people paste the command of a server that is still running."""
 
 import os
+import re
 import shutil
 import time
 from pathlib import PurePath
@@ -11,26 +12,14 @@ from perwatt.engines.address import port_in_use, public_address
 from perwatt.engines.command import Command
 from perwatt.records.errors import InputError
 
-WATCH_S = 1.0
+WATCH_S = 1.0  # long enough to see the tokens of requests too brief to be caught in flight
 # They would start the engine where our signals and our clean-up can't reach it.
-_OUT_OF_REACH = (
-    "sudo",
-    "su",
-    "ssh",
-    "systemctl",
-    "systemd-run",
-    "kubectl",
-    "srun",
-    "sbatch",
-    "tmux",
-    "screen",
-    "setsid",
-)
+_OUT_OF_REACH = "sudo|su|ssh|systemctl|systemd-run|kubectl|srun|sbatch|tmux|screen|setsid"
 
 
 def check_startable(command: Command) -> None:
     program = command.words[0]
-    if not command.docker and (name := PurePath(program).name) in _OUT_OF_REACH:
+    if not command.docker and re.fullmatch(_OUT_OF_REACH, name := PurePath(program).name):
         way_out = "Put sudo before perwatt instead" if name == "sudo" else "Give the engine's own command"
         raise InputError(f"perwatt could not end an engine that {name} starts. {way_out}, or use --url.")
     if not shutil.which(program, path=command.env.get("PATH")):

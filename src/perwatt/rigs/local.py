@@ -16,22 +16,18 @@ from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.families import GPU, family_of, is_client_priority, restart_part
+from perwatt.knobs.requests import with_client_settings
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
-from perwatt.records.settings import (
-    DEFAULT,
-    Settings,
-    needs_restart,
-    restart_part,
-    settings_key,
-    with_client_settings,
-)
+from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
+from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
@@ -39,13 +35,12 @@ from perwatt.system.secrets import remember
 from perwatt.system.signals import uninterrupted
 from perwatt.workload.check import too_long
 
-GENERATE_TIMEOUT_S = 900.0
+GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes
+USUAL_START_S, LLAMA_CPP_START_S = 120.0, 15.0  # llama.cpp maps its weights and compiles nothing
 
 
 class LocalRig:
-    def __init__(
-        self, study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None], cards: SpanCards | None = None
-    ) -> None:
+    def __init__(self, study: Study, folder: Path, *, tuning: bool, say: Say, cards: SpanCards | None = None) -> None:
         """`cards` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
@@ -88,27 +83,28 @@ class LocalRig:
             cards=self._cards.cards,
             measures_energy=self._cards.measures_energy,
             permitted=(*own, *router, *client, *self._cards.permitted),
-            restart_s=0.0 if not command else 15.0 if kind == "llama.cpp" else 120.0,
+            restart_s=0.0 if not command else LLAMA_CPP_START_S if kind == "llama.cpp" else USUAL_START_S,
             notes=[*self._notes, *self._cards.notes],
         )
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
-        if knob.startswith("gpu."):
+        acts_on = family_of(knob).acts_on
+        if acts_on == "cards":
             self._cards.check(knob, values)
-        elif knob.startswith("router."):
+        elif acts_on == "router":
             check_router_knob(knob, values)
             if refusal := _router_refusal(self._study.engine.url):
                 raise InputError(f"{knob}: the router can't stand before this server. {refusal}")
             if knob == "router.priority-below" and self.facts.flags.get("schedule-low-priority-values-first"):
                 raise InputError(f"{knob} sends SGLang's usual sign, which this command reverses. Remove that flag.")
-        elif self._command and needs_restart(knob):
+        elif acts_on == "engine" and self._command:
             check_engine_knob(self._command, knob, self._study.knobs)
             widths = [value for value in values if knob == "layout.tensor-parallel" and value != DEFAULT]
             if max(widths, default=0) > (count := len(self._cards.local)) > 0:
                 raise InputError(f"{knob}={max(widths)} needs as many cards, and the engine may use {count}.")
-        elif needs_restart(knob):
+        elif acts_on == "engine":
             raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
-        elif knob.endswith(".priority") and not self.facts.priorities:
+        elif is_client_priority(knob) and not self.facts.priorities:
             if kind := self.facts.engine:
                 raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")
             raise InputError(f"{knob}: engines differ in the sign of a priority. Name this one with --kind.")
@@ -121,7 +117,7 @@ class LocalRig:
             check_port_free(self._command)
         else:
             busy = other_traffic(self._fleet.front)
-            disturbs = self._tuning or any(knob.startswith("gpu.") for knob in self._study.knobs)
+            disturbs = self._tuning or any(map(GPU.owns, self._study.knobs))
             if busy and disturbs and not self._study.allow_live:
                 raise InputError(
                     f"{busy}. Going on would disturb them, and skew the figures. Wait, or add --allow-live."
@@ -223,7 +219,8 @@ class LocalRig:
     def _note(self, note: str, *, keep: bool = True) -> None:
         if note not in self._notes:
             self._say(note)
-            self._notes += [note] * keep
+            if keep:
+                self._notes.append(note)
 
     def now_s(self) -> float:
         return time.monotonic()

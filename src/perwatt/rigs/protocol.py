@@ -8,6 +8,8 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings
 
+Say = Callable[[str], None]  # takes a line for the user
+
 
 class Rig(Protocol):
     @property

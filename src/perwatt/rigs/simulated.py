@@ -14,20 +14,14 @@ from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.hardware.shape import ModelShape
+from perwatt.knobs.catalogue.defaults import flags_under
+from perwatt.knobs.families import CLOCK, ENGINE, LAYOUT, POWER_LIMIT, ROUTER, family_of, restart_key, short_name
+from perwatt.knobs.requests import with_client_settings
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
-from perwatt.records.settings import (
-    DEFAULT,
-    UNSET,
-    Settings,
-    family,
-    restart_part,
-    settings_key,
-    with_client_settings,
-    without_defaults,
-)
+from perwatt.records.settings import DEFAULT, UNSET, Settings, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.router import config as router_config
 from perwatt.sim.cluster import cards_of
@@ -36,8 +30,7 @@ from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, ClusterConfig, Machine, start_up
 
 VERSION = "0.30.0"  # of the vLLM whose scheduler and defaults are followed
-FAILED_START_S = 20.0
-LAYOUT_KNOBS = ("layout.tensor-parallel", "layout.replicas")
+FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 # A command's flags that have no bearing on time or power.
 _PLUMBING = """api-key chat-template config disable-log-requests disable-log-stats download-dir enable-auto-tool-choice
     enable-log-requests host model port reasoning-parser revision seed served-model-name swap-space tokenizer
@@ -48,65 +41,61 @@ class SimulatedRig:
     def __init__(self, study: Study) -> None:
         target, self._price = study.engine, study.price_per_kwh
         self._machine = _machine(target)
-        name, self._flags = _model_and_flags(target)
+        name, flags = _model_and_flags(target)
         self._model = find_model(name)
-        if not target.command:
-            self._flags = _usual_flags(self._machine, self._model)
         self._clock_s, self._deadline_s = 0.0, math.inf
         self._settings: Settings = {}
         self._started: tuple[str, ClusterConfig] | None = None
-        self.facts = self._facts(target, name)
+        self.facts = self._facts(target, name, flags if target.command else _usual_flags(self._machine, self._model))
+        with suppress(Crashed):  # `apply` will say why
+            self.facts = replace(self.facts, restart_s=self._start_up({}).start_s)
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
-        group, _, name = knob.partition(".")
+        family, name = family_of(knob), short_name(knob)
         values = [value for value in values if value != DEFAULT]
-        if group == "router":
+        if family.acts_on == "router":
             router_config.check_knob(knob, values)
-        elif group == "gpu":
+        elif family.acts_on == "cards":
             for value in values:
                 gpu_knobs.check_value(knob, value, self.facts.cards)
-        elif group == "engine" and (flag := flag_name(VLLM, name)) in FLAGS:
+        elif family is ENGINE and (flag := flag_name(VLLM, name)) in FLAGS:
             for value in values:
                 if value != UNSET:
                     read_flag(flag, value)
-        elif knob in LAYOUT_KNOBS:
+        elif family is LAYOUT and name in LAYOUT.knobs:
             if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
                 raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
-        elif group != "client":
-            modelled = [f"engine.{flag}" for flag in FLAGS]
-            near = did_you_mean(name, FLAGS) if group == "engine" else f"Its engine knobs are {', '.join(modelled)}."
+        elif family.acts_on == "engine":
+            modelled = ", ".join(map(ENGINE.knob, FLAGS))
+            near = did_you_mean(name, FLAGS) if family is ENGINE else f"Its engine knobs are {modelled}."
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
 
     def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
         for knob, value in settings.items():
             self.check(knob, [value])
         self._spend(0)
-        key = settings_key(restart_part(settings))
+        key = restart_key(settings)
         if fresh_start or self._started is None or self._started[0] != key:
             self._started = None
             try:
-                deployment = self._deploy(settings)
+                cluster = self._start_up(settings)
             except Crashed:
                 self._spend(FAILED_START_S)
                 raise
-            self._spend(deployment.start_s)
-            self._started = key, deployment
-            self.facts = replace(self.facts, context_tokens=deployment.context_tokens)
+            self._spend(cluster.start_s)
+            self._started = key, cluster
+            self.facts = replace(self.facts, context_tokens=cluster.context_tokens)
         self._settings = without_defaults(settings)
 
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
         if self._started is None:
             raise Crashed("The simulated engine is not running.")
-        settings, deployment = self._settings, self._started[1]
-        setup = replace(
-            deployment.step,
-            power_limit_w=settings.get(gpu_knobs.POWER_LIMIT),
-            clock_mhz=settings.get(gpu_knobs.CLOCK),
-        )
+        settings, cluster = self._settings, self._started[1]
+        step = replace(cluster.step, power_limit_w=settings.get(POWER_LIMIT), clock_mhz=settings.get(CLOCK))
         run = simulate(
-            replace(deployment, step=setup),
+            replace(cluster, step=step),
             with_client_settings(load, settings, VLLM.priorities),
-            router_config.config_for(settings) if family(settings, "router") else None,
+            router_config.config_for(settings) if ROUTER.part(settings) else None,
             watch,
             self._deadline_s - self._clock_s,
         )
@@ -131,40 +120,34 @@ class SimulatedRig:
             raise OutOfTime("The budget ended before the simulated engine was ready.")
         self._clock_s += seconds
 
-    def _deploy(self, settings: Settings) -> ClusterConfig:
-        layout = family(settings, "layout")
-        flags = self._flags | {flag_name(VLLM, name): value for name, value in family(settings, "engine").items()}
-        if "tensor-parallel" in layout:
-            flags["tensor-parallel-size"] = layout["tensor-parallel"]
-        options = read_args({flag: value for flag, value in flags.items() if value != UNSET})
-        return start_up(self._machine, self._model, options, layout.get("replicas", 1))
+    def _start_up(self, settings: Settings) -> ClusterConfig:
+        args = read_args(flags_under(settings, self.facts))
+        return start_up(self._machine, self._model, args, LAYOUT.values(settings).get("replicas", 1))
 
-    def _facts(self, target: Target, model: str) -> RigFacts:
-        card, cards, restart_s = self._machine.card, cards_of(self._machine), START_S
-        with suppress(Crashed):  # `apply` will say why
-            restart_s = self._deploy({}).start_s
+    def _facts(self, target: Target, model: str, flags: dict[str, Any]) -> RigFacts:
+        card, cards = self._machine.card, cards_of(self._machine)
         notes = [
             f"The simulated {card.name} is {'fitted' if card.grade == 'fitted' else 'from a datasheet only'}"
             + (f": {card.basis}." if card.basis else "."),
             "Output quality was not checked: the simulator makes no text.",
         ]
-        if ignored := [f"--{flag}" for flag in self._flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
+        if ignored := [f"--{flag}" for flag in flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
             notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
-        engine_knobs = (f"engine.{flag}" for flag in FLAGS)
+        modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu_knobs.supported(cards), *ROUTER.checks())
         return RigFacts(
             engine="vllm",
             version=VERSION,
             model=model,
             command=target.command,
-            flags=self._flags,
+            flags=flags,
             priorities=VLLM.priorities,
             cards=cards,
             measures_energy=True,
-            permitted=(*engine_knobs, *LAYOUT_KNOBS, *gpu_knobs.supported(cards), *router_config.KNOBS, "client.*"),
+            permitted=(*modelled, "client.*"),
             makes_text=False,
             simulated=True,
             profile_grade=card.grade,
-            restart_s=restart_s,
+            restart_s=START_S,
             notes=notes,
         )
 

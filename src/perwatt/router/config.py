@@ -22,7 +22,7 @@ from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
 Policy = Literal["least-load", "round-robin", "length"]
 
-KNOBS = ("router.policy", "router.window", "router.max-in-flight", "router.priority-below")
+KNOBS = tuple(ROUTER.checks())
 DEFAULT_WINDOW_S = 0.003
 MAX_WINDOW_S = 10.0
 MAX_BACKENDS = 1024

@@ -1,6 +1,7 @@
 import pytest
 
-from perwatt.knobs.catalogue.rules import cards_needed, changes_text, default_value, inert, invalid, is_default
+from perwatt.knobs.catalogue.defaults import default_value, is_default
+from perwatt.knobs.catalogue.rules import cards_needed, changes_text, inert, invalid
 from perwatt.records.gpu import Card
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts

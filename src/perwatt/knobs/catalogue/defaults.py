@@ -5,6 +5,7 @@ from typing import Any
 
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.families import CLOCK, ENGINE, LAYOUT, POWER_LIMIT, REPLICAS, TENSOR_PARALLEL, short_name
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, UNSET, Settings, format_value
 
@@ -53,13 +54,23 @@ def knows_flags(facts: RigFacts) -> bool:
 
 def long_name(knob: str, facts: RigFacts) -> str:
     """`engine.np` is `engine.parallel`."""
-    if not facts.engine or not knob.startswith("engine."):
+    if not facts.engine or not ENGINE.owns(knob):
         return knob
-    return f"engine.{flag_name(ENGINES[facts.engine], knob.removeprefix('engine.'))}"
+    return ENGINE.knob(flag_name(ENGINES[facts.engine], short_name(knob)))
 
 
-def by_long_names(settings: Settings, facts: RigFacts) -> dict[str, Any]:
-    return {long_name(knob, facts): value for knob, value in settings.items()}
+def changed_flags(settings: Settings, facts: RigFacts) -> dict[str, Any]:
+    """The flags that these settings set or unset, by their long names."""
+    flags = {short_name(long_name(knob, facts)): value for knob, value in ENGINE.part(settings).items()}
+    width = LAYOUT.part(settings).get(TENSOR_PARALLEL)
+    if width and facts.engine and (flag := ENGINES[facts.engine].tensor_parallel_flag):
+        flags[flag] = width
+    return flags
+
+
+def flags_under(settings: Settings, facts: RigFacts) -> dict[str, Any]:
+    """The command's flags under these settings."""
+    return {flag: value for flag, value in (facts.flags | changed_flags(settings, facts)).items() if value != UNSET}
 
 
 def typed(value: Any) -> Any:
@@ -72,27 +83,26 @@ def typed(value: Any) -> Any:
 
 def default_value(knob: str, facts: RigFacts) -> Any:
     """None where it can't be told without a start."""
-    kind, _, name = long_name(knob, facts).partition(".")
-    if kind == "engine":
-        return typed(facts.flags[name]) if name in facts.flags else engine_default(name, facts)
-    if knob == "layout.tensor-parallel":
+    if ENGINE.owns(knob):
+        return in_force(short_name(long_name(knob, facts)), {}, facts)
+    if knob == TENSOR_PARALLEL:
         return typed(facts.flags.get("tensor-parallel-size") or facts.flags.get("tp-size") or 1)
-    if knob == "gpu.power-limit":
+    if knob == POWER_LIMIT:
         return min((card.power_limit_w for card in facts.cards if card.power_limit_w), default=None)
-    if knob == "gpu.clock":
+    if knob == CLOCK:
         return min((card.max_sm_clock_mhz for card in facts.cards if card.max_sm_clock_mhz), default=None)
-    return 1 if knob == "layout.replicas" else None
+    return 1 if knob == REPLICAS else None
 
 
 def is_default(knob: str, value: Any, facts: RigFacts) -> bool:
     if value == DEFAULT:
         return True
-    if knob.startswith("engine.") and value == UNSET:
-        name = long_name(knob, facts).removeprefix("engine.").removeprefix("no-")
+    if ENGINE.owns(knob) and value == UNSET:
+        name = short_name(long_name(knob, facts)).removeprefix("no-")
         return knows_flags(facts) and not any(flag.startswith(name) for flag in facts.flags)
-    if knob == "gpu.clock":
+    if knob == CLOCK:
         return False  # a lock at the top clock is not the same as no lock
-    if knob == "gpu.power-limit":
+    if knob == POWER_LIMIT:
         return bool(facts.cards) and all(card.power_limit_w == value for card in facts.cards)
     found = default_value(knob, facts)
     return found is not None and format_value(found) == format_value(typed(value))
@@ -100,8 +110,7 @@ def is_default(knob: str, value: Any, facts: RigFacts) -> bool:
 
 def given(flag: str, settings: Settings, facts: RigFacts) -> Any:
     """What the command says of a flag under these settings; None where it says nothing."""
-    value = by_long_names(settings, facts).get(f"engine.{flag}", DEFAULT)
-    return None if value == UNSET else typed(facts.flags.get(flag) if value == DEFAULT else value)
+    return typed(flags_under(settings, facts).get(flag))
 
 
 def in_force(flag: str, settings: Settings, facts: RigFacts) -> Any:
@@ -113,8 +122,8 @@ def engine_default(flag: str, facts: RigFacts) -> Any:
     if not knows_flags(facts):
         return None
     if facts.engine == "vllm" and flag in ("max-num-batched-tokens", "max-num-seqs"):
-        limits = _vllm_batch_limits(facts)
-        return limits and limits[flag == "max-num-seqs"]
+        tokens, sequences = _vllm_batch_limits(facts) or (None, None)
+        return sequences if flag == "max-num-seqs" else tokens
     if facts.engine == "vllm" and flag == "api-server-count":
         return in_force("data-parallel-size", {}, facts) if since(facts, 0, 15) else 1
     return _ENGINE_DEFAULTS.get(facts.engine, {}).get(flag)
@@ -127,8 +136,6 @@ def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:
     name = facts.cards[0].name.lower()
     if "gb10" in name and not (facts.simulated or since(facts, 0, 35)):
         return None if since(facts, 0, 31) else (8192, 1024)  # the exception for it came after 0.30
-    if memory >= 160 * GIB and not since(facts, 0, 30):
-        return None  # the top tier came at some time between 0.10 and 0.30
     if memory >= 160 * GIB:
-        return 16384, 1024
+        return (16384, 1024) if since(facts, 0, 30) else None  # this tier came at some time between 0.10 and 0.30
     return (8192, 1024) if memory >= 70 * GIB and "a100" not in name and "gb10" not in name else (2048, 256)

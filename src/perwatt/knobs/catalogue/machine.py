@@ -7,12 +7,13 @@ from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.knobs.catalogue.defaults import GIB, default_value
 from perwatt.knobs.catalogue.plan import LeftOut
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip, within
+from perwatt.knobs.families import CLIENT
 
-CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)
+CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)  # the likeliest first, as are the clocks
 CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9)
-CLOCK_STEP_MHZ = 15
+CLOCK_STEP_MHZ = 15  # NVIDIA cards have a clock at each multiple
 SMALL_MODEL_BYTES = 4 * GIB  # a step of such a model is so short that the engine's CPU shows
-USABLE_MEMORY = 0.9
+USABLE_MEMORY = 0.9  # the share that engines take by default
 RUNTIME_BYTES = 2 * GIB  # of each process on a card: its context, graphs and activations
 
 
@@ -97,9 +98,8 @@ def _router(s: Situation) -> Iterator[Advice]:
     promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if s.cards > 1 else -10)
     premise = "With mixed prompt lengths, it sends like with like and keeps short prompts from behind long ones."
     yield Tip("router.policy", ["length"], premise, promise)
-    yield Tip(
-        "router.window", ["10ms"], "A longer hold than 3 ms gathers more, and adds as much to TTFT.", promise - 10
-    )
+    premise = "A longer hold than 3 ms gathers more, and adds as much to TTFT."
+    yield Tip("router.window", ["10ms"], premise, promise - 10)
 
 
 def _clients(s: Situation) -> Iterator[Advice]:
@@ -108,4 +108,4 @@ def _clients(s: Situation) -> Iterator[Advice]:
     kind = s.classes[0]
     premise = "For batch work: a client that keeps too little in flight starves the GPU. Each request takes longer."
     streams = within([2 * kind.at_once, 4 * kind.at_once], 2, 16384)
-    yield Tip(f"client.{kind.name}.concurrency", streams, premise, 60)
+    yield Tip(CLIENT.knob(f"{kind.name}.concurrency"), streams, premise, 60)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from perwatt.knobs.catalogue.plan import LeftOut
+from perwatt.knobs.catalogue.rules import SPECULATION_FLAGS
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip
 
-LONG_CONTEXT = 1024
+LONG_CONTEXT = 1024  # tokens; below it, attention reads little beside the weights
 FEW_STREAMS = 32  # a larger batch has no spare compute for drafts
 
 
@@ -26,7 +27,7 @@ def small_kv_cache(s: Situation, settings: dict[str, Any]) -> Iterator[Advice]:
 
 def speculation(s: Situation, knob: str, *, ngram: list[Any], mtp: list[Any]) -> Iterator[Advice]:
     """`ngram` and `mtp` hold the knob's values for each method."""
-    if any(flag.startswith(("spec-", "speculative-")) for flag in s.facts.flags):
+    if any(flag.startswith(SPECULATION_FLAGS) for flag in s.facts.flags):
         yield LeftOut(knob, "The command speculates already.")
         return
     if s.streams > FEW_STREAMS:
@@ -45,5 +46,4 @@ def speculation(s: Situation, knob: str, *, ngram: list[Any], mtp: list[Any]) ->
     if values:
         promise = s.promise(energy=70, throughput=70, ttft=10, tpot=90) // (1 if values[0] in mtp else 2)
         premise = "With few streams. An MTP head helps on any text; ngram only where replies copy the prompt."
-        yield Tip(knob, values, premise, promise)
-        yield Move({knob: values[0]}, promise)
+        yield from Tip(knob, values, premise, promise).as_first_guess()

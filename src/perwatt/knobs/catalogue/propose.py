@@ -7,31 +7,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.knobs.catalogue import llama_cpp, machine, sglang, vllm
+from perwatt.knobs.catalogue import llama_cpp, machine, rules, sglang, vllm
 from perwatt.knobs.catalogue.defaults import is_default, long_name
 from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
-from perwatt.knobs.catalogue.rules import changes_text, heeds_priority, inert, invalid
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip
+from perwatt.knobs.families import ENGINE, GPU, needs_restart
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
 
 ENGINE_TIPS = {"vllm": vllm.tips, "sglang": sglang.tips, "llama.cpp": llama_cpp.tips}
-WORTH_A_FIRST_GUESS = 15
-UNKNOWN_PROMISE = 50
+WORTH_A_FIRST_GUESS = 15  # of promise: a lesser move is not worth a start of its own
 
 
 def propose(situation: Situation) -> Plan:
     """The catalogue's own choice."""
     facts, advice = situation.facts, _advice(situation)
-    left_out = [item for item in advice if isinstance(item, LeftOut) and not _barred_family(item.tip, facts)]
+    left_out = [item for item in advice if isinstance(item, LeftOut)]
+    if not any(pattern == "*" or ENGINE.owns(pattern) for pattern in facts.permitted):
+        # Why one engine flag is not worth trying is noise where none can be set.
+        left_out = [item for item in left_out if not fnmatchcase(item.tip, ENGINE.knob("*"))]
     moves = [item.settings for item in advice if isinstance(item, Move)]
     tips = []
     for tip in (item for item in advice if isinstance(item, Tip)):
-        values = [
-            v
-            for place, v in enumerate(tip.values)
-            if v not in tip.values[:place] and _is_new(tip.knob, v, moves, facts)
-        ]
+        distinct = {format_value(value): value for value in tip.values}.values()
+        values = [value for value in distinct if _is_new(tip.knob, value, moves, facts)]
         if values and (why := _barred(tip.knob, values[0], facts)):
             left_out.append(LeftOut(tip.knob, why))
         elif values:
@@ -50,11 +49,9 @@ def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
         if not (values := [value for value in listed if not is_default(knob, value, facts)]):
             continue
         if tip := known.get(long_name(knob, facts)):
-            tips.append(
-                replace(tip, knob=knob, values=sorted(values, key=lambda value: _distance(value, tip.values[0])))
-            )
+            tips.append(replace(tip, knob=knob, values=_nearest_first(values, tip.values[0])))
         else:
-            tips.append(Tip(knob, values, "", UNKNOWN_PROMISE))
+            tips.append(Tip(knob, values))
     return _plan(tips, advice, left_out, facts)
 
 
@@ -67,7 +64,7 @@ def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], fa
     offered = {tip.knob: tip.values for tip in tips}
     moves = sorted((item for item in advice if isinstance(item, Move)), key=lambda move: -move.promise)
     guesses = [_nearest(move.settings, offered, facts) for move in moves if move.promise >= WORTH_A_FIRST_GUESS]
-    usable = {settings_key(g): g for g in guesses if g and not invalid(g, facts) and not inert(g, facts)}
+    usable = {settings_key(g): g for g in guesses if g and not rules.invalid(g, facts) and not rules.inert(g, facts)}
     ordered = sorted(tips, key=lambda tip: -tip.promise)
     return Plan(
         knobs=[Proposal(tip.knob, tip.values, tip.premise) for tip in ordered],
@@ -78,45 +75,38 @@ def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], fa
 
 def _nearest(wanted: Mapping[str, Any], offered: Mapping[str, list[Any]], facts: RigFacts) -> dict[str, Any]:
     targets = {knob: wanted[name] for knob in offered if (name := long_name(knob, facts)) in wanted}
-    return {
-        knob: min(offered[knob], key=lambda value: _distance(value, target))
-        for knob, target in targets.items()
-        if not is_default(knob, target, facts)
-    }
+    return {knob: _nearest_first(offered[knob], v)[0] for knob, v in targets.items() if not is_default(knob, v, facts)}
 
 
-def _distance(value: Any, target: Any) -> float:
-    if all(isinstance(number, int | float) and number > 0 for number in (value, target)):
-        return abs(math.log(value / target))
-    return 0.0 if value == target else math.inf
+def _nearest_first(values: Iterable[Any], target: Any) -> list[Any]:
+    def distance(value: Any) -> float:
+        if all(isinstance(number, int | float) and number > 0 for number in (value, target)):
+            return abs(math.log(value / target))
+        return 0.0 if value == target else math.inf
+
+    return sorted(values, key=distance)
 
 
 def _is_new(knob: str, value: Any, moves: list[dict[str, Any]], facts: RigFacts) -> bool:
     """Not the default, and able to start alone or with its companions."""
     ways = [{knob: value}, *(move for move in moves if move.get(knob) == value)]
-    return not is_default(knob, value, facts) and not all(invalid(way, facts) for way in ways)
+    return not is_default(knob, value, facts) and not all(rules.invalid(way, facts) for way in ways)
 
 
 def _permitted(knob: str, facts: RigFacts) -> bool:
     return any(fnmatchcase(knob, pattern) for pattern in facts.permitted)
 
 
-def _barred_family(tip: str, facts: RigFacts) -> bool:
-    """Why one engine flag is not worth trying is noise where none can be set."""
-    return tip.startswith("engine.") and not any(pattern.startswith(("engine.", "*")) for pattern in facts.permitted)
-
-
 def _barred(knob: str, value: Any, facts: RigFacts) -> str | None:
     if not _permitted(knob, facts):
-        if knob.startswith("gpu.") and not facts.simulated:
+        if GPU.owns(knob) and not facts.simulated:
             return "Cards are changed only with --gpu-control, which needs root."
-        if knob.startswith(("engine.", "layout.")) and not facts.command and not facts.simulated:
+        if needs_restart(knob) and not facts.command and not facts.simulated:
             return "It needs a restart: give the server's command after -- in place of --url."
         return "This rig can't set it."
-    if changes_text({knob: value}, facts) and not facts.makes_text:
+    if rules.changes_text({knob: value}, facts) and not facts.makes_text:
         return "It can change the text, and a simulated rig makes none to check. Name it as a knob to try it."
-    if "priority" in knob and not knob.startswith("engine."):
-        switches = ("engine.scheduling-policy", "engine.enable-priority-scheduling")
-        if heeds_priority({}, facts) is False and not any(_permitted(switch, facts) for switch in switches):
-            return "The engine does not schedule by priority."
+    can_switch = any(_permitted(switch, facts) for switch in rules.PRIORITY_SWITCHES)
+    if rules.sends_priority(knob) and rules.ignores_priority({}, facts) and not can_switch:
+        return "The engine does not schedule by priority."
     return None

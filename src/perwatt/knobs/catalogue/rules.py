@@ -8,22 +8,15 @@ import msgspec
 
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import SPREADING_FLAGS
-from perwatt.knobs.catalogue.defaults import (
-    by_long_names,
-    default_value,
-    given,
-    in_force,
-    is_default,
-    knows_flags,
-    long_name,
-    since,
-)
+from perwatt.knobs.catalogue.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
+from perwatt.knobs.catalogue.defaults import default_value as default_value
+from perwatt.knobs.families import ENGINE, ENV, family_of, is_client_priority
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, family, without_defaults
+from perwatt.records.settings import Settings, without_defaults
 
-__all__ = ["changes_text", "default_value", "inert", "invalid", "is_default"]
-
+SPECULATION_FLAGS = ("spec-", "speculative-")  # how they begin
+PRIORITY_SWITCHES = ("engine.scheduling-policy", "engine.enable-priority-scheduling")
 # These only decide what is computed when and where. Any other flag or variable is taken to change the text.
 _KEEPS_TEXT = {
     "vllm": """api-server-count async-scheduling block-size data-parallel-size disable-log-stats enable-chunked-prefill
@@ -40,36 +33,35 @@ _HARMLESS_VARIABLES = ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGIN
 
 
 def changes_text(settings: Settings, facts: RigFacts) -> list[str]:
-    harmless = [f"engine.{flag}" for flag in _KEEPS_TEXT.get(facts.engine or "", "").split()]
-    harmless += [f"env.{name}" for name in _HARMLESS_VARIABLES]
-    changed = [knob for knob in without_defaults(settings) if knob.startswith(("engine.", "env."))]
+    harmless = [*map(ENGINE.knob, _KEEPS_TEXT.get(facts.engine or "", "").split()), *map(ENV.knob, _HARMLESS_VARIABLES)]
+    changed = [knob for knob in without_defaults(settings) if family_of(knob).may_change_text]
     return [knob for knob in changed if long_name(knob, facts) not in harmless]
 
 
 def speculates(settings: Settings, facts: RigFacts) -> bool:
-    return any(flag.startswith(("spec-", "speculative-")) for flag in family(by_long_names(settings, facts), "engine"))
+    return any(flag.startswith(SPECULATION_FLAGS) for flag in changed_flags(settings, facts))
 
 
-def heeds_priority(settings: Settings, facts: RigFacts) -> bool | None:
-    """None where the server's flags are not known."""
-    if not facts.priorities:
-        return False
-    if not knows_flags(facts):
-        return None
-    if facts.engine == "sglang":
-        return bool(in_force("enable-priority-scheduling", settings, facts))
-    return bool(in_force("scheduling-policy", settings, facts) == "priority")
+def heeds_priority(flags: Mapping[str, Any]) -> bool:
+    return flags.get("scheduling-policy") == "priority" or bool(flags.get("enable-priority-scheduling"))
+
+
+def ignores_priority(settings: Settings, facts: RigFacts) -> bool:
+    """Only where that is known."""
+    return not facts.priorities or (knows_flags(facts) and not heeds_priority(flags_under(settings, facts)))
+
+
+def sends_priority(knob: str) -> bool:
+    return knob == "router.priority-below" or is_client_priority(knob)
 
 
 def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClass] | None = None) -> set[str]:
     """The knobs that do nothing here. Only `classes` can show that no request carries a priority of its own."""
     chosen = without_defaults(settings)
-    senders = {
-        k for k in chosen if k == "router.priority-below" or (k.startswith("client.") and k.endswith(".priority"))
-    }
-    idle = set(senders) if heeds_priority(settings, facts) is False else set()
-    if classes is not None and not senders and not any(map(_sends_priority, classes.values())):
-        idle |= {"engine.scheduling-policy", "engine.enable-priority-scheduling"}
+    senders = set(filter(sends_priority, chosen))
+    idle = set(senders) if ignores_priority(settings, facts) else set()
+    if classes is not None and not senders and not any(map(_has_own_priority, classes.values())):
+        idle.update(PRIORITY_SWITCHES)
     if chosen.get("router.policy", "length") != "length":
         idle.add("router.window")
     threshold, step = (in_force(f, settings, facts) for f in ("long-prefill-token-threshold", "max-num-batched-tokens"))
@@ -86,14 +78,11 @@ def invalid(settings: Settings, facts: RigFacts) -> str | None:
 
 def cards_needed(settings: Settings, facts: RigFacts) -> int:
     """By one replica."""
-    width = settings.get("layout.tensor-parallel")
-    if not isinstance(width, int):
-        width = given("tensor-parallel-size", settings, facts) or given("tp-size", settings, facts)
-    others = (given(flag, settings, facts) for flag in SPREADING_FLAGS)
-    return math.prod(size for size in (width, *others) if isinstance(size, int))
+    sizes = (given(flag, settings, facts) for flag in ("tensor-parallel-size", "tp-size", *SPREADING_FLAGS))
+    return math.prod(size for size in sizes if isinstance(size, int))
 
 
-def _sends_priority(kind: RequestClass) -> bool:
+def _has_own_priority(kind: RequestClass) -> bool:
     # A file of whole requests may hold priorities of its own.
     return bool(kind.prompts) or any("priority" in name.lower() for name in (*kind.fields, *kind.headers))
 
@@ -104,7 +93,7 @@ def _below(small: Any, large: Any) -> bool:
 
 def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
     removed = ENGINES[facts.engine].removed if facts.engine else {}
-    for flag in family(by_long_names(settings, facts), "engine"):
+    for flag in changed_flags(settings, facts):
         gone = flag in removed and facts.version and since(facts, *map(int, removed[flag].split(".")))
         if gone and given(flag, settings, facts) is not None:
             yield f"--{flag} was removed in version {removed[flag]}."

@@ -5,9 +5,12 @@ from typing import Any
 
 from perwatt.knobs.catalogue.plan import LeftOut
 from perwatt.knobs.catalogue.situation import LONG_PROMPT, Advice, Move, Situation, Tip, power_of_two, within
+from perwatt.knobs.families import CLIENT
 
 SMALLEST_STEP = 256  # below it, a GPU spends a step on reading the weights, not on the prompt
 LARGEST_STEP = 16384  # above it, a step is all compute already
+BUSY_FRONTEND = 256  # streams; with fewer, one API server keeps up
+BURSTS = "With many streams: fewer, larger chunks spare the API server. Text arrives in bursts."
 
 
 def small_step(s: Situation, step: int) -> int:
@@ -30,10 +33,7 @@ def step_size(s: Situation, knob: str, step: int) -> Iterator[Advice]:
     else:
         values = [*smaller[:3], *larger[:1]]
     premise = "Only with long or many prompts: small chunks keep decoding smooth, large ones make prefill cheaper."
-    promise = s.promise(energy=45, throughput=55, ttft=60, tpot=85)
-    yield Tip(knob, values, premise, promise)
-    if values:
-        yield Move({knob: values[0]}, promise)
+    yield from Tip(knob, values, premise, s.promise(energy=45, throughput=55, ttft=60, tpot=85)).as_first_guess()
 
 
 def batch_size(s: Situation, knob: str, slots: int, *, most: int, engines: int = 1) -> Iterator[Advice]:
@@ -47,9 +47,7 @@ def batch_size(s: Situation, knob: str, slots: int, *, most: int, engines: int =
         values = within([min(enough, 8 * slots, most), 2 * slots, 4 * slots], slots + 1, min(most, 2 * enough))
         premise = f"More requests may be in flight than the {slots} that can run; a fuller batch shares each step."
         promise = s.promise(energy=85, throughput=95, ttft=80, tpot=5) if streams > slots else 30
-        yield Tip(knob, values, premise, promise)
-        if values:
-            yield Move({knob: values[0]}, promise)
+        yield from Tip(knob, values, premise, promise).as_first_guess()
     elif "tpot" in s.goal and streams >= 8:
         base = power_of_two(min(streams, slots))
         premise = "A smaller batch makes each token faster, and the requests that it leaves out wait longer."
@@ -62,17 +60,15 @@ def priority(s: Situation, switch: dict[str, Any], small_steps: dict[str, Any]) 
     if len(s.classes) == 1 and not s.mixed:
         yield LeftOut(knob, "Priority needs two kinds of request, and this workload has one.")
         return
-    sender: dict[str, Any]
+    sent: int | str
     if len(s.classes) > 1:
-        sender = {f"client.{s.urgent.name}.priority": "high"}
-        premise = f"Lets {s.urgent.name} jump the queue. Only where the engine schedules by priority."
+        sender, sent, effect = CLIENT.knob(f"{s.urgent.name}.priority"), "high", f"Lets {s.urgent.name} jump the queue."
     else:
-        sender = {"router.priority-below": power_of_two(s.urgent.typical)}
-        premise = "The router gives short prompts priority. Only where the engine schedules by priority."
+        sender, sent = "router.priority-below", power_of_two(s.urgent.typical)
+        effect = "The router gives short prompts priority."
     promise = s.promise(energy=15, throughput=10, ttft=90 if len(s.classes) > 1 else 35, tpot=10)
     yield Tip(knob, [value], "Only with clients that send priority, and best with small prefill chunks.", promise)
-    for name, sent in sender.items():
-        yield Tip(name, [sent], premise, promise)
+    yield Tip(sender, [sent], f"{effect} Only where the engine schedules by priority.", promise)
     if s.long >= LONG_PROMPT:
-        yield Move(switch | sender | small_steps, promise)
-    yield Move(switch | sender, promise - 30)
+        yield Move(switch | {sender: sent} | small_steps, promise)
+    yield Move(switch | {sender: sent}, promise - 30)

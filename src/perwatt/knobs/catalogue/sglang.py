@@ -22,9 +22,9 @@ def tips(s: Situation) -> Iterator[Advice]:
         yield Tip("engine.enable-mixed-chunk", [True], premise, s.promise(energy=35, throughput=40, ttft=20, tpot=80))
     if any(kind.shares_prefix for kind in s.classes) and not s.one_at_a_time:
         yield Tip("engine.schedule-policy", ["lpm"], "These prompts share beginnings: it runs cached ones first.", 35)
-    if s.streams >= 256:
-        premise = "With many streams: fewer, larger chunks spare the API server. Text arrives in bursts."
-        yield Tip("engine.stream-interval", [8, 32], premise, s.promise(energy=40, throughput=70, ttft=30, tpot=30))
+    if s.streams >= scheduling.BUSY_FRONTEND:
+        promise = s.promise(energy=40, throughput=70, ttft=30, tpot=30)
+        yield Tip("engine.stream-interval", [8, 32], scheduling.BURSTS, promise)
     yield from output_risks.small_kv_cache(s, {"engine.kv-cache-dtype": "fp8_e4m3"})
     ngram = ["NGRAM"] if since(s.facts, 0, 5, 3) else []
     yield from output_risks.speculation(s, "engine.speculative-algorithm", ngram=ngram, mtp=["NEXTN"])

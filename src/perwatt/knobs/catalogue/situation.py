@@ -1,17 +1,17 @@
 """The facts that a tip's premise is judged on, and the forms in which a tip answers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
 
 from perwatt.knobs.catalogue.defaults import in_force
-from perwatt.knobs.catalogue.plan import LeftOut
+from perwatt.knobs.catalogue.plan import LeftOut, Proposal
 from perwatt.records.rig_facts import RigFacts
 
 LONG_PROMPT = 512  # tokens; below it, a prefill is over within about one step
-MIXED_RATIO = 3
+MIXED_RATIO = 3  # prompts that differ less in length take about as long as each other
 
 
 class Traffic(Struct, frozen=True, kw_only=True):
@@ -82,11 +82,14 @@ class Situation(Struct, frozen=True, kw_only=True):
         return max([promises[figure], *(promises[limit] * 3 // 4 for kind in self.classes for limit in kind.limited)])
 
 
-class Tip(Struct, frozen=True):
-    knob: str
-    values: list[Any]
-    premise: str
-    promise: int
+class Tip(Proposal, frozen=True):
+    promise: int = 50  # of 100. A knob that only the user knows comes after the strong tips, and before the weak.
+
+    def as_first_guess(self) -> Iterator["Advice"]:
+        """The tip, and its first value as a move."""
+        yield self
+        if self.values:
+            yield Move({self.knob: self.values[0]}, self.promise)
 
 
 class Move(Struct, frozen=True):

@@ -10,7 +10,6 @@ from perwatt.knobs.catalogue.situation import LONG_PROMPT, Advice, Move, Situati
 STEP = "engine.max-num-batched-tokens"
 SLOTS = "engine.max-num-seqs"
 THRESHOLD = "engine.long-prefill-token-threshold"
-BUSY_FRONTEND = 256  # streams
 
 
 def tips(s: Situation) -> Iterator[Advice]:
@@ -25,14 +24,9 @@ def tips(s: Situation) -> Iterator[Advice]:
     yield from _switched_off(s)
     yield from _memory_share(s)
     yield from output_risks.small_kv_cache(s, {"engine.kv-cache-dtype": "fp8"})
-    yield from output_risks.speculation(
-        s,
-        "engine.speculative-config",
-        ngram=[{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}],
-        mtp=[
-            {"method": "mtp" if since(s.facts, 0, 11) else "deepseek_mtp", "num_speculative_tokens": n} for n in (2, 1)
-        ],
-    )
+    ngram = [{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}]
+    mtp = [{"method": "mtp" if since(s.facts, 0, 11) else "deepseek_mtp", "num_speculative_tokens": n} for n in (2, 1)]
+    yield from output_risks.speculation(s, "engine.speculative-config", ngram=ngram, mtp=mtp)
     yield LeftOut("engine.swap-space", "vLLM recomputes and never swaps; the flag was removed in 0.18.")
     if s.facts.cards and "quantization" not in s.facts.flags:
         why = "The gate catches broken text, not a slightly worse model. Name it as a knob to try it."
@@ -48,16 +42,13 @@ def _threshold(s: Situation, step: int) -> Iterator[Advice]:
     first = max(128 if s.facts.cards else 32, min(power_of_two(s.long / 16), power_of_two(step / (3 * crowd)), 512))
     values = within([first, first * 2, first // 2, first * 4], 32, min(step, s.long) - 1)
     promise = s.promise(energy=20, throughput=15, ttft=95 if s.mixed else 20, tpot=75)
-    yield Tip(
-        THRESHOLD, values, "Only with long prompts: it caps each one's share of a step, so others get in.", promise
-    )
-    if values:
-        yield Move({THRESHOLD: values[0]}, promise)
+    premise = "Only with long prompts: it caps each one's share of a step, so others get in."
+    yield from Tip(THRESHOLD, values, premise, promise).as_first_guess()
 
 
 def _frontend(s: Situation) -> Iterator[Advice]:
     ranks, servers = s.count("data-parallel-size", 1), s.count("api-server-count", 1)
-    if s.streams < BUSY_FRONTEND and ranks == 1:
+    if s.streams < scheduling.BUSY_FRONTEND and ranks == 1:
         yield LeftOut("engine.api-server-count", "One API server keeps up with this few streams.")
         return
     promise = s.promise(energy=50, throughput=80, ttft=40, tpot=40)
@@ -66,8 +57,7 @@ def _frontend(s: Situation) -> Iterator[Advice]:
     premise = "With a small model and many streams, the API server's CPU can starve the GPUs."
     yield Tip("engine.api-server-count", values, premise, promise)
     if since(s.facts, 0, 13):
-        premise = "With many streams: fewer, larger chunks spare the API server. Text arrives in bursts."
-        yield Tip("engine.stream-interval", [8, 32], premise, promise - 10)
+        yield Tip("engine.stream-interval", [8, 32], scheduling.BURSTS, promise - 10)
         first["engine.stream-interval"] = 8
     yield Move(first, promise)
 
@@ -82,11 +72,10 @@ def _switched_off(s: Situation) -> Iterator[Advice]:
         yield LeftOut("engine.async-scheduling", "It is on by default since 0.14, and absent before 0.10.")
     if flags.get("enforce-eager") is True and s.facts.cards:
         premise = "CUDA graphs shorten every decode step, and cost some memory and a slower start."
-        yield Tip("engine.enforce-eager", ["unset"], premise, 88)
-        yield Move({"engine.enforce-eager": "unset"}, 88)
+        yield from Tip("engine.enforce-eager", ["unset"], premise, 88).as_first_guess()
     if flags.get("enable-prefix-caching") is False and any(kind.shares_prefix for kind in s.classes):
-        yield Tip("engine.enable-prefix-caching", [True], "These prompts share their beginnings.", 92)
-        yield Move({"engine.enable-prefix-caching": True}, 92)
+        premise = "These prompts share their beginnings."
+        yield from Tip("engine.enable-prefix-caching", [True], premise, 92).as_first_guess()
 
 
 def _memory_share(s: Situation) -> Iterator[Advice]:

@@ -11,14 +11,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.records.errors import InputError, NodeLost, PerwattError
+from perwatt.records.gpu import Card
+from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.host import Host
 from perwatt.system.signals import ENDING
 
-POLL_S = 1.0
-PLACING_S = 120.0
-CLOSING_S = 180.0
+POLL_S = 1.0  # as often as a local rig reports progress
+PLACING_S = 120.0  # a busy node is slow to start a worker and import perwatt
+CLOSING_S = 180.0  # an engine may take minutes to let go of its cards
 
 
 class Node(Struct, frozen=True):
@@ -26,6 +29,9 @@ class Node(Struct, frozen=True):
     address: str
     free_cards: int
     cards: int
+
+    def hosting(self, card: Card) -> Card:
+        return replace(card, host=self.address)
 
 
 @contextmanager
@@ -44,7 +50,8 @@ def connected(address: str) -> Iterator[list[Node]]:
         raise InputError(f"Can't join the Ray cluster at {address}: {error}") from None
     try:
         for number, handler in handlers.items():  # Ray's own SIGTERM handler exits without our clean-up's status.
-            signal.signal(number, handler)
+            if signal.getsignal(number) is not handler:  # Off the main thread, Ray sets none, and nor can we.
+                signal.signal(number, handler)
         with redirect_stdout(sys.stderr):  # Ray prints news of the cluster there, which would break --json.
             yield _nodes()
     finally:
@@ -89,7 +96,7 @@ def _nodes() -> list[Node]:
 class Remote:
     """An object on a node, with so many of the node's cards reserved for it."""
 
-    def __init__(self, node: Node, cards: int, say: Callable[[str], None]) -> None:
+    def __init__(self, node: Node, cards: int, say: Say) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -129,7 +136,7 @@ class Remote:
         for line in said:
             self._say(f"{self.node.address}: {line}")
         if error:
-            raise error
+            raise InputError(f"{self.node.address}: {error}") if isinstance(error, InputError) else error
         return result
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,11 +19,12 @@ from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
+from perwatt.rigs.protocol import Say
 from perwatt.system.secrets import remember, secrets_in
 
 
 class NodeRig(LocalRig):
-    def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Callable[[str], None]):
+    def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Say):
         os.environ.update({"OPENAI_API_KEY": key} if key else {})
         remember([key, *(value for _, _, value in secrets_in(study.engine.command))])
         self._users = command = parse_command(study.engine.command, study.engine.kind)

@@ -16,6 +16,7 @@ from perwatt.records.settings import Settings
 from perwatt.records.study import Study, Target
 from perwatt.rigs.card_waits import levelled_off
 from perwatt.rigs.cards import Cards
+from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.cluster import Node, Remote, connected
 from perwatt.system.signals import uninterrupted
 
@@ -23,7 +24,7 @@ from perwatt.system.signals import uninterrupted
 class NodeCards(Cards):
     """On a node. A running engine's are the cards that carry a model; a new engine may land on any."""
 
-    def __init__(self, study: Study, say: Callable[[str], None]) -> None:
+    def __init__(self, study: Study, say: Say) -> None:
         present = devices()
         if study.gpus:
             wanted = [name.lower() for name in study.gpus]
@@ -63,9 +64,7 @@ class SpanCards:
     local: list[Card] = []  # No layout is made from them: the engine places its own workers.
     engine_env: dict[str, str] = {}
 
-    def __init__(
-        self, nodes: Sequence[Node], study: Study, say: Callable[[str], None], *, only_read: bool = False
-    ) -> None:
+    def __init__(self, nodes: Sequence[Node], study: Study, say: Say, *, only_read: bool = False) -> None:
         self._study = study
         hosts = {node.address: node for node in nodes}.values()
         self._remotes = self._all = [Remote(node, 0, say) for node in hosts]
@@ -78,7 +77,7 @@ class SpanCards:
             self._each("hold", NodeCards, study)
             found = dict(zip(self._remotes, self._each("cards"), strict=True))
             self._remotes = [remote for remote, cards in found.items() if cards]
-            self.cards = [replace(card, host=r.node.address) for r, cards in found.items() for card in cards]
+            self.cards = [r.node.hosting(card) for r, cards in found.items() for card in cards]
             self._check_named()
             self.measures_energy = bool(self._remotes) and all(self._each("measures_energy"))
             self._ask_again()
@@ -104,13 +103,7 @@ class SpanCards:
         self.notes = list(dict.fromkeys([charged, *(note for notes in self._each("notes") for note in notes)]))
 
     def _each(self, name: str, *args: Any, **keywords: Any) -> list[Any]:
-        def call(remote: Remote) -> Any:
-            try:
-                return remote.call(name, *args, **keywords)
-            except InputError as error:
-                raise InputError(f"{remote.node.address}: {error}") from None
-
-        return list(self._pool.map(call, self._remotes))
+        return list(self._pool.map(lambda remote: remote.call(name, *args, **keywords), self._remotes))
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
         if not self._remotes:
@@ -140,7 +133,7 @@ class SpanCards:
             yield self
         finally:
             found = zip(self._remotes, self._each("end_sampling"), strict=True)
-            self._histories = [replace(h, card=replace(h.card, host=r.node.address)) for r, each in found for h in each]
+            self._histories = [replace(h, card=r.node.hosting(h.card)) for r, each in found for h in each]
 
     def joules(self, last_s: float) -> float | None:
         each = self._each("joules", last_s)
@@ -156,9 +149,7 @@ class SpanCards:
 
 
 @contextmanager
-def watching_cards(
-    address: str, url: str | None, gpus: Sequence[str], say: Callable[[str], None]
-) -> Iterator[SpanCards]:
+def watching_cards(address: str, url: str | None, gpus: Sequence[str], say: Say) -> Iterator[SpanCards]:
     """For the doctor, which changes nothing."""
     study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus))
     with connected(address) as nodes, closing(SpanCards(nodes, study, say, only_read=True)) as cards:

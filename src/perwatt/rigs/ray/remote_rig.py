@@ -1,4 +1,4 @@
-"""Lanes: each is a rig on one node, with cards of its own."""
+"""Rigs for trials side by side: each runs on one node, with cards of its own."""
 
 import hashlib
 import os
@@ -17,29 +17,30 @@ from perwatt.records.errors import Crashed, InputError, NodeLost
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
-from perwatt.records.settings import DEFAULT, Settings, needs_restart
+from perwatt.records.settings import Settings
 from perwatt.records.study import Study
+from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.cluster import Node, Remote
 from perwatt.rigs.ray.node_rig import NodeRig
 from perwatt.system.files import hand_over, make_folder
 from perwatt.system.signals import uninterrupted
 
 
-class Lane:
+class RemoteRig:
     """The Rig protocol, over a NodeRig. Any call may raise NodeLost."""
 
     def __init__(self, remote: Remote, place: int, study: Study, folder: Path) -> None:
         self._remote, self._study, self._folder = remote, study, folder
         self._facts: RigFacts = remote.call("facts")
         self._logs: dict[str, Path] = {}
-        # The name outlasts a restart of Ray, and changes with the cards, so that a resume finds each lane's own runs.
+        # The name outlasts a restart of Ray, and changes with the cards, so that a resume finds each rig's own runs.
         cards = "".join(card.uuid for card in self._facts.cards)
         own = hashlib.sha256(cards.encode()).hexdigest()[:6] if cards else str(place)
         self.name = f"{remote.node.address.replace(':', '_')}-{own}"
 
     @property
     def facts(self) -> RigFacts:
-        cards = [replace(card, host=self._remote.node.address) for card in self._facts.cards]
+        cards = [self._remote.node.hosting(card) for card in self._facts.cards]
         return replace(self._facts, command=self._study.engine.command, cards=cards)
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
@@ -54,9 +55,7 @@ class Lane:
                 self._remote.call("end_run")
 
         run: Run = self._call("measure", load, meanwhile=look)
-        return replace(
-            run, gpus=[replace(gpu, card=replace(gpu.card, host=self._remote.node.address)) for gpu in run.gpus]
-        )
+        return replace(run, gpus=[replace(gpu, card=self._remote.node.hosting(gpu.card)) for gpu in run.gpus])
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         return list(self._call("generate", conversations, fields))
@@ -83,8 +82,6 @@ class Lane:
             for log, here in self._logs.items():
                 reason = reason.replace(f"{there}/{log}", str(here))
             raise Crashed(reason) from None
-        except InputError as error:
-            raise InputError(f"{self._remote.node.address}: {error}") from None
         self._catch_up()
         return result
 
@@ -103,43 +100,34 @@ class Lane:
 
 
 @contextmanager
-def open_lanes(
-    nodes: Sequence[Node], study: Study, folder: Path, *, tuning: bool, say: Callable[[str], None]
-) -> Iterator[list[Lane]]:
+def open_remote_rigs(
+    nodes: Sequence[Node], study: Study, folder: Path, *, tuning: bool, say: Say
+) -> Iterator[list[RemoteRig]]:
     if study.gpus not in ((), ("none",)) or study.dcgm:
         raise InputError(
             "Ray hands each trial its cards. Leave out --gpus and --dcgm, or add --nodes for one engine across nodes."
         )
     places = _places(nodes, study)[: None if tuning else 1]
     named = {name for kind in study.workload.values() for name in (kind.trace, kind.prompts) if name}
-    held = (
-        NodeRig,
-        study,
-        {name: Path(name).read_bytes() for name in named},
-        tuning,
-        os.environ.get("OPENAI_API_KEY", ""),
-    )
+    files = {name: Path(name).read_bytes() for name in named}
     remotes = [Remote(node, cards, say) for node, cards, _ in places]
 
-    def lane(remote: Remote, place: int) -> Lane:
+    def opened(remote: Remote, place: int) -> RemoteRig:
         remote.wait_until_placed()
-        try:
-            remote.call("guard")
-            remote.call("hold", *held)
-        except InputError as error:
-            raise InputError(f"{remote.node.address}: {error}") from None
-        return Lane(remote, place, study, folder)
+        remote.call("guard")
+        remote.call("hold", NodeRig, study, files, tuning, os.environ.get("OPENAI_API_KEY", ""))
+        return RemoteRig(remote, place, study, folder)
 
     with ThreadPoolExecutor(2 * len(remotes)) as pool:
         try:
-            yield list(pool.map(lane, remotes, [place for _, _, place in places]))
+            yield list(pool.map(opened, remotes, [place for _, _, place in places]))
         finally:
             with uninterrupted():
                 list(pool.map(Remote.close, remotes))
 
 
 def _places(nodes: Sequence[Node], study: Study) -> list[tuple[Node, int, int]]:
-    """For each lane: its node, its number of cards, and its place among the lanes of that host."""
+    """For each rig: its node, its number of cards, and its place among the rigs of that host."""
     width = _widest(study) if any(node.cards for node in nodes) else 0
     places: list[tuple[Node, int, int]] = []
     for node in nodes:
@@ -156,9 +144,5 @@ def _places(nodes: Sequence[Node], study: Study) -> list[tuple[Node, int, int]]:
 def _widest(study: Study) -> int:
     """The cards of the widest replica that a knob asks for. More replicas than that share them."""
     command = parse_command(study.engine.command, study.engine.kind)
-    widths = [cards_each(command)]
-    for knob, values in study.knobs.items():
-        for value in (value for value in values if value != DEFAULT and needs_restart(knob)):
-            flag = f"engine.{command.spec.tensor_parallel_flag}" if knob == "layout.tensor-parallel" else knob
-            widths.append(cards_each(command.with_settings({flag: value})))
-    return max(widths)
+    each = [{knob: value} for knob, values in study.knobs.items() for value in values]
+    return max(cards_each(command.with_settings(settings)) for settings in [{}, *each])
