@@ -1,7 +1,7 @@
 import pytest
 
 from perwatt.captures.files import read_paths
-from perwatt.captures.values import number
+from perwatt.captures.readings import number
 from tests.doctor.pastes import XML, dcgm, dmon, query, table
 
 

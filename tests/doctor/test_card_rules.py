@@ -45,7 +45,8 @@ def test_counter_lines_without_a_time_decide_only_if_they_stand_still(tmp_path, 
 
 def test_a_cap_that_is_active_while_idle_or_at_the_top_clock_is_no_problem(tmp_path):
     assert codes(ask_about(tmp_path, query(util=0, power=20, clock=210, active=["SW Power Cap"]))) == []
-    assert codes(ask_about(tmp_path, query(power=149, clock=1680, active=["SW Power Cap"])), "note") == ["power-capped"]
+    assert codes(ask_about(tmp_path, query(power=149, clock=1680, active=["SW Power Cap"])), "note") == ["not-capped"]
+    assert codes(ask_about(tmp_path, query(power=149, clock=1630, active=["SW Power Cap"])), "note") == ["power-capped"]
 
 
 def test_a_table_at_its_limit_is_probably_capped_and_dmon_alone_can_not_tell(tmp_path):

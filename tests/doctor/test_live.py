@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from perwatt.doctor import live
-from perwatt.doctor.cards import NearCards
+from perwatt.doctor.live import NearCards
 from perwatt.doctor.processes import CpuWatch, engines_among
 from perwatt.records.errors import InputError
 from tests.doctor.pastes import (

@@ -9,9 +9,10 @@ import time
 import pytest
 from pytest import approx
 
+from perwatt.analysis.card_state import CardState
 from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
-from perwatt.analysis.gpu_series import card_energy, event_share
+from perwatt.analysis.gpu_series import card_energy
 from perwatt.gpu.nvml import devices, driver_fault
 from perwatt.gpu.sampler import sampling
 from tests.analysis.test_energy import run_of
@@ -89,7 +90,7 @@ def test_what_a_gb10_lacks_is_none_and_its_huge_counter_means_nothing(nvml):
     assert card.memory_bytes is card.power_limit_w is card.min_sm_clock_mhz is None
     assert sample.memory_used_bytes is sample.memory_utilization_pct is None
     assert (sample.power_w, sample.utilization_pct, sample.sm_clock_mhz) == (47, 96, 3003)
-    assert event_share(history, "sw_power_cap", (0, meter.now_s())) == 0
+    assert CardState(history, "").share("sw_power_cap") == 0
 
 
 def test_a_lost_card_hides_no_other_and_reads_as_nothing(nvml):

@@ -112,12 +112,13 @@ class CardState:
     def held_by(self, *events: str) -> bool:
         return (self.share(*events) or 0) >= NOTABLE_SHARE
 
+    @property
+    def braked(self) -> bool:
+        return self.held_by("power_brake", "hw_slowdown")
+
     def how_long(self, *events: str) -> str:
-        return (
-            "in the one reading"
-            if self.events.total() == 1 == self.share(*events)
-            else (f"for {self.share(*events):.0%} of the time")
-        )
+        share = self.share(*events)
+        return "in the one reading" if self.events.total() == 1 == share else f"for {share:.0%} of the time"
 
     def clock_text(self) -> str:
         """The end of a sentence, such as `, at 86 of 1,980 MHz`."""

@@ -6,9 +6,11 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from perwatt.analysis.series import column, growth, mean, span_s
+from perwatt.analysis.series import MOSTLY, column, growth, mean, span_s
 from perwatt.records.engine import EngineHistory, EngineSample
 
+PASSING_QUEUE = 0.1  # of those that run: a few requests always wait for the next step
+GAP = 5  # times the usual interval between readings
 _ADDED = ("running", "waiting", "prompt_tokens", "output_tokens", "finished", "preemptions")
 
 
@@ -31,7 +33,7 @@ class EngineState:
         """A counter's growth a second while there were requests. Gaps in a log are left out."""
         pairs = [(a, b) for a, b in pairwise(self.samples) if span_s([a.t_s, b.t_s]) and in_flight(a) and in_flight(b)]
         usual_s = median(b.t_s - a.t_s for a, b in pairs) if pairs else 0
-        steps = [(b.t_s - a.t_s, growth(column((a, b), counter))) for a, b in pairs if b.t_s - a.t_s < 5 * usual_s]
+        steps = [(b.t_s - a.t_s, growth(column((a, b), counter))) for a, b in pairs if b.t_s - a.t_s < GAP * usual_s]
         known = [(elapsed_s, grown) for elapsed_s, grown in steps if grown is not None]
         return sum(grown for _, grown in known) / sum(elapsed_s for elapsed_s, _ in known) if known else None
 
@@ -42,9 +44,12 @@ class EngineState:
 
     @cached_property
     def queued_share(self) -> float:
-        """How often a real queue stood. A few requests always wait for the next step."""
-        queued = [s for s in self.busy if (s.waiting or 0) > 0.1 * (s.running or 0)]
+        queued = [s for s in self.busy if (s.waiting or 0) > PASSING_QUEUE * (s.running or 0)]
         return len(queued) / len(self.busy) if self.busy else 0.0
+
+    @property
+    def is_queueing(self) -> bool:
+        return self.queued_share >= MOSTLY
 
     def load_text(self) -> str:
         kv = self.busy_mean("kv_usage")

@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from perwatt.analysis.capping import is_capped
+from perwatt.analysis.card_state import card_states
 from perwatt.analysis.energy import window_of
-from perwatt.analysis.gpu_series import Window, card_energy, event_share, mean, peak, rise
+from perwatt.analysis.gpu_series import Window, card_energy, mean, rise, within
 from perwatt.records.finding import Finding
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.run import Run
@@ -14,8 +18,6 @@ COMPARABLE_S = 5.0  # on a shorter window, the counter's ticks alone can part it
 DISAGREEMENT = 0.15
 DRIFT_C = 5.0
 LOCK_SLACK_MHZ = 30  # the driver moves a lock to a clock that the card has, and those lie up to 15 MHz apart
-NEAR_CAP = 0.97
-CAPPED_SHARE = 0.01
 
 
 def check_gpus(run: Run) -> list[Finding]:
@@ -26,25 +28,24 @@ def check_gpus(run: Run) -> list[Finding]:
             if finding := check(history, window_of(run)):
                 key = finding.code, finding.advice
                 evidence = f"{found[key].evidence} {finding.evidence}" if key in found else finding.evidence
-                found[key] = Finding(code=key[0], severity=finding.severity, evidence=evidence, advice=key[1])
+                found[key] = replace(finding, evidence=evidence)
     return list(found.values())
 
 
 def cap_not_binding(runs: Sequence[Run], cap_w: float) -> Finding | None:
-    """A finding where no card came near the cap in these runs, so that any gain under it is noise."""
-    parts = [(history, window_of(run)) for run in runs for history in run.gpus if history.refresh_s is None]
-    peaks = [peak(history, "power_w", window) for history, window in parts]
-    if not peaks or None in peaks or (highest := max(filter(None, peaks), default=0.0)) >= NEAR_CAP * cap_w:
+    """A finding where the cap cost no card its clock in these runs, so that any gain under it is noise."""
+    near = [within(history, window_of(run)) for run in runs for history in run.gpus if history.refresh_s is None]
+    cards = card_states([replace(history, card=replace(history.card, power_limit_w=cap_w)) for history in near])
+    if not cards or any(is_capped(card) is not False or not card.column("power_w") for card in cards):
         return None
-    # Bursts between two samples can reach the cap unseen, but they move the driver's counter.
-    if any((event_share(history, "sw_power_cap", window) or 0) >= CAPPED_SHARE for history, window in parts):
-        return None
+    highest = max(max(card.column("power_w")) for card in cards)
+    reason = f"no card drew more than {highest:.0f} W under it" if highest < cap_w else "it cost no card its clock"
     return Finding(
         code="not-capped",
         severity="note",
-        evidence=f"The {cap_w:g} W cap is not binding: no card drew more than {highest:.0f} W under it.",
+        evidence=f"The {cap_w:g} W cap is not binding: {reason}.",
         advice="It saves nothing on this traffic. "
-        f"Only a cap below {highest:.0f} W, if the card takes one, or a lower gpu.clock would.",
+        f"Only a cap below {min(highest, cap_w):.0f} W, if the card takes one, or a lower gpu.clock would.",
     )
 
 

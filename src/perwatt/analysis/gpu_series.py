@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from perwatt.records.gpu import GpuHistory
@@ -74,14 +75,8 @@ def rise(history: GpuHistory, field: str, window: Window) -> float | None:
     return float(np.polyfit(times - times[0], values, 1)[0] * (times[-1] - times[0]))
 
 
-def event_share(history: GpuHistory, event: str, window: Window) -> float | None:
-    """The share of the window under a clock event: by its counter, which misses nothing, else by the samples."""
-    samples = [sample for sample in history.samples if window[0] <= sample.t_s <= window[1]]
-    totals = [(s.t_s, s.event_totals_s[event]) for s in samples if s.event_totals_s and event in s.event_totals_s]
-    if totals and totals[-1][0] > totals[0][0] and totals[-1][1] > totals[0][1]:
-        return min(1.0, (totals[-1][1] - totals[0][1]) / (totals[-1][0] - totals[0][0]))
-    flags = [event in sample.events for sample in samples if sample.events is not None]
-    return sum(flags) / len(flags) if flags else (0.0 if len(totals) > 1 else None)
+def within(history: GpuHistory, window: Window) -> GpuHistory:
+    return replace(history, samples=[sample for sample in history.samples if window[0] <= sample.t_s <= window[1]])
 
 
 def inside(history: GpuHistory, field: str, window: Window) -> tuple[Floats, Floats]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from perwatt.captures.gathered import Gathered
+from perwatt.captures.gathered import Gathered, Reader
 from perwatt.records.diagnosis import Benchmark
 
 # Field: its key in the JSON, its label in the summary, and the factor to our unit.
@@ -38,11 +38,11 @@ def benchmark_in(result: Mapping[str, Any]) -> Benchmark | None:
     return Benchmark(model=model if isinstance(model := result.get("model_id"), str) else None, **figures)
 
 
-class BenchSummary:
+class BenchSummary(Reader):
     kind = "vllm bench serve"
 
     def __init__(self, gathered: Gathered) -> None:
-        self._gathered = gathered
+        super().__init__(gathered)
         self._figures: dict[str, float] = {}
 
     def take(self, line: str) -> bool:
@@ -56,5 +56,5 @@ class BenchSummary:
 
     def close(self) -> None:
         if result := benchmark_in(self._figures):
-            self._gathered.benchmarks.append(result)
+            self.gathered.benchmarks.append(result)
         self._figures.clear()

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from perwatt.captures.readings import MIB, SCALES, number
 from perwatt.captures.smi_query import bus_id, event_named
-from perwatt.captures.values import MIB, SCALES, number
 from perwatt.gpu.nvml import event_names
 
 READINGS = (

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from perwatt.captures.bench_serve import benchmark_in
-from perwatt.captures.gathered import Gathered
+from perwatt.captures.gathered import Gathered, Reader
 from perwatt.captures.results import result_evidence
 from perwatt.captures.saved import MARK, load_evidence
 from perwatt.records.errors import InputError
@@ -12,10 +12,10 @@ from perwatt.records.errors import InputError
 MOST_CHARACTERS = 64 << 20
 
 
-class Documents:
+class Documents(Reader):
     def __init__(self, gathered: Gathered, path: Path) -> None:
-        self.kind = "JSON"
-        self._gathered, self._path = gathered, path
+        super().__init__(gathered)
+        self.kind, self._path = "JSON", path
         self._lines: list[str] = []
         self._characters = self._depth = 0
 
@@ -42,10 +42,10 @@ class Documents:
             return
         if MARK in document:
             self.kind = "saved evidence"
-            self._gathered.whole += load_evidence(document)
+            self.gathered.whole += load_evidence(document)
         elif "format" in document and ("baseline" in document or "requests" in document):
             self.kind = "perwatt result"
-            self._gathered.whole.append(result_evidence(document, self._path))
+            self.gathered.whole.append(result_evidence(document, self._path))
         elif result := benchmark_in(document):
             self.kind = "vllm bench serve"
-            self._gathered.benchmarks.append(result)
+            self.gathered.benchmarks.append(result)

@@ -5,21 +5,20 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol, TextIO
+from typing import TextIO
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from perwatt.captures.bench_serve import BenchSummary
-from perwatt.captures.dcgm_scrapes import DcgmScrapes
 from perwatt.captures.documents import MOST_CHARACTERS, Documents
 from perwatt.captures.evidence import Evidence
-from perwatt.captures.gathered import Gathered
+from perwatt.captures.gathered import Gathered, Reader
 from perwatt.captures.loose_lines import LooseLines
 from perwatt.captures.pasted_command import PastedCommand
 from perwatt.captures.results import run_file_evidence
 from perwatt.captures.rows import Rows
-from perwatt.captures.scrapes import Scrapes
+from perwatt.captures.scrapes import DcgmScrapes, Scrapes
 from perwatt.captures.smi_query import QueryText, QueryXml
 from perwatt.captures.smi_table import SmiTable
 from perwatt.captures.vllm_log import VllmLog
@@ -33,15 +32,6 @@ _FORMATS = (
     "nvidia-smi's table, -q, -q -x, dmon or --query-gpu with its header, a power log, a /metrics or dcgm-exporter "
     "scrape, a vLLM log, or a result of `vllm bench serve` or perwatt"
 )
-
-
-class Reader(Protocol):
-    kind: str
-
-    def take(self, line: str) -> bool:
-        """Whether the line was this reader's. One that is not may still be a date or a heading that it needs."""
-
-    def close(self) -> None: ...
 
 
 class Reading(Struct):
@@ -105,12 +95,13 @@ def _read_machine(name: str, files: Sequence[Path], reading: Reading) -> None:
 def _read_file(path: Path, gathered: Gathered) -> list[str]:
     """The formats that it held."""
     if path.name.endswith(".json.gz") and path.absolute().parent.name == "runs":
-        gathered.whole.append(run_file_evidence(path.absolute(), {}))
+        gathered.whole.append(run_file_evidence(path.absolute()))
         return ["perwatt run"]
-    cards, size = gathered.host_cards, gathered.size
+    size = gathered.size
     readers: list[Reader] = [
-        Documents(gathered, path), PastedCommand(gathered), QueryXml(cards), SmiTable(cards), DcgmScrapes(cards),
-        Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(cards), Rows(cards), LooseLines(cards),
+        Documents(gathered, path), PastedCommand(gathered), QueryXml(gathered), SmiTable(gathered),
+        DcgmScrapes(gathered), Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(gathered),
+        Rows(gathered), LooseLines(gathered),
     ]  # fmt: skip
     used: dict[Reader, None] = {}
     current = readers[0]

@@ -1,5 +1,6 @@
 """What the files of one machine have said so far."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 
 from perwatt.captures.evidence import Evidence, Launch
@@ -67,6 +68,22 @@ class Gathered:
         for other in sorted(self.launches, key=lambda launch: launch.started, reverse=True):
             launch = launch.updated(other)
         return launch
+
+
+class Reader(ABC):
+    """One format. It is offered a file line by line, and adds what it learns to what has been gathered."""
+
+    kind: str
+
+    def __init__(self, gathered: Gathered) -> None:
+        self.gathered, self.cards = gathered, gathered.host_cards
+
+    @abstractmethod
+    def take(self, line: str) -> bool:
+        """Whether the line was this reader's. One that is not may still be a date or a heading that it needs."""
+
+    def close(self) -> None:  # noqa: B027
+        """The file has ended."""
 
 
 def recent_counts(scrapes: list[Counts]) -> Counts:

@@ -4,9 +4,10 @@ import re
 from typing import Any
 
 from perwatt.captures.columns import READINGS, Column, cell_reader, column_named
-from perwatt.captures.host_cards import HostCards
-from perwatt.captures.values import after, moment
+from perwatt.captures.gathered import Reader
+from perwatt.captures.readings import moment
 from perwatt.records.gpu import GpuSample
+from perwatt.system.cells import after
 
 _TIME = re.compile(
     r"\[?((?:\d{4}[-/]\d\d[-/]\d\d[T ]|\w{3} \w{3} +\d\d? )?"
@@ -29,11 +30,9 @@ _INDEX = re.compile(r"^[ ,]*(\d{1,2}),|\bgpu ?(\d{1,2})\b(?! ?%)", re.I)
 MOST_OTHER_WORDS = 3
 
 
-class LooseLines:
+class LooseLines(Reader):
     kind = "power log"
-
-    def __init__(self, host_cards: HostCards) -> None:
-        self._cards, self._t_s = host_cards, 0.0
+    _t_s = 0.0
 
     def take(self, line: str) -> bool:
         if len(line) > 300 or line.startswith(("|", "<")) or " : " in line or not _POWER.search(line):
@@ -51,11 +50,8 @@ class LooseLines:
         facts = {"name": name and name[0].strip(), "index": index and int(index[1] or index[2])}
         facts |= {field: values[field] for field in ("index", "power_limit_w", "memory_bytes") if field in values}
         readings = {field: value for field, value in values.items() if field in READINGS}
-        self._cards.add(self._cards.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
+        self.cards.add(self.cards.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
         return True
-
-    def close(self) -> None:
-        pass
 
 
 def _figures(text: str) -> dict[str, Any]:

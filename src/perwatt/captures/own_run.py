@@ -4,23 +4,25 @@ from msgspec.structs import replace
 
 from perwatt.analysis.checks import check_run
 from perwatt.analysis.gpu_checks import check_gpus
+from perwatt.analysis.gpu_series import within
 from perwatt.captures.evidence import Evidence, Launch, Request
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import ENGINES
+from perwatt.knobs.families import ENGINE, ROUTER, TENSOR_PARALLEL
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import RequestRecord, Run
-from perwatt.records.settings import UNSET, Settings, family, without_defaults
+from perwatt.records.settings import UNSET, Settings, without_defaults
 from perwatt.records.summary import Summary
 
 
 def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> Evidence:
     start_s, end_s = run.window_start_s, run.window_end_s
-    gpus = [replace(gpu, samples=[s for s in gpu.samples if start_s <= s.t_s <= end_s]) for gpu in run.gpus]
+    gpus = [within(gpu, (start_s, end_s)) for gpu in run.gpus]
     engines = [replace(e, samples=[s for s in e.samples if start_s <= s.t_s <= end_s]) for e in run.engines]
     open_s = sum(max(0, min(r.ended_s, end_s) - max(r.sent_s, start_s)) for r in run.requests)
     # Our own router may hold requests back, and then the engine is meant to see fewer than were sent.
-    held_back = "router.max-in-flight" in without_defaults(settings)
+    held_back = "max-in-flight" in ROUTER.values(settings)
     return Evidence(
         gpus=[gpu for gpu in gpus if gpu.samples],
         engines=[engine for engine in engines if engine.samples],
@@ -56,8 +58,8 @@ def _launch(facts: RigFacts, settings: Settings) -> Launch:
     flags = None
     if facts.engine and (facts.command or facts.simulated):
         spec = ENGINES[facts.engine]
-        flags = facts.flags | {flag_name(spec, name): value for name, value in family(settings, "engine").items()}
-        if spec.tensor_parallel_flag and (width := family(settings, "layout").get("tensor-parallel")):
+        flags = facts.flags | {flag_name(spec, name): value for name, value in ENGINE.values(settings).items()}
+        if spec.tensor_parallel_flag and (width := without_defaults(settings).get(TENSOR_PARALLEL)):
             flags[spec.tensor_parallel_flag] = width
         flags = {name: value for name, value in flags.items() if value != UNSET}
     return Launch(engine=facts.engine, version=facts.version, model=facts.model, flags=flags, started=True)
@@ -67,7 +69,7 @@ def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Setting
     kind = run.load.classes[record.class_name]
     header = next((value for name, value in kind.headers.items() if name.lower() == "x-vllm-priority"), "")
     priority = int(header) if header.removeprefix("-").isdecimal() else kind.fields.get("priority")
-    below = family(settings, "router").get("priority-below")
+    below = ROUTER.values(settings).get("priority-below")
     urgency = priority * facts.priorities.get("high", -1) if isinstance(priority, int) else 0
     return Request(
         sent_s=record.sent_s,

@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from perwatt.captures.gathered import Gathered
+from perwatt.captures.gathered import Gathered, Reader
 from perwatt.captures.launch import launch_of_text
 from perwatt.records.errors import InputError
 
@@ -15,11 +15,11 @@ _COMMAND = re.compile(
 MOST_LINES = 500
 
 
-class PastedCommand:
+class PastedCommand(Reader):
     kind = "launch command"
 
     def __init__(self, gathered: Gathered) -> None:
-        self._gathered = gathered
+        super().__init__(gathered)
         self._lines: list[str] = []
 
     def take(self, line: str) -> bool:
@@ -37,4 +37,4 @@ class PastedCommand:
         text, self._lines = "\n".join(self._lines).rstrip("\\"), []
         with suppress(InputError):  # a container of something else, or a command that was cut
             if text:
-                self._gathered.launches.append(launch_of_text(text, "The command", here=False))
+                self.gathered.launches.append(launch_of_text(text, "The command", here=False))

@@ -14,42 +14,43 @@ from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
-from perwatt.records.study import Study
+from perwatt.records.study import Study, Target
 from perwatt.records.summary import Summary
-from perwatt.records.tune_result import TuneResult
-from perwatt.report.folder import result_in
+from perwatt.report.folder import Saved, result_in, shown_run
 from perwatt.system.files import read_json
 
 
 def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
     """Of a `tune`, it is the best settings that are judged."""
     result = result_in(document, "it")
-    folder = path.parent
-    runs = sorted(folder.glob("runs/*.json.gz")) if path.name == "result.json" else []
-    summary: Summary | None
-    if isinstance(result, TuneResult):
-        summary, settings = result.best.summary, result.best.settings
-        runs = [run for run in runs if f"runs/{run.name}" in result.best.runs]
+    saved = Saved(path.parent, result, _study_in(path.parent) if path.name == "result.json" else None)
+    summary, settings = saved.summary, saved.settings
+    if path.name == "result.json" and (run := shown_run(saved)):
+        evidence = _run_evidence(run, saved.study, settings)
     else:
-        summary, settings = result, result.settings
-    # `rate: auto` leaves several runs, and the one reported need not be the last.
-    if runs and (isinstance(result, TuneResult) or len(runs) == 1):
-        evidence = run_file_evidence(runs[-1], settings)
-    else:
-        evidence = Evidence(gpus=_gpus(summary), benchmark=benchmark_of(summary) if summary else None, chosen=settings)
-    return replace(evidence, machine=folder.name, carried=result.findings, simulated=result.simulated)
+        evidence = Evidence(
+            gpus=_gpus(summary), benchmark=benchmark_of(summary) if summary else None, chosen=dict(settings)
+        )
+    return replace(evidence, machine=path.parent.name, carried=result.findings, simulated=result.simulated)
 
 
-def run_file_evidence(path: Path, settings: Settings) -> Evidence:
-    run, study_file = read_json(path, Run), path.parent.parent / "study.json"
-    target = read_json(study_file, Study).engine if study_file.is_file() else None
-    launch = Launch(engine="vllm" if run.simulated else target.kind if target else None)
-    if target and target.command:
+def run_file_evidence(path: Path) -> Evidence:
+    return _run_evidence(read_json(path, Run), _study_in(path.parent.parent), {})
+
+
+def _study_in(folder: Path) -> Study | None:
+    return read_json(folder / "study.json", Study) if (folder / "study.json").is_file() else None
+
+
+def _run_evidence(run: Run, study: Study | None, settings: Settings) -> Evidence:
+    target = study.engine if study else Target()
+    launch = Launch(engine="vllm" if run.simulated else target.kind)
+    if target.command:
         launch = launch_of(target.command, here=False, kind=target.kind)
     facts = RigFacts(
         engine=launch.engine,
-        model=(target and target.model) or launch.model,
-        command=target.command if target else (),
+        model=target.model or launch.model,
+        command=target.command,
         flags=launch.flags or {},
         priorities=ENGINES[launch.engine].priorities if launch.engine else {},
         simulated=run.simulated,

@@ -8,10 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 from perwatt.captures.columns import READINGS, Column, column_named
-from perwatt.captures.host_cards import HostCards, Slot
+from perwatt.captures.gathered import Gathered, Reader
+from perwatt.captures.host_cards import Slot
+from perwatt.captures.readings import moment
 from perwatt.captures.row_layout import RowLayout
-from perwatt.captures.values import after, moment
 from perwatt.records.gpu import GpuSample
+from perwatt.system.cells import after
 
 MOST_INTERLEAVED = 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
@@ -20,10 +22,10 @@ _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
 _DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]", re.I)
 
 
-class Rows:
-    def __init__(self, host_cards: HostCards) -> None:
-        self.kind = "power log"
-        self._cards, self._header = host_cards, ""
+class Rows(Reader):
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
+        self.kind, self._header = "power log", ""
         self._layouts: list[RowLayout] = []
         self._separator: str | None = None
         self._width = 0
@@ -91,8 +93,8 @@ class Rows:
         taken = False
         for layout in self._layouts:
             sample = layout.sample(cells, self._t_s if self._time else 0.0)
-            if sample and (slot := layout.slot(cells, self._cards)):
-                self._cards.add(slot, sample)
+            if sample and (slot := layout.slot(cells, self.cards)):
+                self.cards.add(slot, sample)
                 taken = True
                 if not layout.names_card:
                     self._unassigned.append((slot, slot.samples.pop()))
@@ -108,12 +110,12 @@ class Rows:
         rows, self._unassigned = self._unassigned, []
         cards = _cards_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
         if len(rows) > 1 and not self._time and self.kind == QUERY:
-            self._cards.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
+            self.cards.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
         slots: dict[tuple[int, int], Slot] = {}
         for place, (slot, sample) in enumerate(rows):
             if cards > 1:
                 key = (id(slot), place % cards)
-                slot = slots.get(key) or slots.setdefault(key, self._cards.slot(slot.facts | {"index": place % cards}))
+                slot = slots.get(key) or slots.setdefault(key, self.cards.slot(slot.facts | {"index": place % cards}))
             slot.samples.append(sample)
 
 

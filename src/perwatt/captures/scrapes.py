@@ -1,16 +1,21 @@
-"""Saved scrapes of an engine's /metrics, one after another."""
+"""Saved scrapes of an engine's /metrics or of dcgm-exporter, one after another."""
 
 import re
+from abc import abstractmethod
 from collections import defaultdict
 from contextlib import suppress
 
+from msgspec.structs import asdict, replace
+
 from perwatt.captures.evidence import Launch
-from perwatt.captures.gathered import Counts, Gathered
-from perwatt.captures.scrape_reader import ScrapeReader
+from perwatt.captures.gathered import Counts, Gathered, Reader
+from perwatt.captures.readings import date_line
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
+from perwatt.gpu.dcgm import parse_dcgm
 from perwatt.records.study import EngineKind
 
+LONGEST_LINE = 5000
 _SERIES = re.compile(
     r"((?:vllm:|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?) +[-+\dN]\S{0,30}(?: \d+)?$"
 )
@@ -32,18 +37,46 @@ def engine_in(text: str) -> EngineKind | None:
     return next((kind for kind, spec in ENGINES.items() if any(series in text for series in spec.metrics)), None)
 
 
-class Scrapes(ScrapeReader):
-    kind = "/metrics"
+class ScrapeReader(Reader):
+    """A series that comes again begins the next scrape."""
 
     def __init__(self, gathered: Gathered) -> None:
-        super().__init__()
-        self._gathered = gathered
+        super().__init__(gathered)
+        self._lines: dict[str, str] = {}
+        self._t_s = self._next_s = 0.0
+
+    @abstractmethod
+    def series_of(self, line: str) -> str | None:
+        """The line's name with its labels, or None where the line is not this reader's."""
+
+    @abstractmethod
+    def read(self, text: str, t_s: float) -> None:
+        """One scrape, with the date that stood before it, or 0."""
+
+    def take(self, line: str) -> bool:
+        if len(line) > LONGEST_LINE or (series := self.series_of(line)) is None:
+            self._next_s = date_line(line) or self._next_s
+            return False
+        if series in self._lines:
+            self.close()
+        if not self._lines:
+            self._t_s, self._next_s = self._next_s, 0.0
+        self._lines[series] = line
+        return True
+
+    def close(self) -> None:
+        text, self._lines = "\n".join(self._lines.values()), {}
+        self.read(text, self._t_s)
+
+
+class Scrapes(ScrapeReader):
+    kind = "/metrics"
 
     def series_of(self, line: str) -> str | None:
         return found[1] if (found := _SERIES.match(line)) else None
 
     def read(self, text: str, t_s: float) -> None:
-        gathered = self._gathered
+        gathered = self.gathered
         # The process's start time tells two servers from two readings of one.
         server = started[1] if (started := _STARTED.search(text)) else ""
         samples = parse_metrics(text, t_s)
@@ -56,3 +89,15 @@ class Scrapes(ScrapeReader):
         if not samples and not counts and re.search(r"^(python_|http_request)", text, re.M):
             gathered.metrics_hidden = True
             gathered.launches.append(Launch())
+
+
+class DcgmScrapes(ScrapeReader):
+    kind = "dcgm-exporter"
+
+    def series_of(self, line: str) -> str | None:
+        return line.rpartition("}")[0] if line.startswith("DCGM_FI_") else None
+
+    def read(self, text: str, t_s: float) -> None:
+        for card, sample in parse_dcgm(text, ""):
+            facts = {name: value for name, value in asdict(card).items() if value not in ("", "unknown")}
+            self.cards.add(self.cards.slot(facts), replace(sample, t_s=t_s))

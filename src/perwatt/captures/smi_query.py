@@ -4,8 +4,8 @@ import re
 from typing import Any
 from xml.etree import ElementTree
 
-from perwatt.captures.host_cards import HostCards
-from perwatt.captures.values import MIB, moment, number
+from perwatt.captures.gathered import Gathered, Reader
+from perwatt.captures.readings import MIB, moment, number
 from perwatt.records.gpu import GpuSample
 
 # Names are compared by their letters alone, which makes those of the text and of the XML nearly the same.
@@ -69,11 +69,12 @@ def bus_id(text: str) -> str:
     return text.strip().lower()[-12:]
 
 
-class _Block:
+class _Listing(Reader):
     """What one listing says of one card at a time."""
 
-    def __init__(self, host_cards: HostCards) -> None:
-        self.host_cards, self.t_s, self.listed = host_cards, 0.0, 0
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
+        self.t_s, self.listed = 0.0, 0
         self.facts: dict[str, Any] = {}
         self.readings: dict[str, Any] = {}
         self.active: dict[str, bool] = {}
@@ -124,45 +125,40 @@ class _Block:
             readings.setdefault("sm_clock_mhz", readings.pop("graphics_clock_mhz", None))
             events = active_events(self.active)
             sample = GpuSample(t_s=self.t_s, events=events, event_totals_s=dict(self.totals) or None, **readings)
-            self.host_cards.add(self.host_cards.slot(self.facts), sample)
+            self.cards.add(self.cards.slot(self.facts), sample)
         for values in (readings, self.active, self.totals):
             values.clear()
 
 
-class QueryText:
+class QueryText(_Listing):
     kind = "nvidia-smi -q"
-
-    def __init__(self, host_cards: HostCards) -> None:
-        self._block, self._section = _Block(host_cards), ""
+    _section = ""
 
     def take(self, line: str) -> bool:
         if card := _CARD.fullmatch(line):
-            self._block.start_card(card[1])
+            self.start_card(card[1])
             self._section = ""
             return True
         if pair := _PAIR.fullmatch(line):
             name = _NOT_LETTERS.sub("", pair[1].lower())
             if name == "timestamp":
-                self._block.start_listing(pair[2])
+                self.start_listing(pair[2])
                 return False
-            return self._block.put(self._section, name, pair[2])
+            return self.put(self._section, name, pair[2])
         if not _HEADING.fullmatch(line):
             self._section = ""
         elif (name := _NOT_LETTERS.sub("", line.lower())) not in _INNER:
             self._section = name
         return False
 
-    def close(self) -> None:
-        self._block.close()
 
-
-class QueryXml:
+class QueryXml(_Listing):
     """It keeps what came before a cut, and reads one document after another."""
 
     kind = "nvidia-smi -q -x"
 
-    def __init__(self, host_cards: HostCards) -> None:
-        self._block = _Block(host_cards)
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
         self._parser: ElementTree.XMLPullParser[ElementTree.Element] | None = None
         self._path: list[str] = []
 
@@ -188,14 +184,11 @@ class QueryXml:
         if event == "start":
             self._path.append(_NOT_LETTERS.sub("", element.tag))
             if element.tag == "gpu":
-                self._block.start_card(element.get("id", ""))
+                self.start_card(element.get("id", ""))
             return
         name, text = self._path.pop(), (element.text or "").strip()
         if name == "timestamp" and len(self._path) == 1:
-            self._block.start_listing(text)
+            self.start_listing(text)
         elif text and self._path and "migdevices" not in self._path[:3]:
-            self._block.put(self._path[-1], name, text)
+            self.put(self._path[-1], name, text)
         element.clear()
-
-    def close(self) -> None:
-        self._block.close()

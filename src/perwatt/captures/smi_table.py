@@ -1,11 +1,12 @@
 """The table that plain `nvidia-smi` prints. A card takes two lines."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from perwatt.captures.host_cards import HostCards
+from perwatt.captures.gathered import Reader
+from perwatt.captures.readings import MIB, date_line, number
 from perwatt.captures.smi_query import bus_id
-from perwatt.captures.values import MIB, date_line, number
 from perwatt.records.gpu import GpuSample
 
 _NAME = re.compile(
@@ -14,12 +15,10 @@ _NAME = re.compile(
 _READINGS = re.compile(r"\| *\S+ +(\S+) +\S+ +(\S+) */ *([^ |]+) *\| *(?:(\d+)MiB */ *(\d+)MiB|[^|]*)? *\| *(\S+) +\S")
 
 
-class SmiTable:
+class SmiTable(Reader):
     kind = "nvidia-smi"
-
-    def __init__(self, host_cards: HostCards) -> None:
-        self._cards, self._t_s = host_cards, 0.0
-        self._facts: dict[str, Any] = {}
+    _t_s = 0.0
+    _facts: Mapping[str, Any] = {}  # from the first of a card's two lines
 
     def take(self, line: str) -> bool:
         if not line.startswith("|"):
@@ -32,7 +31,7 @@ class SmiTable:
         if not found or not re.fullmatch(r"\d+C|N/A|ERR!", found[1]):
             return False
         temperature, power, limit, used, total, utilization = (number(cell or "") for cell in found.groups())
-        slot = self._cards.slot(self._facts | {"power_limit_w": limit, "memory_bytes": total and total * MIB})
+        slot = self.cards.slot({**self._facts, "power_limit_w": limit, "memory_bytes": total and total * MIB})
         sample = GpuSample(
             t_s=self._t_s,
             power_w=power,
@@ -40,9 +39,6 @@ class SmiTable:
             utilization_pct=utilization,
             memory_used_bytes=None if used is None else int(used * MIB),
         )
-        self._cards.add(slot, sample)
+        self.cards.add(slot, sample)
         self._facts = {}
         return True
-
-    def close(self) -> None:
-        pass

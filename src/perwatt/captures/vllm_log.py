@@ -7,8 +7,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.captures.evidence import Launch
-from perwatt.captures.gathered import Gathered
-from perwatt.captures.values import moment
+from perwatt.captures.gathered import Gathered, Reader
+from perwatt.captures.readings import moment
 from perwatt.records.engine import EngineSample
 
 INTERVAL_S = 10.0  # between statistics lines. None is printed while the engine is idle, so a longer gap is not one.
@@ -28,11 +28,11 @@ _FROM_NAMESPACE = (
 )
 
 
-class VllmLog:
+class VllmLog(Reader):
     kind = "vLLM log"
 
     def __init__(self, gathered: Gathered) -> None:
-        self._gathered = gathered
+        super().__init__(gathered)
         self._ranks: defaultdict[str, list[EngineSample]] = defaultdict(list)
         self._warned = self._swapped = 0.0
 
@@ -44,7 +44,7 @@ class VllmLog:
             self._warned = float(total[1]) if total else self._warned + 1
             return True
         if launch := _launch_in(line):
-            self._gathered.launches.append(launch)
+            self.gathered.launches.append(launch)
         return launch is not None
 
     def _take_statistics(self, line: str) -> bool:
@@ -77,8 +77,8 @@ class VllmLog:
             self._ranks["0"].append(EngineSample(t_s=0, preemptions=self._warned))
         for rank, samples in self._ranks.items():
             samples[-1] = replace(samples[-1], preemptions=max(samples[-1].preemptions or 0, self._warned))
-            self._gathered.add_log(rank, sorted(samples, key=lambda sample: sample.t_s))
-            self._gathered.launches.append(Launch(engine="vllm", started=True))
+            self.gathered.add_log(rank, sorted(samples, key=lambda sample: sample.t_s))
+            self.gathered.launches.append(Launch(engine="vllm", started=True))
 
 
 def _launch_in(line: str) -> Launch | None:

@@ -46,7 +46,7 @@ def what_limited(
     utilization = evidence.working_utilization_pct
     if cause := next((LIMITS[finding.code] for finding in findings if finding.code in LIMITS), None):
         return f"The job was limited by {cause}.", findings
-    if engine and engine.queued_share >= 0.5:
+    if engine and engine.is_queueing:
         return f"The job was limited by the engine, which had {engine.load_text()}.", findings
     if utilization:
         return f"The job was limited by the GPUs, which were {utilization:.0f}% busy.", findings

@@ -17,7 +17,7 @@ from perwatt.records.units import format_seconds
 from perwatt.system.http import address_of
 
 if TYPE_CHECKING:
-    from perwatt.doctor.cards import Cards
+    from perwatt.doctor.live import Cards
 
 LONGEST_WATCH_S = 3600
 
@@ -51,8 +51,7 @@ def gather(question: Question, say: Callable[[str], None], cards: "Cards | None"
     for problem in reading.unreadable:
         say(problem)
     if question.is_live or cards:
-        from perwatt.doctor.cards import NearCards
-        from perwatt.doctor.live import watch
+        from perwatt.doctor.live import NearCards, watch
 
         cards = cards or NearCards(question.urls, question.gpus, question.dcgm)
         say(f"Watching for {format_seconds(question.duration_s)}{', then probing' if question.probe else ''}.")

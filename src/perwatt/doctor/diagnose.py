@@ -5,26 +5,19 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from perwatt.captures.evidence import Evidence, joined
-from perwatt.doctor.rules.busy_wait import busy_wait
-from perwatt.doctor.rules.ceilings import ceilings
+from perwatt.doctor.rules.ceilings import ceilings, needless_split
 from perwatt.doctor.rules.connection_limit import connection_limit
 from perwatt.doctor.rules.frontend_bound import frontend_bound
 from perwatt.doctor.rules.head_of_line import head_of_line
-from perwatt.doctor.rules.idle_draw import idle_draw
+from perwatt.doctor.rules.idle import busy_wait, idle_draw
+from perwatt.doctor.rules.imbalance import node_imbalance, replica_imbalance
 from perwatt.doctor.rules.kv_pressure import kv_pressure
-from perwatt.doctor.rules.needless_split import needless_split
-from perwatt.doctor.rules.node_imbalance import node_imbalance
-from perwatt.doctor.rules.not_capped import not_capped
-from perwatt.doctor.rules.power_brake import power_brake
-from perwatt.doctor.rules.power_capped import power_capped
+from perwatt.doctor.rules.power_limit import not_capped, power_capped
 from perwatt.doctor.rules.priority_ignored import priority_ignored
-from perwatt.doctor.rules.replica_imbalance import replica_imbalance
-from perwatt.doctor.rules.sensor_missing import sensor_missing
+from perwatt.doctor.rules.slow_clock import power_brake, stuck_clock, thermal_throttle
 from perwatt.doctor.rules.stale_flag import stale_flag
-from perwatt.doctor.rules.stats_disabled import stats_disabled
-from perwatt.doctor.rules.stuck_clock import stuck_clock
-from perwatt.doctor.rules.thermal_throttle import thermal_throttle
 from perwatt.doctor.rules.underfed import underfed
+from perwatt.doctor.rules.unseen import sensor_missing, stats_disabled
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 Rule = Callable[[Evidence], Iterable[Outcome]]

@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from typing import Protocol
 
 import psutil
 from msgspec.structs import replace
@@ -13,17 +14,50 @@ from perwatt.captures.gathered import recent_counts
 from perwatt.captures.scrapes import engine_in, ttft_counts
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
-from perwatt.doctor.cards import Cards
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.probe import probe_order
 from perwatt.doctor.processes import CpuWatch, Engine, engines_among
+from perwatt.gpu.metered import MeteredCards
+from perwatt.gpu.sampler import sampling
 from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
+from perwatt.records.gpu import Card, GpuHistory
+from perwatt.records.study import Study, Target
 from perwatt.system.http import Unreachable, address_of, ask, call
 from perwatt.system.secrets import remember
 
 # Faults that the probe's load can bring out in a card that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")
+
+
+class Meter(Protocol):
+    def histories(self) -> list[GpuHistory]: ...
+
+
+class Cards(Protocol):
+    """This machine's and dcgm-exporters', or a Ray cluster's."""
+
+    @property
+    def cards(self) -> list[Card]: ...
+
+    @property
+    def notes(self) -> list[str]: ...
+
+    def sampling(self, origin: float) -> AbstractContextManager[Meter]: ...
+
+
+class NearCards:
+    """One server's cards are found as for `bench`. Several servers, or none, get all that this machine has."""
+
+    def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> None:
+        several_here = len(urls) > 1 and any(map(local_server, urls))
+        target = Target(url=urls[0]) if urls and not several_here else Target()
+        metered = MeteredCards(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
+        self._sources, self.notes = metered.sources, metered.notes
+        self.cards = [card for source in self._sources for card in source.cards]
+
+    def sampling(self, origin: float) -> AbstractContextManager[Meter]:
+        return sampling(self._sources, origin)
 
 
 def watch(urls: Sequence[str], duration_s: float, cards: Cards, *, probing: bool = False) -> tuple[Evidence, list[str]]:

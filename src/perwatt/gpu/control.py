@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import pynvml
 from msgspec.structs import replace
 
 from perwatt.gpu.knobs import CLOCK, POWER_LIMIT
-from perwatt.gpu.nvml import Device
-from perwatt.gpu.restore import KIND, SETTER_ERRORS, CardChange, cannot_restore, card_lock, put_limit, restore_card
+from perwatt.gpu.nvml import Device, Refused
+from perwatt.gpu.restore import KIND, CardChange, cannot_restore, card_lock, restore_card
 from perwatt.records.errors import Crashed, InputError
 from perwatt.system import undo
 from perwatt.system.signals import uninterrupted
@@ -41,8 +40,8 @@ class Control:
             if self._found_mw:
                 self._device.set_power_limit(self._limit_mw or self._found_mw)
                 return
-        except pynvml.NVMLError as error:
-            if knob == POWER_LIMIT or error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+        except Refused as error:
+            if knob == POWER_LIMIT or error.no_permission:
                 raise InputError(self._refusal(knob, error)) from None
         # A GB10 has no limit to set to itself, so the clock is tried for real.
         try:
@@ -58,9 +57,8 @@ class Control:
             for knob, step, value in ((POWER_LIMIT, self._set_limit, limit_mw), (CLOCK, self._set_clock, clock_mhz)):
                 try:
                     step(value)
-                except SETTER_ERRORS as error:
-                    denied = getattr(error, "value", None) == pynvml.NVML_ERROR_NO_PERMISSION
-                    raise (InputError if denied else Crashed)(self._refusal(knob, error)) from None
+                except Refused as error:
+                    raise (InputError if error.no_permission else Crashed)(self._refusal(knob, error)) from None
 
     def close(self) -> None:
         """Put the card back. Where that fails, the record stays for `perwatt restore`."""
@@ -69,7 +67,7 @@ class Control:
             for step in (self._set_limit, self._set_clock):
                 try:
                     step(None)
-                except SETTER_ERRORS as error:
+                except Refused as error:
                     failures.append(error)
         if failures:
             with suppress(OSError):  # after a hang-up there is no terminal, and other cards still wait their turn
@@ -82,7 +80,7 @@ class Control:
         if limit_mw:  # going back needs no new record, so a full disk can't prevent it
             self._write((before, limit_mw), self._clock_mhz)
         try:
-            put_limit(self._device, limit_mw or self._found_mw)
+            self._device.set_power_limit(limit_mw or self._found_mw)
         finally:
             now_mw = self._device.power_limit_mw()  # after a failure too, the card knows best where it stands
             self._limit_mw = None if now_mw == self._found_mw else now_mw or limit_mw or before
@@ -121,9 +119,9 @@ class Control:
         )
         self._record = undo.record(KIND, change, self._record)
 
-    def _refusal(self, knob: str, error: Exception) -> str:
+    def _refusal(self, knob: str, error: Refused) -> str:
         label = self._device.card.label
-        if getattr(error, "value", None) == pynvml.NVML_ERROR_NO_PERMISSION:
+        if error.no_permission:
             return (
                 f"{knob}: no permission to set {label}. Run perwatt with sudo (the engine and the results stay yours);"
                 " a container also needs --cap-add SYS_ADMIN."

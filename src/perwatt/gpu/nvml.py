@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from perwatt.records.gpu import Card, GpuSample
 
-EVENT_BITS = {
+_EVENT_BITS = {
     "idle": 0x1,
     "sw_power_cap": 0x4,
     "hw_slowdown": 0x8,
@@ -21,8 +21,17 @@ EVENT_BITS = {
 }
 # Field ids by number, since older bindings lack their names. The event counters are in nanoseconds.
 _EVENT_FIELDS = {"sw_power_cap": 74, "sync_boost": 76, "sw_thermal": 269, "hw_thermal": 270, "power_brake": 271}
+READ_BACK_MW = 1000  # some cards keep a limit in whole watts
 _INSTANT_POWER = 186
 _MEMBER_OF_TYPE = ["dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"]
+
+
+class Refused(Exception):
+    """A card did not take a setting."""
+
+    def __init__(self, reason: str, *, no_permission: bool = False) -> None:
+        super().__init__(reason)
+        self.no_permission = no_permission
 
 
 class GpuProcess(Struct, frozen=True):
@@ -31,7 +40,7 @@ class GpuProcess(Struct, frozen=True):
 
 
 class Device:
-    """One card. Its setters raise `pynvml.NVMLError`; only `control.py` and `restore.py` call them."""
+    """One card. Its setters raise `Refused`; only `control.py` and `restore.py` call them."""
 
     period_s = 0.05  # between samples: half of the energy counter's slowest tick, to tell when each tick came
     lags = False
@@ -93,13 +102,22 @@ class Device:
         return self._get(pynvml.nvmlDeviceGetPowerManagementLimit) or None
 
     def set_power_limit(self, milliwatts: int) -> None:
-        pynvml.nvmlDeviceSetPowerManagementLimit(self._handle, milliwatts)
+        """It is read back: a driver can answer success and change nothing."""
+        self._set(pynvml.nvmlDeviceSetPowerManagementLimit, milliwatts)
+        if abs((self.power_limit_mw() or 0) - milliwatts) >= READ_BACK_MW:
+            raise Refused(f"the card accepted {milliwatts / 1000:g} W, but does not read it back")
 
     def lock_clock(self, mhz: int) -> None:
-        pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, mhz, mhz)
+        self._set(pynvml.nvmlDeviceSetGpuLockedClocks, mhz, mhz)
 
     def unlock_clock(self) -> None:
-        pynvml.nvmlDeviceResetGpuLockedClocks(self._handle)
+        self._set(pynvml.nvmlDeviceResetGpuLockedClocks)
+
+    def _set(self, call: Callable[..., Any], *args: Any) -> None:
+        try:
+            call(self._handle, *args)
+        except pynvml.NVMLError as error:
+            raise Refused(str(error), no_permission=error.value == pynvml.NVML_ERROR_NO_PERMISSION) from None
 
     def _get(self, call: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -159,7 +177,7 @@ def driver_fault() -> str | None:
 
 
 def event_names(bits: int) -> tuple[str, ...]:
-    return tuple(name for name, bit in EVENT_BITS.items() if bits & bit)
+    return tuple(name for name, bit in _EVENT_BITS.items() if bits & bit)
 
 
 def _from_milli(value: float | None) -> float | None:

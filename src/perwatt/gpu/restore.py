@@ -4,24 +4,15 @@ import os
 import re
 from contextlib import AbstractContextManager, suppress
 
-import pynvml
 from msgspec import Struct
 
-from perwatt.gpu.nvml import Device, devices
+from perwatt.gpu.nvml import READ_BACK_MW, Device, Refused, devices
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
 from perwatt.system import undo
 from perwatt.system.signals import uninterrupted
 
 KIND = "gpu"
-READ_BACK_MW = 1000  # some cards keep a limit in whole watts
-
-
-class LimitIgnored(Exception):
-    """The card answered success, and kept another limit."""
-
-
-SETTER_ERRORS = (pynvml.NVMLError, LimitIgnored)
 
 
 class CardChange(Struct, frozen=True, kw_only=True):
@@ -72,7 +63,7 @@ def restore_card(device: Device) -> Restored:
             with uninterrupted():
                 said = _undo(device, orphan.change)
                 _forget(orphan)
-        except SETTER_ERRORS as error:
+        except Refused as error:
             result.failed.append(cannot_restore(device.card, error))
             break
         result.done.append(f"{device.card.label}: {said}.")
@@ -81,13 +72,6 @@ def restore_card(device: Device) -> Restored:
 
 def cannot_restore(card: Card, error: Exception) -> str:
     return f"Can't put {card.label} back as it was found: {error}. Run `sudo perwatt restore`."
-
-
-def put_limit(device: Device, milliwatts: int) -> None:
-    """Set the limit and read it back: a driver can answer success and change nothing."""
-    device.set_power_limit(milliwatts)
-    if abs((device.power_limit_mw() or 0) - milliwatts) >= READ_BACK_MW:
-        raise LimitIgnored(f"the card accepted {milliwatts / 1000:g} W, but does not read it back")
 
 
 def _undo(device: Device, change: CardChange) -> str:
@@ -99,7 +83,7 @@ def _undo(device: Device, change: CardChange) -> str:
         now_mw, found_w = device.power_limit_mw(), change.found_limit_mw / 1000
         ours = (change.found_limit_mw, *change.our_limits_mw)
         if now_mw is None or any(abs(now_mw - limit) < READ_BACK_MW for limit in ours):
-            put_limit(device, change.found_limit_mw)
+            device.set_power_limit(change.found_limit_mw)
             said.append(f"put the power limit back to {found_w:g} W")
         else:
             said.append(f"left the power limit at {now_mw / 1000:g} W, which was set since (it was {found_w:g} W)")

@@ -10,7 +10,8 @@ from typing import Any
 
 from perwatt.records.errors import InputError
 from perwatt.records.load import MAX_TOKENS
-from perwatt.workload import cells, files
+from perwatt.system import cells
+from perwatt.workload import files
 from perwatt.workload.files import plain_name
 
 MAX_MB = 256

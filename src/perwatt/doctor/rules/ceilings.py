@@ -1,15 +1,16 @@
-"""Memory bandwidth, compute or the link: which one binds."""
+"""Memory bandwidth, compute or the link between cards: which one binds."""
 
+import re
 from collections.abc import Iterator
 
+from perwatt.analysis.card_state import BUSY_PCT
 from perwatt.captures.evidence import Evidence
-from perwatt.doctor.rules.underfed import STARVED_PCT
-from perwatt.doctor.usage import Usage, usage_of
+from perwatt.doctor.usage import Usage, card_of, model_of, usage_of
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 # Datasheet ceilings are never reached: well-tuned decoding gets 60 to 85% of the bandwidth, and MoE models less.
 NEAR, IN_PLAY = 0.45, 0.15
-ADVICE = {
+CURES = {
     "memory": "Every step reads the weights again, so more requests at once are nearly free, and low power is normal. "
     "One stream gets faster only with smaller weights or speculative decoding. `perwatt tune` tries those that apply.",
     "compute": "The cards are full: only a smaller model, fp8 weights, cached prefixes or more cards add speed. "
@@ -17,6 +18,8 @@ ADVICE = {
     "link": "Split the model over fewer cards and run replicas, or use pipeline parallelism or a faster link: "
     "`perwatt tune --knob layout.tensor-parallel=1,2 -- COMMAND`. `nvidia-smi topo -m` shows the links.",
 }
+WAITING_PCT = 65
+FITS = 0.6  # of a card's memory, so that the KV cache has room too
 
 
 def ceilings(evidence: Evidence) -> Iterator[Outcome]:
@@ -28,7 +31,7 @@ def ceilings(evidence: Evidence) -> Iterator[Outcome]:
     shares = {"memory": usage.memory, "compute": usage.compute, "link": usage.link + usage.link_latency}
     binding = max(shares, key=shares.__getitem__)
     share, text = shares[binding], _side_by_side(usage)
-    if share < (NEAR if (evidence.working_utilization_pct or 100) < STARVED_PCT else IN_PLAY):
+    if share < (NEAR if (evidence.working_utilization_pct or 100) < BUSY_PCT else IN_PLAY):
         yield RuledOut(code="memory-bound", evidence=f"{text} None is near its ceiling.")
         binding = ""
     else:
@@ -38,7 +41,7 @@ def ceilings(evidence: Evidence) -> Iterator[Outcome]:
             severity="problem" if binding == "link" and share >= NEAR and not evidence.own_load else "note",
             confidence="likely" if share >= NEAR else "possible",
             evidence=f"{text} The {binding} ceiling binds first.{over if share > 1.05 else ''}",
-            advice=ADVICE[binding],
+            advice=CURES[binding],
         )
     if usage.cards > 1 and binding != "link":
         full = f"The link between the cards is {_percent(usage.link)} full, so a faster one would change little."
@@ -66,3 +69,27 @@ def _side_by_side(usage: Usage) -> str:
         f"{usage.tokens_per_s:,.0f} tokens/s, with {batch}, "
         f"uses {', '.join(parts[:-1])} and {parts[-1]}.{waits if usage.link_latency else ''}"
     )
+
+
+def needless_split(evidence: Evidence) -> Iterator[Outcome]:
+    width, utilization = evidence.launch.tensor_parallel or 1, evidence.working_utilization_pct
+    if width < 2 or utilization is None or utilization >= WAITING_PCT:
+        return
+    profile, weights = card_of(evidence), _weight_bytes(evidence)
+    memory = evidence.cards[0].card.memory_bytes or (profile.memory_bytes if profile else None)
+    if weights and memory and weights <= FITS * memory:
+        yield Finding(
+            code="link-bound",
+            severity="problem" if width > 2 and not evidence.own_load else "note",
+            confidence="possible",
+            evidence=f"The model's {weights / 2**30:.1f} GiB of weights fit one {memory / 2**30:.0f} GiB card, yet "
+            f"are split over {width:.0f}, which were {utilization:.0f}% busy. They must meet twice in every layer.",
+            advice=f"Run a replica on each card instead: `--tensor-parallel-size 1 --data-parallel-size {width:.0f}`.",
+        )
+
+
+def _weight_bytes(evidence: Evidence) -> float | None:
+    if model := model_of(evidence):
+        return model.weight_bytes
+    size = re.search(r"[-_/](\d{1,4}(?:\.\d+)?)b(?![a-z0-9])", evidence.launch.model or "", re.I)
+    return 2e9 * float(size[1]) if size else None

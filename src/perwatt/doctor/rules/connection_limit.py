@@ -14,6 +14,8 @@ POOL = 100  # the default of both aiohttp and httpx
 MOST_POOLS = 16
 FEWEST = 8  # below this, the requests that are between client and engine at any moment hide a limit
 MARGIN = 1.25
+ROOMY_CACHE, ROOMY_PCT = 0.8, 85  # below these, more requests would be served faster
+NEAR_PEAK, ALL_TRAFFIC = 0.95, 0.7  # gauges and counters lag, so neither is met exactly
 
 
 def connection_limit(evidence: Evidence) -> Iterator[Outcome]:
@@ -34,7 +36,7 @@ def connection_limit(evidence: Evidence) -> Iterator[Outcome]:
         text = f"The engine held up to {peak:,.0f} requests, with no sign of a pool's limit."
         yield RuledOut(code="connection-limit", evidence=text)
         return
-    has_room = engine.queued_share < 0.5 and (engine.busy_mean("kv_usage") or 0) < 0.8
+    has_room = not engine.is_queueing and (engine.busy_mean("kv_usage") or 0) < ROOMY_CACHE
     default = f" aiohttp and httpx allow {POOL} connections a process by default." if level % POOL == 0 else ""
     yield Finding(
         code="connection-limit",
@@ -53,15 +55,15 @@ def plateau(engine: EngineState) -> float | None:
     moving = [b for a, b in pairwise(engine.samples) if a.output_tokens != b.output_tokens and in_flight(b)]
     counts = [in_flight(sample) for sample in (moving if len(moving) > 2 else engine.busy)]
     peak = max(map(in_flight, engine.busy))
-    return peak if median(counts) >= 0.95 * peak and counts.count(peak) >= len(counts) / 5 else None
+    return peak if median(counts) >= NEAR_PEAK * peak and counts.count(peak) >= len(counts) / 5 else None
 
 
 def _gpus_have_room(evidence: Evidence) -> bool:
-    return (evidence.working_utilization_pct or 100) < 85
+    return (evidence.working_utilization_pct or 100) < ROOMY_PCT
 
 
 def _saw_all_the_traffic(evidence: Evidence, engine: EngineState) -> bool:
     """Behind a load balancer, /metrics may be that of one replica among several."""
     sent = evidence.benchmark.output_tokens_per_s if evidence.benchmark else None
     seen = rate(engine.samples, "output_tokens")
-    return not sent or seen is None or seen >= 0.7 * sent
+    return not sent or seen is None or seen >= ALL_TRAFFIC * sent

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
+from perwatt.analysis.card_state import BUSY_PCT
 from perwatt.analysis.series import rate
 from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
-FULL_CORE = 0.85
+FULL_CORE, FULL_GPU_PCT = 0.85, 90
 
 
 def frontend_share(evidence: Evidence) -> float | None:
@@ -22,7 +23,7 @@ def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
     if engine and engine.is_idle:
         return
     if share is None:
-        if utilization and utilization < 80 and (engine or evidence.launch.engine) and not evidence.own_load:
+        if utilization and utilization < BUSY_PCT and (engine or evidence.launch.engine) and not evidence.own_load:
             yield Undecided(code="frontend-bound", missing="The API server's CPU was not watched.", command=WATCH)
         return
     if share < FULL_CORE:
@@ -33,8 +34,8 @@ def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
     inside = sum(engine.busy_mean(gauge) or 0 for gauge in ("running", "waiting")) if engine else 0
     offered = evidence.in_flight or 0
     held_up = 0 < inside < offered / 2
-    engine_is_the_limit = (engine is not None and engine.queued_share >= 0.5) or (
-        (utilization or 0) >= 90 and not held_up
+    engine_is_the_limit = (engine is not None and engine.is_queueing) or (
+        (utilization or 0) >= FULL_GPU_PCT and not held_up
     )
     yield Finding(
         code="frontend-bound",

@@ -17,8 +17,9 @@ from perwatt.records.units import format_seconds
 
 LONG_TOKENS = 512
 NOTICED_S, PAINFUL_S = 0.5, 2.0
-SLOWER = 5
-STALL_S = 20
+SLOWER = 5  # times the wait with the way clear
+SOME, MANY, OFTEN = 0.02, 0.05, 0.2  # of the short requests; of the readings
+STALL_S, LONGEST_GAP_S = 20, 60
 TAIL_S, TAIL_RATIO = 5.0, 10
 
 
@@ -41,7 +42,7 @@ def head_of_line(evidence: Evidence) -> Iterator[Outcome]:
             "note",
             "possible",
         )
-    elif not evidence.requests and evidence.engine and evidence.engine.queued_share >= 0.2:
+    elif not evidence.requests and evidence.engine and evidence.engine.queued_share >= OFTEN:
         yield Undecided(code="head-of-line", missing="Requests queued, but not which ones.", command=PROBE)
 
 
@@ -86,7 +87,7 @@ def _from_requests(evidence: Evidence) -> Iterator[Outcome]:
     alone_s = median(map(_wait_s, clear)) if clear else per_token_s * median(r.prompt_tokens for r in short)
     blocked = [request for request in behind if _wait_s(request) >= max(NOTICED_S, SLOWER * alone_s)]
     worst = format_seconds(max(map(_wait_s, behind)))
-    if len(blocked) < 0.02 * len(short):
+    if len(blocked) < SOME * len(short):
         yield RuledOut(code="head-of-line", evidence=f"Short requests waited at most {worst} behind long prompts.")
         return
     hurt = [request for request in blocked if _wait_s(request) > (request.ttft_slo_s or PAINFUL_S)]
@@ -96,7 +97,7 @@ def _from_requests(evidence: Evidence) -> Iterator[Outcome]:
         f"{worst}. {'With the way clear they took' if clear else 'Their own prefill should take'} about "
         f"{format_seconds(alone_s)}."
         + (" This was the probe's traffic: it matters if yours mixes such lengths." if evidence.probed else ""),
-        "problem" if len(hurt) >= 0.05 * len(short) and not evidence.probed else "note",
+        "problem" if len(hurt) >= MANY * len(short) and not evidence.probed else "note",
         "likely",
     )
 
@@ -125,7 +126,7 @@ def _stalled_s(replica: EngineState, slots: float | None) -> float:
     for before, now in pairwise(replica.samples):
         elapsed_s, running = now.t_s - before.t_s, now.running or 0
         has_room = (now.kv_usage or 0) < FULL and running < (slots or float("inf"))
-        if now.waiting and has_room and elapsed_s <= 60 and now.output_tokens is not None:
+        if now.waiting and has_room and elapsed_s <= LONGEST_GAP_S and now.output_tokens is not None:
             made = now.output_tokens - (before.output_tokens or 0)
             stalled_s += elapsed_s if 0 <= made < elapsed_s * max(1, running) else 0
     return stalled_s
@@ -141,7 +142,9 @@ def _tail(evidence: Evidence) -> str | None:
     if total < 20:
         return None
     median_s = next(bound_s for bound_s, count in counts if count >= total / 2)
-    late = [(s, 1 - n / total) for s, n in counts if s >= max(TAIL_S, TAIL_RATIO * median_s) and n <= 0.98 * total]
+    late = [
+        (s, 1 - n / total) for s, n in counts if s >= max(TAIL_S, TAIL_RATIO * median_s) and n <= (1 - SOME) * total
+    ]
     if not late:
         return None
     over, half = format_seconds(late[-1][0]), format_seconds(median_s)

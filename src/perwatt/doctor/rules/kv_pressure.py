@@ -10,6 +10,7 @@ from perwatt.records.finding import Finding, Outcome, RuledOut
 # A long prompt is refused well before the cache is wholly full.
 FULL = 0.85
 MANY_PREEMPTED, MANY_WHEN_SATURATED = 0.05, 0.25  # of the requests
+EVER, SOMETIMES, OFTEN = 0.01, 0.1, 0.2  # of the busy readings, in which requests waited for room
 RESERVED = "GPU memory that looks full says nothing: the engine reserves it at start."
 
 
@@ -22,7 +23,7 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
     blocked = max(map(_blocked_share, replicas))
     preempted, finished = engine.grown("preemptions"), engine.grown("finished")
     so_far = max(column(engine.samples, "preemptions"), default=0)
-    if not preempted and blocked < 0.1 and not (preempted is None and so_far):
+    if not preempted and blocked < SOMETIMES and not (preempted is None and so_far):
         if engine.busy:
             text = f"The KV cache was at most {max(usage):.0%} full, and held no request back. {RESERVED}"
             yield RuledOut(code="kv-pressure", evidence=text)
@@ -30,7 +31,7 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
     # A load that saturates the server on purpose fills the cache, and loses little until much work is thrown away.
     many = MANY_WHEN_SATURATED if evidence.own_load else MANY_PREEMPTED
     thrashing = (preempted or 0) > max(2, many * (finished or 0))
-    serious = thrashing or (not evidence.own_load and blocked >= (0.01 if preempted else 0.2))
+    serious = thrashing or (not evidence.own_load and blocked >= (EVER if preempted else OFTEN))
     facts = [f"The KV cache reached {max(usage):.0%}"] if usage else []
     if blocked:
         facts.append(f"requests waited for room in {blocked:.0%} of the busy readings ({engine.load_text()})")

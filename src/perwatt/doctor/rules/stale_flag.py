@@ -6,6 +6,7 @@ from perwatt.captures.evidence import Evidence, Launch
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.catalogue.defaults import engine_default, since, typed
 from perwatt.knobs.catalogue.rules import invalid
+from perwatt.knobs.families import ENGINE
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.rig_facts import RigFacts
 
@@ -46,11 +47,11 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
             evidence=f"With this command {version} will not start. {' '.join(fatal.values())}",
             advice=f"Remove {_listed(fatal)}.",
         )
-    kept = {f"engine.{flag}": value for flag, value in launch.flags.items() if flag not in fatal}
+    kept = {ENGINE.knob(flag): value for flag, value in launch.flags.items() if flag not in fatal}
     if conflict := None if launch.started else invalid(kept, facts) or _conflict(launch):
         advice = 'Change one of them, then check again with `perwatt doctor --command "..."`.'
         yield Finding(code="stale-flag", severity="problem", evidence=f"Flags conflict. {conflict}", advice=advice)
-    idle = {flag: text for flag, text in _needless(launch, facts) if f"engine.{flag}" not in (evidence.chosen or {})}
+    idle = {flag: text for flag, text in _needless(launch, facts) if ENGINE.knob(flag) not in (evidence.chosen or {})}
     if idle := {flag: text for flag, text in idle.items() if flag not in fatal}:
         yield Finding(
             code="stale-flag",

@@ -2,28 +2,28 @@
 
 from collections.abc import Iterator
 
+from perwatt.analysis.card_state import BUSY_PCT
 from perwatt.analysis.engine_state import EngineState
-from perwatt.analysis.series import column
+from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column
 from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
-STARVED_PCT = 80
-FEWEST_READINGS = 3
+STEADY = 0.8  # of the readings have work, where the load does not come in bursts
 ROOMY_CACHE = 0.3
 
 
 def underfed(evidence: Evidence) -> Iterator[Outcome]:
     engine, utilization = evidence.engine, evidence.working_utilization_pct
-    starved = utilization is not None and utilization < STARVED_PCT
+    starved = utilization is not None and utilization < BUSY_PCT
     if engine is None:
         if starved:
             yield _from_cards(evidence)
     elif not engine.busy:
         return
-    elif engine.queued_share >= 0.5:
+    elif engine.is_queueing:
         yield _with_a_queue(evidence, engine, starved)
     elif starved or (utilization is None and _has_room(evidence, engine)):
         yield _without_a_queue(evidence, engine, starved)
@@ -53,12 +53,12 @@ def _gpu_text(evidence: Evidence) -> str:
 
 def _from_cards(evidence: Evidence) -> Outcome:
     known_server = evidence.launch.engine is not None or evidence.metrics_hidden
-    steady = [c for c in evidence.cards if len(c.working) >= max(FEWEST_READINGS, 0.8 * len(c.samples))]
+    steady = [c for c in evidence.cards if len(c.working) >= max(FEWEST_READINGS, STEADY * len(c.samples))]
     if not (known_server or steady):
         return Undecided(
             code="underfed", missing=f"{_gpu_text(evidence)} The engine's queue was not seen.", command=WATCH
         )
-    in_bursts = any(len(card.working) < 0.8 * len(card.samples) for card in evidence.cards if card.working)
+    in_bursts = any(len(card.working) < STEADY * len(card.samples) for card in evidence.cards if card.working)
     limits = (
         f" A limit of {slots:,.0f} requests at once helps only if so many arrive."
         if (slots := evidence.launch.slots)
@@ -96,7 +96,7 @@ def _without_a_queue(evidence: Evidence, engine: EngineState, starved: bool) -> 
     level = plateau(engine) if len(engine.busy) >= FEWEST_READINGS and not evidence.own_load else None
     more = max(32, 4 * round(engine.busy_mean("running") or 1))
     # Light traffic leaves pauses, which pull utilisation down without anything being wrong.
-    steady = len(engine.busy) >= 0.9 * len(engine.samples) and (engine.busy_mean("running") or 0) >= 2
+    steady = len(engine.busy) >= NEARLY_ALL * len(engine.samples) and (engine.busy_mean("running") or 0) >= 2
     return Finding(
         code="underfed",
         severity="problem" if starved and steady and _is_a_fault(evidence) else "note",

@@ -1,16 +1,20 @@
-"""A card or a core is busy with no work to do."""
+"""What doing nothing costs: a card or a core that spins, and the draw of a card that waits."""
 
 from collections.abc import Iterator
 
 from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, listed
-from perwatt.analysis.series import column, mean
+from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
 from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 
 SPINNING_CORE = 0.8
+NO_WORK = 0.4  # of the limit: a card that only polls draws less
 # A GB10 idles at about 15 W, and draws 33 W or more when it decodes.
 GB10_NO_WORK_W = 25
+HIGH_SHARE_OF_LIMIT = 0.25
+HIGH_SHARE_OF_DRAW = 0.6
+KWH_A_DAY_PER_W = 0.024
 
 
 def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
@@ -51,18 +55,18 @@ def workless(card: CardState) -> list[GpuSample]:
             if 0 < (s.power_w or 0) < GB10_NO_WORK_W
             and (s.sm_clock_mhz or (GB10_HEALTHY_MHZ if card.is_gb10 else 0)) >= GB10_HEALTHY_MHZ
         ]
-    return [s for s in card.busy if s.memory_utilization_pct == 0 and 0 < (s.power_w or 0) < 0.4 * (limit or 0)]
+    return [s for s in card.busy if s.memory_utilization_pct == 0 and 0 < (s.power_w or 0) < NO_WORK * (limit or 0)]
 
 
 def _polling(card: CardState, evidence: Evidence, no_traffic: bool) -> str | None:
     if not card.busy or evidence.own_load:
         return None
-    always = len(card.busy) >= 0.9 * len(card.samples)
+    always = len(card.busy) >= NEARLY_ALL * len(card.samples)
     if no_traffic and always:
         return f"{_busy_text(card, card.busy)} with no request in the engine."
     quiet = workless(card)
     # One stray reading is the edge of a request: power and utilisation are averaged over different times.
-    if quiet and len(quiet) >= min(3, len(card.busy)):
+    if quiet and len(quiet) >= min(FEWEST_READINGS, len(card.busy)):
         return f"{_busy_text(card, quiet)}, which is about what it draws with no work."
     for peer in evidence.cards if always else []:
         twin = peer.card.host != card.card.host and peer.card.name == card.card.name
@@ -74,10 +78,36 @@ def _polling(card: CardState, evidence: Evidence, no_traffic: bool) -> str | Non
 def _idled_meanwhile(peer: CardState, card: CardState) -> bool:
     idle = peer.at_utilization(0, IDLE_PCT)
     # Two machines that are busy and idle in turn may just be separate servers. A pair of Sparks seldom is.
-    return len(idle) >= min(3, len(peer.samples)) > 0 and (card.is_gb10 or not card.memory_utilization)
+    return len(idle) >= min(FEWEST_READINGS, len(peer.samples)) > 0 and (card.is_gb10 or not card.memory_utilization)
 
 
 def _busy_text(card: CardState, samples: list[GpuSample]) -> str:
     power = mean(column(samples, "power_w"))
     utilization = mean(column(samples, "utilization_pct")) or card.working_utilization_pct
     return f"{card.label} shows {utilization:.0f}% utilisation" + (f" at {power:.1f} W" if power else "")
+
+
+def idle_draw(evidence: Evidence) -> Iterator[Outcome]:
+    sentences = [sentence for card in evidence.cards if (sentence := _idle_sentence(card))]
+    if sentences:
+        yield Finding(
+            code="idle-draw",
+            severity="note",
+            evidence=listed(sentences),
+            advice="A loaded engine keeps a card awake, which adds 25 to 65 W however little it serves. Put the "
+            "traffic on fewer cards, or stop the engine when it is not needed. "
+            "`nvidia-smi --query-compute-apps=pid,name --format=csv` lists what holds the card.",
+        )
+
+
+def _idle_sentence(card: CardState) -> str | None:
+    idle = card.idle_power_w or mean(column(card.at_utilization(0, IDLE_PCT), "power_w"))
+    if not idle:
+        return None
+    limit = card.card.default_power_limit_w or card.card.power_limit_w
+    text = f"{card.label} draws {idle:.0f} W when idle ({idle * KWH_A_DAY_PER_W:.1f} kWh a day)"
+    if card.idle_power_w:
+        drawn = mean(card.column("power_w"))
+        high = drawn and idle >= HIGH_SHARE_OF_DRAW * drawn
+        return f"{text}, against {drawn:.0f} W under this load." if high else None
+    return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None

@@ -1,0 +1,129 @@
+"""Whether the power limit holds the clock down. Low power is seldom its doing."""
+
+import math
+from collections.abc import Iterator
+
+from perwatt.analysis.capping import CAP, clock_cost, is_capped
+from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.analysis.series import MOSTLY, growth
+from perwatt.captures.evidence import Evidence
+from perwatt.doctor.commands import THROTTLES
+from perwatt.doctor.rules.slow_clock import is_slow, too_hot
+from perwatt.knobs.families import GPU
+from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
+from perwatt.records.units import format_seconds
+
+FELT = 0.05  # of the clock
+# In published sweeps, speed falls about as fast as power below this share of the default limit.
+KNEE = 0.65
+PUZZLING = 0.5  # of the limit
+
+
+def power_capped(evidence: Evidence) -> Iterator[Outcome]:
+    capped = [card for card in evidence.cards if is_capped(card)]
+    if not capped:
+        return
+    card = min(capped, key=_share_of_default)
+    limit, default = card.card.power_limit_w, card.card.default_power_limit_w
+    if limit and default and limit < default:
+        knee = " This far down, a cap often costs speed and saves no energy per token."
+        advice = (
+            f"The cap is a setting, not a fault.{knee if _share_of_default(card) < KNEE else ''} If speed matters more "
+            f"than energy, `sudo nvidia-smi -i {card.card.index or 0} -pl {default:.0f}` puts the default back, and "
+            "`perwatt tune --gpu-control` measures the trade."
+        )
+    elif all(0 < (each.share(CAP) or 0) < MOSTLY for each in capped):
+        advice = "The limit binds part of the time, as in prefill. `perwatt tune --gpu-control` measures the cost."
+    else:
+        advice = (
+            "The card is doing all that its power limit allows. "
+            "`perwatt tune --gpu-control` shows what a lower limit or clock would save per token."
+        )
+    yield Finding(
+        code="power-capped",
+        # Under a load that was sent to measure the card, reaching its limit is the expected result.
+        severity="note" if evidence.own_load or all((clock_cost(c) or FELT) < FELT for c in capped) else "problem",
+        confidence="likely" if card.share(CAP) is None else "certain",
+        evidence=listed([_sentence(card) for card in capped]),
+        advice=advice,
+    )
+
+
+def _share_of_default(card: CardState) -> float:
+    limit, default = card.card.power_limit_w, card.card.default_power_limit_w
+    return limit / default if limit and default else 1
+
+
+def _sentence(card: CardState) -> str:
+    limit, power = card.card.power_limit_w, card.working_power_w
+    return (
+        f"{card.label} sat at its "
+        + (f"{limit:.0f} W limit" if limit else "power limit")
+        + (f" (the default is {card.card.default_power_limit_w:.0f} W)" if _share_of_default(card) < 1 else "")
+        + (f" {card.how_long(CAP)}" if card.share(CAP) else "")
+        + (f", drawing {power:.0f} W{' on average' if len(card.samples) > 1 else ''}" if power else "")
+        + f"{card.clock_text()}."
+    )
+
+
+def not_capped(evidence: Evidence) -> Iterator[Outcome]:
+    # An idle card proves nothing, but its large counter is worth explaining.
+    cards = [card for card in evidence.cards if card.working or any(card.counter(CAP)[0])]
+    if not cards or any(map(is_capped, cards)):
+        return
+    reasons = {card.label: reason for card in cards if (reason := _reason(card))}
+    if unknown := [card for card in cards if card.label not in reasons and card.working]:
+        grown = growth(unknown[0].counter(CAP)[0])
+        missing = (
+            f"{unknown[0].label}: the power cap counter grew by {format_seconds(grown)}, in readings without a time."
+            if grown
+            else f"{unknown[0].label}: the readings don't say whether its power limit holds it back."
+        )
+        yield Undecided(code="power-capped", missing=missing, command=THROTTLES)
+    if not reasons:
+        return
+    text = listed([f"{label} is not capped: {reason}." for label, reason in reasons.items()])
+    # After a run, it is worth a finding only where the power is low enough to puzzle.
+    expected = evidence.own_load and not _puzzling(evidence, cards)
+    if expected or any(is_slow(c) or too_hot(c) or c.braked for c in cards):
+        yield RuledOut(code="power-capped", evidence=text)
+        return
+    spark = " A DGX Spark that decodes at 35 to 50 W and about 2,500 MHz is healthy."
+    yield Finding(
+        code="not-capped",
+        severity="note",
+        confidence="certain" if all(card.share(CAP) is not None for card in cards) else "likely",
+        evidence=text + (spark if any(card.is_gb10 and card.busy for card in cards) else ""),
+        advice="A higher limit would change nothing. High utilisation means that a kernel was running, not that the "
+        "card was full, and decoding draws little because it waits for memory. A lower clock may save energy at the "
+        "same speed: `perwatt tune --gpu-control`.",
+    )
+
+
+def _puzzling(evidence: Evidence, cards: list[CardState]) -> bool:
+    low = all((card.working_power_w or 0) < PUZZLING * (card.card.power_limit_w or math.inf) for card in cards)
+    return low and not GPU.part(evidence.chosen or {}) and (evidence.working_utilization_pct or 0) >= BUSY_PCT
+
+
+def _reason(card: CardState) -> str | None:
+    power, limit, clock = card.working_power_w, card.card.power_limit_w, card.working_clock_mhz
+    drawn = f"it draws {power:.0f}{f' of {limit:.0f}' if limit else ''} W{card.clock_text()}" if power else ""
+    if card.share(CAP) is None:
+        if is_capped(card) is False and drawn:
+            return drawn
+        if (card.is_gb10 or card.seems_gb10) and clock and clock >= GB10_HEALTHY_MHZ:
+            return drawn or f"it runs at {clock:,.0f} MHz"
+        return None
+    counter, span = card.counter(CAP)
+    if is_capped(card) is None or (growth(counter) and not span):
+        return None
+    state = "SW Power Cap is not active"
+    if card.held_by(CAP):
+        state = f"SW Power Cap was active {card.how_long(CAP)}, but cost only {clock_cost(card) or 0:.1%} of the clock"
+    elif share := card.share(CAP):
+        state = f"SW Power Cap was active for only {share:.1%} of the time"
+    elif any(counter):
+        moved = f"did not move{f' in {format_seconds(span)}' if span else ''}"
+        state += f", and its counter ({counter[-1] * 1e6:,.0f} µs since the driver was loaded) "
+        state += moved if len(counter) > 1 else "means something only if a second reading shows growth"
+    return f"{state}; {drawn}" if drawn else state
