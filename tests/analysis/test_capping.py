@@ -30,11 +30,11 @@ def bursts(share, mhz, free_mhz=2000, power_w=450):
 @pytest.mark.parametrize(
     ("readings", "cost", "capped"),
     [
-        (bursts(0.6, 1980), 0.006, False),
+        (bursts(0.6, 1998), 0.0006, False),
         (bursts(0.4, 1500), 0.1, True),
         (bursts(1, 1600, power_w=595), 0.2, True),
-        (bursts(1, 1990, power_w=595), 0.005, False),
-        (bursts(0.5, 1683, free_mhz=1700), 0.005, False),
+        (bursts(1, 1999, power_w=595), 0.0005, False),
+        (bursts(0.5, 1598, free_mhz=1600), 0.000625, False),
     ],
     ids=["flicker", "costly bursts", "at the limit", "at the limit and the top clock", "a top that is never reached"],
 )
@@ -42,6 +42,14 @@ def test_the_doctor_and_a_study_judge_a_cap_by_the_clock_that_it_costs(readings,
     card = CardState(readings, "")
     assert (clock_cost(card), is_capped(card)) == (approx(cost), capped)
     assert (cap_not_binding([run_of(readings, window=(0, 10))], 600) is None) == capped
+
+
+def test_a_cap_that_costs_a_little_is_neither_blamed_nor_dismissed():
+    readings = bursts(0.1, 1600)
+    assert (is_capped(CardState(readings, "")), cap_not_binding([run_of(readings, window=(0, 10))], 600)) == (
+        False,
+        None,
+    )
 
 
 def test_without_a_clock_a_flag_far_below_the_limit_decides_nothing():

@@ -9,6 +9,7 @@ from perwatt.records.gpu import GpuSample
 
 CAP = "sw_power_cap"
 COSTLY = 0.03  # of the clock. An H200 at 80% of its limit loses 2.7% in bursts
+NEGLIGIBLE = 0.001  # above this, a cap may still slow the prefills that it falls on
 AT_LIMIT, WELL_BELOW = 0.97, 0.9  # shares of the limit
 
 
@@ -23,6 +24,10 @@ def is_capped(card: CardState) -> bool | None:
     if share is None:
         return True if _share_at_limit(card) >= MOSTLY else False if has_room else None
     return False if share < NOTABLE_SHARE else None if has_room else True
+
+
+def costs_nothing(card: CardState) -> bool:
+    return is_capped(card) is False and (clock_cost(card) or 0) < NEGLIGIBLE
 
 
 def clock_cost(card: CardState) -> float | None:

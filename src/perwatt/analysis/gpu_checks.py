@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from perwatt.analysis.capping import is_capped
+from perwatt.analysis.capping import costs_nothing
 from perwatt.analysis.card_state import card_states
 from perwatt.analysis.energy import window_of
 from perwatt.analysis.gpu_series import Window, card_energy, mean, rise, within
@@ -36,7 +36,7 @@ def cap_not_binding(runs: Sequence[Run], cap_w: float) -> Finding | None:
     """A finding where the cap cost no card its clock in these runs, so that any gain under it is noise."""
     near = [within(history, window_of(run)) for run in runs for history in run.gpus if history.refresh_s is None]
     cards = card_states([replace(history, card=replace(history.card, power_limit_w=cap_w)) for history in near])
-    if not cards or any(is_capped(card) is not False or not card.column("power_w") for card in cards):
+    if not cards or not all(costs_nothing(card) and card.column("power_w") for card in cards):
         return None
     highest = max(max(card.column("power_w")) for card in cards)
     reason = f"no card drew more than {highest:.0f} W under it" if highest < cap_w else "it cost no card its clock"
