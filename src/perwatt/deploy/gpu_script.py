@@ -2,10 +2,7 @@
 
 import shlex
 
-from perwatt.deploy.deployment import Deployment, deployment_of
-from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings
-from perwatt.records.study import Target
+from perwatt.deploy.deployment import Deployment
 
 _SCRIPT = """\
 #!/bin/sh
@@ -48,10 +45,6 @@ esac
 if_here() {{
     case "$found" in *"$2"*) nvidia-smi "$@" ;; esac
 }}"""
-
-
-def gpu_script(settings: Settings, facts: RigFacts) -> str | None:
-    return gpu_sh(deployment_of(Target(), facts, settings))
 
 
 def gpu_sh(deployment: Deployment) -> str | None:

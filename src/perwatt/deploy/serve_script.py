@@ -8,16 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.deploy.deployment import Deployment, deployment_of
+from perwatt.deploy.deployment import Deployment
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
-from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, format_settings
-from perwatt.records.study import Study, Target
+from perwatt.records.settings import format_settings
+from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
 from perwatt.system.secrets import REDACTED, redact, secrets_in
 
 _ROUTER_PORT = 8100  # in front of a server that keeps its own port
+_PYTHON = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)
+_ROUTER = f'"${{PERWATT_PYTHON:-{_PYTHON}}}" -m perwatt route "$recipe/router.yaml"'
 _SUPERVISE = """\
 command -v curl >/dev/null || { echo "This script needs curl." >&2; exit 1; }
 started=
@@ -39,10 +40,6 @@ trap 'kill $! 2>/dev/null && wait $!; exit 130' INT TERM HUP # The router drains
 wait $!"""
 
 
-def serving_files(study: Study, facts: RigFacts, settings: Settings) -> dict[str, str]:
-    return serve_sh(deployment_of(study.engine, facts, settings), study.engine)
-
-
 def serve_sh(deployment: Deployment, target: Target) -> dict[str, str]:
     changes = " ".join(redact(format_settings(deployment.changes) if deployment.changes else "none").split())
     origin = ", from a simulated study" if deployment.simulated else ""
@@ -62,7 +59,7 @@ def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[s
     if deployment.router is None:
         return [f"echo {shlex.quote(f'The server at {redact(url)} keeps its own command.')}"], {}
     config = router_yaml(deployment.router, [re.sub(r"//[^/]*@", "//", url)], LOOPBACK, _ROUTER_PORT, deployment.engine)
-    return [f"exec {_router()}"], {"router.yaml": config}
+    return [f"exec {_ROUTER}"], {"router.yaml": config}
 
 
 def _own_engine(deployment: Deployment) -> tuple[list[str], dict[str, str]]:
@@ -72,21 +69,13 @@ def _own_engine(deployment: Deployment) -> tuple[list[str], dict[str, str]]:
         return [*lines, f"exec {_shell_line(first)}"], {}
     port, backends = deployment.port or first.spec.port, []
     lines.append(_SUPERVISE)
-    for own_port, replica in enumerate(deployment.replicas, start=port + 1):
-        lines += [f"{_shell_line(_attached(on_loopback(replica, own_port)))} &", f"ready {own_port}", ""]
+    for own_port, command in enumerate(deployment.replicas, start=port + 1):
+        replica = on_loopback(command, own_port)
+        docker = replica.docker and replica.docker.unnamed().with_option("rm")  # A container ends with the script.
+        lines += [f"{_shell_line(replace(replica, docker=docker))} &", f"ready {own_port}", ""]
         backends.append(f"http://{LOOPBACK}:{own_port}")
     config = router_yaml(deployment.router, backends, deployment.host, port, deployment.engine)
-    return [*lines, f"{_router()} &", _RUN_ROUTER], {"router.yaml": config}
-
-
-def _router() -> str:
-    python = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)
-    return f'"${{PERWATT_PYTHON:-{python}}}" -m perwatt route "$recipe/router.yaml"'
-
-
-def _attached(command: Command) -> Command:
-    """A container that ends with the script."""
-    return replace(command, docker=command.docker and command.docker.unnamed().with_option("rm"))
+    return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": config}
 
 
 def _names_relative_path(command: Command) -> bool:

@@ -54,13 +54,10 @@ class Command(Struct, frozen=True, kw_only=True):
         return self._config_flags(given.get("config")) | given
 
     def _config_flags(self, path: object) -> dict[str, Any]:
-        if isinstance(path, str) and not self.docker:
-            with suppress(InputError):  # The engine will say what is wrong with its own file.
-                if isinstance(config := read_yaml(Path(path)), dict):
-                    named = {flag_name(self.spec, str(key)): value for key, value in config.items()}
-                    return {
-                        key: value if isinstance(value, bool) else format_value(value) for key, value in named.items()
-                    }
+        with suppress(InputError):  # The engine will say what is wrong with its own file.
+            if isinstance(path, str) and not self.docker and isinstance(config := read_yaml(Path(path)), dict):
+                named = {flag_name(self.spec, str(key)): value for key, value in config.items()}
+                return {key: value if isinstance(value, bool) else format_value(value) for key, value in named.items()}
         return {}
 
     @property

@@ -21,8 +21,6 @@ class Flag(Struct, frozen=True):
 
     @property
     def values(self) -> tuple[str, ...]:
-        if not self.name:
-            return self.words
         _, equals, joined = self.words[0].partition("=")
         return ((joined,) if equals else ()) + self.words[1:]
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
 
 from msgspec.structs import replace
 
@@ -30,10 +32,8 @@ def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]
 
 
 def cards_each(command: Command) -> int:
-    width, flags = 1, command.flags
-    for name in (command.spec.tensor_parallel_flag, *SPREADING_FLAGS):
-        width *= int(flags[name]) if name and str(flags.get(name)).isdecimal() else 1
-    return width
+    sizes = (str(command.flags.get(name or "")) for name in (command.spec.tensor_parallel_flag, *SPREADING_FLAGS))
+    return prod(int(size) for size in sizes if size.isdecimal())
 
 
 def on_cards(command: Command, cards: Sequence[Card]) -> Command:
@@ -48,11 +48,8 @@ def on_cards(command: Command, cards: Sequence[Card]) -> Command:
 
 
 def _sharing(command: Command, tenants: int) -> Command:
-    flag = command.spec.memory_share_flag
-    if tenants == 1 or flag is None:
-        return command
-    try:
-        whole = float(command.flags.get(flag, USUAL_MEMORY_SHARE))
-    except ValueError:
-        return command  # The engine will refuse it, with its own words.
-    return command.with_flag(flag, int(whole / tenants * 1000 + 1e-6) / 1000)
+    if tenants > 1 and (flag := command.spec.memory_share_flag):
+        with suppress(ValueError):  # The engine will refuse it, with its own words.
+            whole = float(command.flags.get(flag, USUAL_MEMORY_SHARE))
+            return command.with_flag(flag, int(whole / tenants * 1000 + 1e-6) / 1000)
+    return command

@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
 from perwatt.engines.container import Created, remove
 from perwatt.engines.process import Family, end_family, members
@@ -20,7 +18,7 @@ def end_leftovers() -> Iterator[tuple[bool, str]]:
         if processes.this_boot and (left := members(processes.change, uid=uid)):
             yield False, f"A killed run's engine is still there (pid {left[0].pid}). Run `sudo perwatt restore`."
             continue
-        _forget(processes.path)
+        processes.forget()
         if count:
             yield True, f"Ended {count} leftover {'processes' if count > 1 else 'process'} of a killed run."
     for container in undo.orphans("container", Created):
@@ -28,12 +26,7 @@ def end_leftovers() -> Iterator[tuple[bool, str]]:
         if container.uid != me:  # The record names a program to run.
             yield False, f"The container {name} is left from a run of user {container.uid}, who can `perwatt restore`."
         elif remove(container.change):
-            _forget(container.path)
+            container.forget()
             yield True, f"Removed the leftover container {name}."
         else:
             yield False, f"Can't remove the leftover container {name}. Is Docker running?"
-
-
-def _forget(record: Path) -> None:
-    with suppress(OSError):
-        record.unlink()

@@ -128,9 +128,8 @@ def _as_invoking_user() -> tuple[dict[str, Any], dict[str, str]]:
     if not (ids := invoking_user()):
         return {}, {}
     uid, gid = ids
-    try:
+    with suppress(KeyError):
         user = pwd.getpwuid(uid)
-    except KeyError:
-        return {"user": uid, "group": gid, "extra_groups": []}, {}
-    arguments = {"user": uid, "group": gid, "extra_groups": os.getgrouplist(user.pw_name, gid)}
-    return arguments, {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+        arguments = {"user": uid, "group": gid, "extra_groups": os.getgrouplist(user.pw_name, gid)}
+        return arguments, {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
+    return {"user": uid, "group": gid, "extra_groups": []}, {}

@@ -62,7 +62,7 @@ def restore_card(device: Device) -> Restored:
         try:
             with uninterrupted():
                 said = _undo(device, orphan.change)
-                _forget(orphan)
+                orphan.forget()
         except Refused as error:
             result.failed.append(cannot_restore(device.card, error))
             break
@@ -94,12 +94,7 @@ def _orphans() -> list[undo.Orphan[CardChange]]:
     believed = []
     for orphan in undo.orphans(KIND, CardChange):
         if not orphan.this_boot:
-            _forget(orphan)  # limits and locks end at a reboot
+            orphan.forget()  # limits and locks end at a reboot
         elif orphan.uid in (0, os.geteuid()):  # any user can write a record, and must not set cards through root
             believed.append(orphan)
     return believed
-
-
-def _forget(orphan: undo.Orphan[CardChange]) -> None:
-    with suppress(OSError):
-        orphan.path.unlink()

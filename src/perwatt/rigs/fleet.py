@@ -66,7 +66,7 @@ class Fleet:
             service.log.write(f"INFO perwatt starts: {format_settings(settings)}")
             with uninterrupted():
                 self._engines.append(service)
-                service.start_engine(_with_metrics(on_loopback(command, own)))
+                service.start_engine(on_loopback(command, own))
             self.replicas.append(self._wait_for_reply(service, command))
 
     def _wait_for_reply(self, service: Service, command: Command) -> Server:
@@ -143,8 +143,3 @@ class Fleet:
     def _next_log(self, name: str) -> Path:
         taken = [int(path.name[:-4].split("-")[0]) for path in self._logs.glob("[0-9]*-*.log")]
         return self._logs / f"{max(taken, default=0) + 1:03}-{name}.log"
-
-
-def _with_metrics(command: Command) -> Command:
-    flag = command.spec.metrics_flag
-    return command.with_flag(flag, True) if flag and flag not in command.flags else command

@@ -22,6 +22,8 @@ class Service:
         self._doing = "while starting"
 
     def start_engine(self, command: Command) -> None:
+        if (switch := command.spec.metrics_flag) and switch not in command.flags:
+            command = command.with_flag(switch, True)
         self._removed = {flag: version for flag, version in command.spec.removed.items() if flag in command.flags}
         self._child = Container(command, self.log) if command.docker else Process(command.words, command.env, self.log)
 
@@ -67,9 +69,7 @@ class Service:
 
     def failure(self, what: str) -> Crashed:
         cause = cause_in(list(self.log.lines)) or ""
-        hints = [
-            f"--{flag} was removed in vLLM {version}. " for flag, version in self._removed.items() if flag in cause
-        ]
+        hints = [f"--{flag} was removed in vLLM {when}. " for flag, when in self._removed.items() if flag in cause]
         return Crashed(f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}")
 
     def stop(self) -> None:

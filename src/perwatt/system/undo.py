@@ -54,6 +54,10 @@ class Orphan(Struct, Generic[T], frozen=True):
     this_boot: bool
     change: T
 
+    def forget(self) -> None:
+        with suppress(OSError):  # Another user's record can't be removed.
+            self.path.unlink()
+
 
 def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() if psutil.LINUX else str(psutil.boot_time())
