@@ -7,18 +7,21 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import datetime
 
 from perwatt.records.errors import InputError
 from perwatt.records.units import parse_seconds
 
 DAY_S = 86400
+_1970 = datetime(1970, 1, 1)
 _SPACING = re.compile(r"[\s'’]")
 _OTHER_MARK = {".": ",", ",": "."}
 _GROUPED = {
     decimal: re.compile(rf"[1-9]\d{{0,2}}(?:[{group}]\d{{2,3}})*[{group}]\d{{3}}(?:[{decimal}]\d*)?")
     for decimal, group in _OTHER_MARK.items()
 }
+_PLAIN = re.compile(r"\d{1,24}(?:\.\d{1,24})? ?")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4}|\d\d)\b,?")
 _CLOCK = re.compile(r"(\d+):(\d\d):(\d\d(?:[.,]\d+)?)")
@@ -37,6 +40,8 @@ def is_number(cell: str) -> bool:
 
 def number(cell: str, thousands: str = "") -> float | None:
     """A lone cell. `thousands` holds the marks that group digits in one such as `1,980`."""
+    if "." not in thousands and _PLAIN.fullmatch(cell):  # nearly all of a log's millions of cells
+        return float(cell)
     bare = _SPACING.sub("", cell)
     mark = max(".,", key=bare.rfind)
     return _value(bare, _evident_mark(bare) or (_OTHER_MARK[mark] if mark in thousands else mark))
@@ -98,6 +103,8 @@ def moment(cell: str) -> float:
     """A lone date with a time, or a clock time, as seconds. A time without a zone is taken as UTC."""
     if (time_s := _clock_time(cell)) is not None:
         return time_s
+    with suppress(ValueError):  # the quick way, for the two usual spellings
+        return _seconds(datetime.fromisoformat(cell.replace("/", "-")))
     return _seconds(_date(cell, 0, _shows_day_first(_DAY_AND_MONTH.match(cell))))
 
 
@@ -143,7 +150,7 @@ def _shows_day_first(date: re.Match[str] | None) -> bool:
 
 
 def _seconds(date: datetime) -> float:
-    return (date if date.tzinfo else date.replace(tzinfo=UTC)).timestamp()
+    return date.timestamp() if date.tzinfo else (date - _1970).total_seconds()
 
 
 def _date(cell: str, index: int, day_first: bool) -> datetime:
@@ -158,7 +165,7 @@ def _date(cell: str, index: int, day_first: bool) -> datetime:
             cell = f"{year}-{month:0>2}-{day:0>2}{cell[match.end() :]}"
             datetime.fromisoformat(cell[:10])  # dateutil would swap a month of 13 with the day
         try:
-            return datetime.fromisoformat(cell.replace("/", "-"))
+            return datetime.fromisoformat(cell)
         except ValueError:
             from dateutil import parser
 
