@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from perwatt.cli.options import takes_study
 from perwatt.records.errors import InputError
-from perwatt.records.goal import resolve_goal
 from perwatt.records.study import Study
+from perwatt.study.goal import resolve_goal
 from perwatt.system.yaml_values import convert, parse_yaml
 
 STUDY = """

@@ -11,13 +11,13 @@ from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.bench_result import BenchResult
-from perwatt.records.goal import resolve_goal
 from perwatt.records.load import Load
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
 from perwatt.report.listener import Listener
 from perwatt.rigs.protocol import Rig
+from perwatt.study.goal import resolve_goal
 from perwatt.system.files import write_file, write_json
 from perwatt.system.secrets import redact, without_secrets
 from perwatt.workload.saturate import saturating

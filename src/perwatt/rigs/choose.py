@@ -6,9 +6,9 @@ from pathlib import Path
 
 from perwatt.engines.command import parse_command
 from perwatt.records.errors import InputError
-from perwatt.records.goal import resolve_goal
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig, Say
+from perwatt.study.goal import resolve_goal
 from perwatt.workload.check import check_load
 
 

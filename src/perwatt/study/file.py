@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from perwatt.knobs.parse import checked_knob
 from perwatt.records.errors import InputError
-from perwatt.records.goal import goal_name
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
+from perwatt.study.goal import goal_name
 from perwatt.system.secrets import is_secret_name, remember, secrets_in
 from perwatt.system.shell import split_command
 from perwatt.system.yaml_values import convert, plain_data, plain_key, read_yaml

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.records.errors import InputError, OutOfTime
-from perwatt.records.goal import resolve_goal
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.listener import Listener
 from perwatt.report.outlook import Outlook, outlook_lines
 from perwatt.rigs.protocol import Rig
+from perwatt.study.goal import resolve_goal
 from perwatt.system.files import write_json
 from perwatt.system.secrets import without_secrets
 from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
