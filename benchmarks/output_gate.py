@@ -32,7 +32,7 @@ def main():
     args = parser.parse_args()
     study = Study(engine=Target(command=tuple(args.command)), workload={"main": RequestClass()})
     paths = {name: args.folder / f"{name}.json" for name in CASES}
-    with open_rig(study, args.folder, tuning=True) as rig:
+    with open_rig(study, args.folder, tuning=True, say=print) as rig:
         for name in [name for name in CASES if not paths[name].exists()][: args.most]:
             rig.apply(CASES[name])
             began_s = rig.now_s()

@@ -19,10 +19,11 @@ from msgspec.structs import replace
 from benchmarks.tune_tables import Table, studies
 from perwatt.analysis.merit import merit_of
 from perwatt.analysis.summary import summarize
+from perwatt.knobs.catalogue.defaults import default_value
 from perwatt.knobs.catalogue.plan import Plan
-from perwatt.knobs.catalogue.rules import default_value
+from perwatt.knobs.families import restart_part
 from perwatt.records.errors import Crashed
-from perwatt.records.settings import DEFAULT, restart_part, without_defaults
+from perwatt.records.settings import DEFAULT, without_defaults
 from perwatt.tune.limits import limits_of
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.tuner import Tuner

@@ -11,9 +11,10 @@ import pytest
 
 from perwatt.gpu import restore
 from perwatt.gpu.control import Control
-from perwatt.gpu.knobs import CLOCK, POWER_LIMIT, check_value
+from perwatt.gpu.knobs import check_value
 from perwatt.gpu.nvml import devices
 from perwatt.gpu.restore import CardChange, restore_cards
+from perwatt.knobs.families import CLOCK, POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.system import undo
 from perwatt.system.signals import ENDING, interrupt_on_signals

@@ -56,7 +56,7 @@ def test_the_gate_passes_a_harmless_setting_and_stops_a_damaged_one(llama_comman
     command = (*llama_command, "-c", "512", "-np", "2", "-t", "1")  # the small context keeps the texts short
     study = Study(engine=Target(command=command), workload={"main": RequestClass(prompt_tokens=32, output_tokens=8)})
     samples = []
-    with open_rig(study, tmp_path, tuning=True) as real:
+    with open_rig(study, tmp_path, tuning=True, say=print) as real:
         for settings in ({}, {"engine.cache-type-k": "q8_0"}, {"engine.rope-freq-base": 2}):
             real.apply(settings)
             samples.append(sample_output(real, study))

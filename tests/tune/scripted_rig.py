@@ -4,12 +4,13 @@ import math
 import random
 from pathlib import Path
 
+from perwatt.knobs.families import restart_part
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, RequestRecord, Run
-from perwatt.records.settings import restart_part, settings_key
+from perwatt.records.settings import settings_key
 from perwatt.records.study import Study, Target
 from perwatt.tune.tuner import Tuner
 

@@ -6,13 +6,12 @@ from perwatt.analysis.checks import check_run
 from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.analysis.gpu_series import within
 from perwatt.captures.evidence import Evidence, Launch, Request
-from perwatt.engines.flags import flag_name
-from perwatt.engines.known import ENGINES
-from perwatt.knobs.families import ENGINE, ROUTER, TENSOR_PARALLEL
+from perwatt.knobs.catalogue.defaults import flags_under
+from perwatt.knobs.families import ROUTER
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import RequestRecord, Run
-from perwatt.records.settings import UNSET, Settings, without_defaults
+from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.summary import Summary
 
 
@@ -55,13 +54,7 @@ def benchmark_of(summary: Summary) -> Benchmark:
 
 
 def _launch(facts: RigFacts, settings: Settings) -> Launch:
-    flags = None
-    if facts.engine and (facts.command or facts.simulated):
-        spec = ENGINES[facts.engine]
-        flags = facts.flags | {flag_name(spec, name): value for name, value in ENGINE.values(settings).items()}
-        if spec.tensor_parallel_flag and (width := without_defaults(settings).get(TENSOR_PARALLEL)):
-            flags[spec.tensor_parallel_flag] = width
-        flags = {name: value for name, value in flags.items() if value != UNSET}
+    flags = flags_under(settings, facts) if facts.engine and (facts.command or facts.simulated) else None
     return Launch(engine=facts.engine, version=facts.version, model=facts.model, flags=flags, started=True)
 
 

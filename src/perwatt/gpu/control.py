@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.gpu.knobs import CLOCK, POWER_LIMIT
 from perwatt.gpu.nvml import Device, Refused
 from perwatt.gpu.restore import KIND, CardChange, cannot_restore, card_lock, restore_card
+from perwatt.knobs.families import CLOCK, POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.system import undo
 from perwatt.system.signals import uninterrupted

@@ -13,7 +13,7 @@ from perwatt.workload.check import check_load
 
 
 @contextmanager
-def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say = print) -> Iterator[Rig]:
+def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[Rig]:
     with open_rigs(study, folder, tuning=tuning, say=say) as rigs:
         yield next(iter(rigs.values()))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from perwatt.captures.evidence import Evidence, Launch, Request
 from perwatt.doctor.commands import PROBE
+from perwatt.knobs.catalogue.rules import heeds_priority
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 
@@ -21,7 +22,7 @@ def schedules_by_priority(launch: Launch) -> bool | None:
         return False
     if launch.flags is None or launch.engine is None or launch.has("config"):
         return None
-    return launch.flags.get("scheduling-policy") == "priority" or launch.has("enable-priority-scheduling")
+    return heeds_priority(launch.flags)
 
 
 def priority_ignored(evidence: Evidence) -> Iterator[Outcome]:

@@ -9,7 +9,6 @@ import msgspec
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.knobs.catalogue.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
-from perwatt.knobs.catalogue.defaults import default_value as default_value
 from perwatt.knobs.families import ENGINE, ENV, family_of, is_client_priority
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from perwatt.knobs.catalogue.defaults import default_value
 from perwatt.knobs.catalogue.plan import Plan
-from perwatt.knobs.catalogue.rules import default_value, inert, invalid
+from perwatt.knobs.catalogue.rules import inert, invalid
 from perwatt.knobs.families import needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
