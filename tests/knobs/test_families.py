@@ -11,7 +11,7 @@ NAMES = "|".join(FAMILIES)
 TAKES_A_NAME_APART = re.compile(
     rf"""["']({NAMES})\.["']"""  # a bare prefix
     rf"""|["'|(]({NAMES})\\\."""  # one in a pattern
-    rf"""|(startswith|removeprefix)\(+f?["']({NAMES})\b"""
+    rf"""|(startswith|removeprefix)\(+f?["']({NAMES})["'.]"""
     rf"""|knobs?(\[\w+\])?\.(r?partition|r?split|startswith|endswith|removeprefix|removesuffix)\("""
 )
 OWN = ("knobs/families.py", "knobs/parse.py")
