@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.knobs.families import short_name
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 
@@ -38,9 +39,7 @@ def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) 
 
 def _widest(flags: Sequence[str], facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) -> int:
     values = [facts.flags.get(flag) for flag in flags]
-    values += [
-        v for knob, given in knobs.items() if knob.removeprefix("engine.").replace("_", "-") in flags for v in given
-    ]
+    values += [v for knob, given in knobs.items() if short_name(knob).replace("_", "-") in flags for v in given]
     return max(_whole(values), default=0)
 
 
