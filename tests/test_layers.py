@@ -8,7 +8,7 @@ from pathlib import Path
 SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
 LAYERS = [
     ["records"],
-    ["system"],
+    ["system", "pace"],
     ["knobs"],
     ["workload", "engines", "gpu", "hardware", "analysis"],
     ["catalogue"],

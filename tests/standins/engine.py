@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+SEEN = ("CUDA_", "KNOB_", "RAY_NODE", "PERWATT_PACE")  # the variables that a start records
 OWNED_BY = {"vllm": "vllm", "llama-server": "llamacpp", "sglang": "sglang"}
 
 
@@ -47,6 +48,8 @@ def parse(program):
     parser.add_argument("--fault", default=os.environ.get("FAULT"))
     for flag in ("--seed", "--model", "-m", "--model-path", "--tensor-parallel-size", "--gpu-memory-utilization"):
         parser.add_argument(flag)
+    for flag in ("--scheduler-cls", "--middleware"):
+        parser.add_argument(flag)
     for flag in ("--metrics", "--enable-metrics"):
         parser.add_argument(flag, action="store_true")
     return parser.parse_known_args(sys.argv[2:])[0] if "ANY_FLAG" in os.environ else parser.parse_args(sys.argv[2:])
@@ -78,7 +81,7 @@ def main():
     contained = "PUBLISHED_PORT" in os.environ
     child = subprocess.Popen(["sleep", "300"], start_new_session=not contained, stdout=subprocess.DEVNULL)
     start = {"args": sys.argv[2:], "pid": os.getpid(), "child": child.pid, "uid": os.getuid()}
-    seen = {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "KNOB_", "RAY_NODE"))}
+    seen = {name: value for name, value in os.environ.items() if name.startswith(SEEN)}
     with Path(os.environ["STANDINS"], "starts.jsonl").open("a") as file:
         file.write(json.dumps(start | {"env": seen}) + "\n")
     signal.signal(signal.SIGTERM, lambda *_: (child.kill(), os._exit(0)))

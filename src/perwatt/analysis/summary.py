@@ -87,8 +87,18 @@ def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
         output_tokens_per_s=output_tokens / duration_s if duration_s > 0 and output_tokens else None,
         goodput_per_s=goodput(slo) if slo else None,
         slo={key: _judge(requests, key, limit_s, spreads, goodput({key: limit_s})) for key, limit_s in slo.items()},
+        itl_s=_gap_spread(runs, name),
         **spreads,
     )
+
+
+def _gap_spread(runs: Sequence[Run], name: str | None) -> Spread:
+    counted = [pair for run in runs for each, pairs in run.chunk_gaps.items() if name in (None, each) for pair in pairs]
+    if not counted:
+        return Spread()
+    gaps_s, counts = np.array(sorted(counted)).T
+    p50, p95, p99 = map(float, gaps_s[np.searchsorted(counts.cumsum(), counts.sum() * np.array([0.5, 0.95, 0.99]))])
+    return Spread(mean=float(np.average(gaps_s, weights=counts)), p50=p50, p95=p95, p99=p99, max=float(gaps_s[-1]))
 
 
 def _token_source(requests: list[RequestRecord]) -> TokenSource:

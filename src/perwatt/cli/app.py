@@ -15,7 +15,7 @@ from perwatt.system.signals import interrupt_on_signals
 
 INTERRUPTED = 130
 _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")
-_SWITCHES = ("--json", "--dry-run", "--allow-live", "--gpu-control")
+_SWITCHES = ("--json", "--dry-run", "--allow-live", "--gpu-control", "--fixed", "--unstreamed")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,7 +44,7 @@ def perwatt(
 
 
 def _refuse_command_without_dashes(words: list[str]) -> None:
-    for before, word in pairwise(words if words[:1] in (["bench"], ["tune"]) else []):
+    for before, word in pairwise(words if words[:1] in (["bench"], ["tune"], ["pace"]) else []):
         takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
         if not takes_value and word.rpartition("/")[2] in _PROGRAMS:
             raise InputError(f"Put -- before the engine's command: perwatt {words[0]} [FLAGS] -- {word} ...")
@@ -54,7 +54,7 @@ def main() -> None:
     interrupt_on_signals()
     # Click would hand over the engine's command as one more positional argument, not told apart from a study file.
     words = sys.argv[1:]
-    split = words.index("--") if "--" in words and words[0] in ("bench", "tune") else len(words)
+    split = words.index("--") if "--" in words and words[0] in ("bench", "tune", "pace") else len(words)
     try:
         _refuse_command_without_dashes(words[:split])
         app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))

@@ -63,6 +63,7 @@ def run_load(
         window_start_s=start_s,
         window_end_s=end_s,
         requests=records,
+        chunk_gaps=driver.ledger.chunk_gaps,
         engines=sampler.histories(LAST_SCRAPE_S if driver.cut_short else 2 * TIMEOUT_S),
         cut_short=driver.cut_short,
         client_cpu_share=max((left.cpu_share for left in remains if left.cpu_share is not None), default=None),

@@ -1,7 +1,8 @@
 """From a reply to its record, with the best token count that there is."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
+import numpy as np
 from msgspec import Struct
 
 from perwatt.client.compose import whole_text
@@ -12,12 +13,14 @@ from perwatt.records.run import RequestRecord, TokenSource
 from perwatt.workload.request import Request
 
 MAX_TOKENIZED = 1000  # replies of one run; the rest are scaled by them
+GAP_DECIMALS = 4  # Gaps are counted by the tenth of a millisecond, so a run's record does not grow with its tokens.
 
 
 class Outcome(Struct, kw_only=True, omit_defaults=True, gc=False):
     conversation: int
     record: RequestRecord
     chunks: int
+    gaps_s: list[float] = []
     first_share: float = 0.0  # of the text, in the first chunk
     text: str = ""  # only where the server gave no count
 
@@ -46,7 +49,7 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
         token_source="usage" if reply.has_running_usage or not reply.count else "chunks",
         error=reply.error,
     )
-    outcome = Outcome(conversation=request.conversation, record=record, chunks=len(reply.texts))
+    outcome = Outcome(conversation=request.conversation, record=record, chunks=len(reply.texts), gaps_s=reply.gaps_s)
     if reply.texts and not reply.has_running_usage:
         outcome.first_share = len(reply.texts[0]) / sum(map(len, reply.texts))
     if reply.count and usage.completion_tokens and usage.completion_tokens > 0:
@@ -73,18 +76,26 @@ class Ledger:
 
     def __init__(self) -> None:
         self.records: list[RequestRecord] = []
+        self._gaps: defaultdict[str, Counter[float]] = defaultdict(Counter)
         self._uncounted: list[Outcome] = []
         self._tokens: defaultdict[str, int] = defaultdict(int)  # by class, of the replies that have a count
         self._chunks: defaultdict[str, int] = defaultdict(int)
 
     def add(self, outcome: Outcome) -> None:
         self.records.append(outcome.record)
+        if outcome.gaps_s and outcome.record.status != "failed":
+            self._gaps[outcome.record.class_name].update(np.round(outcome.gaps_s, GAP_DECIMALS).tolist())
+        outcome.gaps_s = []
         if outcome.record.token_source == "usage":
             self._learn(outcome)
         elif outcome.record.status != "failed":
             if len(self._uncounted) >= MAX_TOKENIZED:
                 outcome.text = ""
             self._uncounted.append(outcome)
+
+    @property
+    def chunk_gaps(self) -> dict[str, list[tuple[float, int]]]:
+        return {name: sorted(counts.items()) for name, counts in self._gaps.items()}
 
     @property
     def tokens_per_chunk(self) -> float:

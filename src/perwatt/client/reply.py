@@ -75,6 +75,7 @@ class Reply:
         self.ended = False
         self.error: str | None = None
         self.texts: list[str] = []
+        self.gaps_s: list[float] = []  # before each chunk that arrived inside the window, but the first
         self.usage: Usage | None = None
         self.has_running_usage = False
         self.first_s: float | None = None
@@ -168,13 +169,15 @@ class Reply:
         return None
 
     def _arrived(self, count: int, now_s: float) -> None:
-        self.count, self.last_s = count, now_s
+        self.count, before_s, self.last_s = count, self.last_s, now_s
         if self.first_s is None:
             self.first_s, self.count_at_first = now_s, count
         if now_s <= self.window.end_s:
             self.count_at_window_end = count
             if now_s < self.window.start_s:
                 self.count_at_window_start = count
+            elif before_s is not None:
+                self.gaps_s.append(now_s - before_s)
 
     def _decode_with_care(self, data: bytes, error: Exception) -> _Frame:
         """A frame may span several `data:` lines, and a token may be half a character, which msgspec refuses."""

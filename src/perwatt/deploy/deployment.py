@@ -7,12 +7,17 @@ from msgspec import Struct
 from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.layout import replica_commands
-from perwatt.knobs.families import CLOCK, ENGINE, GPU, POWER_LIMIT, ROUTER, by_class, restart_part
+from perwatt.engines.pacing import is_paced, with_pace
+from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, ROUTER, by_class, restart_part
+from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import contract
+from perwatt.pace import file
 from perwatt.records.gpu import Card
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import EngineKind, Target
+
+RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -28,10 +33,17 @@ class Deployment(Struct, frozen=True, kw_only=True):
     fields: dict[str, dict[str, Any]]  # what each class of client must send
     streams: dict[str, int]  # how many requests a class must keep in flight
     simulated: bool
+    pace_s: float | None  # the server's own pace; None where the settings need no pacing file
+    files: dict[str, str]  # by name: what the commands expect to find in their folder
 
 
-def deployment_of(target: Target, facts: RigFacts, settings: Settings) -> Deployment:
+def deployment_of(target: Target, facts: RigFacts, settings: Settings, folder: str = RECIPE_FOLDER) -> Deployment:
+    """`folder` is where its `files` will be."""
     command = _baseline_command(target, facts)
+    pace_s, files = server_pace_s(settings) if command else None, {}
+    # Where only classes have a pace, a server that is paced already keeps its own.
+    if command and pace_s is not None and (PACE.part(settings) or not is_paced(command)):
+        command, files = with_pace(command, pace_s, folder), {file.NAME: file.source()}
     # Cards that only a dcgm-exporter shows come after this host's own.
     own_cards = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
@@ -50,6 +62,8 @@ def deployment_of(target: Target, facts: RigFacts, settings: Settings) -> Deploy
         fields=contract(settings, facts.priorities),
         streams=by_class(settings, "concurrency"),
         simulated=facts.simulated,
+        pace_s=pace_s,
+        files=files,
     )
 
 

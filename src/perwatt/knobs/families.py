@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from perwatt.knobs.values import Check, duration, number, one_of
+from perwatt.knobs.values import Check, duration, number, one_of, pace
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import Settings, settings_key, without_defaults
 
@@ -50,10 +50,13 @@ GPU = Family("gpu", "cards", {"power-limit": partial(number, unit="W"), "clock":
 ROUTER = Family(
     "router", "router", {"policy": _policy, "window": duration, "max-in-flight": number, "priority-below": number}
 )
-CLIENT = Family("client", "requests", {"priority": _priority, "concurrency": number}, per_class=True)
-FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT)}
+CLIENT = Family("client", "requests", {"priority": _priority, "concurrency": number, "pace": pace}, per_class=True)
+# A search sends the pace with each request. Only the deployed server has it in its command.
+PACE = Family("pace", "requests", {"tpot": pace})
+FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT, PACE)}
 
 POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")
+PACE_TPOT = PACE.knob("tpot")
 TENSOR_PARALLEL, REPLICAS = LAYOUT.knob("tensor-parallel"), LAYOUT.knob("replicas")
 
 
@@ -81,6 +84,10 @@ def is_client_priority(knob: str) -> bool:
 def moves_the_engine(knob: str) -> bool:
     """To other cards, or onto more or fewer."""
     return bool(re.fullmatch(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)", knob))
+
+
+def is_pace(knob: str) -> bool:
+    return PACE.owns(knob) or (CLIENT.owns(knob) and knob.endswith(".pace"))
 
 
 def needs_restart(knob: str) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from perwatt.pace.rule import SLOWEST_S
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import format_value, settings_key
 from perwatt.records.units import parse_seconds
@@ -38,3 +39,13 @@ def one_of(choices: Collection[str], value: Any, place: str) -> str:
 def duration(value: Any, place: str) -> Any:
     parse_seconds(value, place)
     return value
+
+
+def pace(value: Any, place: str) -> str:
+    if (seconds := parse_seconds(value, place)) > SLOWEST_S:
+        raise InputError(f'{place} takes a time a token from 0 (full speed) to {SLOWEST_S:g}s, not "{value}".')
+    return pace_value(seconds)
+
+
+def pace_value(seconds: float) -> str:
+    return f"{round(seconds * 1000, 3):g}ms"

@@ -8,6 +8,7 @@ class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     running: float | None = None
     waiting: float | None = None
     kv_usage: float | None = None  # 0 to 1
+    pace_s: float | None = None  # the server's own pace, where it paces; 0 where only requests that ask are paced
     # The rest are counters since the engine started.
     prompt_tokens: float | None = None
     output_tokens: float | None = None

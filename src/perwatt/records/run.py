@@ -36,6 +36,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     window_start_s: float
     window_end_s: float
     requests: list[RequestRecord]
+    chunk_gaps: dict[str, list[tuple[float, int]]] = {}  # by class: each gap between two chunks, and how often
     gpus: list[GpuHistory] = []
     engines: list[EngineHistory] = []
     simulated: bool = False

@@ -38,6 +38,7 @@ class ClassSummary(Struct, frozen=True, kw_only=True):
     ttft_s: Spread
     tpot_s: Spread
     e2e_s: Spread
+    itl_s: Spread = Spread()  # the gaps between a stream's chunks, of which TPOT shows only the mean
     goodput_per_s: float | None = None  # requests a second that met their class's SLO
     slo: dict[str, SloResult] = {}  # of one class, by figure
 

@@ -217,6 +217,7 @@ def _class_figures(part: ClassSummary, goal: str, slo: Sequence[str] = (), *, br
             for statistic in STATISTICS
             if f"{latency}_{statistic}" in (*usual, goal, *slo)
         ),
+        *(() if brief or part.itl_s.p99 is None else [Figure("Gap between chunks p99", part.itl_s.p99, "s")]),
         Figure("Failed requests", part.requests.failed, ""),
     ]
 

@@ -16,7 +16,9 @@ from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
 from perwatt.engines.known import ENGINES
+from perwatt.engines.pacing import why_not_paceable
 from perwatt.knobs.families import GPU, family_of, is_client_priority, restart_part
+from perwatt.knobs.pace import is_pace
 from perwatt.knobs.requests import with_client_settings
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
@@ -24,6 +26,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.records.study import Study
+from perwatt.rigs import pacing
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
@@ -31,6 +34,7 @@ from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
+from perwatt.system.files import write_file
 from perwatt.system.secrets import remember
 from perwatt.system.signals import uninterrupted
 from perwatt.workload.check import too_long
@@ -44,10 +48,11 @@ class LocalRig:
         """`cards` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
+        self._files = folder.absolute() / "engine"  # what the engines that we start must load
         self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
         self._notes: list[str] = []
         self._settings: Settings = {}
-        self._engine_key: str | None = None  # of the settings that the running engines have
+        self._engine_key: tuple[str, float | None] | None = None  # of the settings that the running engines have
         self._router_key: str | None = None
         self._claimed = False
         if self._command:
@@ -72,6 +77,7 @@ class LocalRig:
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
         router = () if _router_refusal(self._study.engine.url) else ("router.*",)
+        pace = ("pace.*",) if command and not why_not_paceable(command) else ()
         return RigFacts(
             engine=kind,
             version=server.version if server else command.docker.engine_version if command and command.docker else None,
@@ -82,7 +88,7 @@ class LocalRig:
             priorities=priorities,
             cards=self._cards.cards,
             measures_energy=self._cards.measures_energy,
-            permitted=(*own, *router, *client, *self._cards.permitted),
+            permitted=(*own, *router, *client, *pace, *self._cards.permitted),
             restart_s=0.0 if not command else LLAMA_CPP_START_S if kind == "llama.cpp" else USUAL_START_S,
             notes=[*self._notes, *self._cards.notes],
         )
@@ -104,6 +110,10 @@ class LocalRig:
                 raise InputError(f"{knob}={max(widths)} needs as many cards, and the engine may use {count}.")
         elif acts_on == "engine":
             raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
+        elif is_pace(knob) and self._command:
+            pacing.check_command(knob, self._command)
+        elif is_pace(knob):
+            pacing.check_running(knob, self._fleet.front, tuning=self._tuning)
         elif is_client_priority(knob) and not self.facts.priorities:
             if kind := self.facts.engine:
                 raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")
@@ -129,12 +139,14 @@ class LocalRig:
         self._cards.claim(tuning=self._tuning)
         self._claimed = True
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         self._claim()
+        settings = pacing.in_force(settings, self._command, self._study.workload, live=live_pace)
         with self._stopping_on_failure():
             # A trial is laid out on the cards that this rig may use, not on all that it meters.
-            deployment = deployment_of(self._study.engine, replace(self.facts, cards=self._cards.local), settings)
-            engine_key = settings_key(deployment.changes)
+            facts = replace(self.facts, cards=self._cards.local)
+            deployment = deployment_of(self._study.engine, facts, settings, str(self._files))
+            engine_key = (settings_key(deployment.changes), deployment.pace_s)
             if self._command and (fresh_start or engine_key != self._engine_key or self._fleet.any_exited()):
                 self._restart(deployment)
                 self._engine_key = engine_key
@@ -149,6 +161,8 @@ class LocalRig:
 
     def _restart(self, deployment: Deployment) -> None:
         self._stop()
+        for name, text in deployment.files.items():
+            write_file(self._files / name, text)
         self._fleet.start_engines(deployment.replicas, deployment.port, deployment.changes)
         self._cards.engine_started(self._fleet.pids())
         if self._server is None or not deployment.changes:
@@ -175,7 +189,8 @@ class LocalRig:
             self._fleet.check_alive()
             if _may_have_hung(run):
                 self._fleet.check_serving()
-        return replace(run, gpus=meter.histories(), price_per_kwh=self._study.price_per_kwh)
+        notes = [*run.notes, *pacing.notes_on_pace(run, self._settings)]
+        return replace(run, gpus=meter.histories(), notes=notes, price_per_kwh=self._study.price_per_kwh)
 
     def _check_fits(self, load: Load) -> None:
         try:

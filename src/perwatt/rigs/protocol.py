@@ -19,9 +19,11 @@ class Rig(Protocol):
     def check(self, knob: str, values: Sequence[Any]) -> None:
         """Raise InputError for a knob or a value that this rig can't set. It starts and changes nothing."""
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         """Put exactly these settings in force, with a restart only where they need one or `fresh_start` asks.
 
+        With `live_pace` the engine loads the pacing file and each request carries its pace, so a new pace needs no
+        restart. Without it the engine is as it would be deployed: the user's own, or one with the pace in its command.
         Raises Crashed with the cause; the rig then still takes other settings.
         """
 

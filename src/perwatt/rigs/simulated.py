@@ -70,7 +70,7 @@ class SimulatedRig:
             near = did_you_mean(name, FLAGS) if family is ENGINE else f"Its engine knobs are {modelled}."
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         for knob, value in settings.items():
             self.check(knob, [value])
         self._spend(0)

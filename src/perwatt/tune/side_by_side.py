@@ -189,5 +189,5 @@ class _Absent:
     def set_deadline(self, at_s: float | None) -> None:
         """Nothing runs here."""
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> NoReturn:
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> NoReturn:
         raise NodeLost("Its node is not in the cluster.")

@@ -48,9 +48,9 @@ class NodeRig(LocalRig):
             check_port_free(self._users)
         super()._claim()
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         with self._busy:
-            super().apply(settings, fresh_start=fresh_start)
+            super().apply(settings, fresh_start=fresh_start, live_pace=live_pace)
 
     def rest(self) -> None:
         self._stop()

@@ -46,8 +46,8 @@ class RemoteRig:
     def check(self, knob: str, values: Sequence[Any]) -> None:
         self._call("check", knob, values)
 
-    def apply(self, settings: Settings, *, fresh_start: bool = False) -> None:
-        self._call("apply", dict(settings), fresh_start=fresh_start)
+    def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
+        self._call("apply", dict(settings), fresh_start=fresh_start, live_pace=live_pace)
 
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
         def look() -> None:

@@ -1,0 +1,30 @@
+from typing import Annotated, Literal
+
+import typer
+
+
+def pace(
+    context: typer.Context,
+    tpot: Annotated[str, typer.Argument(metavar="TIME", help="A token's time, such as 25ms: at most 1s.")],
+    fixed: Annotated[bool, typer.Option("--fixed", help="Ignore the pace that a request asks for.")] = False,
+    unstreamed: Annotated[bool, typer.Option("--unstreamed", help="Pace replies that are not streamed, too.")] = False,
+    kind: Annotated[Literal["vllm"] | None, typer.Option(help="Say that a script of yours starts vLLM.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the paced command, and start nothing.")] = False,
+) -> None:
+    """Run a vLLM server at a set pace, for less energy.
+
+    perwatt pace 25ms -- vllm serve MODEL
+
+    A lightly loaded server then makes fewer and fuller steps, and the GPU rests between them. It needs no root. Replies
+    take longer to finish. With a TIME of 0, only the requests that ask for a pace are slowed.
+    """
+    from perwatt.engines.paced_server import become, paced_command, shown
+    from perwatt.report.phrases import printable
+
+    command, warning = paced_command(context.obj, tpot, kind, fixed=fixed, unstreamed=unstreamed)
+    if warning:
+        typer.echo(printable(warning), err=True)
+    if dry_run:
+        typer.echo(shown(command))
+    else:
+        become(command)

@@ -1,0 +1,1 @@
+"""Pacing: fewer and fuller decode steps, with rests between them."""

@@ -1,0 +1,54 @@
+"""How a real rig puts a pace in force, and notices one that did nothing."""
+
+from collections.abc import Iterable
+
+from perwatt.analysis.pace_checks import pace_ignored
+from perwatt.analysis.summary import summarize
+from perwatt.client.metrics import scrape
+from perwatt.client.server import Server
+from perwatt.engines.command import Command
+from perwatt.engines.pacing import is_paced, only_vllm, why_not_paceable
+from perwatt.knobs.families import PACE, PACE_TPOT
+from perwatt.knobs.pace import as_requests, pace_s, server_pace_s
+from perwatt.records.errors import InputError
+from perwatt.records.run import Run
+from perwatt.records.settings import Settings
+
+NO_EFFECT = (
+    "The pace had no effect: tokens came well ahead of it. Either the server was too busy to rest, or requests without "
+    'a pace kept it running, or it refused to pace. Look for "perwatt pace" in its log.'
+)
+
+
+def check_command(knob: str, command: Command) -> None:
+    if reason := why_not_paceable(command):
+        raise InputError(f"{knob}: {reason}")
+
+
+def check_running(knob: str, server: Server, *, tuning: bool) -> None:
+    if server.kind not in ("vllm", None):
+        raise InputError(f"{knob}: {only_vllm(server.kind)}")
+    if all(sample.pace_s is None for sample in scrape(server.url, server.api_key).values()):
+        raise InputError(
+            f"{knob}: this server does not pace. Start it with `perwatt pace 0 -- vllm serve ...`, or give its command "
+            "after `--` in place of --url."
+        )
+    if tuning and PACE.owns(knob):
+        raise InputError(f"{knob} is in the server's command. Tune client.CLASS.pace, or give the command after `--`.")
+
+
+def in_force(settings: Settings, command: Command | None, classes: Iterable[str], *, live: bool) -> Settings:
+    """The settings that the server and the clients get. See `live_pace` in the rigs' protocol."""
+    if command is None:
+        return as_requests(settings, classes)
+    # A command that is paced already may ignore what requests ask for, and its own pace is the baseline.
+    if not live or is_paced(command) or why_not_paceable(command):
+        return settings
+    return {**as_requests(settings, classes), PACE_TPOT: "0ms"}
+
+
+def notes_on_pace(run: Run, settings: Settings) -> list[str]:
+    if server_pace_s(settings) is None:
+        return []
+    periods_s = {name: pace_s(settings, name) for name in run.load.classes}
+    return [NO_EFFECT] if any(periods_s.values()) and pace_ignored(summarize(run), periods_s) else []
