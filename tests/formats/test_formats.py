@@ -51,6 +51,18 @@ def test_a_study_resumes_without_measuring_again():
     assert sorted(Path("tune/runs").iterdir()) == runs
 
 
+@pytest.mark.parametrize("events_kept", [2, 3, 6])
+def test_a_study_that_was_stopped_part_way_goes_on_to_the_same_recipe(events_kept):
+    events = sorted(Path("tune/journal").glob("0*.json"))
+    kept = {path: path.read_bytes() for path in events[:events_kept]}
+    for path in [*events[events_kept:], Path("tune/result.json")]:
+        path.unlink()
+    shutil.rmtree("tune/recipe")
+    resumed = document("tune", "study.yaml", "--out", "tune")
+    assert (resumed["verdict"], resumed["best"]["settings"]) == ("improved", {"gpu.clock": 1380})
+    assert {path: path.read_bytes() for path in kept} == kept
+
+
 def test_a_router_file_opens():
     config = load_config(Path("router.yaml"), {})
     assert (config.policy, config.window_s, config.max_in_flight, len(config.rules)) == ("length", 0.003, 64, 1)
