@@ -31,7 +31,7 @@ def highest_rate(
     Every class with `rate: auto` gets the same rate, and the others stay as they are.
     """
     names = [name for name, kind in load.classes.items() if kind.rate == "auto"]
-    if not any(kind.slo for kind in load.classes.values()):
+    if not any(kind.limits for kind in load.classes.values()):
         raise InputError("`rate: auto` needs an SLO to meet, such as `slo: {ttft_p95: 2s}`.")
 
     def with_each(**how: Any) -> Load:

@@ -72,7 +72,7 @@ def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
     spreads: dict[str, Any] = {
         f"{metric}_s": spread_of(np.concatenate([latencies(some, metric) for some in by_run])) for metric in METRICS
     }
-    slo = next((run.load.classes[name].slo for run in runs if name and name in run.load.classes), {})
+    slo = next((run.load.classes[name].limits for run in runs if name and name in run.load.classes), {})
     finished = [request for run in runs for request in _finished_inside(run, name)] if slo else []
 
     def goodput(limits: Mapping[LatencyFigure, float]) -> float | None:

@@ -70,5 +70,5 @@ def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Setting
         prompt_tokens=(record.prompt_tokens or 0) - (record.cached_tokens or 0),
         urgency=1 if below and (record.prompt_tokens or below) < below else urgency,
         warm_up=not record.measured,
-        ttft_slo_s=min((limit for figure, limit in kind.slo.items() if figure.startswith("ttft")), default=None),
+        ttft_slo_s=min((limit for figure, limit in kind.limits.items() if figure.startswith("ttft")), default=None),
     )

@@ -31,7 +31,7 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "shared-prefix": ("N", "So many of each prompt's tokens are the same."),
     "turns": ("N", "Turns in each conversation."),
     "api": ("API", "chat or completions. [default: chat]"),
-    "slo": ("FIGURE=TIME,...", "Latency limits, such as ttft_p95=2s,tpot_p95=50ms."),
+    "slo": ("FIGURE=TIME,...", "Latency limits, such as ttft_p95=2s,tpot_p95=50ms,e2e_p95=none."),
     "duration": ("TIME", "The length of one run. [default: 60s]"),
     "requests": ("N", "Measure exactly so many requests instead."),
     "warmup": ("TIME", "Load before the window opens; 0 for none. [default: 5s]"),
@@ -44,6 +44,8 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "dcgm": ("URL,...", "dcgm-exporters that meter cards on other hosts."),
     "ray": ("ADDRESS", "A Ray cluster: for trials side by side, or one engine across its nodes."),
     "price-per-kwh": ("PRICE", "Adds the cost of a million tokens."),
+    "price-per-gpu-hour": ("PRICE", "Adds what the cards in use cost a day."),
+    "peak-rate": ("N", "The busiest load in requests a second, where no trace shows it."),
     "allow-live": (None, "Go ahead although the server or a card is already busy."),
 }
 _TUNE_FLAGS: dict[str, tuple[str | None, str]] = {
@@ -51,7 +53,7 @@ _TUNE_FLAGS: dict[str, tuple[str | None, str]] = {
     "tolerance": ("SHARE", "How much worse any p95, or throughput, may get. [default: 10%]"),
     "min-gain": ("SHARE", "The smallest gain that is worth a change. [default: 2%]"),
     "trials-per-node": ("N", "With --ray: trials that may share a host's CPU. [default: 1]"),
-    "gpu-control": (None, "Let perwatt pick power limits and clocks to try."),
+    "gpu-control": (None, "Let perwatt pick power limits and clocks to try. [default: if simulated]"),
 }
 _KNOB = typer.Option("--knob", metavar="KNOB=A,B", help="A knob and the values to try. May be repeated.")
 
@@ -69,7 +71,8 @@ def takes_study(*, tuning: bool) -> Callable[[Callable[..., None]], Callable[...
         "file": Annotated[Path | None, typer.Argument(metavar="STUDY] [-- COMMAND...", hidden=True)]
     }
     for flag, (metavar, help) in flags.items():
-        option = typer.Option(f"--{flag}", metavar=metavar, help=help)
+        names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
+        option = typer.Option(names, metavar=metavar, help=help)
         shared[flag.replace("-", "_")] = Annotated[str | None, option] if metavar else Annotated[bool | None, option]
     if tuning:
         shared["knobs"] = Annotated[list[str] | None, _KNOB]
@@ -79,7 +82,7 @@ def takes_study(*, tuning: bool) -> Callable[[Callable[..., None]], Callable[...
         def run(context: typer.Context, **given: Any) -> None:
             from perwatt.cli.study_flags import study_from
 
-            values = {name: value for name in shared if (value := given.pop(name)) not in (None, False)}
+            values = {name: value for name in shared if (value := given.pop(name)) is not None}
             study = study_from(values.pop("file", None), context.obj or (), values.pop("knobs", []), values)
             command(study, **given)
 

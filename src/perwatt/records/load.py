@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.units import Seconds, Share
+from perwatt.records.units import SecondsOrNone, Share
 
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 10_000_000
@@ -39,6 +39,17 @@ class Distribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max: Tokens | None = None
 
 
+class Stretch(Struct, frozen=True, kw_only=True):
+    """A part of a trace, in seconds after its first row. It is played round and round."""
+
+    start_s: float
+    end_s: float
+
+    @property
+    def length_s(self) -> float:
+        return self.end_s - self.start_s
+
+
 class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One kind of request. It has a `rate`, a `concurrency` or a `trace`.
 
@@ -48,6 +59,7 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rate: Rate | Literal["auto"] | None = None
     concurrency: Streams | None = None
     trace: str | None = None
+    stretch: Stretch | None = None
     speedup: Positive = 1.0
     arrivals: Literal["poisson", "bursty", "constant"] = "poisson"
     burstiness: Positive = 0.25  # for `bursty`: the gamma shape of the gaps, where 1 is Poisson
@@ -63,8 +75,13 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fields: dict[str, Any] = {}  # extra fields of the request's body
     headers: dict[str, str] = {}
     tenant: str | None = None
-    slo: dict[LatencyFigure, Seconds] = {}
+    slo: dict[LatencyFigure, SecondsOrNone] = {}  # None frees a figure from the tolerance
     acceptance: Share | None = None  # simulated rigs only: the share of speculative tokens that is accepted
+
+    @property
+    def limits(self) -> dict[LatencyFigure, float]:
+        """The SLOs that are not `none`."""
+        return {figure: limit_s for figure, limit_s in self.slo.items() if limit_s is not None}
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -74,6 +91,8 @@ class Load(Struct, frozen=True, kw_only=True):
     duration_s: float | None = DEFAULT_DURATION_S
     requests: int | None = None  # of each class
     warmup_s: float = DEFAULT_WARMUP_S
+    # An open loop warms up on the window's own last seconds. What long replies carry out of it, others then carry in.
+    wraps: bool = False
     seed: int = 0  # the same seed gives the same arrivals and lengths
     stall_s: float = DEFAULT_STALL_S  # a stream that is silent for so long has failed
     processes: int | None = None  # of the client; None picks enough

@@ -11,6 +11,7 @@ from perwatt.records.load import (
     Count,
     Load,
     Positive,
+    Rate,
     RequestClass,
 )
 from perwatt.records.units import Share
@@ -49,9 +50,11 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: tuple[str, ...] = ()  # indexes or UUIDs, or just `none`; empty finds the engine's own
     dcgm: tuple[str, ...] = ()  # dcgm-exporter URLs of other hosts
     price_per_kwh: Positive | None = None
+    price_per_gpu_hour: Positive | None = None
+    peak_rate: Rate | None = None  # requests a second, of all classes together
     ray: str | None = None  # the head's HOST:PORT, or auto
     trials_per_node: Annotated[int, Meta(ge=1, le=64)] = 1
-    gpu_control: bool = False
+    gpu_control: bool | None = None  # None: real cards are left alone, and simulated ones are set
     allow_live: bool = False
 
     @property

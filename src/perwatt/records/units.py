@@ -52,8 +52,12 @@ def parse_share(value: object, where: str) -> float:
     return number
 
 
+def _seconds_or_none(value: object, where: str) -> float | None:
+    return None if str(value).strip().lower() == "none" else parse_seconds(value, where)
+
+
 Share = Annotated[float, Meta(extra={"parse": parse_share})]
-Seconds = Annotated[float, Meta(extra={"parse": parse_seconds})]
+SecondsOrNone = Annotated[float | None, Meta(extra={"parse": _seconds_or_none})]
 
 
 def format_seconds(seconds: float) -> str:

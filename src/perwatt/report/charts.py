@@ -35,7 +35,7 @@ def frontiers(result: TuneResult, study: Study | None) -> Iterator[Chart]:
     cost = "energy" if baseline.energy and result.goal != "throughput" else "throughput"
     goal_class = result.goal.rpartition(".")[0]
     for name in sorted(baseline.classes, key=lambda name: name != goal_class)[:MOST_CLASSES]:
-        limits: dict[Any, float] = study.workload[name].slo if study and name in study.workload else {}
+        limits: dict[Any, float] = study.workload[name].limits if study and name in study.workload else {}
         for figure in ("ttft_p95", "tpot_p95"):
             if chart := _frontier(result, f"{name}.{figure}", cost, limits.get(figure)):
                 yield chart

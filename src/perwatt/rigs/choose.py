@@ -10,6 +10,7 @@ from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig, Say
 from perwatt.study.goal import resolve_goal
 from perwatt.workload.check import check_load
+from perwatt.workload.levels import long_traces
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator
 
     Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work.
     """
-    for note in check_load(study.load):
+    for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
     with ExitStack() as stack:
         rigs = _rigs_for(study, folder, tuning, say, stack)

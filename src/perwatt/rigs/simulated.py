@@ -40,6 +40,7 @@ _PLUMBING = """api-key chat-template config disable-log-requests disable-log-sta
 class SimulatedRig:
     def __init__(self, study: Study) -> None:
         target, self._price = study.engine, study.price_per_kwh
+        self._gpu_control = study.gpu_control
         self._machine = _machine(target)
         name, flags = _model_and_flags(target)
         self._model = find_model(name)
@@ -133,7 +134,8 @@ class SimulatedRig:
         ]
         if ignored := [f"--{flag}" for flag in flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
             notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
-        modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu_knobs.supported(cards), *ROUTER.checks())
+        gpu = () if self._gpu_control is False else gpu_knobs.supported(cards)
+        modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
         return RigFacts(
             engine="vllm",
             version=VERSION,

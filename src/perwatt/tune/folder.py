@@ -18,7 +18,7 @@ from perwatt.system.secrets import without_secrets
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.
-FREE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node")
+FREE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node", "price_per_gpu_hour")
 
 
 @contextmanager
@@ -42,7 +42,8 @@ def identity(study: Study) -> dict[str, Any]:
         for name, kind in study.workload.items()
     }
     knobs = {knob: sorted(values, key=format_value) for knob, values in study.knobs.items()}
-    data = msgspec.json.decode(msgspec.json.encode(without_secrets(replace(study, workload=workload, knobs=knobs))))
+    study = replace(study, workload=workload, knobs=knobs, gpu_control=study.gpu_control or None)
+    data = msgspec.json.decode(msgspec.json.encode(without_secrets(study)))
     return {name: value for name, value in _flat(data, "") if name not in FREE}
 
 

@@ -42,7 +42,7 @@ class Limit(Struct, frozen=True):
 def limits_of(study: Study) -> list[Limit]:
     limits = [Limit("throughput", tolerance=study.tolerance)]
     for name, kind in study.workload.items():
-        limits += [Limit(f"{name}.{figure}", slo_s=bound) for figure, bound in kind.slo.items()]
+        limits += [Limit(f"{name}.{figure}", slo_s=bound) for figure, bound in kind.limits.items()]
         limits += [Limit(f"{name}.{tail}", tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
     return limits
 

@@ -1,19 +1,33 @@
 """When an open loop's conversations begin."""
 
 import itertools
+from bisect import bisect_left
 from collections.abc import Iterator
 from random import Random
 
 from perwatt.records.errors import InputError
-from perwatt.records.load import Load
+from perwatt.records.load import Load, RequestClass
 from perwatt.workload.trace import read_trace
 
 SHARED_CLOCK_S = 60.0  # traces that begin so close together were cut from one log
 
 
+def rows_of(kind: RequestClass) -> range:
+    """Those of its trace that the class plays."""
+    times = read_trace(kind.trace or "").times_s
+    if not (stretch := kind.stretch):
+        return range(len(times))
+    return range(bisect_left(times, times[0] + stretch.start_s), bisect_left(times, times[0] + stretch.end_s))
+
+
 def arrivals(load: Load, name: str, *, warmup: bool = False) -> Iterator[float]:
-    """Seconds from the start, in order. Only a trace's come to an end."""
+    """Seconds from the start, in order. Only those of a whole trace, or of an empty stretch, come to an end."""
     kind = load.classes[name]
+    if kind.trace and (stretch := kind.stretch):
+        times, rows = read_trace(kind.trace).times_s, rows_of(kind)
+        once = [float(times[row] - times[0] - stretch.start_s) for row in rows]
+        laps = itertools.count() if once else ()
+        return ((lap * stretch.length_s + time) / kind.speedup for lap in laps for time in once)
     if kind.trace:
         times = read_trace(kind.trace).times_s
         starts = [read_trace(other.trace).times_s[0] for other in load.classes.values() if other.trace]

@@ -6,6 +6,7 @@ import re
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_PROMPT_TOKENS, MAX_REQUESTS, Distribution, Load, RequestClass
 from perwatt.records.units import format_seconds
+from perwatt.workload.arrivals import rows_of
 from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.source import count_of, streams_of
@@ -18,7 +19,7 @@ _OWN_FIELDS = ("messages", "prompt", "stream")
 _OWN_HEADERS = ("content-length", "transfer-encoding")
 
 
-def check_load(load: Load) -> list[str]:
+def check_load(load: Load, *, in_levels: bool = False) -> list[str]:
     """Read every file, and raise InputError for whatever would stop the run. Returns notes to show before it."""
     notes = []
     for name, kind in load.classes.items():
@@ -28,7 +29,9 @@ def check_load(load: Load) -> list[str]:
         if kind.prompts:
             read_prompts(kind.prompts)
         if kind.trace:
-            notes += _trace_notes(load, name, kind.trace)
+            notes += _trace_notes(load, name, kind.trace, in_levels)
+        elif kind.stretch:
+            raise InputError(f"{where}: a `stretch` is a part of a trace. Give `trace` too.")
         elif isinstance(kind.rate, int | float) and not count_of(load, name):
             expected = kind.rate * ((load.duration_s or 0) + load.warmup_s)
             if expected > MAX_REQUESTS:
@@ -61,10 +64,12 @@ def too_long(load: Load, context_tokens: int | None) -> list[str]:
     return notes
 
 
-def _trace_notes(load: Load, name: str, path: str) -> list[str]:
+def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]:
     kind, trace, notes = load.classes[name], read_trace(path), []
     if kind.turns > 1:
         raise InputError(f"workload.{name}: a trace's rows are whole requests. Remove either `turns` or `trace`.")
+    if not rows_of(kind):
+        raise InputError(f"workload.{name}.stretch holds no request: {path} spans {format_seconds(trace.span_s)}.")
     if trace.skipped:
         notes.append(f"{path}: {trace.skipped:,} rows are left out as failed, unfinished, warm-up or of length 0.")
     if trace.in_milliseconds and not streams_of(kind):
@@ -72,7 +77,7 @@ def _trace_notes(load: Load, name: str, path: str) -> list[str]:
     count, asked = count_of(load, name) or len(trace), kind.requests or load.requests or 0
     if asked > count:
         notes.append(f"{path} has only {count:,} rows, fewer than the {asked:,} requests asked for.")
-    if not streams_of(kind) and not load.duration_s:
+    if not (streams_of(kind) or load.duration_s or kind.stretch or in_levels):
         span_s = (trace.times_s[count - 1] - trace.times_s[0]) / kind.speedup
         if span_s > LONG_REPLAY_S:
             notes.append(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from random import Random
 
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, MAX_TOKENS, Distribution, RequestClass
+from perwatt.workload.arrivals import rows_of
 from perwatt.workload.prompts import estimate_tokens, read_prompts
 from perwatt.workload.request import Blocks, Request
 from perwatt.workload.trace import BLOCK_TOKENS, read_trace
@@ -26,9 +27,11 @@ def draw(length: int | Distribution, rng: Random) -> int:
     return round(min(max(value, low), high))
 
 
-def conversations(name: str, kind: RequestClass, seed: int, *, warmup: bool = False) -> Iterator[list[Request]]:
-    """Warm-up draws apart and shares no text with the window, except a `shared_prefix`."""
-    rng = Random(f"{seed}/{name}/{warmup}/lengths")
+def conversations(
+    name: str, kind: RequestClass, seed: int, *, warmup: bool = False, wraps: bool = False
+) -> Iterator[list[Request]]:
+    """Warm-up shares no text with the window, except a `shared_prefix`. Unless it wraps, it draws its lengths apart."""
+    rng = Random(f"{seed}/{name}/{warmup and not wraps}/lengths")
     for number, first in enumerate(_first_turns(name, kind, rng, warmup)):
         yield [first] if kind.turns == 1 else _with_later_turns(first, f"{name}/{warmup}/{number}", kind, rng)
 
@@ -36,13 +39,14 @@ def conversations(name: str, kind: RequestClass, seed: int, *, warmup: bool = Fa
 def _first_turns(name: str, kind: RequestClass, rng: Random, warmup: bool) -> Iterator[Request]:
     trace = read_trace(kind.trace) if kind.trace else None
     prompts = read_prompts(kind.prompts) if kind.prompts else None
+    rows = (rows_of(kind) or range(len(trace))) if trace else range(1)  # An empty stretch still has a trace's lengths.
     for number in itertools.count():
-        lap, row = divmod(number, len(prompts or trace or "."))
+        lap, row = divmod(number, len(prompts or rows))
         lap = -1 - lap if warmup else lap
         prompt = prompts[row] if prompts else None
         blocks: Blocks = ()
         if trace:
-            row = number % len(trace)
+            row = rows[number % len(rows)]
             own_in, own_out = trace.prompt_tokens[row], trace.output_tokens[row]
         else:
             own_in, own_out = DEFAULT_PROMPT_TOKENS, (prompt and prompt.output_tokens) or DEFAULT_OUTPUT_TOKENS

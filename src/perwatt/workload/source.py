@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from perwatt.records.load import DEFAULT_STREAMS, MAX_REQUESTS, Load, RequestClass
-from perwatt.workload.arrivals import arrivals
+from perwatt.workload.arrivals import arrivals, rows_of
 from perwatt.workload.lengths import conversations
 from perwatt.workload.request import Request
 from perwatt.workload.trace import read_trace
@@ -39,12 +39,24 @@ def count_of(load: Load, name: str) -> int | None:
     asked = kind.requests or load.requests
     if not kind.trace:
         return asked
-    trace = read_trace(kind.trace)
-    if kind.concurrency:
-        return asked if load.duration_s else min(asked or len(trace), len(trace))
+    trace, rows = read_trace(kind.trace), len(rows_of(kind))
+    if kind.concurrency or kind.stretch:
+        return asked if load.duration_s else min(asked or rows, rows)
     if not asked and load.duration_s and trace.span_s / kind.speedup >= load.duration_s:
         return None
-    return min(asked or len(trace), len(trace))
+    return min(asked or rows, rows)
+
+
+def _open_warmup(load: Load, name: str) -> tuple[Iterator[float], Iterator[list[Request]]]:
+    """The times and conversations of an open loop's warm-up."""
+    early_s = (load.duration_s or 0) - load.warmup_s
+    wraps = load.wraps and early_s >= 0
+    drawn = conversations(name, load.classes[name], load.seed, warmup=True, wraps=wraps)
+    if not wraps:
+        return arrivals(load, name, warmup=True), drawn
+    skipped = sum(1 for _ in itertools.takewhile(lambda time: time < early_s, arrivals(load, name)))
+    times = (time - early_s for time in itertools.islice(arrivals(load, name), skipped, None))
+    return times, itertools.islice(drawn, skipped, None)
 
 
 @dataclass(slots=True)
@@ -134,18 +146,20 @@ class RequestSource:
     def _begin_warmup(self, start_s: float) -> None:
         for name, kind in self._load.classes.items():
             streams, times_s = streams_of(kind), None
+            drawn = conversations(name, kind, self._load.seed, warmup=True)
             if self._counted:
                 streams = min(streams or OPEN_LOOP_WARMUP_STREAMS, self._counts[name] or MAX_REQUESTS)
             elif not streams:
-                times = (start_s + time for time in arrivals(self._load, name, warmup=True))
-                times_s = itertools.takewhile(lambda time: time < self._warm_until_s, times)
-            drawn = conversations(name, kind, self._load.seed, warmup=True)
+                times, drawn = _open_warmup(self._load, name)
+                times_s = itertools.takewhile(lambda time: time < self._warm_until_s, (start_s + at for at in times))
             self._add_phase(_Phase(name, False, drawn, times_s, math.inf), start_s, streams)
 
     def _open_window(self, start_s: float) -> None:
         load = self._load
         self.window_start_s, self.window_end_s = start_s, start_s + (load.duration_s or math.inf)
-        firsts = [0.0 if streams_of(kind) else next(arrivals(load, name)) for name, kind in load.classes.items()]
+        firsts = [
+            0.0 if streams_of(kind) else next(arrivals(load, name), math.inf) for name, kind in load.classes.items()
+        ]
         lead_s = min(firsts) if self._counted else 0.0  # a counted window opens with the first send
         for name, kind in load.classes.items():
             streams = streams_of(kind)

@@ -54,7 +54,7 @@ def traffic_of(load: Load, name: str) -> Traffic:
         output=round(sum(request.output_tokens for request in requests) / len(requests)),
         at_once=min(streams, count_of(load, name) or streams) if streams else _largest_burst(load, name, count),
         closed=bool(streams),
-        limited=tuple(figure.partition("_")[0] for figure in kind.slo),
+        limited=tuple(figure.partition("_")[0] for figure in kind.limits),
         shares_prefix=any(request.blocks for request in requests),
         real_text=bool(kind.prompts),
     )
