@@ -1,37 +1,44 @@
 """python -m calibration fit FOLDER     rewrite the profiles' coefficients
 python -m calibration test FOLDER    print the errors on data left out of the fit, and with --plot draw them
+python -m calibration h200 FOLDER    the same for the H200's runs
 
-FOLDER holds the public tables that docs/simulator.md lists.
+FOLDER holds the tables that docs/simulator.md lists.
 """
 
 import argparse
+from collections import defaultdict
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
 
 import yaml
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from calibration.fit import FREE, fit_card
-from calibration.holdout import Result, leave_out, median_and_worst, replay
+from calibration.h200 import fit_h200, read_runs, simulated
+from calibration.holdout import Result, changes_by_limit, gain_error, leave_out, median_and_worst, replay, run_point
 from calibration.measurements import Point, read_points
-from perwatt.hardware.cards import FOLDER, Coefficients
+from perwatt.hardware.cards import FOLDER, Coefficients, find_profile
 
 NAMES = {"tokens_per_s": "tokens/s", "joules": "J/token", "step_s": "TPOT", "watts": "power"}
 
 
-def write_profiles(points: list[Point]) -> None:
-    base = None
+def write_profiles(points: list[Point], folder: Path) -> None:
+    base = fit_card("h100-sxm", points, Coefficients())[0].fit
     for name in FREE:
-        card, unknowns = fit_card(name, points, base or Coefficients())
-        path = FOLDER / f"{name}.yaml"
-        sheet = path.read_text().partition("\nfit:")[0].rstrip()
-        # The others are `like` the first, and hold only what their own data told.
-        fit = {key: float(f"{value:.4g}") for key, value in asdict(card.fit).items() if not base or key in FREE[name]}
-        base = base or card.fit
-        path.write_text(f"{sheet}\n{yaml.safe_dump({'fit': fit}, sort_keys=False)}")
+        card, unknowns = fit_card(name, points, Coefficients() if name == "h100-sxm" else base)
+        _write(name, card.fit, None if name == "h100-sxm" else base)
         sources = {point.source for point in points if point.card == name}
         print(name, *(f"{s}: {key} {value:.3g}" for (s, key), value in unknowns.items() if s in sources), sep="\n  ")
+    _write("h200", fit_h200(read_runs(folder), base).fit, base)
+
+
+def _write(name: str, fit: Coefficients, like: Coefficients | None) -> None:
+    """A profile that is `like` another holds only what its own data told."""
+    own = {key: float(f"{value:.4g}") for key, value in asdict(fit).items() if not like or value != getattr(like, key)}
+    path = FOLDER / f"{name}.yaml"
+    sheet = path.read_text().partition("\nfit:")[0].rstrip()
+    path.write_text(f"{sheet}\n{yaml.safe_dump({'fit': own}, sort_keys=False)}")
 
 
 def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
@@ -49,6 +56,8 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
         "H100 PCIe caps": (chosen("h100-pcie"), by_cap, base),
         "H100 dense models": ([point for point in served if not point.model.experts], by_shape, guess),
         "H100 MoE models": ([point for point in served if point.model.experts], by_shape, guess),
+        "B200 dense models": ([point for point in chosen("b200") if not point.model.experts], by_shape, base),
+        "B200 MoE models": ([point for point in chosen("b200") if point.model.experts], by_shape, base),
         "A100 models": (chosen("a100", "ml.energy"), by_shape, base),
         "GB10 models": (chosen("gb10"), by_shape, base),
     }
@@ -56,6 +65,11 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
     for title, (tested, fold, start) in tests.items():
         results[title] = list(leave_out(tested, points, fold, start))
         _report(title, results[title])
+    borrowed = replace(find_profile("h100-pcie"), fit=base)
+    swept = {title: some for title, some in results.items() if title.endswith("caps")}
+    swept["H100 PCIe caps, on the SXM's fit"] = [Result(p, run_point(p, borrowed, {})) for p in chosen("h100-pcie")]
+    for title, some in swept.items():
+        print(f"{title}: gain_error {gain_error(changes_by_limit(some)):.2f}")
     latencies = replay(folder, fit_card("rtx-4090", points, base)[0])
     for name, pairs in latencies.items():
         measured, predicted = map(median, zip(*pairs, strict=True))
@@ -66,6 +80,26 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
         from calibration.plot import draw
 
         draw(results, latencies, plot)
+
+
+def test_h200(points: list[Point], folder: Path) -> None:
+    """A paced run's saving is under the fit that left that run out, whose unpaced twin is simulated again."""
+    runs, base = read_runs(folder), fit_card("h100-sxm", points, Coefficients())[0].fit
+    by_name, errors, changes = {run.name: run for run in runs}, defaultdict(list), []
+    for run in runs:
+        card = fit_h200([other for other in runs if other is not run], base)
+        ours = simulated(run, card)
+        for figure, value in ours.items():
+            errors["dense" if run.dense else "MoE", figure].append(value / run[figure] - 1)
+        line = ", ".join(f"{figure} {value / run[figure] - 1:+.1%}" for figure, value in ours.items())
+        if run["pace_ms"]:
+            twin, power = by_name[run.unpaced_name], "mean_power_w"
+            changes.append((run[power] / twin[power], ours[power] / simulated(twin, card)[power]))
+            line += f"; saves {1 - changes[-1][1]:.1%} against {1 - changes[-1][0]:.1%} measured"
+        print(f"    {run.name}: {line}", flush=True)
+    for (kind, figure), some in errors.items():
+        print(f"H200 {kind}, {len(some)} runs, {figure}: {median_and_worst(some)}")
+    print(f"H200 paces: gain_error {gain_error(changes):.2f}")
 
 
 def _report(title: str, results: list[Result]) -> None:
@@ -85,7 +119,7 @@ def _report(title: str, results: list[Result]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m calibration", usage=__doc__)
-    parser.add_argument("action", choices=["fit", "test"])
+    parser.add_argument("action", choices=["fit", "test", "h200"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plot", type=Path, help="a PNG file to draw; needs matplotlib")
     args = parser.parse_args()
@@ -94,7 +128,9 @@ def main() -> None:
     except FileNotFoundError as error:
         parser.error(f"{error.filename} is missing.")
     if args.action == "fit":
-        write_profiles(points)
+        write_profiles(points, args.folder)
+    elif args.action == "h200":
+        test_h200(points, args.folder)
     else:
         test_profiles(points, args.folder, args.plot)
 

@@ -1,5 +1,7 @@
 """Least squares on relative errors, with a pull towards the starting values where the data say little."""
 
+from functools import partial
+
 import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import least_squares
@@ -12,18 +14,20 @@ EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_
 QUANTIZED = ["quantized_bandwidth", "quantized_compute"]
 API_SERVER = ["api_request_us", "api_output_token_us", "api_chunk_us"]  # no table tells these
 PLAIN = [name for name in Coefficients.__struct_fields__ if name not in [*EXPERTS, *QUANTIZED, *API_SERVER]]
-_TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
-_POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
-_CLOCK = ["memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
+TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
+POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
+_CLOCK = ["memory_knee", "memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
 # What each card's data can tell. The H100 SXM has most: the others start from its fit, and keep the rest of it.
 FREE = {
     "h100-sxm": PLAIN,
-    "h100-pcie": [*_TIME, "serial_share", *_POWER, *_CLOCK],
-    "a100": ["matmul_compute", "memory_pj", "core_byte_pj", "flop_pj"],
-    "rtx-4090": [*_TIME, "memory_pj", *_CLOCK],
-    "gb10": [*_TIME, "attention_compute", *QUANTIZED, *EXPERTS, *_POWER],
+    "h100-pcie": [*TIME, "serial_share", *POWER, *_CLOCK],
+    "a100": ["memory_knee", "voltage_knee", "idle_floor", "matmul_compute", "memory_pj", "core_byte_pj", "flop_pj"],
+    "rtx-4090": [*TIME, "memory_pj", *_CLOCK],
+    "b200": [*TIME, "serial_share", "all_reduce_us", "top_p_ps", "host_step_us", "host_sequence_us", *POWER],
+    "gb10": [*TIME, "attention_compute", *QUANTIZED, *EXPERTS, *POWER],
 }
-GDDR_PJ = 110  # a first guess: a byte from GDDR takes two to three times the energy of one from HBM
+# Where the H100 SXM's fit is no fair first guess. A byte from GDDR takes two to three times the energy of one from HBM.
+OWN_START = {"rtx-4090": {"memory_pj": 110, "memory_knee": 0.7}, "a100": {"memory_knee": 0.7}}
 # No kernel reaches a datasheet's figure.
 HIGHEST = {
     "weight_bandwidth": 0.95,
@@ -56,19 +60,24 @@ UNKNOWNS = {
     ("rate sweep", "host_sequence_us"): 20,
     ("llama.cpp cap sweep", "speed"): 1.0,
     ("llama.cpp cap sweep", "core_byte_pj"): 150,  # it unpacks 3-bit weights
+    ("v100 clock sweep", "speed"): 1.0,
+    ("v100 clock sweep", "draw"): 1.0,
     ("dgx spark", "spread"): 0.5,
 }
 
 
 def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profile, Unknowns]:
     """Only `points` and `start` shape the result: the coefficients in the card's file play no part."""
-    card = replace(find_profile(name), fit=replace(start, memory_pj=GDDR_PJ) if name == "rtx-4090" else start)
+    card = replace(find_profile(name), fit=replace(start, **OWN_START.get(name, {})))
     points = [point for point in points if point.card == name and point.for_fit]
     stages = [(FREE[name], points)]
-    if name == "h100-sxm":  # quantized and MoE rows scatter widely, so they set their own coefficients and no others
+    if name in (
+        "h100-sxm",
+        "b200",
+    ):  # quantized and MoE rows scatter widely, so they set their own coefficients and no others
         dense = [point for point in points if not point.model.experts]
         stages = [
-            (PLAIN, [point for point in dense if point.model.precision == "bf16"]),
+            (FREE[name], [point for point in dense if point.model.precision == "bf16"]),
             (QUANTIZED, [point for point in dense if point.model.precision != "bf16"]),
             (EXPERTS, [point for point in points if point.model.experts]),
         ]
@@ -76,13 +85,26 @@ def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profi
     for names, some in stages:
         if some:
             sources = {point.source for point in some}
-            card, unknowns = _solve(card, unknowns, some, names, sources - settled)
+            keys = [key for key in unknowns if key[0] in sources - settled and key[1] != "spread"]
+            card, unknowns = solve(card, unknowns, names, keys, partial(_errors, some))
             settled |= sources
     return card, unknowns
 
 
-def _solve(card: Profile, unknowns: Unknowns, points: list[Point], names, sources) -> tuple[Profile, Unknowns]:
-    keys = [key for key in unknowns if key[0] in sources and key[1] != "spread"]
+def _errors(points: list[Point], card: Profile, unknowns: Unknowns) -> list[tuple[float, float]]:
+    errors = []
+    for point in points:
+        weight = CAP_SWEEP_WEIGHT if point.source == "cap sweep" else 1
+        predicted = predict(point, card, unknowns)
+        ratios = {name: value / getattr(point, name) for name, value in predicted.items() if getattr(point, name)}
+        if "watts" in ratios:
+            ratios["joules"] = ratios["watts"] * (ratios.get("step_s") or ratios["prompt_s"])
+        errors += [(ratio, weight * WEIGHTS[name]) for name, ratio in ratios.items()]
+    return errors
+
+
+def solve(card: Profile, unknowns: Unknowns, names, keys, errors, **how) -> tuple[Profile, Unknowns]:
+    """Fit the coefficients `names` and the unknowns `keys`. `errors` gives weighted ratios, predicted to measured."""
     start = np.log([*(getattr(card.fit, name) for name in names), *(unknowns[key] for key in keys)])
     highest = np.log([*map(_highest, names), *[np.inf] * len(keys)])
 
@@ -92,20 +114,13 @@ def _solve(card: Profile, unknowns: Unknowns, points: list[Point], names, source
         return replace(card, fit=fit), {**unknowns, **dict(zip(keys, values[len(names) :], strict=True))}
 
     def residuals(logs):
-        trial = unpack(logs)
-        errors = []
-        for point in points:
-            weight = CAP_SWEEP_WEIGHT if point.source == "cap sweep" else 1
-            predicted = predict(point, *trial)
-            ratios = {name: value / getattr(point, name) for name, value in predicted.items() if getattr(point, name)}
-            if "watts" in ratios:
-                ratios["joules"] = ratios["watts"] * (ratios.get("step_s") or ratios["prompt_s"])
-            errors += [(ratio, weight * WEIGHTS[name]) for name, ratio in ratios.items()]
-        ratios, weights = np.array(errors).T
+        ratios, weights = np.array(errors(*unpack(logs))).T
         return np.concatenate([np.log(ratios) * weights, PULL * (logs - start)])
 
     first = np.minimum(start, highest - 1e-3)
-    found = least_squares(residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4)
+    found = least_squares(
+        residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, **({"ftol": 1e-4} | how)
+    )
     return unpack(found.x)
 
 

@@ -1,12 +1,14 @@
 """Each figure here comes from the whole simulator, under a fit that has not seen the row."""
 
 import json
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from calibration.fit import fit_card
@@ -19,6 +21,8 @@ from perwatt.records.load import Distribution, Load, RequestClass
 from perwatt.sim.engine_args import EngineArgs
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import Machine, start_up
+
+SMALLEST_CHANGE = 0.05  # a smaller one is lost in a measurement's own noise
 
 
 class Result(NamedTuple):
@@ -43,7 +47,7 @@ def leave_out(
     for key in dict.fromkeys(map(fold, tested)):
         held = [point for point in tested if fold(point) == key]
         # Only a test of MoE rows needs the experts' coefficients.
-        needs_experts = held[0].card != "h100-sxm" or held[0].model.experts
+        needs_experts = held[0].card not in ("h100-sxm", "b200") or held[0].model.experts
         others = [point for point in points if fold(point) != key and (needs_experts or not point.model.experts)]
         card, unknowns = fit_card(held[0].card, others, start)
         for point in held:
@@ -56,7 +60,8 @@ def run_point(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, floa
         tensor_parallel_size=point.cards,
         async_scheduling=point.overlap,
         kv_cache_dtype="fp8" if point.fp8_kv else "auto",
-        max_num_seqs=point.streams if point.source.startswith("ml.energy") else None,
+        max_num_seqs=point.max_num_seqs,
+        enable_prefix_caching=point.source != "cap sweep",
         max_model_len=-1,
     )
     config = start_up(Machine(card=card_for(point, card, unknowns), count=point.cards), point.model, args)
@@ -92,8 +97,8 @@ def _load(point: Point, card: Profile, unknowns: Unknowns, context: int) -> Load
 
 def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
     """Each request's measured and predicted latencies on the overloaded RTX 4090. No fit sees this run."""
-    (run,) = (row for row in rows(folder / "vllm_replay_runs.csv") if row["run"].startswith("RTX4090"))
-    requests = [row for row in rows(folder / "vllm_replay_requests.csv") if row["run"] == run["run"]]
+    (run,) = (row for row in rows(folder / "measured" / "vllm_replay_runs.csv") if row["run"].startswith("RTX4090"))
+    requests = [row for row in rows(folder / "measured" / "vllm_replay_requests.csv") if row["run"] == run["run"]]
     requests.sort(key=lambda row: float(row["arrival_time"]))
     arrivals_s = [float(row["arrival_time"]) for row in requests]
     # The engine's clock is another one. The request that waited least for a step to end lines the two up.
@@ -108,7 +113,7 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
         for row, at_s in zip(requests, arrivals_s, strict=True):
             sizes = {"input_length": int(row["input_toks"]), "output_length": int(row["output_toks"])}
             print(json.dumps({"timestamp_ms": 1000 * (at_s - arrivals_s[0]), **sizes}), file=trace, flush=True)
-        load = Load(classes={"main": RequestClass(trace=trace.name)}, duration_s=None, warmup_s=0)
+        load = Load(classes={"main": RequestClass(trace=trace.name, api="completions")}, duration_s=None, warmup_s=0)
         records = simulate(start_up(Machine(card=card), find_model(run["model"]), args), load).requests
     return {
         name: [
@@ -117,6 +122,25 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
         ]
         for name, token in (("TTFT", "first_token"), ("end-to-end time", "last_token"))
     }
+
+
+def gain_error(changes: list[tuple[float, float]]) -> float:
+    """Changes are measured and predicted ratios. Nine in ten are off by at most this share of the predicted one."""
+    logs = [(math.log(measured), math.log(predicted)) for measured, predicted in changes]
+    errors = [abs(theirs / ours - 1) for theirs, ours in logs if abs(ours) >= SMALLEST_CHANGE]
+    return float(np.quantile(errors, 0.9))
+
+
+def changes_by_limit(results: list[Result]) -> list[tuple[float, float]]:
+    """What each lower power limit does to each load's speed and energy."""
+    tops = {}
+    for result in sorted(results, key=lambda result: result.point.power_limit_w):
+        tops[result.point.output, result.point.streams] = result
+    return [
+        tuple(np.divide(result.pair(figure), tops[result.point.output, result.point.streams].pair(figure)))
+        for result in results
+        for figure in ("tokens_per_s", "joules")
+    ]
 
 
 def median_and_worst(errors: list[float]) -> str:

@@ -11,6 +11,12 @@ from msgspec.structs import replace
 from perwatt.hardware.models import known_model
 from perwatt.hardware.shape import ModelShape
 
+# MHz, tokens a second and watts.
+V100_SWEEP = [
+    (500, 17.1, 60.2), (700, 25.4, 75.2), (750, 28.3, 80.1), (800, 32.3, 87.2), (850, 35.3, 92.9),
+    (900, 36.9, 96.5), (950, 37.4, 99.7), (1000, 37.8, 104.3), (1050, 37.4, 106.8), (1100, 37.8, 111.7),
+]  # fmt: skip
+
 
 class Point(Struct, frozen=True, kw_only=True):
     source: str  # rows of one source share an engine, a host and a workload
@@ -18,6 +24,8 @@ class Point(Struct, frozen=True, kw_only=True):
     model: ModelShape
     cards: int = 1
     power_limit_w: float | None = None
+    locked_mhz: float | None = None
+    max_num_seqs: int | None = None
     overlap: bool = True
     top_p: bool = False
     fp8_kv: bool = False
@@ -46,15 +54,15 @@ class Point(Struct, frozen=True, kw_only=True):
 
 def read_points(folder: Path) -> list[Point]:
     readers = (_cap_sweeps, _mlenergy_v3, _mlenergy_v2, _splitwise, _rate_sweeps, _rtx_cap_sweep, _gb10)
-    return [point for reader in readers for point in reader(folder)]
+    return [*(point for reader in readers for point in reader(folder / "measured")), *_v100_clock_sweep()]
 
 
-def rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="") as file:
+def rows(path: Path, opener=open) -> list[dict[str, str]]:
+    with opener(path, "rt", newline="") as file:
         return list(csv.DictReader(file))
 
 
-def _grouped(table, *keys):
+def grouped(table, *keys):
     groups = defaultdict(list)
     for row in table:
         groups[tuple(row[key] for key in keys)].append(row)
@@ -66,7 +74,7 @@ def _mean(group, key):
 
 
 def _cap_sweeps(folder):
-    for group in _grouped(rows(folder / "h100_power_cap_sweep.csv"), "gpu", "power_limit_w", "phase", "concurrency"):
+    for group in grouped(rows(folder / "h100_power_cap_sweep.csv"), "gpu", "power_limit_w", "phase", "concurrency"):
         row, rate = group[0], _mean(group, "tokens_per_s")
         streams, prompt = int(row["concurrency"]), int(row["prompt_tokens_per_request"])
         output, decode = int(row["output_tokens_per_request"]), row["phase"] == "decode"
@@ -77,12 +85,14 @@ def _cap_sweeps(folder):
             card="h100-pcie" if "PCIe" in row["gpu"] else "h100-sxm",
             model=known_model(row["model"]),
             power_limit_w=float(row["power_limit_w"]),
+            max_num_seqs=64,
             streams=streams,
             prompt=prompt,
             output=output,
             batch=streams,
             step_s=streams / rate if decode else None,
             prompt_s=None if decode else prompt / rate,
+            ttft_s=_mean(group, "ttft_p50_s") if decode and streams == 1 else None,
             tokens_per_s=rate,
             watts=_mean(group, "mean_power_w"),
             clock_mhz=_mean(group, "median_sm_clock_mhz"),
@@ -92,15 +102,19 @@ def _cap_sweeps(folder):
 def _mlenergy_v3(folder):
     for row in rows(folder / "mlenergy_v3.csv"):
         model = known_model(row["model_id"])
-        if row["gpu_model"] != "H100" or model is None:  # the hybrid Mamba models have no published shape
+        if model is None:  # the hybrid Mamba models have no published shape
+            continue
+        card = {"H100": "h100-sxm", "B200": "b200"}[row["gpu_model"]]
+        if (card, row["task"]) == ("b200", "gpqa"):  # up to 6 times slower than its other runs, for no reason given
             continue
         cards, batch = int(row["num_gpus"]), float(row["avg_batch_size"])
         rate = float(row["output_throughput_tokens_per_sec"])
         yield Point(
             source=f"ml.energy {row['task']}",
-            card="h100-sxm",
+            card=card,
             model=model,
             cards=cards,
+            max_num_seqs=int(row["max_num_seqs"]),
             overlap=False,  # vLLM 0.11
             top_p=True,
             streams=int(row["max_num_seqs"]),
@@ -147,7 +161,7 @@ def _splitwise(folder):
         and row["tensor_parallel"] == "2"
         and 1024 <= int(row["prompt_size"]) <= 4096
     ]
-    for group in _grouped(table, "tensor_parallel", "prompt_size"):
+    for group in grouped(table, "tensor_parallel", "prompt_size"):
         yield Point(
             source="splitwise",
             card="a100",
@@ -201,6 +215,23 @@ def _rtx_cap_sweep(folder):
             )
 
 
+def _v100_clock_sweep():
+    """One stream of Mistral 7B, from Slowist-Lee/log_vllm. The curves' shapes stand in for the A100's own."""
+    for mhz, rate, watts in V100_SWEEP:
+        yield Point(
+            source="v100 clock sweep",
+            card="a100",
+            model=known_model("mistral-7b"),
+            locked_mhz=mhz,
+            streams=1,
+            prompt=16,
+            output=256,
+            batch=1,
+            step_s=1 / rate,
+            watts=watts,
+        )
+
+
 def _gb10(folder):
     """The runs with telemetry, of the models whose shape is public."""
     for row in rows(folder / "gb10_serving.csv"):
@@ -210,7 +241,7 @@ def _gb10(folder):
         if "Ministral" in row["model"]:  # this checkpoint is fp8, whatever the run's label
             model = replace(model, precision="fp8")
         if model.name == "gemma-4-26b-a4b-nvfp4":
-            model = replace(model, only_experts_quantized=True)
+            model = replace(model, trunk_precision="bf16")
         count, rate = int(row["completed"]), float(row["request_rate"])
         output, step_s = int(row["total_output_tokens"]) / count, float(row["p50_tpot_ms"]) / 1000
         streams, duration_s = int(row["max_concurrency"] or 0) or None, float(row["duration"])

@@ -12,7 +12,7 @@ def draw(results: dict[str, list[Result]], latencies: dict[str, list[tuple[float
     figure, ((speed, energy), (caps, replay)) = plt.subplots(2, 2, figsize=(11, 9.5), layout="constrained")
     figure.suptitle("Simulated against measured, on data left out of the fit")
     for axes, name, unit in ((speed, "tokens_per_s", "tokens per second"), (energy, "joules", "joules per token")):
-        for (title, some), marker in zip(results.items(), "osD^vP", strict=True):
+        for (title, some), marker in zip(results.items(), "osD^<>vP", strict=True):
             axes.scatter(
                 *zip(*(result.pair(name) for result in some), strict=True), s=14, marker=marker, alpha=0.7, label=title
             )

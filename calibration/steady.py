@@ -7,11 +7,24 @@ from msgspec.structs import replace
 
 from calibration.measurements import Point
 from perwatt.hardware.cards import Profile
+from perwatt.sim.engine_args import EngineArgs
 from perwatt.sim.frontend import intake_s
+from perwatt.sim.startup import graph_tokens
 from perwatt.sim.step import StepConfig, StepModel
 
 Unknowns = Mapping[tuple[str, str], float]  # by source and name
-A100_40GB = {"memory_gib": 40, "bandwidth_gbs": 1555}
+USUAL_SEQUENCES = 256
+# Sources that ran on a relative of the card.
+DATASHEETS = {
+    "ml.energy 2024": {"memory_gib": 40, "bandwidth_gbs": 1555},
+    "v100 clock sweep": {
+        "bandwidth_gbs": 900,
+        "tflops": 106,
+        "power_limit_w": 300,
+        "idle_w": 55,
+        "max_clock_mhz": 1300,
+    },
+}
 
 
 def card_for(point: Point, card: Profile, unknowns: Unknowns) -> Profile:
@@ -20,7 +33,7 @@ def card_for(point: Point, card: Profile, unknowns: Unknowns) -> Profile:
         name: value for (source, name), value in unknowns.items() if source == point.source and hasattr(card.fit, name)
     }
     card = replace(card, fit=replace(card.fit, **own)) if own else card
-    return replace(card, **A100_40GB) if point.source == "ml.energy 2024" else card
+    return replace(card, **DATASHEETS.get(point.source, {}))
 
 
 def lengths(point: Point, unknowns: Unknowns) -> tuple[float, float]:
@@ -35,12 +48,15 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
         tensor_parallel=point.cards,
         kv_value_bytes=1 if point.fp8_kv else 2,
         overlap=point.overlap,
+        graph_tokens=graph_tokens(card, EngineArgs(), point.max_num_seqs or USUAL_SEQUENCES),
         top_p=point.top_p,
+        clock_mhz=point.locked_mhz,
         power_limit_w=point.power_limit_w,
     )
     model, (prompt, spread) = StepModel(setup), lengths(point, unknowns)
+    api_s = intake_s(card.fit, prompt) + card.fit.api_latency_us * 1e-6
     if point.output == 1:
-        return _prompts_only(point, model, prompt, intake_s(card.fit, prompt))
+        return _prompts_only(point, model, prompt, api_s)
     # Long outputs stay longer, so they weigh more among the running.
     batch, context = point.batch, prompt + point.output * (1 + spread**2) / 2
     others = batch - 1 if point.rate else batch
@@ -56,8 +72,8 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
     return {
         "step_s": step_s / speed,
         "decode_s": decode.seconds,
-        "ttft_s": intake_s(card.fit, prompt) + step_s / 2 + both.seconds,
-        "watts": watts * (1 - idle) + model.idle_w * idle,
+        "ttft_s": api_s + (0 if point.streams == 1 else step_s / 2) + both.seconds,
+        "watts": (watts * (1 - idle) + model.idle_w * idle) * unknowns.get((point.source, "draw"), 1.0),
         "clock_mhz": decode.clock_mhz,
     }
 

@@ -6,7 +6,7 @@ from perwatt.records.errors import InputError
 
 def test_only_cards_with_measurements_are_graded_fitted():
     fitted = {name for name in profile_names() if find_profile(name).grade == "fitted"}
-    assert fitted == {"h100-sxm", "h100-pcie", "a100", "gb10", "rtx-4090"}
+    assert fitted == {"h100-sxm", "h100-pcie", "h200", "b200", "a100", "gb10", "rtx-4090"}
 
 
 def test_the_drivers_name_finds_its_own_profile_and_no_near_one():

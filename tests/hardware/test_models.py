@@ -100,7 +100,18 @@ def test_a_model_that_is_not_known_is_never_guessed(tmp_path):
 
 @given(
     st.dictionaries(
-        st.sampled_from([*KEYS.split(), "num_experts", "layer_types", "sliding_window", "quantization_config"]),
+        st.sampled_from(
+            [
+                *KEYS.split(),
+                "num_experts",
+                "layer_types",
+                "sliding_window",
+                "quantization_config",
+                "block_configs",
+                "layers_block_type",
+                "linear_attn_config",
+            ]
+        ),
         st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "8", [], [{}], {"bits": 4}]),
     )
 )
@@ -111,3 +122,93 @@ def test_any_config_gives_a_sized_shape_or_a_clear_error(changes):
         assert str(error).startswith("config.json")
     else:
         assert 0 < shape.step_bytes() <= shape.weight_bytes
+
+
+def sized(config):
+    shape = shape_of(config, "config.json")
+    return shape.parameters / 1e9, shape.active_parameters / 1e9
+
+
+def test_nemotrons_single_blocks_add_up_to_its_size_in_either_spelling():
+    ultra = {"model_type": "nemotron_h", "hidden_size": 8192, "num_attention_heads": 64, "num_key_value_heads": 2}
+    ultra |= {"vocab_size": 131072, "mamba_num_heads": 256, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8}
+    ultra |= {"n_routed_experts": 512, "num_experts_per_tok": 22, "moe_intermediate_size": 5120}
+    ultra |= {"moe_latent_size": 2048, "moe_shared_expert_intermediate_size": 10240}
+    listed = ultra | {"layers_block_type": ["mamba", "moe"] * 48 + ["attention"] * 12}
+    assert sized(listed) == pytest.approx((550, 55), rel=0.03)
+    assert shape_of(listed, "").kv_bytes() == 12 * 2 * 2 * 128 * 2
+    assert shape_of(ultra | {"hybrid_override_pattern": "ME" * 48 + "*" * 12}, "") == shape_of(listed, "")
+
+
+def test_layers_without_attention_keep_no_cache_and_have_their_own_widths():
+    whole = {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 5.25}}
+    assert sized(config("llama-3.1-70b", block_configs=[whole] * 80))[0] == pytest.approx(70.6, rel=0.01)
+    pruned = {"attention": {"no_op": True}, "ffn": {"ffn_mult": 2.625}}
+    shape = shape_of(config("llama-3.1-70b", block_configs=[whole, pruned] * 40), "")
+    assert (shape.kv_bytes(), shape.intermediate) == (40 * 2 * 8 * 128 * 2, 28672 * 3 / 4)
+
+
+def test_mimos_pattern_says_which_layers_slide():
+    mimo = config("qwen3-8b", num_hidden_layers=48, num_attention_heads=64, num_key_value_heads=4, head_dim=192)
+    mimo |= {"v_head_dim": 128, "sliding_window": 128, "hybrid_layer_pattern": [0] * 9 + [1] * 39}
+    mimo |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
+    mimo |= {"moe_layer_freq": [0] + [1] * 47, "intermediate_size": 16384}
+    shape = shape_of(mimo, "")
+    assert shape.kv_bytes(2000) - shape.kv_bytes(1000) == 1000 * 9 * 4 * (192 + 128) * 2
+    assert sized(mimo) == pytest.approx((309, 15), rel=0.03)
+
+
+def test_kimis_linear_layers_and_experts():
+    kimi = {"num_hidden_layers": 27, "hidden_size": 2304, "num_attention_heads": 32, "vocab_size": 163840}
+    kimi |= {"intermediate_size": 9216, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    kimi |= {"num_experts": 256, "num_experts_per_token": 8, "moe_intermediate_size": 1024, "num_shared_experts": 1}
+    kimi |= {
+        "first_k_dense_replace": 1,
+        "linear_attn_config": {"kda_layers": [*range(20)], "num_heads": 32, "head_dim": 128},
+    }
+    assert sized(kimi) == pytest.approx((48, 3), rel=0.04)
+    assert shape_of(kimi, "").kv_bytes() == 7 * 576 * 2
+
+
+MOE = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.parametrize(
+    ("notes", "precision", "trunk"),
+    [
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "nvfp4", None),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.0.self_attn*"]}, "nvfp4", "bf16"),
+        ({"quant_algo": "W4A8_AWQ", "kv_cache_quant_algo": "FP8"}, "int4", None),
+        ({"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16", None),
+    ],
+)
+def test_modelopts_file_beside_the_config_gives_the_precision(tmp_path, notes, precision, trunk):
+    (tmp_path / "config.json").write_text(json.dumps(config("qwen3-30b-a3b", **MOE)))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": notes}))
+    shape = find_model(str(tmp_path))
+    assert (shape.precision, shape.trunk_precision) == (precision, trunk)
+
+
+@pytest.mark.parametrize(
+    ("more", "bytes_each"),
+    [({"expert_dtype": "fp4"}, 0.53), ({"model_type": "deepseek_v4"}, 0.53), ({"expert_dtype": "fp8"}, 1)],
+)
+def test_deepseeks_experts_have_their_own_precision(more, bytes_each):
+    shape = shape_of(config("qwen3-30b-a3b", quantization_config={"quant_method": "fp8"}, **MOE, **more), "")
+    assert shape.expert_bytes / shape.expert_parameters == pytest.approx(bytes_each, abs=0.01)
+    assert shape.trunk_bytes == shape.trunk_parameters
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"layer_types": ["full_attention", "hyena"]},
+        {"layers_block_type": ["mamba", "hybrid"]},
+        {"block_configs": [{"block_type": "moe"}]},
+        {"expert_count": 64, "moe_intermediate_size": 768},
+        {"quantization_config": {"quant_method": "gptq", "bits": 3}},
+    ],
+)
+def test_a_shape_that_is_not_understood_says_so(more):
+    with pytest.raises(InputError, match=r"can't (size|tell)"):
+        shape_of(config("qwen3-8b", **more), "config.json")

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.engines
 
 @pytest.fixture(scope="module")
 def points(shared):
-    return read_points(shared / "data" / "measured")
+    return read_points(shared / "data")
 
 
 @pytest.mark.parametrize("card", ["h100-sxm", "h100-pcie"])
@@ -28,7 +28,7 @@ def test_the_power_sweeps_come_out_of_the_simulator(points, card):
 
 
 def test_the_rtx_4090_replay_is_within_a_tenth(shared):
-    for pairs in replay(shared / "data" / "measured", find_profile("rtx-4090")).values():
+    for pairs in replay(shared / "data", find_profile("rtx-4090")).values():
         measured, predicted = map(median, zip(*pairs, strict=True))
         assert predicted == pytest.approx(measured, rel=0.1)
 

@@ -143,7 +143,7 @@ def test_what_vllm_refuses_crashes_and_the_rig_goes_on(knobs, cause):
 @pytest.mark.parametrize(
     ("gpu", "knob", "value", "message"),
     [
-        ("a10", "engine.enforce-eager", True, "does not model engine.enforce-eager"),
+        ("a10", "engine.disable-cascade-attn", True, "does not model engine.disable-cascade-attn"),
         ("a10", "env.OMP_NUM_THREADS", 4, "does not model env.OMP_NUM_THREADS"),
         ("a10", "engine.max-num-seq", 4, 'Did you mean "max-num-seqs"'),
         ("a10", "engine.max-num-seqs", True, "whole number"),
@@ -159,12 +159,12 @@ def test_what_is_not_modelled_is_refused_by_name(gpu, knob, value, message):
 
 
 def test_the_commands_flags_are_the_baseline_and_the_notes_say_what_is_left_out():
-    study = study_of("a10", flags="--max-num-seqs 2 --enforce-eager --port 9 --max-model-len 4k", concurrency=8)
+    study = study_of("a10", flags="--max-num-seqs 2 --disable-cascade-attn --port 9 --max-model-len 4k", concurrency=8)
     assert max(sample.running for sample in run_of(study).engines[0].samples) == 2
     facts = SimulatedRig(study).facts
     notes = " ".join(facts.notes)
     assert (facts.profile_grade, facts.simulated, facts.makes_text) == ("datasheet", True, False)
-    assert "does not model --enforce-eager," in notes
+    assert "does not model --disable-cascade-attn," in notes
     assert "--port" not in notes
     assert "Output quality was not checked" in notes
 

@@ -1,6 +1,7 @@
 """What operators see on real engines must follow from the mechanism."""
 
 import pytest
+from msgspec.structs import replace
 
 from perwatt.hardware.cards import find_profile
 from tests.sim.studies import run_of, study_of, summary_of
@@ -29,10 +30,36 @@ def test_behind_a_backlog_a_small_step_and_priority_help_only_together_and_a_thr
     assert worst_chat_wait(8, 4000, THRESHOLD) < 0.3 * base
 
 
-def test_behind_one_document_only_the_threshold_helps():
+def test_behind_one_document_only_the_threshold_helps_and_only_after_the_step_that_it_had_alone():
     base = worst_chat_wait(1, 32000, {})
     assert worst_chat_wait(1, 32000, SMALL_STEP | POLICY | SENT) > 0.8 * base
-    assert worst_chat_wait(1, 32000, THRESHOLD) < 0.1 * base
+    assert 0.3 * base < worst_chat_wait(1, 32000, THRESHOLD) < 0.6 * base
+    assert worst_chat_wait(1, 32000, THRESHOLD | SMALL_STEP) < 0.1 * base
+
+
+@pytest.mark.parametrize(("version", "slowed"), [("0.30.0", True), ("0.35.0", False)])
+def test_the_threshold_slows_a_lone_prompt_only_on_an_older_vllm(version, slowed):
+    study = study_of(concurrency=1, prompt_tokens=4000, output_tokens=2)
+    command = ("docker", "run", "--gpus", "all", f"vllm/vllm-openai:v{version}", "--model", "qwen3-8b")
+    study = replace(study, engine=replace(study.engine, command=command))
+    assert (summary_of(study, THRESHOLD).ttft_s.p50 > summary_of(study).ttft_s.p50) == slowed
+
+
+def test_steps_above_the_largest_graph_wait_for_the_host_until_the_graphs_reach_them():
+    study = study_of("h200", rate=8, prompt_tokens=700)
+    usual, larger = summary_of(study), summary_of(study, {"engine.max-cudagraph-capture-size": 2048})
+    assert larger.ttft_s.p50 < 0.7 * usual.ttft_s.p50
+    assert summary_of(study, {"engine.enforce-eager": True}).tpot_s.p50 > 3 * usual.tpot_s.p50
+
+
+def test_on_a_v100_decoding_slows_below_900_mhz_and_energy_per_token_rises_again(tmp_path):
+    sheet = "bandwidth_gbs: 900\ntflops: 106\npower_limit_w: 300\nidle_w: 55\nmax_clock_mhz: 1300"
+    (path := tmp_path / "v100.yaml").write_text(f"like: a100\nname: V100\n{sheet}")
+    study = study_of(str(path), "mistral-7b", concurrency=1, prompt_tokens=16, output_tokens=256)
+    at = {mhz: summary_of(study, {"gpu.clock": mhz}) for mhz in (500, 750, 900, 1100)}
+    assert min(at, key=lambda mhz: at[mhz].energy.joules_per_output_token) == 900
+    # Slowist-Lee/log_vllm measured 28.3 against 37.8 tokens a second.
+    assert at[750].output_tokens_per_s / at[1100].output_tokens_per_s == pytest.approx(28.3 / 37.8, abs=0.04)
 
 
 def test_the_routers_priority_rule_does_what_a_client_would():
@@ -95,4 +122,4 @@ def test_one_api_server_starves_the_cards_of_a_small_model():
     fit = find_profile("h100-sxm").fit
     request_us = fit.api_request_us + 256 * fit.api_prompt_token_us + 100 * (fit.api_output_token_us + fit.api_chunk_us)
     assert one.output_tokens_per_s == pytest.approx(100e6 / request_us, rel=0.1)
-    assert four.output_tokens_per_s > 3 * one.output_tokens_per_s
+    assert four.output_tokens_per_s > 2 * one.output_tokens_per_s

@@ -37,13 +37,14 @@ def plain_finish_steps(rules, requests):
             preempted = True
         waiting.sort(key=rank)
         budget, step = rules.batched_tokens, step + 1
+        most = 0 if rules.lone_exempt and len(running) + len(waiting) == 1 else rules.long_prefill
         for request in [*running, *waiting]:
             if request not in running:
                 fits = sum(blocks_for(r.length) for r in [*running, request]) <= rules.blocks
                 if preempted or not budget or len(running) == rules.sequences or not fits:
                     break
                 running.append(waiting.pop(0))
-            tokens = min(request.length - request.computed, rules.long_prefill or budget, budget)
+            tokens = min(request.length - request.computed, most or budget, budget)
             request.computed += tokens
             budget -= tokens
         for request in list(running):
@@ -74,6 +75,7 @@ def rules(**fixed):
         "sequences": st.integers(1, 8),
         "blocks": st.integers(20, 45),
         "long_prefill": st.sampled_from([0, 0, 7, 64]),
+        "lone_exempt": st.booleans(),
         "priority": st.booleans(),
     }
     return st.builds(SchedulerConfig, **(drawn | fixed))
@@ -93,7 +95,7 @@ def test_tokens_and_blocks_are_conserved_and_every_request_ends(rules, requests,
     for i, (prompt, output, priority) in enumerate(requests):
         named = tuple((random.choice("ab"), 40) for _ in range(random.randint(0, (prompt + output) // 40)))
         step_yield = random.choice([1000, 1700, 4000]) if rules.draft_tokens else 1000
-        sequences.append(Sequence(i, prompt, output, priority, step_yield, segments_of(named)))
+        sequences.append(Sequence(i, prompt, output, priority, step_yield, segments=segments_of(named)))
 
     def check():
         shared = {segment for sequence in scheduler.running for segment in sequence.shared}

@@ -40,8 +40,11 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     top_p_ps: NonNegative = 200  # for each logit, where a request asks for top-p or top-k
     host_step_us: NonNegative = 1000  # the engine's CPU, for each step
     host_sequence_us: NonNegative = 20  # and for each sequence in it
+    launch_us: NonNegative = 400  # and to launch a layer's kernels one by one, in a step too large for a CUDA graph
+    memory_knee: NonNegative = 0.7  # the share of the top clock under which the chip can't keep its memory busy
     memory_clock_share: NonNegative = 0.05  # of the time in memory that stretches as the SM clock falls
-    # The API server's CPU. Only the prompt token is fitted; the rest are guesses.
+    api_latency_us: NonNegative = 3000  # a request's and its first token's way between the processes
+    # The API server's CPU. The costs of an output token and a chunk are guesses.
     api_request_us: NonNegative = 1500
     api_prompt_token_us: NonNegative = 2
     api_output_token_us: NonNegative = 10
@@ -62,6 +65,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     name: str  # as the driver reports it
     grade: Literal["fitted", "datasheet"] = "datasheet"
     basis: str = ""  # what it was fitted to
+    gain_error: NonNegative = 0.5  # how far off a simulated change may be, as a share of that change
     pattern: str | None = None  # found in the driver's name for this card
     memory_gib: Positive
     bandwidth_gbs: Positive  # of memory, in GB/s
@@ -74,6 +78,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     min_clock_mhz: Positive = 210
     max_clock_mhz: Positive  # the highest that it holds under load
     link_gbs: Positive = 25  # to a card in the same host, each way, in GB/s
+    graph_tokens: Annotated[int, Meta(ge=0)] = 512  # vLLM's largest CUDA graph on this card, by default
     network_gbs: Positive = 23.7  # to another host: measured on ConnectX-7
     network_latency_us: NonNegative = 60  # of one small all-reduce between hosts
     fit: Coefficients = Coefficients()
@@ -134,7 +139,7 @@ def _read(path: Path) -> Profile:
 
 
 def _with_inherited(data: Any, path: Path) -> Any:
-    """`like: NAME` takes each key that the file lacks from a built-in profile, but never its grade."""
+    """`like: NAME` takes each key that the file lacks from a built-in profile, but never its grade or error."""
     if not isinstance(data, dict):
         return data
     own = {plain_key(key): value for key, value in data.items()}
@@ -146,4 +151,5 @@ def _with_inherited(data: Any, path: Path) -> Any:
     base = _with_inherited(read_yaml(FOLDER / f"{like}.yaml"), path)
     if isinstance(own.get("fit"), dict):
         own["fit"] = base.get("fit", {}) | {plain_key(key): value for key, value in own["fit"].items()}
+    base.pop("gain_error", None)
     return base | {"grade": "datasheet", "basis": f"coefficients borrowed from {like}", "pattern": None} | own

@@ -19,7 +19,7 @@ def _shape(name: str, *sizes: int, moe: tuple[int, int, int] = (0, 0, 0), **more
     return ModelShape(name=name, experts=moe[0], experts_per_token=moe[1], expert_intermediate=moe[2], **named, **more)
 
 
-_GPT_OSS: dict[str, Any] = {"window": 128, "precision": "mxfp4", "only_experts_quantized": True}
+_GPT_OSS: dict[str, Any] = {"window": 128, "precision": "mxfp4", "trunk_precision": "bf16"}
 MODELS = {
     shape.name: shape
     for shape in [
@@ -71,7 +71,7 @@ MODELS = {
                shared_intermediate=2048, latent=576, attention_parameters=174_063_616, mtp_layers=1, precision="fp8"),
         _shape("deepseek-v4-flash", 43, 4096, 64, 1, 512, 2048, 129280, 1048576, moe=(256, 6, 2048), mtp_layers=1,
                shared_intermediate=2048, latent=512, attention_parameters=106_954_752, window=128, window_layers=38,
-               precision="mxfp4"),
+               precision="mxfp4", trunk_precision="fp8"),
     ]
 }  # fmt: skip
 

@@ -22,17 +22,18 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     experts: int = 0
     experts_per_token: int = 0
     expert_intermediate: int = 0
+    expert_hidden: int = 0  # where the routed experts work on a narrowed copy of the hidden state
     shared_intermediate: int = 0  # of the experts that every token goes through
     dense_layers: int = 0  # of an MoE model: its layers without experts
     window: int = 0
     window_layers: int = 0  # layers that attend to the last `window` tokens only
-    recurrent_layers: int = 0  # Mamba or linear attention: they keep no KV cache
+    recurrent_layers: int = 0  # Mamba, linear attention or none: they keep no KV cache
     state: int = 0  # values that such a layer keeps for each sequence
     latent: int = 0  # values cached per token and layer by latent attention (MLA)
     attention_parameters: int = 0  # of a mean layer, where they are not the four plain projections
     mtp_layers: int = 0
     precision: str = "bf16"  # or a key of BYTES_PER_WEIGHT
-    only_experts_quantized: bool = False
+    trunk_precision: str | None = None  # where only the routed experts have `precision`
 
     @property
     def expert_layers(self) -> int:
@@ -41,13 +42,14 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     @property
     def expert_parameters(self) -> int:
         """Of all routed experts."""
-        return self.expert_layers * self.experts * self._feed_forward(self.expert_intermediate)
+        return self.expert_layers * self.experts * self._feed_forward(self.expert_intermediate, self.expert_hidden)
 
     @property
     def trunk_parameters(self) -> int:
         """What every token goes through, without the embedding table and the output head."""
         dense = (self.layers - self.expert_layers) * self._feed_forward(self.intermediate)
-        shared = self.expert_layers * (self._feed_forward(self.shared_intermediate) + self.hidden * self.experts)
+        routing = self.hidden * (self.experts + 2 * self.expert_hidden)
+        shared = self.expert_layers * (self._feed_forward(self.shared_intermediate) + routing)
         return self.layers * self._attention + dense + shared
 
     @property
@@ -65,7 +67,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def trunk_bytes(self) -> float:
-        return self.trunk_parameters * (2 if self.only_experts_quantized else BYTES_PER_WEIGHT.get(self.precision, 2))
+        return self.trunk_parameters * BYTES_PER_WEIGHT.get(self.trunk_precision or self.precision, 2)
 
     @property
     def expert_bytes(self) -> float:
@@ -110,5 +112,5 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     def _attention(self) -> int:
         return self.attention_parameters or 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
 
-    def _feed_forward(self, width: int) -> int:
-        return (3 if self.gated else 2) * self.hidden * width
+    def _feed_forward(self, width: int, hidden: int = 0) -> int:
+        return (3 if self.gated else 2) * (hidden or self.hidden) * width

@@ -7,16 +7,30 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.engines.command import parse_command
+from perwatt.engines.command import Command, parse_command
 from perwatt.engines.flags import flag_name
+from perwatt.engines.pacing import is_paced, why_not_paceable
 from perwatt.engines.vllm import VLLM
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.hardware.shape import ModelShape
 from perwatt.knobs.catalogue.defaults import flags_under
-from perwatt.knobs.families import CLOCK, ENGINE, LAYOUT, POWER_LIMIT, ROUTER, family_of, restart_key, short_name
+from perwatt.knobs.families import (
+    CLOCK,
+    ENGINE,
+    LAYOUT,
+    PACE_TPOT,
+    POWER_LIMIT,
+    ROUTER,
+    family_of,
+    restart_key,
+    short_name,
+)
+from perwatt.knobs.pace import is_pace, server_pace_s
 from perwatt.knobs.requests import with_client_settings
+from perwatt.pace.in_vllm import PACE_VARIABLE
+from perwatt.pace.rule import period_of
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
@@ -27,14 +41,14 @@ from perwatt.router import config as router_config
 from perwatt.sim.cluster import cards_of
 from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
 from perwatt.sim.run import simulate
-from perwatt.sim.startup import START_S, ClusterConfig, Machine, start_up
+from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
 
-VERSION = "0.30.0"  # of the vLLM whose scheduler and defaults are followed
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 # A command's flags that have no bearing on time or power.
 _PLUMBING = """api-key chat-template config disable-log-requests disable-log-stats download-dir enable-auto-tool-choice
     enable-log-requests host model port reasoning-parser revision seed served-model-name swap-space tokenizer
-    tool-call-parser trust-remote-code uvicorn-log-level nnodes node-rank master-addr distributed-executor-backend"""
+    tool-call-parser trust-remote-code uvicorn-log-level nnodes node-rank master-addr distributed-executor-backend
+    middleware"""
 
 
 class SimulatedRig:
@@ -42,18 +56,21 @@ class SimulatedRig:
         target, self._price = study.engine, study.price_per_kwh
         self._gpu_control = study.gpu_control
         self._machine = _machine(target)
-        name, flags = _model_and_flags(target)
+        self._command = command = parse_command(target.command, target.kind) if target.command else None
+        name = _model_name(target, command)
         self._model = find_model(name)
         self._clock_s, self._deadline_s = 0.0, math.inf
         self._settings: Settings = {}
-        self._started: tuple[str, ClusterConfig] | None = None
-        self.facts = self._facts(target, name, flags if target.command else _usual_flags(self._machine, self._model))
+        self._started: tuple[object, ClusterConfig] | None = None
+        self.facts = self._facts(target, name, command.flags if command else _usual_flags(self._machine, self._model))
         with suppress(Crashed):  # `apply` will say why
             self.facts = replace(self.facts, restart_s=self._start_up({}).start_s)
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
         family, name = family_of(knob), short_name(knob)
         values = [value for value in values if value != DEFAULT]
+        if is_pace(knob) and self._command and (why_not := why_not_paceable(self._command)):
+            raise InputError(f"{knob}: {why_not}")
         if family.acts_on == "router":
             router_config.check_knob(knob, values)
         elif family.acts_on == "cards":
@@ -75,7 +92,8 @@ class SimulatedRig:
         for knob, value in settings.items():
             self.check(knob, [value])
         self._spend(0)
-        key = restart_key(settings)
+        # Where requests bring their pace, the server has the file and none of its own.
+        key = restart_key(settings), 0.0 if live_pace else server_pace_s(settings)
         if fresh_start or self._started is None or self._started[0] != key:
             self._started = None
             try:
@@ -94,7 +112,7 @@ class SimulatedRig:
         settings, cluster = self._settings, self._started[1]
         step = replace(cluster.step, power_limit_w=settings.get(POWER_LIMIT), clock_mhz=settings.get(CLOCK))
         run = simulate(
-            replace(cluster, step=step),
+            replace(cluster, step=step, pace_s=self._server_pace_s(settings)),
             with_client_settings(load, settings, VLLM.priorities),
             router_config.config_for(settings) if ROUTER.part(settings) else None,
             watch,
@@ -115,6 +133,16 @@ class SimulatedRig:
     def close(self) -> None:
         self._started = None
 
+    def _server_pace_s(self, settings: Settings) -> float | None:
+        """A command that loads the pacing file itself keeps its own pace, until the knob sets another."""
+        command = self._command
+        if PACE_TPOT in settings or not command or not is_paced(command):
+            return server_pace_s(settings)
+        try:
+            return period_of(float(command.variable(PACE_VARIABLE) or 0), 0.0)
+        except ValueError:
+            return 0.0
+
     def _spend(self, seconds: float) -> None:
         if self._clock_s + seconds >= self._deadline_s:
             self._clock_s = max(self._clock_s, self._deadline_s)
@@ -123,10 +151,13 @@ class SimulatedRig:
 
     def _start_up(self, settings: Settings) -> ClusterConfig:
         args = read_args(flags_under(settings, self.facts))
-        return start_up(self._machine, self._model, args, LAYOUT.values(settings).get("replicas", 1))
+        return start_up(
+            self._machine, self._model, args, LAYOUT.values(settings).get("replicas", 1), self.facts.version or VERSION
+        )
 
     def _facts(self, target: Target, model: str, flags: dict[str, Any]) -> RigFacts:
-        card, cards = self._machine.card, cards_of(self._machine)
+        card, cards, command = self._machine.card, cards_of(self._machine), self._command
+        paces = () if command and why_not_paceable(command) else ("pace.*",)
         notes = [
             f"The simulated {card.name} is {'fitted' if card.grade == 'fitted' else 'from a datasheet only'}"
             + (f": {card.basis}." if card.basis else "."),
@@ -138,17 +169,18 @@ class SimulatedRig:
         modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
         return RigFacts(
             engine="vllm",
-            version=VERSION,
+            version=(command.docker.engine_version if command and command.docker else None) or VERSION,
             model=model,
             command=target.command,
             flags=flags,
             priorities=VLLM.priorities,
             cards=cards,
             measures_energy=True,
-            permitted=(*modelled, "client.*"),
+            permitted=(*modelled, *paces, "client.*"),
             makes_text=False,
             simulated=True,
             profile_grade=card.grade,
+            gain_error=card.gain_error,
             restart_s=START_S,
             notes=notes,
         )
@@ -162,16 +194,14 @@ def _machine(target: Target) -> Machine:
     return Machine(card=card, count=count, hosts=count if card.unified_memory else target.nodes)
 
 
-def _model_and_flags(target: Target) -> tuple[str, dict[str, Any]]:
-    command = parse_command(target.command, target.kind) if target.command else None
+def _model_name(target: Target, command: Command | None) -> str:
     if (kind := command.spec.kind if command else target.kind) not in ("vllm", None):
         raise InputError(f"The simulator models vLLM only, not {kind}.")
-    flags = command.flags if command else {}
-    if str(flags.get("pipeline-parallel-size", 1)) != "1":
+    if command and str(command.flags.get("pipeline-parallel-size", 1)) != "1":
         raise InputError("The simulator does not model --pipeline-parallel-size. Try --tensor-parallel-size.")
     if not (name := target.model or (command and command.model)):
         raise InputError("The simulator needs a model: give --model with a name such as qwen3-8b, or a config.json.")
-    return name, flags
+    return name
 
 
 def _usual_flags(machine: Machine, model: ModelShape) -> dict[str, Any]:

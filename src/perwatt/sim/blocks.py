@@ -48,6 +48,8 @@ class BlockPool:
             sequence.cached_tokens = computed
             self.queries += length
             self.hits += computed
+            if computed < sequence.template_tokens < length:
+                sequence.computed = sequence.template_tokens
         return True
 
     def publish(self, sequence: Sequence, tokens: int) -> None:

@@ -1,10 +1,13 @@
 """The simulated servers, running: its engines, API servers and cards, and what they report."""
 
+import math
+from collections import Counter
+
 from msgspec.structs import replace
 
 from perwatt.records.engine import EngineHistory
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
-from perwatt.sim.engine import Device, Engine
+from perwatt.sim.engine import GAP_SIZES, Device, Engine
 from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.startup import ClusterConfig, Machine
@@ -69,9 +72,21 @@ class Cluster:
             return
         for engine, history in zip(self.engines, self.histories, strict=True):
             engine.catch_up(now_s)
-            history.samples.append(engine.sample(now_s))
+            history.samples.append(engine.sample(now_s, self._config.pace_s))
         for device, samples in zip(self._devices, self._samples, strict=True):
             samples.append(device.sample(now_s, self._config.memory_used_bytes if device.engines else 0))
+
+    def take_gaps(self) -> dict[str, list[tuple[float, int]]]:
+        """Each class's gaps between chunks since the last call, and how often they came."""
+        counts: Counter[tuple[str, int]] = Counter()
+        for engine in self.engines:
+            counts.update(engine.gaps)
+            engine.gaps.clear()
+        gaps: dict[str, list[tuple[float, int]]] = {}
+        for (name, size), count in sorted(counts.items()):
+            if count and self._config.stream_interval == 1:  # else a chunk is not a step
+                gaps.setdefault(name, []).append((round(math.exp(size / GAP_SIZES), 6), count))
+        return gaps
 
     def gpus(self) -> list[GpuHistory]:
         limit_w = self._config.step.power_limit_w

@@ -2,67 +2,131 @@
 
 import heapq
 import math
+from collections import defaultdict
 
 from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuSample
 from perwatt.sim.frontend import Frontend
+from perwatt.sim.pacing import Pacing
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.sequence import Sequence
 from perwatt.sim.step import Cost, StepModel
 
 ROUNDING_S = 1e-9  # times that differ by less are the same instant
+GAP_SIZES = 200  # to a factor of e: gaps within half a percent are counted together
 SHORTEST_MEAN_S = 1e-6  # a mean over less would be all rounding error
 
 
 class Engine:
-    """It runs a stretch of like steps as one event, and cuts the stretch short when a request arrives."""
+    """It runs a stretch of like steps as one event, and cuts the stretch short when a request arrives.
+
+    In a paced stretch a rest follows each step. `cost` and `_step_s` are then of a step and its rest together.
+    """
 
     def __init__(
         self, scheduler: Scheduler, model: StepModel, frontend: Frontend, device: "Device", *, overlap: bool
     ) -> None:
         self.scheduler, self.frontend = scheduler, frontend
-        self._model, self._device = model, device
-        # Async scheduling forms a step while the one before it runs, so an arrival misses one more.
-        self._steps_missed = 1 if overlap else 0
+        self._model, self._device, self._overlap = model, device, overlap
+        self._pacing: Pacing | None = None  # until a request has a pace
         self._inbox: list[tuple[float, int, Sequence]] = []
         self.wake_s = math.inf
         self.load = 0  # requests that it has and has not finished
-        self.cost: Cost | None = None  # None while idle
+        self.cost: Cost | None = None  # None while idle or at rest
+        self.late_s = 0.0  # how long the last step's tokens wait while the host launches the next step
+        self.gaps: defaultdict[tuple[str, int], int] = defaultdict(int)  # between tokens, by class and size
         self._steps = 0  # left in this stretch
         self._began_s = 0.0  # when the first of them began, had it always gone at this speed
         self._step_s = math.inf
-        self._idle_since_s = -math.inf
+        self._rest_share = 0.0  # of `_step_s`
+        # Async scheduling forms a step while the one before it runs, so an arrival in this last share of one misses it.
+        self._lead_share = 0.0
+        self._rest_until_s = math.inf
+        self._stepped_s = -math.inf  # when the last step ended
         self._tokens_per_s = 0.0
         device.engines.append(self)
+
+    @property
+    def stepping_share(self) -> float:
+        return 1 - self._rest_share
 
     def receive(self, sequence: Sequence, at_s: float) -> None:
         """`at_s` may lie ahead."""
         self.load += 1
+        if sequence.period_s and not self._pacing:
+            self._pacing = Pacing(self.scheduler)
         heapq.heappush(self._inbox, (at_s, sequence.number, sequence))
         if self._inbox[0][2] is sequence:
             self._set_wake()
 
     def wake(self, now_s: float) -> tuple[list[Sequence], list[Sequence]]:
         """End the stretch and begin the next. Returns the sequences that made their first and their last token."""
-        scheduler, seen_s = self.scheduler, now_s
+        scheduler, lead_s = self.scheduler, 0.0
         started: list[Sequence] = []
         ended: list[Sequence] = []
         if self.cost:
-            started, ended = scheduler.advance(self._steps)
+            started, ended = self._carry_out(self._steps)
             self.load -= len(ended)
-            self._idle_since_s = now_s
-            if scheduler.running or scheduler.waiting:
-                seen_s -= self._steps_missed * self._step_s
-        while self._inbox and self._inbox[0][0] <= seen_s + ROUNDING_S:
+            if self._rest_share:  # the meter spread the last step over a rest that is not over
+                self._device.add_work(self.cost, (self._began_s - now_s) * self.cost.seconds / self._step_s)
+            elif scheduler.running or scheduler.waiting:
+                lead_s = self._lead_share * self._step_s
+        while self._inbox and self._inbox[0][0] <= now_s - lead_s + ROUNDING_S:
             scheduler.add(heapq.heappop(self._inbox)[2])
-        self._steps, self._began_s, self.cost = scheduler.plan(), now_s, None
-        if self._steps:
-            if self._inbox and self._steps > 1:
-                self._steps = min(self._steps, self._steps_until(self._inbox[0][0]))
-            rest_s = now_s - self._idle_since_s if self._steps == 1 else 0.0
-            self.cost = self._model.cost(*scheduler.work(self._steps), rest_s)
+        self._steps, self._began_s, self._rest_until_s = scheduler.plan(), now_s, math.inf
+        self.cost = self._time_stretch(now_s, lead_s) if self._steps else None
+        self.late_s = max(0.0, self.cost.host_s - lead_s) if self.cost and self._overlap else 0.0
         self._device.update(now_s)
         return started, ended
+
+    def _carry_out(self, steps: int) -> tuple[list[Sequence], list[Sequence]]:
+        seconds = steps * self._step_s
+        self._steps -= steps
+        self._began_s += seconds
+        before_s, self._stepped_s = self._stepped_s, self._began_s - self._rest_share * self._step_s
+        if self.scheduler.decodes:
+            first_s = self._stepped_s - before_s - seconds + self._step_s  # too short if a neighbour changed the speed
+            self._count_gaps(max(first_s, self.stepping_share * self._step_s), 1)
+            if steps > 1:
+                self._count_gaps(self._step_s, steps - 1)
+        started, ended = self.scheduler.advance(steps)
+        if self._pacing:
+            self._pacing.stepped(started, seconds, self._stepped_s)
+        return started, ended
+
+    def _count_gaps(self, gap_s: float, steps: int) -> None:
+        size = round(math.log(gap_s) * GAP_SIZES)
+        for name, streams in self.scheduler.decodes_by_class.items():
+            self.gaps[name, size] += steps * streams
+
+    def _time_stretch(self, now_s: float, lead_s: float) -> Cost | None:
+        """None where the engine rests first."""
+        if self._inbox and self._steps > 1 and not self._pacing:
+            self._steps = min(self._steps, self._steps_until(self._inbox[0][0]))
+        work, self._rest_share = self.scheduler.work(self._steps), 0.0
+        # What came before a stretch changes its first step only, which is lost among many.
+        rest_s, lead_s = (now_s - self._stepped_s, lead_s) if self._steps == 1 else (0.0, 0.0)
+        cost = self._model.cost(*work, rest_s, lead_s)
+        if self._pacing and self._pacing.may_rest(now_s):
+            if (rest_s := self._pacing.rest_s(now_s, cost.seconds)) > ROUNDING_S:
+                self._rest_until_s = now_s + rest_s
+                return None
+            every_s, steps = self._pacing.cadence(now_s, cost.seconds)
+            self._steps = int(min(self._steps, steps))
+            if every_s > cost.seconds + ROUNDING_S:
+                return self._with_rests(
+                    self._model.cost(*work, every_s - cost.seconds) if cost.capped else cost, every_s
+                )
+        if self._overlap:
+            self._lead_share = min(1.0, max(0.0, lead_s + self._steps * (cost.seconds - cost.host_s)) / cost.seconds)
+        return cost
+
+    def _with_rests(self, cost: Cost, every_s: float) -> Cost:
+        duty, idle_w = cost.seconds / every_s, self._model.idle_w
+        self._rest_share, self._lead_share = 1 - duty, 0.0
+        watts = idle_w + duty * (cost.watts - idle_w)
+        clock_mhz = self._model.idle_clock_mhz + duty * (cost.clock_mhz - self._model.idle_clock_mhz)
+        return Cost(every_s, watts, clock_mhz, duty * cost.busy, cost.capped, cost.host_s)
 
     def set_speed(self, now_s: float, speed: float) -> None:
         """`speed` is below 1 where engines take turns on a card."""
@@ -77,15 +141,16 @@ class Engine:
 
     def catch_up(self, now_s: float) -> None:
         """Carry out the stretch's steps that are over, so that its counts can be read. None of them ends a request."""
-        if self.cost and (done := min(self._steps - 1, int((now_s - self._began_s) / self._step_s))) > 0:
-            self.scheduler.advance(done)
-            self._steps -= done
-            self._began_s += done * self._step_s
+        if self.cost:
+            done = min(self._steps - 1, int((now_s - self._began_s) / self._step_s))
+            if done > 0:
+                self._carry_out(done)
 
-    def sample(self, now_s: float) -> EngineSample:
+    def sample(self, now_s: float, pace_s: float | None) -> EngineSample:
         scheduler, pool = self.scheduler, self.scheduler.pool
         return EngineSample(
             t_s=now_s,
+            pace_s=pace_s,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_usage=1 - pool.free / pool.total,
@@ -101,16 +166,16 @@ class Engine:
         )
 
     def _steps_until(self, arrival_s: float) -> int:
-        return max(1, math.ceil((arrival_s - self._began_s) / self._step_s) + self._steps_missed)
+        return max(1, math.ceil((arrival_s - self._began_s) / self._step_s + self._lead_share))
 
     def _set_wake(self) -> None:
         arrival_s = self._inbox[0][0] if self._inbox else math.inf
         if not self.cost:
-            self.wake_s = arrival_s
+            self.wake_s = min(arrival_s, self._rest_until_s)
             return
         if self._inbox and self._steps > 1:
             self._steps = min(self._steps, self._steps_until(arrival_s))
-        self.wake_s = self._began_s + self._steps * self._step_s
+        self.wake_s = self._began_s + (self._steps - self._rest_share) * self._step_s
 
 
 class Device:
@@ -137,8 +202,14 @@ class Device:
             if cost := engine.cost:
                 self._watts += speed * (cost.watts - self._idle_w)
                 self._mhz += (cost.clock_mhz - self._idle_mhz) * cost.busy / demand
-                self._capped += cost.busy / demand if cost.capped else 0.0
+                self._capped += engine.stepping_share * cost.busy / demand if cost.capped else 0.0
             engine.set_speed(now_s, speed)
+
+    def add_work(self, cost: Cost, seconds: float) -> None:
+        """Meter what so long a time at this cost adds to an idle card's."""
+        self.joules += (cost.watts - self._idle_w) * seconds
+        self._cycles += (cost.clock_mhz - self._idle_mhz) * seconds
+        self._busy_s += cost.busy * seconds
 
     def sample(self, now_s: float, memory_used_bytes: int | None) -> GpuSample:
         """Power, clock and utilisation are means since the last sample."""
@@ -153,7 +224,7 @@ class Device:
             power_w=watts,
             energy_j=self.joules,
             sm_clock_mhz=round(mhz),
-            utilization_pct=round(100 * busy, 1),
+            utilization_pct=round(100 * min(busy, 1.0), 1),
             memory_used_bytes=memory_used_bytes,
             events=("sw_power_cap",) if capped > 0.5 else () if busy else ("idle",),
             event_totals_s={"sw_power_cap": self._capped_s},

@@ -28,10 +28,12 @@ class EngineArgs(Struct, frozen=True, kw_only=True):
     data_parallel_size: int = 1
     enable_chunked_prefill: bool = True
     enable_prefix_caching: bool = True
+    enforce_eager: bool = False
     gpu_memory_utilization: float = 0.92
     kv_cache_dtype: str = "auto"
     kv_cache_memory_bytes: int | None = None
     long_prefill_token_threshold: int = 0
+    max_cudagraph_capture_size: int | None = None
     max_model_len: int | None = None  # -1: as much as fits
     max_num_batched_tokens: int | None = None
     max_num_seqs: int | None = None
@@ -109,10 +111,12 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "data-parallel-size": _whole(1, MAX_PROCESSES),
     "enable-chunked-prefill": _switch,
     "enable-prefix-caching": _switch,
+    "enforce-eager": _switch,
     "gpu-memory-utilization": _share,
     "kv-cache-dtype": _one_of("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
     "kv-cache-memory-bytes": _whole(1),
     "long-prefill-token-threshold": _whole(0),
+    "max-cudagraph-capture-size": _whole(1),
     "max-model-len": _length,
     "max-num-batched-tokens": _whole(1),
     "max-num-seqs": _whole(1),

@@ -30,7 +30,7 @@ class Frontend:
         wait_s, own_s = self.delay_s(now_s), intake_s(self._fit, prompt_tokens)
         self._backlog_s += own_s / self._processes
         self._work_s += own_s / self._processes
-        return now_s + wait_s + own_s
+        return now_s + wait_s + own_s + self._fit.api_latency_us * 1e-6
 
     def stream(self, now_s: float, more_tokens_per_s: float) -> None:
         self.delay_s(now_s)

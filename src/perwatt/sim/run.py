@@ -106,7 +106,7 @@ class _Simulation:
         started, ended = engine.wake(now_s)
         if not started and not ended:
             return
-        seen_s = now_s + engine.frontend.delay_s(now_s)
+        seen_s = now_s + engine.late_s + engine.frontend.delay_s(now_s)
         for sequence in started:
             record = sequence.owner.record
             record.first_token_s, record.cached_tokens = seen_s, sequence.cached_tokens
@@ -181,6 +181,7 @@ class _Simulation:
     def _open_window(self, now_s: float) -> None:
         self._cluster.sample(now_s)
         self._joules_before = self._cluster.joules
+        self._cluster.take_gaps()
         for call in self._in_flight:
             call.tokens_before = call.tokens_at(now_s)
 
@@ -221,6 +222,7 @@ class _Simulation:
             requests=self._records,
             gpus=self._cluster.gpus(),
             engines=self._cluster.histories,
+            chunk_gaps=self._cluster.take_gaps(),
             simulated=True,
             cut_short=not self._source.done(now_s),
         )

@@ -1,4 +1,4 @@
-"""The V1 scheduler of vLLM 0.30 (`v1/core/sched/scheduler.py`), with no clock.
+"""The V1 scheduler of vLLM (`v1/core/sched/scheduler.py`), with no clock.
 
 `plan` forms the next step and says how often it would repeat unchanged; `advance` carries out so many of them.
 """
@@ -22,6 +22,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     sequences: int
     blocks: int
     long_prefill: int = 0
+    lone_exempt: bool = True  # from `long_prefill`, when it is the only request; since vLLM 0.31
     priority: bool = False
     chunked: bool = True
     caching: bool = True
@@ -32,7 +33,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
         self._width = 1 + config.draft_tokens
-        self._slots = min(config.sequences, max(1, config.batched_tokens // self._width))
+        self.slots = min(config.sequences, max(1, config.batched_tokens // self._width))
         self._groups: dict[int, DecodeGroup] = {}
         self._prefilling: dict[Sequence, None] = {}
         self.pool = BlockPool(config.blocks, caching=config.caching)
@@ -40,6 +41,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.chunks: list[tuple[Sequence, int]] = []  # the prompt tokens of the planned step
         self.decodes = 0
+        self.decodes_by_class: dict[str, int] = {}
         self.prompt_tokens = self.output_tokens = self.finished = self.preemptions = 0
         self.draft_tokens = self.accepted_tokens = 0
 
@@ -58,12 +60,13 @@ class Scheduler:
         # vLLM serves the running in order of admission. Each was admitted with budget left over by those before it,
         # so to serve the decodes first gives the same step.
         budget = config.batched_tokens - self.decodes * self._width
-        most = config.long_prefill or config.batched_tokens
+        exempt = config.lone_exempt and (len(self.running) + len(self.waiting) == 1 or not config.chunked)
+        most = config.batched_tokens if exempt else config.long_prefill or config.batched_tokens
         for sequence in self._prefilling:
             budget -= self._add_chunk(sequence, min(most, budget))
         if self.preemptions > preemptions:
             return 1 if self.running else self.plan()
-        while self.waiting and budget > 0 and len(self.running) < self._slots:
+        while self.waiting and budget > 0 and len(self.running) < self.slots:
             sequence = self.waiting[0][2]
             if not self.pool.admit(sequence, growth, math.inf if config.chunked else budget):
                 break  # a head that does not fit blocks the rest
@@ -93,7 +96,7 @@ class Scheduler:
             self.accepted_tokens += gained - steps * group.size
             for sequence in group.ended():
                 gained -= group.leave(sequence)
-                self.decodes -= 1
+                self._count_decoding(sequence, -1)
                 ended.append(sequence)
             self.output_tokens += gained
         for sequence, chunk in self.chunks:
@@ -129,7 +132,11 @@ class Scheduler:
         if sequence.step_yield not in self._groups:
             self._groups[sequence.step_yield] = DecodeGroup(sequence.step_yield)
         self._groups[sequence.step_yield].join(sequence)
-        self.decodes += 1
+        self._count_decoding(sequence, 1)
+
+    def _count_decoding(self, sequence: Sequence, change: int) -> None:
+        self.decodes += change
+        self.decodes_by_class[sequence.class_name] = self.decodes_by_class.get(sequence.class_name, 0) + change
 
     def _repeats(self) -> int:
         steps = MAX_REPEATS
@@ -160,7 +167,7 @@ class Scheduler:
         del self.running[victim]
         if victim.group_entry:
             self._groups[victim.step_yield].leave(victim)
-            self.decodes -= 1
+            self._count_decoding(victim, -1)
         else:
             del self._prefilling[victim]
         self.pool.release(victim, returning=True)

@@ -4,6 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
+from perwatt.pace.rule import Stream
+
 BLOCK_TOKENS = 16  # vLLM's default
 ONE_TOKEN = 1000  # what a step yields is counted in thousandths of a token, so that its sums are exact
 
@@ -22,7 +24,11 @@ class Sequence:
     output_tokens: int
     priority: int = 0
     step_yield: int = ONE_TOKEN  # what a decode step gives it: more under speculation
+    template_tokens: int = 0  # that open every prompt, so that a prefix cache always has them
+    period_s: float = 0.0  # its pace; 0 is full speed
+    class_name: str = ""
     segments: tuple[Segment, ...] = ()
+    stream: Stream | None = None  # its schedule, in an engine that paces
     owner: Any = None
     # While it decodes, its group keeps the count: ask the scheduler for `produced`.
     produced: int = 0

@@ -1,5 +1,6 @@
 """What starts under given flags: vLLM's defaults and refusals, where each engine runs, and how much cache it gets."""
 
+import re
 from bisect import bisect_right
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ from perwatt.sim.scheduler import SchedulerConfig
 from perwatt.sim.sequence import BLOCK_TOKENS, blocks_for
 from perwatt.sim.step import StepConfig
 
+VERSION = "0.31.0"  # of the vLLM whose scheduler and defaults are followed, unless an image's tag names an older one
 GIB = 2**30
 START_S = 60.0  # imports, compiling and capturing graphs
 LOAD_BYTES_PER_S = 2e9  # weights from a local NVMe disk
@@ -41,9 +43,12 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     method: str | None  # of speculation
     memory_used_bytes: int  # on a card in use
     start_s: float
+    pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
 
 
-def start_up(machine: Machine, model: ModelShape, args: EngineArgs, replicas: int = 1) -> ClusterConfig:
+def start_up(
+    machine: Machine, model: ModelShape, args: EngineArgs, replicas: int = 1, version: str = VERSION
+) -> ClusterConfig:
     """Raises Crashed where vLLM would not start."""
     width, ranks = args.tensor_parallel_size, args.data_parallel_size
     if width * ranks > machine.count:
@@ -59,6 +64,7 @@ def start_up(machine: Machine, model: ModelShape, args: EngineArgs, replicas: in
     step = _step_config(machine, model, args, shares_card=engines_per_card > 1)
     context = _context(model, args)
     batched, sequences = _limits(machine.card, args, context)
+    step = replace(step, graph_tokens=min(batched, graph_tokens(machine.card, args, sequences)))
     memory = machine.card.memory_bytes * args.gpu_memory_utilization / engines_per_card
     blocks, context = _cache(step, args, memory, batched, context)
     if args.long_prefill_token_threshold > context:
@@ -73,6 +79,7 @@ def start_up(machine: Machine, model: ModelShape, args: EngineArgs, replicas: in
             sequences=sequences,
             blocks=blocks,
             long_prefill=args.long_prefill_token_threshold,
+            lone_exempt=[*map(int, re.findall(r"\d+", version)[:2])] >= [0, 31],
             priority=args.scheduling_policy == "priority",
             chunked=args.enable_chunked_prefill,
             caching=args.enable_prefix_caching,
@@ -135,6 +142,14 @@ def _limits(card: Profile, args: EngineArgs, context: int) -> tuple[int, int]:
             f"Without chunked prefill, max-num-batched-tokens ({batched}) must reach max-model-len ({context})."
         )
     return batched, sequences
+
+
+def graph_tokens(card: Profile, args: EngineArgs, sequences: int) -> int:
+    """The largest step that gets a CUDA graph, as `config/vllm.py` settles it."""
+    if args.enforce_eager:
+        return 0
+    width = 1 + (args.speculative_config.tokens if args.speculative_config else 0)
+    return args.max_cudagraph_capture_size or min(2 * sequences * width, card.graph_tokens)
 
 
 def _cache(step: StepConfig, args: EngineArgs, memory: float, batched: int, context: int) -> tuple[int, int]:

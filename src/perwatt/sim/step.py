@@ -1,11 +1,11 @@
 """The time and power of one step, from the model's shape and the card's bandwidth, compute and clock.
 
 The work of a step is first timed at the top clock. Compute and small kernels then stretch as the clock falls, and
-memory traffic hardly does. A power limit picks the highest clock whose mean power stays under it.
+memory traffic does so below a knee. A power limit picks the highest clock whose mean power stays under it.
 """
 
 from functools import lru_cache
-from math import hypot
+from math import ceil, hypot
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -18,6 +18,10 @@ CLOCK_LEVELS = 24  # between which a power limit's clock is interpolated: about 
 # The limit holds on a mean, so a card that has just rested may draw more. In the H100 sweeps a lone prompt's step runs
 # at a higher clock than steps back to back do, by what a rest of this length allows.
 LONGEST_REST_S = 0.02
+# A step that holds a prompt runs its attention outside the CUDA graph. In the H200's step logs that takes the host a
+# third of the time that launching every kernel does.
+PIECEWISE_LAUNCH_SHARE = 1 / 3
+KNEE_POWER = 1.3  # in the V100's sweep, reading slows somewhat faster than the clock falls
 
 
 class StepConfig(Struct, frozen=True, kw_only=True):
@@ -29,6 +33,7 @@ class StepConfig(Struct, frozen=True, kw_only=True):
     across_hosts: bool = False
     kv_value_bytes: float = 2
     overlap: bool = True  # async scheduling: the CPU prepares a step while the last one runs
+    graph_tokens: int = 512  # of the largest step that has a CUDA graph
     top_p: bool = False
     draft_tokens: int = 0
     draft_head: bool = False  # drafts come from a layer of the model, not from a look-up
@@ -45,6 +50,7 @@ class Cost(NamedTuple):
     clock_mhz: float
     busy: float  # the share of the time in which kernels run
     capped: bool
+    host_s: float  # to prepare and launch it
 
 
 class _Level(NamedTuple):
@@ -68,7 +74,7 @@ class StepModel:
         # A draft head is one more layer and the output head, run once for each draft token.
         passes = config.draft_tokens if config.draft_head else 0
         depth = 1 + passes / model.layers
-        quantized = model.precision != "bf16" and not model.only_experts_quantized
+        quantized = (model.trunk_precision or model.precision) != "bf16"
         active = model.active_parameters - model.head_parameters
         routed = model.expert_parameters * model.experts_touched(1) / active
         # Products are counted as the plain 16-bit ones that take as long and as much energy.
@@ -88,17 +94,26 @@ class StepModel:
         )
         self._sample_s = fit.top_p_ps * 1e-12 * model.vocab if config.top_p else 0.0
         self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
+        self._launch_s = model.layers * fit.launch_us * depth * 1e-6
         latency_us = card.network_latency_us if config.across_hosts else fit.all_reduce_us
         self._link_s = all_reduces(model) * latency_us * 1e-6 if cards > 1 else 0.0
         link_gbs = card.network_gbs if config.across_hosts else card.link_gbs
         self._token_link_s = link_bytes(model, cards) / (link_gbs * 1e9 * fit.link_bandwidth)
 
     def cost(
-        self, decodes: float, context: float, prompts: int = 0, tokens: float = 0, pairs: float = 0, rest_s: float = 0
+        self,
+        decodes: float,
+        context: float,
+        prompts: float = 0,
+        tokens: float = 0,
+        pairs: float = 0,
+        rest_s: float = 0,
+        lead_s: float = 0,
     ) -> Cost:
         """`decodes` sequences with `context` tokens among them, beside chunks of `prompts` with `tokens` among them.
 
-        `pairs` adds up, over the chunks' tokens, how many tokens each attends to.
+        `pairs` adds up, over the chunks' tokens, how many tokens each attends to. The card has rested for `rest_s`, or
+        the host began on this step `lead_s` before the last one ended.
         """
         fit, model, config = self._fit, self._model, self._config
         sequences, width = decodes + prompts, 1 + config.draft_tokens
@@ -109,7 +124,11 @@ class StepModel:
             attended += model.window_layers * min(pairs, tokens * model.window)
         kv_bytes = (reads + (attended * prompts / tokens if prompts else 0)) * self._kv_bytes
         kv_bytes += sequences * self._state_bytes
-        expert_bytes = self._expert_bytes and self._expert_bytes * model.experts_touched(all_tokens**fit.expert_spread)
+        if all_tokens > config.graph_tokens:
+            launch_s, routed = self._launch_s, all_tokens
+        else:
+            launch_s, routed = self._launch_s * PIECEWISE_LAUNCH_SHARE if prompts else 0.0, _padded(all_tokens)
+        expert_bytes = self._expert_bytes and self._expert_bytes * model.experts_touched(routed**fit.expert_spread)
         activation_bytes = all_tokens * self._token_bytes
         matmul_flops = all_tokens * self._token_flops + sequences * self._logit_flops
         attention_flops = (attended + reads * width) * self._pair_flops
@@ -126,7 +145,10 @@ class StepModel:
         core_j = (
             moved * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj
         ) * 1e-12
-        overlap, shared, rest_s = config.overlap, config.shares_card, min(rest_s, LONGEST_REST_S)
+        shared, rest_s = config.shares_card, min(rest_s, LONGEST_REST_S)
+        # The card can't finish before its last kernel is launched. Without overlap it waits out the preparing too.
+        least_s, before_s = (host_s + launch_s - lead_s, 0.0) if config.overlap else (launch_s, host_s)
+        host_s += launch_s
 
         def at(level: _Level) -> tuple[float, float, float, float]:
             """The step's time, its kernels' time, the energy above idle, and the power that the limit sees."""
@@ -135,7 +157,7 @@ class StepModel:
             read_s, multiply_s = weights_s * memory, matmul_s * stretch
             gpu_s = (1 - serial) * hypot(read_s, multiply_s) + serial * (read_s + multiply_s)
             gpu_s += hypot(kv_s * memory, attention_s * stretch) + kernels_s * stretch + link_s
-            step_s = (gpu_s if gpu_s > host_s else host_s) if overlap else gpu_s + host_s
+            step_s = before_s + (gpu_s if gpu_s > least_s else least_s)
             joules = memory_j + core_j * voltage + active_w * gpu_s
             # On a shared card the neighbour fills the gaps.
             return step_s, gpu_s, joules, idle_w + joules / (gpu_s if shared else step_s + rest_s)
@@ -144,7 +166,8 @@ class StepModel:
         low, high = 0, len(levels) - 1
         above = at(levels[high])
         if above[3] <= limit_w:
-            return _cost(above, above, levels[high], levels[high], 0.0, capped=False)
+            step_s, gpu_s, joules, _ = above
+            return Cost(step_s, self.idle_w + joules / step_s, self.idle_clock_mhz, gpu_s / step_s, False, host_s)
         below = None
         while high - low > 1:
             middle = (low + high) // 2
@@ -156,15 +179,16 @@ class StepModel:
         below = below or at(levels[0])
         # Between two clocks the card alternates. At the lowest it can do no more, and overdraws.
         share = (limit_w - below[3]) / (above[3] - below[3]) if below[3] < limit_w else 0.0
-        return _cost(below, above, levels[low], levels[high], share, capped=True)
+        rest = 1 - share
+        step_s, gpu_s = below[0] * rest + above[0] * share, below[1] * rest + above[1] * share
+        watts = (levels[low].idle_w + below[2] / below[0]) * rest + (levels[high].idle_w + above[2] / above[0]) * share
+        clock_mhz = levels[low].clock_mhz * rest + levels[high].clock_mhz * share
+        return Cost(step_s, watts, clock_mhz, gpu_s / step_s, True, host_s)
 
 
-def _cost(a: tuple[float, ...], b: tuple[float, ...], low: _Level, high: _Level, share: float, *, capped: bool) -> Cost:
-    rest = 1 - share
-    seconds = a[0] * rest + b[0] * share
-    watts = (low.idle_w + a[2] / a[0]) * rest + (high.idle_w + b[2] / b[0]) * share
-    busy = (a[1] * rest + b[1] * share) / seconds
-    return Cost(seconds, watts, low.clock_mhz * rest + high.clock_mhz * share, busy, capped)
+def _padded(tokens: float) -> int:
+    """A step is filled up to the next graph's size: 1, 2, 4, or a multiple of 8. The filling reaches experts too."""
+    return ceil(tokens) if tokens <= 2 else 4 if tokens <= 4 else 8 * ceil(tokens / 8)
 
 
 @lru_cache(maxsize=64)
@@ -181,7 +205,7 @@ def _level(card: Profile, clock_mhz: float) -> _Level:
     return _Level(
         clock_mhz=clock_mhz,
         stretch=1 / share,
-        memory_stretch=1 + fit.memory_clock_share * (1 / share - 1),
+        memory_stretch=max(1 + fit.memory_clock_share * (1 / share - 1), (fit.memory_knee / share) ** KNEE_POWER),
         voltage=voltage,
         idle_w=card.idle_w * (fit.idle_floor + (1 - fit.idle_floor) * share * voltage),
         active_w=card.power_limit_w * fit.active_share * share * voltage,

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from perwatt.pace.rule import REQUEST_FIELD, period_of
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord
 from perwatt.router.policies import Ticket
 from perwatt.sim.engine import Engine
-from perwatt.sim.sequence import ONE_TOKEN, Sequence, segments_of
+from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence, segments_of
 from perwatt.sim.startup import ClusterConfig
 from perwatt.workload.request import Request
 
 # For a class that names none. Look-ups seldom hit in prose; trained heads mostly do.
 ACCEPTANCE = {"ngram": 0.2, "mtp": 0.7, "eagle": 0.7}
+# Most chat templates open with a system header, as in the H200's runs. It is no part of the workload's cache hits.
+TEMPLATE_TOKENS = BLOCK_TOKENS
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +45,14 @@ class Sender:
     def __init__(self, load: Load, config: ClusterConfig) -> None:
         self._sent = 0
         self._classes = {
-            name: (_priority(kind, name), _step_yield(kind, name, config)) for name, kind in load.classes.items()
+            name: (
+                _priority(kind, name),
+                _step_yield(kind, name, config),
+                TEMPLATE_TOKENS if kind.api == "chat" else 0,
+                _period_s(kind.fields, config.pace_s or 0.0),
+                name,
+            )
+            for name, kind in load.classes.items()
         }
 
     def call(self, request: Request) -> Call:
@@ -50,6 +60,8 @@ class Sender:
         sequence = Sequence(
             self._sent, request.prompt_tokens, request.output_tokens, *self._classes[request.class_name]
         )
+        if request.prompt:
+            sequence.period_s = _period_s(request.prompt.fields, sequence.period_s)
         record = RequestRecord(
             class_name=request.class_name,
             status="unfinished",
@@ -70,6 +82,11 @@ def wants_top_p(fields: Mapping[str, Any]) -> bool:
     """One such request makes vLLM sort the logits of the whole batch."""
     asked = fields.get("top_p") not in (None, 1) or fields.get("top_k") not in (None, 0, -1)
     return asked and fields.get("temperature") != 0
+
+
+def _period_s(fields: Mapping[str, Any], otherwise_s: float) -> float:
+    extra = fields.get("vllm_xargs")
+    return period_of(extra.get(REQUEST_FIELD), otherwise_s) if isinstance(extra, dict) else otherwise_s
 
 
 def _priority(kind: RequestClass, name: str) -> int:

@@ -15,7 +15,10 @@ fp8: false
 min_clock_mhz: 210
 network_gbs: 23.7
 fit:
-  matmul_compute: 0.7213
-  memory_pj: 48.78
-  core_byte_pj: 117.7
-  flop_pj: 1.494
+  matmul_compute: 0.7012
+  memory_knee: 0.709
+  memory_pj: 86.87
+  core_byte_pj: 70.01
+  flop_pj: 1.41
+  idle_floor: 0.8046
+  voltage_knee: 0.6856

@@ -16,18 +16,19 @@ min_clock_mhz: 210
 link_gbs: 25
 network_gbs: 23.7
 fit:
-  weight_bandwidth: 0.8632
-  kv_bandwidth: 0.8005
-  matmul_compute: 0.4466
-  attention_compute: 0.9998
-  quantized_bandwidth: 0.9434
-  quantized_compute: 0.6728
-  expert_compute: 0.7644
-  expert_spread: 0.8889
-  layer_us: 27.25
-  expert_layer_us: 228.8
-  memory_pj: 18.99
-  core_byte_pj: 23.54
-  kv_byte_pj: 27.95
-  flop_pj: 1.172
-  active_share: 0.1159
+  weight_bandwidth: 0.8597
+  kv_bandwidth: 0.7578
+  matmul_compute: 0.4616
+  attention_compute: 0.9999
+  quantized_bandwidth: 0.9382
+  quantized_compute: 0.7004
+  expert_bandwidth: 1.0
+  expert_compute: 0.7639
+  expert_spread: 0.8494
+  layer_us: 26.33
+  expert_layer_us: 138.8
+  memory_pj: 27.0
+  core_byte_pj: 32.04
+  kv_byte_pj: 28.44
+  flop_pj: 1.245
+  active_share: 0.08655

@@ -15,17 +15,19 @@ max_clock_mhz: 1755
 link_gbs: 50
 network_gbs: 23.7
 fit:
-  weight_bandwidth: 0.8981
-  kv_bandwidth: 0.7464
-  matmul_compute: 0.9111
-  serial_share: 0.4909
-  layer_us: 37.8
-  memory_clock_share: 0.0207
-  memory_pj: 25.25
-  core_byte_pj: 63.65
-  kv_byte_pj: 33.43
-  flop_pj: 0.967
-  active_share: 0.1539
-  voltage_floor: 0.7182
-  voltage_knee: 0.4884
-  voltage_curve: 1.532
+  weight_bandwidth: 0.8868
+  kv_bandwidth: 0.6601
+  matmul_compute: 0.9047
+  serial_share: 0.3222
+  layer_us: 34.55
+  memory_knee: 0.1944
+  memory_clock_share: 0.03634
+  memory_pj: 28.74
+  core_byte_pj: 49.29
+  kv_byte_pj: 40.61
+  flop_pj: 0.9107
+  active_share: 0.2029
+  idle_floor: 0.6568
+  voltage_floor: 0.7365
+  voltage_knee: 0.4823
+  voltage_curve: 1.548

@@ -14,35 +14,38 @@ max_clock_mhz: 1980
 link_gbs: 450
 network_gbs: 50
 fit:
-  weight_bandwidth: 0.8338
-  kv_bandwidth: 0.95
-  link_bandwidth: 1.0
-  matmul_compute: 0.92
-  attention_compute: 0.479
-  quantized_bandwidth: 0.6868
-  quantized_compute: 0.5887
+  weight_bandwidth: 0.826
+  kv_bandwidth: 0.9459
+  link_bandwidth: 0.9191
+  matmul_compute: 0.9192
+  attention_compute: 0.5576
+  quantized_bandwidth: 0.6842
+  quantized_compute: 0.5931
   expert_bandwidth: 1.0
-  expert_compute: 0.1536
-  serial_share: 0.5015
+  expert_compute: 0.1609
+  serial_share: 0.4084
   expert_spread: 1.0
-  activation_passes: 2.168
-  layer_us: 28.3
-  expert_layer_us: 69.89
-  all_reduce_us: 7.897
-  top_p_ps: 202.4
-  host_step_us: 893.4
-  host_sequence_us: 16.46
-  memory_clock_share: 0.0196
+  activation_passes: 2.775
+  layer_us: 27.28
+  expert_layer_us: 71.97
+  all_reduce_us: 7.815
+  top_p_ps: 208.0
+  host_step_us: 853.9
+  host_sequence_us: 17.08
+  launch_us: 389.5
+  memory_knee: 0.1944
+  memory_clock_share: 0.03211
+  api_latency_us: 3660.0
   api_request_us: 1500.0
-  api_prompt_token_us: 1.417
+  api_prompt_token_us: 0.9439
   api_output_token_us: 10.0
   api_chunk_us: 15.0
-  memory_pj: 41.98
-  core_byte_pj: 80.65
-  kv_byte_pj: 76.28
-  flop_pj: 1.245
-  active_share: 0.04733
-  idle_floor: 0.6536
-  voltage_floor: 0.5238
+  memory_pj: 47.62
+  core_byte_pj: 66.23
+  kv_byte_pj: 77.72
+  flop_pj: 1.224
+  active_share: 0.07594
+  idle_floor: 0.6533
+  voltage_floor: 0.5209
   voltage_knee: 0.55
-  voltage_curve: 0.9089
+  voltage_curve: 0.9046

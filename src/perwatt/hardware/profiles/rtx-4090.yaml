@@ -15,12 +15,14 @@ link_gbs: 12
 min_clock_mhz: 210
 network_gbs: 23.7
 fit:
-  weight_bandwidth: 0.8988
-  matmul_compute: 0.9198
-  layer_us: 28.34
-  memory_clock_share: 0.01939
-  memory_pj: 156.1
-  idle_floor: 0.874
-  voltage_floor: 0.5774
-  voltage_knee: 0.608
-  voltage_curve: 0.9716
+  weight_bandwidth: 0.8785
+  kv_bandwidth: 0.9465
+  matmul_compute: 0.9193
+  layer_us: 21.32
+  memory_knee: 0.8305
+  memory_clock_share: 0.03212
+  memory_pj: 253.1
+  idle_floor: 0.5522
+  voltage_floor: 0.2956
+  voltage_knee: 0.6534
+  voltage_curve: 0.8968

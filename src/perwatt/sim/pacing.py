@@ -1,0 +1,61 @@
+"""The pacing rule of `pace/`, applied to a simulated engine's sequences."""
+
+from perwatt.pace.rule import Pacer, Stream, rest_s
+from perwatt.pace.stretch import cadence
+from perwatt.sim.scheduler import Scheduler
+from perwatt.sim.sequence import ONE_TOKEN, Sequence
+
+
+class Pacing:
+    """It follows only the sequences that can ever be the first one due, so its cost hardly grows with the batch."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._pacer = scheduler, Pacer(scheduler.slots)
+        self._followed: list[tuple[Sequence, Stream]] = []
+        self._preemptions = -1  # when `_followed` was last made afresh
+        self._preempted = False
+
+    def stepped(self, started: list[Sequence], seconds: float, now_s: float) -> None:
+        """The scheduler has carried out steps that took so long."""
+        scheduler = self._scheduler
+        if scheduler.chunks:
+            self._pacer.ran_prompts(seconds, now_s)
+        if self._preemptions != scheduler.preemptions or self._preempted:
+            # A victim may have stood for others, and comes back without a first token.
+            self._preemptions, self._followed = scheduler.preemptions, []
+            started = [sequence for sequence in scheduler.running if sequence.group_entry]
+            self._preempted = bool(scheduler.waiting) or len(started) < len(scheduler.running)
+        self._followed = [pair for pair in self._followed if pair[0].group_entry]
+        for sequence, stream in self._followed:
+            stream.advance(scheduler.produced(sequence), now_s)
+        for sequence in started:
+            if sequence.group_entry:
+                sequence.stream = sequence.stream or Stream(sequence.period_s, now_s)
+                sequence.stream.advance(scheduler.produced(sequence), now_s)
+                self._follow((sequence, sequence.stream))
+
+    def may_rest(self, now_s: float) -> bool:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        running = len(scheduler.running)
+        unserved = len(scheduler.waiting) + running - scheduler.decodes
+        return self._pacer.may_rest(now_s, unserved=unserved, running=running, kv_usage=1 - pool.free / pool.total)
+
+    def rest_s(self, now_s: float, step_s: float) -> float:
+        return rest_s(now_s, [stream.due_s for _, stream in self._followed], step_s)
+
+    def cadence(self, now_s: float, step_s: float) -> tuple[float, float]:
+        streams = [(stream, sequence.step_yield / ONE_TOKEN) for sequence, stream in self._followed]
+        return cadence(now_s, streams, step_s)
+
+    def _follow(self, new: tuple[Sequence, Stream]) -> None:
+        if not any(self._stands_for(old, new) for old in self._followed):
+            self._followed = [*(old for old in self._followed if not self._stands_for(new, old)), new]
+
+    def _stands_for(self, one: tuple[Sequence, Stream], other: tuple[Sequence, Stream]) -> bool:
+        """Two that steps move alike stay in their order. So one is enough, if it is due first and ends last."""
+        (a, a_stream), (b, b_stream) = one, other
+        return (
+            a_stream.due_s <= b_stream.due_s
+            and a.output_tokens - a_stream.made >= b.output_tokens - b_stream.made
+            and (a.period_s, a.step_yield) == (b.period_s, b.step_yield)
+        )
