@@ -26,7 +26,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def own_machine_state(tmp_path, monkeypatch):
-    """No test sees the machine's undo records, or the user's key."""
+    """No test sees the machine's undo records, the user's key or another test's secrets."""
+    monkeypatch.setattr("perwatt.system.secrets._known", set())
     monkeypatch.setenv("PERWATT_STATE_DIR", str(tmp_path / "state"))
     for name in ("OPENAI_API_KEY", "SUDO_UID", "SUDO_GID", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)

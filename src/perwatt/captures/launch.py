@@ -11,7 +11,7 @@ from perwatt.captures.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
-from perwatt.system.secrets import remember, secrets_in
+from perwatt.system.secrets import remember_command
 from perwatt.system.shell import split_command
 
 MOST_CHARACTERS = 30_000
@@ -28,7 +28,7 @@ def launch_of_text(text: str, place: str, *, here: bool) -> Launch:
 
 
 def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = None) -> Launch:
-    remember(value for _, _, value in secrets_in(words))
+    remember_command(words)
     command = parse_command(words, kind)
     values: dict[str, set[tuple[str, ...]]] = {}
     for flag in command.args[1:]:

@@ -14,7 +14,7 @@ from perwatt.engines.command import Command
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
-from perwatt.system.secrets import REDACTED, redact, secrets_in
+from perwatt.system.secrets import redact, split_secrets
 
 _ROUTER_PORT = 8100  # in front of a server that keeps its own port
 _PYTHON = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)
@@ -93,25 +93,7 @@ def _shell_line(command: Command) -> str:
 
 def _quoted(words: Sequence[str]) -> list[str]:
     """Each word for the shell, with a variable in place of each secret."""
-    secrets = {position: (name, value) for position, name, value in secrets_in(words)}
-    variables: dict[str, str] = {}
-    quoted = []
-    for position, word in enumerate(words):
-        name, value = secrets.get(position, ("", ""))
-        if not value and REDACTED not in redact(word):
-            quoted.append(shlex.quote(word))
-            continue
-        # A secret inside a longer word, such as a URL with a password, takes the word with it.
-        value = value or word
-        variable = _variable_for(name)
-        if variables.setdefault(variable, value) != value:
-            variable = f"{variable}_{len(variables) + 1}"
-            variables[variable] = value
-        before = word.removesuffix(value)
-        quoted.append(f'{shlex.quote(before) if before else ""}"${{{variable}:?}}"')
-    return quoted
-
-
-def _variable_for(name: str) -> str:
-    plain = re.sub(r"\W", "_", name.lstrip("-")).upper()
-    return {"API_KEY": "OPENAI_API_KEY", "HFT": "HF_TOKEN", "": "PERWATT_SECRET"}.get(plain, plain)
+    return [
+        "".join(shlex.quote(piece) if isinstance(piece, str) else f'"${{{piece.variable}:?}}"' for piece in pieces)
+        for pieces in split_secrets(words)
+    ]

@@ -15,7 +15,7 @@ from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.study.goal import goal_name
-from perwatt.system.secrets import is_secret_name, remember, secrets_in
+from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
 from perwatt.system.shell import split_command
 from perwatt.system.yaml_values import convert, plain_data, plain_key, read_yaml
 
@@ -36,8 +36,9 @@ def study_of(given: str | os.PathLike[str] | Mapping[str, Any] | Study) -> Study
 
 def checked_settings(settings: Mapping[str, Any], study: Study, place: str) -> dict[str, Any]:
     given = plain_data(settings, place).items()
-    checked = (checked_knob(knob, [value], study.workload, place) for knob, value in given)
-    return without_defaults({knob: value for knob, (value,) in checked})
+    checked = dict(checked_knob(knob, [value], study.workload, place) for knob, value in given)
+    publish_knobs(checked)
+    return without_defaults({knob: value for knob, (value,) in checked.items()})
 
 
 def _study_in(data: Any, where: str, folder: Path) -> Study:
@@ -88,7 +89,8 @@ def file_in(folder: Path, name: str | None) -> str | None:
 def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | None = None) -> Study:
     """The study with its defaults filled in. `where` is its file's name, or empty where it came from flags."""
     at = f"{where}: " if where else ""
-    _remember_secrets(study)
+    study = with_secrets_from_environment(study, at)
+    remember_secrets(study)
     workload = {
         name: _checked_class(name, kind, f"{at}workload.{name}" if where else "The load")
         for name, kind in (study.workload or {"main": RequestClass()}).items()
@@ -102,6 +104,7 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
             raise InputError(f"{at}{name} must be above 0.")
     knobs = dict(checked_knob(knob, values, workload, f"{at}knobs:") for knob, values in study.knobs.items())
     knobs |= dict(checked_knob(knob, values, workload, "--knob:") for knob, values in (flag_knobs or {}).items())
+    publish_knobs(knobs)
     return replace(
         study,
         engine=_checked_target(study.engine, at),
@@ -110,12 +113,6 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
         knobs=knobs,
         gpus=tuple(part.strip() for given in study.gpus for part in given.split(",") if part.strip()),
     )
-
-
-def _remember_secrets(study: Study) -> None:
-    remember(value for _, _, value in secrets_in(study.engine.command))
-    for kind in study.workload.values():
-        remember(value.split()[-1] for name, value in kind.headers.items() if is_secret_name(name) and value.strip())
 
 
 def _checked_target(target: Target, at: str) -> Target:

@@ -20,13 +20,14 @@ from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
 from perwatt.rigs.protocol import Say
-from perwatt.system.secrets import remember, secrets_in
+from perwatt.system.secrets import remember, remember_command
 
 
 class NodeRig(LocalRig):
     def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Say):
         os.environ.update({"OPENAI_API_KEY": key} if key else {})
-        remember([key, *(value for _, _, value in secrets_in(study.engine.command))])
+        remember([key])
+        remember_command(study.engine.command)
         self._users = command = parse_command(study.engine.command, study.engine.kind)
         # Ray names the cards that it reserved for us by NVML's indexes.
         reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.card for device in devices()])

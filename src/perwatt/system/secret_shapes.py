@@ -1,0 +1,132 @@
+"""What tells a secret from harmless text: the name that it goes by, its place in a URL, and how it looks."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+REDACTED = "<redacted>"
+LONGEST_LABEL = 20  # `prod-eu-west-1` fits, and a passphrase of four words does not
+
+_SECRET_ENDINGS = re.compile(
+    r"(?:(?:^| )(?:token|pass|pw|pwd|pin|pat|auth|authorization|bearer|jwt|cookies?|creds?|dsn|sig|signature|sas|login)"
+    r"| keys?|(?:access|auth|api|secret|private|license) ?(?:keys?|token))$"
+)
+_SECRET_ANYWHERE = re.compile(r"passw(?:or)?d|passphrase|secret|credential|api ?key")
+# A model's tokens, a cache's keys, a switch, and where a secret is kept.
+_NO_SECRET = re.compile(
+    r"\b(?:per|output|total|first|last|next|start|end|eos|bos|pad|unk|sep|eot|eom|eog|lf|mask|stop|image|think) token$"
+    r"|\b(?:cache|sort|hash|routing|partition|public|pub|idempotency|input|output|text) keys?$"
+    r"|\b(?:max|min|num|enable|disable|allow|use|skip|no)\b| (?:file|path|dir|name|ref)$"
+)
+_SWITCH = re.compile(r"[01]?|true|false|yes|no|on|off|none|null", re.I)
+_REFERENCE = re.compile(r"\$[A-Z_][A-Z\d_]*|\$\{\w+(?::?\?[^}]*|:?-)?\}|\$\(\w+\)|\{\{.*\}\}")
+_SPECIAL_TOKEN = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
+_LABEL = re.compile(r"(?:(?:[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|v?\d{1,4}[a-zA-Z]{0,3})(?:[-_./ ]|$))+")
+
+_LOGIN = re.compile(
+    r"""(?<!ssh)(?<!abfs)(?<!abfss)://(?P<login>[^/\s:@"'\[]*+:(?!\d+[/,?])[^\s"']{1,200}|[^/\s"'?]+)@"""
+    r"""|(?<![^\s="'])(?P<bare>[\w.-]+:[^/\s@"']+)@(?!sha\d)"""
+)
+_QUERY = re.compile(r"""[?&](?P<name>[\w-]{1,60})=(?P<value>[^\s&#'"]+)""")
+_PAIR = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,80}+)(?=(?P<joint>\\?["']?\s{0,3}(?:=(?!=)|:))\s{0,3}(?:SecretStr\()?\[?"""
+    r"""(?:\\?(?P<quote>["'])(?:(?:Bearer|Basic|Token) )?(?P<quoted>[^\n]{1,4000}?)\\?(?P=quote)"""
+    r"""|["']?(?:(?:Bearer|Basic|Token)(?: |%20))?(?P<value>[^\s'",;&\])}{]+)))"""
+)
+_FLAG = re.compile(r"""(?<![\w-])(?P<name>--[\w.-]{1,80}+)\s+(?P<value>[^\s"'$-]\S*)""")
+_SCHEME = re.compile(r"\b(?:[Bb]earer|Basic(?= [A-Za-z\d+/]{4,}={0,2}(?![\w-])))\s+(?P<value>[\w.~+/=-]{6,})")
+_ISSUED = re.compile(
+    rf"\b(?:hf_[A-Za-z0-9]{{20,}}|(?:sk|glpat|nvapi|xox[bp])-[\w-]{{20,}}|(?:gh[pous]|github_pat)_\w{{20,}}"
+    rf"|A[KS]IA[A-Z0-9]{{16}}|eyJ[\w-]{{8,}}\.[\w-]{{8,}}\.[\w-]*)|{REDACTED}"
+)
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    name: str  # what the text calls it, if anything
+
+
+def name_words(name: str) -> str:
+    """`x-api-key`, `X_API_KEY_2` and `xApiKey` are all `x api key`."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_secret_name(name: str) -> bool:
+    """For a flag, a variable or a header: `--api-key` and `HF_TOKEN` are secret, `--max-num-batched-tokens` is not."""
+    words = name_words(name)
+    named = _SECRET_ENDINGS.search(words) or _SECRET_ANYWHERE.search(words)
+    return name == "-hft" or (bool(named) and not _NO_SECRET.search(words))
+
+
+def says_nothing(value: str) -> bool:
+    """A switch, a reference to a variable or one of a model's special tokens: harmless under any name."""
+    return value != REDACTED and any(kind.fullmatch(value) for kind in (_SWITCH, _REFERENCE, _SPECIAL_TOKEN))
+
+
+def is_label(value: str) -> bool:
+    """A few plain words and small numbers, as people name things."""
+    return len(value) <= LONGEST_LABEL and bool(_LABEL.fullmatch(value)) and not _SECRET_ANYWHERE.search(value.lower())
+
+
+def looks_random(value: str) -> bool:
+    """It has a long run of letters and digits that is no name, as `Qwen2ForCausalLM` is."""
+    return REDACTED in value or any(map(_is_random_run, re.findall(r"[A-Za-z0-9]{12,}", value)))
+
+
+def _is_random_run(run: str) -> bool:
+    digits, capitals = sum(map(str.isdigit, run)), sum(map(str.isupper, run))
+    mixes_cases = len(run) >= 20 and len(run) / 3 <= capitals < len(run)
+    return 3 <= digits < len(run) or mixes_cases
+
+
+def secret_spans(text: str) -> list[Span]:
+    """The parts of any text that show themselves to be secrets, in order."""
+    return apart([*_by_place(text), *_by_name(text), *_by_look(text)])
+
+
+def apart(spans: list[Span]) -> list[Span]:
+    """In order. Spans that overlap become one, with the name of the one that was listed first."""
+    joined: list[Span] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if joined and span.start < joined[-1].end:
+            joined[-1] = joined[-1]._replace(end=max(span.end, joined[-1].end))
+        else:
+            joined.append(span)
+    return joined
+
+
+def _by_place(text: str) -> Iterator[Span]:
+    for match in _LOGIN.finditer(text) if "@" in text else ():
+        part = "login" if match["login"] else "bare"
+        if not says_nothing(match[part].rpartition(":")[2]) or match[part].endswith(":"):
+            yield Span(*match.span(part), "login")
+    for match in _QUERY.finditer(text):
+        if (match["name"].lower() in ("key", "code") or is_secret_name(match["name"])) and match["value"][0] != "$":
+            yield Span(*match.span("value"), match["name"])
+
+
+def _by_name(text: str) -> Iterator[Span]:
+    for match in _PAIR.finditer(text):
+        part = "quoted" if match["quoted"] else "value"
+        name, value = match["name"], match[part]
+        if not is_secret_name(name) or says_nothing(value) or value.startswith("$"):
+            continue
+        # "Never reveal a password: refuse." and "per token: 0.25" are prose.
+        is_prose = match["joint"] == ":" and name.isalpha() and name.lower() not in ("authorization", "cookie")
+        if not (is_prose and (len(value) < 3 or is_label(value.rstrip(".!?")))):
+            yield Span(*match.span(part), name)
+    for match in _FLAG.finditer(text):
+        if is_secret_name(match["name"]) and not (match["value"].isalpha() and is_label(match["value"])):
+            yield Span(*match.span("value"), match["name"])
+
+
+def _by_look(text: str) -> Iterator[Span]:
+    for match in _SCHEME.finditer(text):
+        if not is_label(match["value"].rstrip(".")) and not (match["value"].isalpha() and match["value"].islower()):
+            yield Span(*match.span("value"), "")
+    for match in _ISSUED.finditer(text):
+        if "-" not in match[0][:6] or looks_random(match[0]):  # sk-telecom-assistant is a model
+            yield Span(*match.span(), "")
