@@ -40,6 +40,29 @@ def test_a_batch_file_keeps_its_fields_and_its_limit(saved):
     assert (prompt.output_tokens, prompt.stops_itself, prompt.fields) == (9, True, {"temperature": 0})
 
 
+TOOL = {"name": "weigh", "parameters": {}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": "Why?"},
+        {"Question": "Why?"},
+        {"messages": [{"role": "user", "content": "Why?"}]},
+        {"conversations": [{"from": "human", "value": "Why?"}]},
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda row: row, lambda row: {"body": row}, lambda row: {"data": [row], "page": 1}])
+def test_a_rows_system_prompt_context_and_tools_are_sent_in_every_form(saved, row, wrap):
+    beside = {"system_prompt": "Be brief.", "context": ["It rained.", "It froze."], "tools": json.dumps([TOOL])}
+    (prompt,) = read_prompts(saved("p.jsonl", wrap(row | beside)))
+    assert [tuple(message.values()) for message in prompt.messages] == [
+        ("system", "Be brief."),
+        ("user", "Why?\n\nIt rained.\n\nIt froze."),
+    ]
+    assert prompt.fields == {"tools": [{"type": "function", "function": TOOL}]}
+
+
 def test_sharegpt_gives_the_answers_length_and_the_later_questions(saved):
     turns = [{"from": who, "value": text} for who, text in [("human", "One"), ("gpt", "x" * 80), ("human", "Two")]]
     (prompt,) = read_prompts(saved("s.json", [{"conversations": turns}, {"conversations": []}]))

@@ -6,15 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.records.errors import InputError
-from perwatt.workload import files, trace
+from perwatt.workload import trace
 from perwatt.workload.trace import read_trace
 
 HEADER = "time,prompt_tokens,output_tokens\n"
 ROWS = [(0, 1374, 44), (1.5, 96, 1000)]
 
 
-@pytest.fixture
-def read(tmp_path):
+@pytest.fixture(params=[trace.BATCH_ROWS, 1], ids=["one batch", "a batch a row"])
+def read(tmp_path, request, monkeypatch):
+    monkeypatch.setattr(trace, "BATCH_ROWS", request.param)
+
     def rows(content):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.trace"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -47,6 +49,24 @@ SAME = {
     "month first": HEADER + "2/12/24 11:59:59 PM,1374,44\n2/13/24 12:00:00.5 AM,96,1000\n",
     "one day, either way": HEADER + "01/02/2024 10:00:00,1374,44\n01/02/2024 10:00:01.5,96,1000\n",
     "past midnight": HEADER + "23:59:59,1374,44\n00:00:00.5,96,1000\n",
+    "prompts like comments": 'text,' + HEADER + '# Title,0,1374,44\n# a note, with commas,,\n"```py\nx = 1,2",1.5,96,1000\n',
+    "a prompt called Total": "text," + HEADER + "// a,0,1374,44\nTotal,1.5,96,1000\nTotal,1.5,1470,1044\nSum,,1,1\n",
+    "a row that is commented out": HEADER + "0,1374,44\n#1,5,5\n1.5,96,1000\n",
+    "a long prompt": f"text,{HEADER}{'word ' * 40_000},0,1374,44\nb,1.5,96,1000\n",
+    "Windows-1252 in a column that is not read": f"text,{HEADER}café,0,1374,44\nb,1.5,96,1000\n".encode("cp1252"),
+    "no separators": HEADER + "20240201235959000,1374,44\n20240202000000500,96,1000\n",
+    "no separators but one": HEADER + "20240201_235959,1374,44\n20240202_000000.5,96,1000\n",
+    "date beside time": "Time,ISL,OSL,Start Date\n11:59:59 PM,1374,44,2/12/2024 0:00\n12:00:00.5 AM,96,1000,2/13/2024 0:00\n",
+    "past midnight, with AM": HEADER + "11:59:59 PM,1374,44\n12:00:00.5 AM,96,1000\n",
+    "summer time ends": HEADER + "2024-11-03 01:59:59 PDT,1374,44\n2024-11-03 01:00:00.5 PST,96,1000\n",
+    "as date prints it": HEADER + "Sun Mar 31 00:59:59 GMT 2024,1374,44\nSun Mar 31 02:00:00.5 BST 2024,96,1000\n",
+    "offsets after GMT": HEADER + "2024-03-31 01:59:59 GMT+1,1374,44\n2024-03-31 03:00:00.5 GMT+2,96,1000\n",
+    "one unknown zone": HEADER + "2024-02-01 10:00:00 IST,1374,44\n2024-02-01 10:00:01.5 IST,96,1000\n",
+    "every digit, with an exponent": HEADER + "1.7000000000e+09,1374,44\n1.7000000015e+09,96,1000\n",
+    "a latency called time": "time_ms,created_at,isl,osl\n900,1700000000,1374,44\n30,1700000001.5,96,1000\n",
+    "a prompt beside its length": "ts,prompt,input,osl\n0,Hello,1374,44\n1.5,Bye,96,1000\n",
+    "a gateway's marks": "ts,isl,osl,Status,cache_hit,endpoint\n0,1374,44,200,,/chat\n1,5,5,429,,\n1,5,5,200,TRUE,\n1,5,5,200,,/v1/embeddings\n1.5,96,1000,ok,None,\n",
+    "pages of a gateway": "\n".join(json.dumps({"page": 1, "results": [{"startTime": t, "isl": p, "osl": o, "cache_hit": False}, {"status": "failure"}]}) for t, p, o in ROWS),
 }  # fmt: skip
 
 
@@ -71,6 +91,16 @@ def test_every_way_to_save_a_trace_gives_the_same_requests(read, form):
         (HEADER + "45246.76,1,1\n", "line 2.*count of days"),
         (HEADER + "2024-02-01 10:00Z,1,1\n2024-02-01 10:00,1,1\n", "line 3.*time zone"),
         ("time;prompt_tokens;output_tokens\n1,500;1;1\n", "line 2.*decimals or thousands"),
+        (HEADER + "1.70001E+12,1,1\n1.70002E+12,1,1\n", "line 2.*lost its last digits"),
+        (HEADER + "20240201,1,1\n20240202,1,1\n", "line 2.*time of day"),
+        (HEADER + "2024-02-01 10:00 IST,1,1\n2024-02-01 10:00 IDT,1,1\n", "another zone"),
+        (
+            "logged," + HEADER + "".join(f"2024-02-01 10:0{n},{t},1,1\n" for n, t in enumerate((2, 1, 3))),
+            '"time".*"logged"',
+        ),
+        (HEADER.replace("\n", ",text\n") + '0,1,1,"Hi\n1,1,1,b\n', "line 2: a quote is left open"),
+        (HEADER.replace("\n", ",text\n") + '0,1,1,"Hi\n1,1,1,b\n2,1,1,"c\n', "line 2: a quote is left open"),
+        ("ts,isl,osl,status\n0,1,1,failed\n", "all are marked as failed"),
         ("time,prompt_tokens,size\n0,1,1\n", "no column with an output length"),
         ("0,1,1\n", "no header"),
         (HEADER, "no requests"),
@@ -88,12 +118,27 @@ def test_a_bad_trace_is_refused_with_the_place_and_the_cause(read, content, mess
         read(content)
 
 
+def test_the_days_of_a_date_column_count(read):
+    assert read("day,time,isl,osl\n2024-02-01,08:00:00,1,1\n2024-02-03,08:00:01,1,1\n")[1][0] == 2 * 86400 + 1
+
+
+def test_a_date_late_in_the_file_shows_the_order_of_day_and_month_for_all(read):
+    rows = read(HEADER + "".join(f"{day}/02/2024 10:00,1,1\n" for day in (11, 11, 12, 13)))
+    assert [time / 86400 for time, _, _ in rows] == [0, 0, 1, 2]
+
+
+def test_prefix_blocks_stay_with_their_rows(tmp_path):
+    (tmp_path / "t.csv").write_text("ts,isl,osl,hash_ids,block_tokens\n2,100,1,a1 b2,64\n0,9,1,,\n1,600,1,a1 c3,\n")
+    got = read_trace(str(tmp_path / "t.csv"))
+    assert list(map(got.blocks, range(3))) == [[], [("a1", 512), ("c3", 88)], [("a1", 64), ("b2", 36)]]
+
+
 def test_a_trace_past_a_limit_is_refused(read, tmp_path, monkeypatch):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate((trace.MAX_MB << 20) + 1)
-    with pytest.raises(InputError, match="limit of 256 MB"):
+    with pytest.raises(InputError, match="limit of 8,192 MB"):
         read_trace(str(tmp_path / "huge"))
-    monkeypatch.setattr(files, "MAX_ROWS", 2)
+    monkeypatch.setattr(trace, "MAX_ROWS", 2)
     with pytest.raises(InputError, match="limit of 2 rows"):
         read(HEADER + "0,1,1\n" * 3)
 

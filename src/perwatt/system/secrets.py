@@ -71,7 +71,7 @@ def is_safe(name: str, value: str) -> bool:
     words = name_words(name)
     if value in _public or _PUBLIC_NAME.search(words) or _PROSE_NAME.search(words) or _PATH.fullmatch(value):
         return True
-    if _SETTING_NAME.search(words):
+    if _SETTING_NAME.search(words) or len(value.split()) > 2:  # a key is one word, after its scheme's
         return not looks_random(value)
     return is_label(value) or bool(_NUMBERS.fullmatch(value))
 

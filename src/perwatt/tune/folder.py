@@ -14,7 +14,7 @@ from perwatt.records.settings import format_value
 from perwatt.records.study import Study
 from perwatt.system.files import read_json, write_json
 from perwatt.system.folder import BEFORE_ANY_RESULT, locked_folder
-from perwatt.system.secrets import without_secrets
+from perwatt.system.secrets import alike, without_secrets
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.
@@ -68,7 +68,7 @@ def _digest(name: str | None) -> str | None:
 def _check(folder: Path, mine: dict[str, Any]) -> None:
     if (folder / IDENTITY).exists():
         theirs = read_json(folder / IDENTITY, dict[str, Any])
-        if differing := sorted(name for name in mine | theirs if mine.get(name) != theirs.get(name)):
+        if differing := sorted(name for name in mine | theirs if not alike(theirs.get(name), mine.get(name))):
             raise InputError(
                 f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "
                 "To resume it, repeat its command, with a larger budget if you like. Or give --out another folder."

@@ -32,7 +32,7 @@ def arrivals(load: Load, name: str, *, warmup: bool = False) -> Iterator[float]:
         times = read_trace(kind.trace).times_s
         starts = [read_trace(other.trace).times_s[0] for other in load.classes.values() if other.trace]
         zero = min(start for start in starts if start >= times[0] - SHARED_CLOCK_S)
-        return ((time - zero) / kind.speedup for time in times)
+        return (float(time - zero) / kind.speedup for time in times)
     if not isinstance(kind.rate, int | float):
         raise InputError(f"workload.{name}: only `perwatt bench` can search for `rate: auto`. Give a number.")
     gap = kind.turns / kind.rate  # the rate is of requests, and each arrival brings all its turns

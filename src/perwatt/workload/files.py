@@ -5,15 +5,20 @@ import functools
 import re
 import stat
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 import msgspec
 
 from perwatt.records.errors import InputError
 
 T = TypeVar("T")
-MAX_ROWS = 2_000_000
+MAX_DOCUMENT_MB = 1024  # One JSON value is read whole. The usual ShareGPT file has 640.
+MAX_CELL_MB = 64  # a prompt of ten million tokens
+_JSON = re.compile(rb'\s*+(?:(?:#|//|```).*+\s*+)*+(\{\s*["}]|\[\s*[{\["\]])')
+_WHOLE_JSON = re.compile(r"\s*(\[|\{\s*[\r\n])")
+_PAGE_KEYS = frozenset(("data", "rows", "items", "results", "records", "logs", "entries", "requests", "prompts"))
 _NOT_TEXT = "is not UTF-8 text. Save the file as plain text in UTF-8."
 
 
@@ -33,29 +38,37 @@ def once_per_version(read: Callable[[str], T]) -> Callable[[str], T]:
     return read_once
 
 
-def read_data(path: str, max_mb: int) -> bytes:
+@contextmanager
+def opened(path: str, max_mb: int, max_rows: int, errors: str = "strict") -> Iterator[tuple[TextIO, bool]]:
+    """The file, and whether it holds JSON. Its lines end only at CR and LF, so U+2028 stays inside one."""
     if Path(path).stat().st_size > max_mb << 20:
-        raise InputError(f"{path} is larger than the limit of {max_mb} MB. Keep a part of it, as with `head`.")
-    data = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
-    if b"\0" in data:
-        raise InputError(f"{path} {_NOT_TEXT}")
-    if not data or data.isspace():
-        raise InputError(f"{path} is empty.")
-    return data
+        raise InputError(f"{path} is larger than the limit of {max_mb:,} MB. Keep a part of it, as with `head`.")
+    is_json = bool(_JSON.match(_checked_start(path, max_rows)))
+    try:
+        with Path(path).open(encoding="utf-8-sig", errors=errors, newline="") as file:
+            yield file, is_json
+    except UnicodeDecodeError:
+        raise InputError(f"{path} {_NOT_TEXT}") from None
 
 
-def lines_of(data: bytes, path: str) -> Iterator[str]:
-    """Split as bytes, so that U+2028 and form feeds stay inside their line."""
-    _check_rows(max(data.count(b"\n"), data.count(b"\r")) - 1, path)
-    for number, line in enumerate(data.splitlines(keepends=True), 1):
-        try:
-            yield line.decode()
-        except UnicodeDecodeError:
-            raise InputError(f"{path}, line {number} {_NOT_TEXT}") from None
-
-
-def is_json(data: bytes) -> bool:
-    return bool(re.match(rb'\s*+(?:(?:#|//|```).*+\s*+)*+(\{\s*["}]|\[\s*[{\["\]])', data))
+def _checked_start(path: str, max_rows: int) -> bytes:
+    """Counting lines is a hundred times quicker than reading them, so a refusal comes first."""
+    feeds = returns = unbroken = 0
+    with Path(path).open("rb") as file:
+        block = start = file.read(1 << 20).removeprefix(codecs.BOM_UTF8)
+        if not start.strip():
+            raise InputError(f"{path} is empty.")
+        while block:
+            before, feeds, returns = feeds + returns, feeds + block.count(b"\n"), returns + block.count(b"\r")
+            unbroken = 0 if feeds + returns > before else unbroken + len(block)
+            if b"\0" in block:
+                raise InputError(f"{path} {_NOT_TEXT}")
+            if max(feeds, returns) - 1 > max_rows and not _WHOLE_JSON.match(start.decode(errors="replace")):
+                raise InputError(f"{path} has more than the limit of {max_rows:,} rows. Keep a part, as with `head`.")
+            if unbroken > MAX_DOCUMENT_MB << 20:
+                raise InputError(f"{path} has a line above the limit of {MAX_DOCUMENT_MB:,} MB.")
+            block = file.read(1 << 20)
+    return start
 
 
 def is_remark(line: str) -> bool:
@@ -63,18 +76,36 @@ def is_remark(line: str) -> bool:
     return not line.strip() or line.lstrip().startswith(("#", "//", "```"))
 
 
-def json_rows(data: bytes, path: str) -> Iterator[tuple[str, Any]]:
-    """The place and value of each line of JSON Lines, or of each item of a JSON list."""
-    rows: Iterator[tuple[str, Any]]
-    if re.match(rb"\s*(\[|\{\s*[\r\n])", data):
-        whole = _decoded(data, path, list[msgspec.Raw] | dict[str, msgspec.Raw])
-        items = whole if isinstance(whole, list) else [data]
-        _check_rows(len(items), path)
-        rows = ((f"item {number}", item) for number, item in enumerate(items, 1))
-    else:
-        lines = enumerate(lines_of(data, path), 1)
-        rows = ((f"line {number}", line) for number, line in lines if not is_remark(line))
-    return ((place, _decoded(row, f"{path}, {place}")) for place, row in rows)
+def json_values(file: TextIO, path: str) -> tuple[str, Iterator[tuple[int, Any]]]:
+    """What they are counted in, and the number and value of each line of JSON Lines or item of a JSON list."""
+    is_whole = _WHOLE_JSON.match(file.read(1 << 16))
+    file.seek(0)
+    if not is_whole:
+        return "line", _json_lines(file, path)
+    if Path(path).stat().st_size > MAX_DOCUMENT_MB << 20:
+        raise InputError(f"{path} is one JSON value, above the limit of {MAX_DOCUMENT_MB:,} MB. Write one row a line.")
+    data = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+    whole = _decoded(data, path, list[msgspec.Raw] | dict[str, msgspec.Raw])
+    items = enumerate(whole if isinstance(whole, list) else [data], 1)
+    return "item", ((number, _decoded(item, f"{path}, item {number}")) for number, item in items)
+
+
+def _json_lines(file: TextIO, path: str) -> Iterator[tuple[int, Any]]:
+    decode = msgspec.json.Decoder().decode
+    for number, line in enumerate(file, 1):
+        try:
+            yield number, decode(line)
+        except (msgspec.DecodeError, RecursionError):
+            if not is_remark(line):
+                _decoded(line, f"{path}, line {number}")
+
+
+def rows_of_page(value: dict[str, Any]) -> list[Any] | None:
+    """The rows that an API's reply wraps, beside its count of pages."""
+    if _PAGE_KEYS.isdisjoint(value):
+        return None
+    inner = (value[key] for key in value if key in _PAGE_KEYS)
+    return next(([rows] if isinstance(rows, dict) else rows for rows in inner if isinstance(rows, list | dict)), None)
 
 
 def _decoded(data: Any, where: str, kind: Any = Any) -> Any:
@@ -88,11 +119,6 @@ def _decoded(data: Any, where: str, kind: Any = Any) -> Any:
         if isinstance(data, bytes) and (at := re.search(r"byte (\d+)", str(error))):
             where += f", line {data.count(10, 0, int(at[1])) + 1}"
         raise InputError(f"{where}: {error}. It must be one JSON list, or one JSON value on each line.") from None
-
-
-def _check_rows(count: int, path: str) -> None:
-    if count > MAX_ROWS:
-        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} rows. Keep a part of it, as with `head`.")
 
 
 @functools.lru_cache(maxsize=1024)

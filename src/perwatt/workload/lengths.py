@@ -9,7 +9,7 @@ from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, M
 from perwatt.workload.arrivals import rows_of
 from perwatt.workload.prompts import estimate_tokens, read_prompts
 from perwatt.workload.request import Blocks, Request
-from perwatt.workload.trace import BLOCK_TOKENS, read_trace
+from perwatt.workload.trace import read_trace
 
 
 def draw(length: int | Distribution, rng: Random) -> int:
@@ -47,15 +47,14 @@ def _first_turns(name: str, kind: RequestClass, rng: Random, warmup: bool) -> It
         blocks: Blocks = ()
         if trace:
             row = rows[number % len(rows)]
-            own_in, own_out = trace.prompt_tokens[row], trace.output_tokens[row]
+            own_in, own_out = int(trace.prompt_tokens[row]), int(trace.output_tokens[row])
         else:
             own_in, own_out = DEFAULT_PROMPT_TOKENS, (prompt and prompt.output_tokens) or DEFAULT_OUTPUT_TOKENS
         tokens = prompt.tokens if prompt else draw(kind.prompt_tokens or own_in, rng)
         if kind.shared_prefix and not prompt:
             blocks = ((f"{name}/prefix/{rng.randrange(kind.prefix_groups)}", min(kind.shared_prefix, tokens)),)
-        elif trace and trace.blocks and not prompt:
-            starts = zip(trace.blocks[row], range(0, tokens, BLOCK_TOKENS), strict=False)
-            blocks = tuple((f"{name}/{lap}/{block}", min(BLOCK_TOKENS, tokens - start)) for block, start in starts)
+        elif trace and not prompt:
+            blocks = tuple((f"{name}/{lap}/{block}", size) for block, size in trace.blocks(row))
         output = draw(kind.output_tokens or own_out, rng)
         yield Request(
             class_name=name, prompt_tokens=tokens, output_tokens=output, blocks=blocks, prompt=prompt, lap=lap

@@ -1,6 +1,12 @@
 """Real prompts: one a line in a text file, or JSON Lines, ShareGPT or an OpenAI Batch file."""
 
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+import msgspec
+from msgspec.structs import replace
 
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import MAX_TOKENS
@@ -8,13 +14,30 @@ from perwatt.workload import files
 from perwatt.workload.files import plain_name
 from perwatt.workload.request import Prompt
 
-MAX_MB = 1024  # the usual ShareGPT file has 640
+MAX_MB = files.MAX_DOCUMENT_MB
+MAX_ROWS = 2_000_000
 CHARACTERS_PER_TOKEN = 4
 
 _TEXT_KEYS = ("prompt", "text", "input", "question", "content", "query", "textinput")
-_LIMIT_KEYS = ("maxcompletiontokens", "maxtokens")
+_LIMIT_KEYS = ("maxcompletiontokens", "maxtokens", "maxoutputtokens")
 _LENGTH_KEYS = ("outputtokens", "outputlength", "outputlen")
-_OURS = {"model", "messages", "prompt", "stream", "stream_options", "max_tokens", "max_completion_tokens"}
+_SYSTEM_KEYS = ("system", "systemprompt", "systemmessage", "systeminstruction", "instructions")
+_CONTEXT_KEYS = ("context", "contexts", "passage", "passages", "document")
+# Of a row that is no Batch body, only these go to the server: its other keys are a data set's own.
+_REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
+_EMPTY: tuple[Any, ...] = (None, "", "[]", [])
+_OURS = {
+    "model",
+    "messages",
+    "stream",
+    "streamoptions",
+    "instruction",
+    "conversations",
+    *_TEXT_KEYS,
+    *_LIMIT_KEYS,
+    *_SYSTEM_KEYS,
+    *_CONTEXT_KEYS,
+}
 _ANSWERING = ("gpt", "chatgpt", "assistant", "model", "bot", "bing", "bard", "function_call", "observation", "tool")
 _ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(_ANSWERING, "assistant")
 
@@ -32,17 +55,30 @@ def text_of(message: dict[str, Any]) -> str:
 
 @files.once_per_version
 def read_prompts(path: str) -> list[Prompt]:
-    data, suffix = files.read_data(path, MAX_MB), path.lower().rpartition(".")[2]
-    if suffix in ("csv", "tsv"):
-        raise InputError(f"{path}: prompts come one a line in a .txt file, or as JSON Lines. For lengths, use --trace.")
-    if suffix in ("json", "jsonl", "ndjson") or (suffix != "txt" and files.is_json(data)):
-        found = (_prompt(row, f"{path}, {place}") for place, row in files.json_rows(data, path))
-    else:
-        found = (_prompt(line.strip(), path) for line in files.lines_of(data, path))
-    prompts = list(filter(None, found))
+    suffix = path.lower().rpartition(".")[2]
+    with files.opened(path, MAX_MB, MAX_ROWS) as (file, looks_like_json):
+        if suffix in ("csv", "tsv"):
+            raise InputError(f"{path}: prompts come one a line in a .txt file, or as JSON. For lengths, use --trace.")
+        if suffix in ("json", "jsonl", "ndjson") or (suffix != "txt" and looks_like_json):
+            counted_in, rows = files.json_values(file, path)
+            found = (each for number, row in rows for each in _prompts_in(row, f"{path}, {counted_in} {number}"))
+        else:
+            found = (_prompt(line.strip(), path) for line in file)
+        prompts = list(itertools.islice(filter(None, found), MAX_ROWS + 1))
+    if len(prompts) > MAX_ROWS:
+        raise InputError(f"{path} has more than the limit of {MAX_ROWS:,} prompts.")
     if not prompts:
         raise InputError(f"{path} holds no prompts.")
     return prompts
+
+
+def _prompts_in(row: Any, where: str) -> Iterator[Prompt | None]:
+    page = files.rows_of_page(row) if isinstance(row, dict) else None
+    if page is None or {*_TEXT_KEYS, "messages", "conversations", "instruction", "body"} & set(map(plain_name, row)):
+        yield _prompt(row, where)
+    else:
+        for number, inner in enumerate(page, 1):
+            yield _prompt(inner, f"{where}, row {number}")
 
 
 def _prompt(row: Any, where: str) -> Prompt | None:
@@ -51,31 +87,80 @@ def _prompt(row: Any, where: str) -> Prompt | None:
     if not isinstance(row, dict):
         raise InputError(f'{where} must be text, or an object with "prompt", "messages", "conversations" or "body".')
     plain = {plain_name(key): value for key, value in row.items()}
-    fields = {}
+    fields = {name: plain[plain_name(name)] for name in _REQUEST_FIELDS if plain.get(plain_name(name)) not in _EMPTY}
     if isinstance(body := plain.get("body"), dict):
-        plain = {plain_name(key): value for key, value in body.items()}
-        fields = {key: value for key, value in body.items() if key.lower() not in _OURS}
+        plain |= {plain_name(key): value for key, value in body.items()}
+        fields |= {key: value for key, value in body.items() if plain_name(key) not in _OURS}
+    if "tools" in fields:
+        fields["tools"] = _tools(fields["tools"], where)
     if "conversations" in plain:
-        return _share_gpt(_listed(plain["conversations"], where), where)
+        prompt = _share_gpt(_listed(plain["conversations"], where), where)
+        return prompt and _completed(prompt, plain, fields)
     limit, length = _tokens(plain, _LIMIT_KEYS, where), _tokens(plain, _LENGTH_KEYS, where)
-    messages = _messages(plain, where)
-    return _made(messages, output_tokens=length or limit, stops_itself=bool(limit and not length), fields=fields)
+    prompt = _made(_messages(plain, where), output_tokens=length or limit, stops_itself=bool(limit and not length))
+    return _completed(prompt, plain, fields)
+
+
+def _completed(prompt: Prompt, plain: dict[str, Any], fields: dict[str, Any]) -> Prompt:
+    """With what a row holds beside its question: a system prompt, the text that is asked about, and tools."""
+    messages = list(prompt.messages)
+    if context := _joined(plain, _CONTEXT_KEYS):
+        last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+        content = messages[last].get("content") or ""
+        if context not in text_of(messages[last]):
+            both = [*content, {"type": "text", "text": context}] if type(content) is list else f"{content}\n\n{context}"
+            messages[last] = messages[last] | {"content": both}
+    if (system := _joined(plain, _SYSTEM_KEYS)) and system not in text_of(messages[0]):
+        if messages[0]["role"] == "system":  # Many chat templates take only one.
+            system += f"\n\n{text_of(messages.pop(0))}"
+        messages.insert(0, {"role": "system", "content": system})
+    tools = estimate_tokens(msgspec.json.encode(fields["tools"]).decode()) if "tools" in fields else 0
+    return replace(prompt, messages=messages, tokens=_made(messages).tokens + tools, fields=fields)
+
+
+def _joined(plain: dict[str, Any], keys: tuple[str, ...]) -> str:
+    values = (plain[key] for key in keys if plain.get(key))
+    parts = (part for value in values for part in (value if isinstance(value, list) else [value]))
+    return "\n\n".join(map(_as_text, parts)).strip()
+
+
+def _as_text(part: Any) -> str:
+    if isinstance(part, dict) and isinstance(part.get("text"), str):
+        part = part["text"]
+    return part if isinstance(part, str) else msgspec.json.encode(part).decode()
+
+
+def _tools(tools: Any, where: str) -> list[dict[str, Any]]:
+    """Data sets keep them as JSON in a string, and often without the API's wrapping."""
+    with suppress(msgspec.DecodeError, RecursionError):
+        tools = msgspec.json.decode(tools) if isinstance(tools, str) else tools
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise InputError(f'{where}: "tools" must be a list of objects.')
+    return [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def _messages(plain: dict[str, Any], where: str) -> list[dict[str, Any]]:
-    if "messages" in plain:
-        messages = _listed(plain["messages"], where)
+    text = next((plain[key] for key in _TEXT_KEYS if plain.get(key)), None)
+    if "messages" in plain or (isinstance(text, list) and isinstance(text[0], dict)):
+        messages = _listed(plain.get("messages", text), where)
         while messages and messages[-1].get("role") == "assistant":  # a training file ends with the answer
             messages.pop()
         if not messages or not all("role" in message for message in messages):
             raise InputError(f'{where}: "messages" needs a message from the user, each with a "role".')
         return messages
-    text = next((plain[key] for key in _TEXT_KEYS if plain.get(key)), None)
+    if isinstance(text, str):  # A question may stand beside the `text` or the `input` that it is about.
+        text = "\n\n".join(dict.fromkeys(plain[key] for key in _TEXT_KEYS if _is_asked(key, text, plain)))
     if isinstance(instruction := plain.get("instruction"), str):
         text = f"{instruction}\n\n{text}" if text else instruction
     if not isinstance(text, str) or not text.strip():
         raise InputError(f'{where} has no text under "prompt", "messages", "conversations" or "body".')
     return [{"role": "user", "content": text}]
+
+
+def _is_asked(key: str, first: str, plain: dict[str, Any]) -> bool:
+    """A `prompt` is whole as it is, and so is a text that holds the other already."""
+    other = plain.get(key)
+    return other == first or (isinstance(other, str) and not plain.get("prompt") and other not in first)
 
 
 def _share_gpt(turns: list[dict[str, Any]], where: str) -> Prompt | None:

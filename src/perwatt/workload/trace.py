@@ -1,233 +1,187 @@
-"""Traces: a time and two lengths for each request, in CSV, TSV or JSON Lines."""
+"""Traces: a time and two lengths for each request, in CSV, TSV or JSON."""
 
 import csv
 import itertools
 import re
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from perwatt.records.errors import InputError
-from perwatt.records.load import MAX_TOKENS
-from perwatt.system import cells
-from perwatt.workload import files
-from perwatt.workload.files import plain_name
+from perwatt.system.cells import DAY_S, BadCell
+from perwatt.workload import files, trace_columns
+from perwatt.workload.trace_columns import Column, Numbers
+from perwatt.workload.trace_rows import Rows
 
-MAX_MB = 256
-BLOCK_TOKENS = 512  # of each of Mooncake's hash_ids
-HEADER_WITHIN_LINES = 50
-
-# Within each list, an earlier name wins.
-_TIMES = """timestamp arrivaltime arrivedat arrival time datetime starttime start requesttime createdat created sentat
-    scheduled ts t offset timeoffset elapsed date""".split()  # noqa: SIM905
-_UNITS = {"": None, "utc": None} | {
-    prefix + name: seconds
-    for names, seconds in [
-        ("s sec secs seconds", 1.0),
-        ("ms msec millis milliseconds", 1e-3),
-        ("us micros microseconds", 1e-6),
-        ("ns nanos nanoseconds", 1e-9),
-        ("min minutes", 60.0),
-    ]
-    for name in names.split()
-    for prefix in ("", "in")
-}
-_UNIT_OF = {time + unit: seconds for time in _TIMES for unit, seconds in _UNITS.items()} | {"ts": None, "seconds": 1.0}
-_SIZES = ("tokens", "length", "len", "toks", "tokencount", "size")
+MAX_MB = 8192
+MAX_ROWS = 20_000_000
+BATCH_ROWS = 32_768  # few enough to stay small as strings, and enough for NumPy to pay
+BLOCK_TOKENS = 512  # of each of Mooncake's hash_ids, and of others where no block_tokens is given
+_MIDNIGHT = re.compile(r"[ T](?:0?0:00(?::00(?:\.0+)?)?Z?|12:00(?::00)? AM)$")  # which a spreadsheet adds to a day
 
 
-def _length_names(sides: str, others: str) -> list[str]:
-    return [n + side + size for side in sides.split() for size in _SIZES for n in ("", "num", "n")] + others.split()
+@dataclass
+class _Prefixes:
+    """The hash_ids of all rows, in the file's order. As one text they take a tenth of the memory of tuples."""
+
+    text: bytearray = field(default_factory=bytearray)
+    ends: "array[int]" = field(default_factory=lambda: array("q", [0]))
+
+    def add(self, ids: Sequence[Any], sizes: Sequence[Any], rows_before: int) -> None:
+        self.ends.extend(itertools.repeat(len(self.text), rows_before + 1 - len(self.ends)))
+        for index, (row_ids, size) in enumerate(zip(ids, sizes, strict=True), rows_before):
+            if row_ids:
+                self.text += f"{_block_tokens(size, index)} {_ids_text(row_ids, index)}".encode()
+            self.ends.append(len(self.text))
+
+    def of(self, row: int) -> tuple[int, list[str]]:
+        if row + 1 >= len(self.ends) or self.ends[row] == self.ends[row + 1]:
+            return BLOCK_TOKENS, []
+        size, *ids = self.text[self.ends[row] : self.ends[row + 1]].decode().split()
+        return int(size), ids
 
 
-_NAMES = {
-    "a time": list(_UNIT_OF),
-    "a prompt length": _length_names("prompt input context request prefill in", "tokensin isl input prompt"),
-    "an output length": _length_names(
-        "output completion generated response decode generation out", "tokensout osl output maxtokens"
-    ),
-}
-# As in the requests.csv that `bench` writes.
-_NOT_REPLAYED = (("measured", "false"), ("status", "failed"), ("status", "unfinished"))
-_TOTALS = ("total", "totals", "sum", "grand total")
-_MOONCAKE = ("timestamp", "inputlength", "outputlength")
-_EXAMPLE = "timestamp, prompt_tokens and output_tokens"
-
-Row = tuple[str, str, str, str, tuple[int, ...]]  # place, time, prompt length, output length, blocks
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trace:
-    """In order of time."""
+    """Columns, in order of time."""
 
-    times_s: Sequence[float]
-    prompt_tokens: Sequence[int]
-    output_tokens: Sequence[int]
-    blocks: Sequence[tuple[int, ...]] | None
-    skipped: int  # rows of requests that failed, which logs often mark by a length of 0
+    times_s: Numbers
+    prompt_tokens: NDArray[np.int32]
+    output_tokens: NDArray[np.int32]
+    skipped: int  # rows that are no chat which the engine served; logs often mark a failure by a length of 0
     in_milliseconds: bool  # only because the columns have Mooncake's names
+    _prefixes: _Prefixes
+    _file_rows: NDArray[np.int32] | None  # where each request stands in the file, if there are prefixes
 
     def __len__(self) -> int:
         return len(self.times_s)
 
     @property
     def span_s(self) -> float:
-        return self.times_s[-1] - self.times_s[0]
+        return float(self.times_s[-1] - self.times_s[0])
+
+    def blocks(self, row: int) -> list[tuple[str, int]]:
+        """The id and tokens of each block that the prompt begins with."""
+        if self._file_rows is None:
+            return []
+        size, ids = self._prefixes.of(self._file_rows[row])
+        tokens = int(self.prompt_tokens[row])
+        return [(block, min(size, tokens - start)) for block, start in zip(ids, range(0, tokens, size), strict=False)]
 
 
 @files.once_per_version
 def read_trace(path: str) -> Trace:
-    names, separator, rows = _table(files.read_data(path, MAX_MB), path)
-    if not rows:
-        raise InputError(f"{path} holds no requests.")
-    columns: list[list[float]] = []
-    for position, name in enumerate(names, 1):
-        column = [str(row[position]) for row in rows]
-        try:
-            if "" in column:
-                raise cells.BadCell(column.index(""), "is empty")
-            dot = separator != ";"
-            columns.append(_times(column, names, dot) if position == 1 else _lengths(column, dot))
-        except cells.BadCell as bad:
-            shown = f' "{column[bad.index][:60]}"' if column[bad.index] else ""
-            raise InputError(f"{path}, {rows[bad.index][0]}: {name}{shown} {bad.problem}.") from None
-    times, prompts, outputs = columns
-    order = sorted((i for i in range(len(rows)) if prompts[i] and outputs[i]), key=times.__getitem__)
-    if not order:
+    with files.opened(path, MAX_MB, MAX_ROWS, errors="replace") as (file, is_json), _long_cells(path):
+        rows = Rows(file, path, is_json=is_json)
+        table = _Table(rows, path)
+    times_s, prompts, outputs = table.columns()
+    sent = (prompts > 0) & (outputs > 0)
+    skipped = rows.left_out + int(np.count_nonzero(~sent))
+    for row in np.searchsorted(table.places, rows.called_total):
+        sent[row] &= not (row > 1 and prompts[row] == prompts[:row].sum() and outputs[row] == outputs[:row].sum())
+    if not sent.any():
         raise InputError(f"{path}: every row has a length of 0, so there is nothing to send.")
+    order = np.argsort(times_s, kind="stable").astype(np.int32)
+    order = order[sent[order]]
+    file_rows = order if table.prefixes.text else None
     return Trace(
-        times_s=array("d", (times[i] for i in order)),
-        prompt_tokens=array("i", (int(prompts[i]) for i in order)),
-        output_tokens=array("i", (int(outputs[i]) for i in order)),
-        blocks=[rows[i][4] for i in order] if any(row[4] for row in rows) else None,
-        skipped=len(rows) - len(order),
-        in_milliseconds=tuple(map(plain_name, names)) == _MOONCAKE and cells.is_number(rows[0][1]) and min(times) < 1e9,
+        times_s[order], prompts[order], outputs[order], skipped, table.in_milliseconds, table.prefixes, file_rows
     )
 
 
-def _table(data: bytes, path: str) -> tuple[list[str], str, list[Row]]:
-    """The three columns' names as written, the separator, and the rows."""
-    if files.is_json(data):
-        names: list[str] = []
-        return names, "", list(_json_rows(data, path, names))
-    lines = files.lines_of(data, path)
-    top = list(itertools.islice(lines, HEADER_WITHIN_LINES))
-    line, separator, header = _header(top, path)
-    names = _columns(header, f"{path}, line {line}")
-    rows = _csv_rows(itertools.chain(top[line:], lines), path, line, separator, header, names)
-    return names, separator, list(rows)
-
-
-def _found(header: Sequence[str]) -> dict[str, str]:
-    written = {plain_name(name): name for name in reversed(header)}
-    return {
-        what: written[hit] for what, names in _NAMES.items() if (hit := next((n for n in names if n in written), ""))
-    }
-
-
-def _columns(header: Sequence[str], where: str) -> list[str]:
-    found = _found(header)
-    if missing := [what for what in _NAMES if what not in found]:
-        has = ", ".join(name[:30] for name in header[:12])
-        raise InputError(f"{where} has no column with {' or '.join(missing)}, only: {has}. Name them {_EXAMPLE}.")
-    for name in found.values():
-        if [plain_name(other) for other in header].count(plain_name(name)) > 1:
-            raise InputError(f'{where} has two columns named "{name}". Rename or remove one.')
-    return list(found.values())
-
-
-def _header(top: list[str], path: str) -> tuple[int, str, list[str]]:
-    """The line and separator that name the most of the three columns: a title may stand above it."""
-    choices = [
-        (number, separator, [name.strip() for name in names])
-        for number, line in enumerate(top, 1)
-        for separator in ",\t;| "
-        for names in csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)
-    ]
-    best = max(choices, key=lambda choice: (len(_found(choice[2])), choice[1] != " "), default=None)
-    if not best or not _found(best[2]):
-        raise InputError(f"{path} has no header that names a time and two lengths. Add one, such as: {_EXAMPLE}.")
-    return best
-
-
-def _csv_rows(
-    lines: Iterator[str], path: str, line: int, separator: str, header: list[str], names: list[str]
-) -> Iterator[Row]:
-    at = [header.index(name) for name in names]
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    left_out = [(header.index(name), value) for name, value in _NOT_REPLAYED if name in header]
-    width, needed = len(header), max(at) + 1
+@contextmanager
+def _long_cells(path: str) -> Iterator[None]:
+    """A column that we don't read may hold whole prompts."""
+    earlier = csv.field_size_limit(files.MAX_CELL_MB << 20)
     try:
-        for row in reader:
-            place = f"line {line + reader.line_num}"
-            is_cell = len(row) >= needed and re.match(r"#\S", row[0])  # such as #DIV/0!: no comment
-            if (files.is_remark("".join(row)) and not is_cell) or row[0].strip().lower() in _TOTALS:
-                continue
-            if len(row) > width and "".join(row[width:]).strip():
-                raise InputError(
-                    f"{path}, {place} has {len(row)} cells, but the header has {width}. "
-                    f'Put quotes around a value that holds "{separator}".'
-                )
-            row += [""] * (needed - len(row))
-            time, prompt, output = row[at[0]].strip(), row[at[1]].strip(), row[at[2]].strip()
-            if any(row[column : column + 1] == [value] for column, value in left_out):
-                prompt = output = "0"
-            if prompt != header[at[1]]:  # files that were joined repeat their header
-                yield place, time, prompt, output, ()
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line + reader.line_num}: {error}. Is a quote left open?") from None
+        yield
+    except csv.Error:
+        raise InputError(
+            f"{path} has a cell above the limit of {files.MAX_CELL_MB} MB. Is a quote left open?"
+        ) from None
+    finally:
+        csv.field_size_limit(earlier)
 
 
-def _json_rows(data: bytes, path: str, names: list[str]) -> Iterator[Row]:
-    """Fills `names` from the first row."""
-    keys: list[str] = []
-    for place, row in files.json_rows(data, path):
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, {place} must be an object with {_EXAMPLE}.")
-        if isinstance(row.get("usage"), dict):
-            row = row["usage"] | row
-        if not keys or any(key not in row for key in keys):
-            keys = _columns(list(row), f"{path}, {place}")
-            if names and _UNIT_OF[plain_name(keys[0])] != _UNIT_OF[plain_name(names[0])]:
-                raise InputError(f'{path}, {place} has "{keys[0]}" where the first row has "{names[0]}".')
-            names[:] = names or keys
-        time, prompt, output = ("" if row[key] is None else str(row[key]).strip() for key in keys)
-        yield place, time, prompt, output, _blocks(row, f"{path}, {place}")
+class _Table:
+    def __init__(self, rows: Rows, path: str) -> None:
+        self._rows, self._path = rows, path
+        self._times = Column(lambda batch, first: trace_columns.plain_times(batch, first, rows.dot_is_decimal))
+        self._prompts, self._outputs = Column(trace_columns.plain_lengths), Column(trace_columns.plain_lengths)
+        self.places, self.prefixes, self.in_milliseconds = array("i"), _Prefixes(), False
+        unread = iter(rows)
+        while batch := list(itertools.islice(unread, BATCH_ROWS)):
+            self._add(batch)
+        if not self.places:
+            why = ": all are marked as failed, cached or no chat" if rows.left_out else ""
+            raise InputError(f"{path} holds no requests{why}.")
+
+    def _add(self, batch: list[tuple[Any, ...]]) -> None:
+        places, times, prompts, outputs, days, ids, sizes = zip(*batch, strict=True)
+        self.places.extend(places)
+        if any(days):
+            times = tuple(
+                f"{_MIDNIGHT.sub('', str(day).strip())} {time}" for day, time in zip(days, times, strict=True)
+            )
+        for column, cells in ((self._times, times), (self._prompts, prompts), (self._outputs, outputs)):
+            column.add(cells)
+        if any(ids):
+            with self._placed("hash_ids"):
+                self.prefixes.add(ids, sizes, len(self.places) - len(batch))
+
+    def columns(self) -> tuple[Numbers, NDArray[np.int32], NDArray[np.int32]]:
+        names, lengths = (
+            self._rows.layout.names,
+            partial(trace_columns.lengths, dot_is_decimal=self._rows.dot_is_decimal),
+        )
+        with self._placed(names[0]):
+            times_s = self._seconds()
+        with self._placed(names[1]):
+            prompts = self._prompts.read(lengths, np.int32)
+        with self._placed(names[2]):
+            return times_s, prompts, self._outputs.read(lengths, np.int32)
+
+    def _seconds(self) -> Numbers:
+        layout, first = self._rows.layout, self._times.first
+        times = self._times.read(partial(trace_columns.times, dot_is_decimal=self._rows.dot_is_decimal), float)
+        if layout.rival and (steps := np.diff(times)).min(initial=0) < 0 < steps.max(initial=0):
+            raise InputError(
+                f'{self._path}: "{layout.names[0]}" is in no order, so it may be how long each request took, and '
+                f'"{layout.rival}" holds dates. Name the column with the whole time of arrival "timestamp".'
+            )
+        if trace_columns.is_count(first):
+            names = tuple(map(files.plain_name, layout.names))
+            self.in_milliseconds = names == trace_columns.MOONCAKE and bool(times.min() < trace_columns.UNIX_TIMES_S[0])
+            times *= trace_columns.unit_s(times, names)
+        elif trace_columns.is_clock(first) and times.max() < DAY_S:
+            return trace_columns.past_midnights(times)
+        return times
+
+    @contextmanager
+    def _placed(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BadCell as bad:
+            place = f"{self._rows.counted_in} {self.places[bad.index]}"
+            raise InputError(f"{self._path}, {place}: {name} {bad.problem}.") from None
 
 
-def _blocks(row: dict[str, Any], where: str) -> tuple[int, ...]:
-    ids = row.get("hash_ids") or next((value for key, value in row.items() if plain_name(key) == "hashids"), None) or []
-    if not isinstance(ids, list) or not all(isinstance(block, int | float | str) for block in ids):
-        raise InputError(f"{where}: hash_ids must be a list of ids, one for each {BLOCK_TOKENS} tokens of the prompt.")
-    return tuple(int(block) if isinstance(block, float) else block for block in ids)
+def _ids_text(ids: Any, index: int) -> str:
+    if isinstance(ids, str):
+        return re.sub(r"[\[\],;|'\"]", " ", ids)
+    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, float, str}:
+        raise BadCell(index, f"must be a list of ids, one for each {BLOCK_TOKENS} tokens of the prompt")
+    return " ".join(str(int(block) if type(block) is float else block).replace(" ", "_") for block in ids)
 
 
-def _lengths(column: list[str], dot_is_decimal: bool) -> list[float]:
-    lengths = cells.numbers(column, whole=True, dot_is_decimal=dot_is_decimal)
-    for index, length in enumerate(lengths):
-        if not 0 <= length <= MAX_TOKENS:
-            raise cells.BadCell(index, "is negative" if length < 0 else f"is above the limit of {MAX_TOKENS:,} tokens")
-    return lengths
-
-
-def _times(column: list[str], names: list[str], dot_is_decimal: bool) -> list[float]:
-    if re.fullmatch(r"[\d.]+ ?[a-zµ]+", column[0]):
-        return cells.durations(column)
-    if not cells.is_number(column[0]):
-        return cells.moments(column)
-    times = cells.numbers(column, whole=False, dot_is_decimal=dot_is_decimal)
-    unit = _UNIT_OF[plain_name(names[0])] or _unnamed_unit(times, [plain_name(name) for name in names])
-    return [time * unit for time in times]
-
-
-def _unnamed_unit(times: list[float], names: list[str]) -> float:
-    first, last = min(times), max(times)
-    for unit in (1.0, 1e-3, 1e-6, 1e-9):
-        if 1e9 <= first * unit < 4e9:  # Unix time, from 2001 to 2096
-            return unit
-    if tuple(names) == _MOONCAKE:
-        return 1e-3
-    if first > 40_000 and last < min(first + 30, 60_000) and not all(time.is_integer() for time in times):
-        raise cells.BadCell(0, "looks like a spreadsheet's count of days. Format it as a date, or name it time_s")
-    return 1.0
+def _block_tokens(size: Any, index: int) -> int:
+    text = str(size or BLOCK_TOKENS).strip().removesuffix(".0")
+    if not (text.isdecimal() and len(text) < 10 and int(text)):
+        raise BadCell(index, f'has block_tokens "{text[:60]}", which is not a whole number above 0')
+    return int(text)
