@@ -50,6 +50,8 @@ def shortened(words):
     simulated = "--simulate" in words or any(
         "simulate:" in Path(w).read_text() for w in words[1:2] if w.endswith(".yaml")
     )
+    if words[0] == "pace":  # or the server would take this process's place
+        return ["--dry-run"]
     if words[0] == "tune":
         return ["--budget", "12m"] if simulated else ["--dry-run"]
     if words[0] == "bench" and not simulated:
@@ -74,6 +76,7 @@ def test_a_pages_commands_run(page, standins, nvml, tmp_path, monkeypatch):
     nvml.add(), nvml.add()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ANY_FLAG", "1")
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     (standins / "python").write_text('#!/bin/sh\nshift 2\nexec sglang "$@"\n')
     (standins / "python").chmod(0o755)
     shutil.copytree(ROOT / "examples", "examples")

@@ -10,6 +10,8 @@ from prometheus_client import REGISTRY
 
 from perwatt.pace import file
 
+CACHE = {"kv_cache_config": SimpleNamespace(num_blocks=1000), "block_size": 16}
+
 
 def test_the_file_loads_with_nothing_but_python(tmp_path):
     (tmp_path / file.NAME).write_text(file.source())
@@ -21,7 +23,7 @@ def test_the_file_loads_with_nothing_but_python(tmp_path):
 class Scheduler:
     max_num_running_reqs, max_num_scheduled_tokens, num_spec_tokens = 256, 2048, 0
 
-    def __init__(self, vllm_config):
+    def __init__(self, vllm_config, kv_cache_config, block_size):
         pass
 
 
@@ -57,7 +59,7 @@ def vllm(monkeypatch, caplog):
 @pytest.mark.parametrize(("asynchronous", "own"), [(True, AsyncScheduler), (False, Scheduler)])
 def test_vllm_keeps_its_own_scheduler(vllm, caplog, asynchronous, own):
     vllm.config.scheduler_config.async_scheduling = asynchronous
-    assert type(vllm.file.scheduler(vllm_config=vllm.config)) is own
+    assert type(vllm.file.scheduler(vllm_config=vllm.config, **CACHE)) is own
     assert vllm.core._process_engine_step is not print
     assert "on, 25 ms a token for streamed requests" in caplog.text
 
@@ -77,7 +79,7 @@ UNSAFE = {
 @pytest.mark.parametrize("reason", UNSAFE)
 def test_what_is_not_known_to_be_safe_is_logged_and_served_at_full_speed(vllm, caplog, monkeypatch, reason):
     UNSAFE[reason](vllm, monkeypatch)
-    assert type(vllm.file.scheduler(vllm_config=vllm.config)) is AsyncScheduler
+    assert type(vllm.file.scheduler(vllm_config=vllm.config, **CACHE)) is AsyncScheduler
     assert vllm.core._process_engine_step is print
     assert "off, serving at full speed" in caplog.text
     assert reason in caplog.text

@@ -28,7 +28,7 @@ def test_under_any_traffic_a_rest_makes_no_request_wait_run_late_or_fall_silent(
         rng = random.Random(seed)
         requests = random_requests(rng)
         warm_up = Request(0, 4, 0)  # shows how long a step takes
-        limits = {"slots": rng.choice([2, 8, 256]), "kv_share": rng.choice([0.001, 0.1])}
+        limits = {"slots": rng.choice([2, 8, 256]), "kv_tokens": rng.choice([10**6, 10**4])}
         engine = Engine([warm_up, *requests], overlap=overlap, **limits).run(0)
         rests += len(engine.rests)
         for began_s, ended_s in engine.rests:
@@ -73,12 +73,26 @@ def test_a_stream_that_a_long_prompt_stalled_catches_up(overlap):
 
 
 @both_schedulers
-@pytest.mark.parametrize("limit", [{"slots": 16}, {"kv_share": 1 / 16}])
-def test_pacing_lets_go_before_anyone_queues(overlap, limit):
+def test_pacing_lets_go_before_anyone_queues_for_a_slot(overlap):
     requests = [Request(i * 0.2, 100) for i in range(100)]  # 50 would be in flight at this pace
-    engine = Engine(requests, overlap=overlap, **limit).run(0.1)
+    engine = Engine(requests, overlap=overlap, slots=16).run(0.1)
     assert max(request.times_s[0] - request.arrives_s for request in requests) <= 0.02 + 3 * STEP_S + 1e-9
     assert engine.rests
+
+
+@pytest.mark.parametrize(("prompt_tokens", "tokens"), [(3000, 400), (20, 1000)])
+def test_pacing_lets_go_before_long_prompts_or_growing_replies_fill_the_cache(prompt_tokens, tokens):
+    requests = [Request(i * 1.0, tokens, prompt_tokens=prompt_tokens) for i in range(60)]
+    engine = Engine(requests, kv_tokens=20_000).run(0.1)
+    assert engine.most_kv_usage < 1
+    assert engine.rests
+
+
+def test_short_replies_teach_it_to_keep_less_room_for_growth():
+    requests = [Request(i * 0.1, 100, prompt_tokens=20) for i in range(400)]  # 25 in flight
+    Engine(requests, kv_tokens=10_000).run(0.025)
+    assert requests[0].tpot_s < 0.02
+    assert requests[-30].tpot_s == pytest.approx(0.025, rel=0.1)
 
 
 @both_schedulers

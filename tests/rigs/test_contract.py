@@ -28,6 +28,12 @@ def in_turn(bed, run):
     return all(later[0] >= earlier[1] for earlier, later in pairwise(spans))
 
 
+def paced(bed, run):
+    if bed.kind == "simulated":
+        return summarize(run).tpot_s.p50 > 0.05
+    return starts(bed.standins)[-1]["env"].get("PERWATT_PACE_MS") == "100"  # the stand-in never rests
+
+
 # For each family: a knob, a value, and how it shows. A new family needs its row.
 CASES = {
     "engine": ("engine.max-num-seqs", 1, in_turn),
@@ -36,8 +42,9 @@ CASES = {
     "gpu": ("gpu.power-limit", 110, lambda bed, run: run.gpus[0].card.power_limit_w == 110),
     "router": ("router.max-in-flight", 1, in_turn),
     "client": ("client.main.concurrency", 1, in_turn),
+    "pace": ("pace.tpot", "100ms", paced),
 }
-REFUSED = {"local": set(), "ray": set(), "running": {"engine", "env", "layout"}, "simulated": {"env"}}
+REFUSED = {"local": set(), "ray": set(), "running": {"engine", "env", "layout", "pace"}, "simulated": {"env"}}
 
 
 class Bed:
@@ -102,7 +109,7 @@ def test_a_permitted_knob_takes_effect_until_the_next_settings_and_any_other_is_
         run = rig.run(bed.study.load)
         assert shows(bed, run)
         assert (summarize(run).requests.ok, summarize(run).output_tokens) == (STREAMS, 8 * STREAMS)
-        assert bed.restarts(rig, {knob: "default"}) == needs_restart(knob)
+        assert bed.restarts(rig, {knob: "default"}) == (needs_restart(knob) or family == "pace")
         assert not shows(bed, rig.run(bed.study.load))
 
 

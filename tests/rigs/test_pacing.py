@@ -38,7 +38,7 @@ def test_a_search_changes_the_pace_with_no_restart(tmp_path, standins):
         rig.apply({"pace.tpot": "25ms", "client.agent.pace": "0ms"}, live_pace=True)
         assert sent(rig.run(LOAD)) == {"chat": {"mine": 1, "perwatt_pace_ms": 25}, "agent": {"perwatt_pace_ms": 0}}
     assert paces_started(standins) == ["0"]
-    assert (tmp_path / "engine" / file.NAME).read_text() == file.source()
+    assert (tmp_path / "logs" / file.NAME).read_text() == file.source()
 
 
 def test_a_proof_gets_the_users_own_server_and_the_deployed_one(tmp_path, standins):

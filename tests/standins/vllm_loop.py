@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from perwatt.pace.in_vllm import Options, PacedLoop
+from perwatt.pace.rule import Pacer
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class Request:
     tokens: int
     pace_ms: object = None
     streamed: bool = True
+    prompt_tokens: int = 1000
     prompt_steps: int = 1
     tokens_per_step: int = 1
     times_s: list = field(default_factory=list)  # of each token
@@ -30,6 +32,9 @@ class Request:
     @property
     def num_output_tokens(self):
         return len(self.times_s)
+
+    def is_finished(self):
+        return self.num_output_tokens == self.tokens
 
     @property
     def tpot_s(self):
@@ -71,21 +76,21 @@ class Inputs(nullcontext):
 
 
 class Engine:
-    def __init__(self, requests, *, step_s=0.005, prompt_s=0.02, slots=256, kv_share=0.001, overlap=False):
-        self.now_s, self.steps, self.rests = 0.0, 0, []
+    def __init__(self, requests, *, step_s=0.005, prompt_s=0.02, slots=256, kv_tokens=10**6, overlap=False):
+        self.now_s, self.steps, self.rests, self.most_kv_usage = 0.0, 0, [], 0.0
         self.scheduler, self.input_queue = Scheduler(), Inputs(self, requests)
         self.batch_queue = deque() if overlap else None
         self.model_executor = None
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(nnodes=1))
         self.shuts_down_s = math.inf
-        self._step_s, self._prompt_s, self._slots, self._kv_share = step_s, prompt_s, slots, kv_share
+        self._step_s, self._prompt_s, self._slots, self._kv_tokens = step_s, prompt_s, slots, kv_tokens
         self._card_free_s = 0.0
 
     def is_running(self):
         return self.now_s < self.shuts_down_s
 
     def run(self, period_s, *, fixed=False, unstreamed=False):
-        loop = PacedLoop(Options(period_s, fixed, unstreamed), self._slots, lambda: self.now_s)
+        loop = PacedLoop(Options(period_s, fixed, unstreamed), Pacer(self._slots, self._kv_tokens), lambda: self.now_s)
         while (busy := self.scheduler.has_requests() or self.batch_queue) or self.input_queue.coming:
             if not busy:
                 self.now_s = max(self.now_s, self.input_queue.next_s)
@@ -107,9 +112,10 @@ class Engine:
 
     def _launch(self):
         scheduler = self.scheduler
-        while scheduler.waiting and len(scheduler.running) < min(self._slots, 1 / self._kv_share):
+        while scheduler.waiting and len(scheduler.running) < self._slots:
             scheduler.running.append(scheduler.waiting.popleft())
-        scheduler.kv_cache_manager.usage = len(scheduler.running) * self._kv_share
+        usage = sum(r.prompt_tokens + len(r.times_s) for r in scheduler.running) / self._kv_tokens
+        scheduler.kv_cache_manager.usage, self.most_kv_usage = usage, max(usage, self.most_kv_usage)
         batch = [r for r in scheduler.running if r.num_output_tokens + r.num_output_placeholders < r.tokens]
         seconds = (self._step_s if batch else 0) + sum(self._prompt_s for r in batch if r.prompt_steps)
         self.steps += bool(batch)
@@ -126,4 +132,4 @@ class Engine:
             request.num_output_placeholders -= 1
             made = request.tokens_per_step if request.times_s else 1
             request.times_s += [self.now_s] * min(made, request.tokens - len(request.times_s))
-        self.scheduler.running = [r for r in self.scheduler.running if r.num_output_tokens < r.tokens]
+        self.scheduler.running = [r for r in self.scheduler.running if not r.is_finished()]

@@ -80,8 +80,9 @@ def checked_options(config: Any, version: str, env: Mapping[str, str]) -> Option
 class PacedLoop:
     """Stands between the engine's busy loop and its step."""
 
-    def __init__(self, options: Options, slots: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._options, self._pacer, self._clock = options, Pacer(slots), clock
+    def __init__(self, options: Options, pacer: Pacer, clock: Callable[[], float] = time.monotonic) -> None:
+        self._options, self._pacer, self._clock = options, pacer, clock
+        self._decoding: list[Any] = []  # the requests that had a token at the last turn
         self._step_s = 0.0  # what a decode step is expected to take
         self._spent_s = 0.0  # on the step in flight
         self._has_prompt = self._has_tokens = False  # of the step that this turn will deliver
@@ -109,30 +110,41 @@ class PacedLoop:
     def _wait_s(self, engine: Any, in_flight: int) -> float:
         """The rest that is due now or, under asynchronous scheduling, will be after the step in flight."""
         scheduler, now_s = engine.scheduler, self._clock()
-        free_s = now_s + in_flight * self._step_s
-        running, unserved = scheduler.get_request_counts()
-        self._has_prompt, self._has_tokens = unserved > 0, False
-        dues_s = []
-        for request in scheduler.running:
-            made, coming = request.num_output_tokens, request.num_output_placeholders
-            if request.is_prefill_chunk or not (made or coming):
-                unserved += 1
-                self._has_prompt = True
-            elif not made:
-                self._has_prompt = True
-                dues_s.append(free_s + self._options.period_for(request.sampling_params))
-            else:
-                if (stream := getattr(request, "perwatt_stream", None)) is None:
-                    stream = request.perwatt_stream = Stream(self._options.period_for(request.sampling_params), now_s)
-                stream.advance(made, now_s)
-                self._has_tokens |= coming > 0 or not in_flight
-                # Placeholders count drafts too, but only one token of a step is sure.
-                dues_s.append(stream.due_after(1, free_s) if coming else stream.due_s)
+        running, waiting = scheduler.get_request_counts()
+        prompting = self._follow(scheduler.running, now_s)
+        self._has_prompt = bool(waiting or prompting)
+        self._has_tokens = not in_flight or any(request.num_output_placeholders for request in self._decoding)
+        # A prompt whose last step is in flight has been served.
+        unserved = waiting + sum(each.is_prefill_chunk or not each.num_output_placeholders for each in prompting)
         kv_usage = scheduler.kv_cache_manager.usage
-        # A server that is shutting down drains at full speed.
-        if engine.is_running() and self._pacer.may_rest(now_s, unserved=unserved, running=running, kv_usage=kv_usage):
-            return rest_s(free_s, dues_s, self._step_s)
-        return 0.0
+        if not self._pacer.may_rest(now_s, unserved=unserved, running=running, kv_usage=kv_usage):
+            return 0.0
+        if not engine.is_running():  # It is shutting down, and drains at full speed.
+            return 0.0
+        free_s = now_s + in_flight * self._step_s
+        dues_s = [free_s + self._options.period_for(request.sampling_params) for request in prompting]
+        for request in self._decoding:
+            stream = request.perwatt_stream
+            stream.advance(request.num_output_tokens, now_s)
+            # Placeholders count drafts too, but only one token of a step is sure.
+            dues_s.append(stream.due_after(1, free_s) if request.num_output_placeholders else stream.due_s)
+        return rest_s(free_s, dues_s, self._step_s)
+
+    def _follow(self, running: list[Any], now_s: float) -> list[Any]:
+        """Start the schedule of each request that has got its first token. Returns those still in their prompt."""
+        decoding = [each for each in running if hasattr(each, "perwatt_stream") and not each.is_prefill_chunk]
+        if len(decoding) < len(self._decoding):
+            for request in self._decoding:
+                if request.is_finished():
+                    self._pacer.finished(request.num_output_tokens)
+        self._decoding, prompting = decoding, []
+        for request in set(running).difference(decoding) if len(decoding) < len(running) else ():
+            if request.is_prefill_chunk or not request.num_output_tokens:
+                prompting.append(request)
+            else:
+                request.perwatt_stream = Stream(self._options.period_for(request.sampling_params), now_s)
+                decoding.append(request)
+        return prompting
 
     def _rest(self, engine: Any, seconds: float) -> None:
         if not self._has_rested:
@@ -151,7 +163,7 @@ class PacedLoop:
         self._spent_s += now_s - began_s
         if self._has_prompt:
             self._pacer.ran_prompts(now_s - began_s, now_s)
-        elif delivered and self._has_tokens:
+        elif delivered and self._decoding and self._has_tokens:
             self._step_s += (self._spent_s - self._step_s) * (STEP_SMOOTHING if self._step_s else 1)
         if delivered:
             self._spent_s = 0.0
@@ -192,7 +204,8 @@ def scheduler(*args: Any, **kwargs: Any) -> Any:
     try:
         options = checked_options(config, import_module("vllm").__version__, os.environ)
         sequences = getattr(own, "max_num_active_reqs", own.max_num_running_reqs)
-        loop = PacedLoop(options, min(sequences, own.max_num_scheduled_tokens // (1 + own.num_spec_tokens)))
+        slots = min(sequences, own.max_num_scheduled_tokens // (1 + own.num_spec_tokens))
+        loop = PacedLoop(options, Pacer(slots, kwargs["kv_cache_config"].num_blocks * kwargs["block_size"]))
         core = import_module("vllm.v1.engine.core").EngineCoreProc
         step = core._process_engine_step
         core._process_engine_step = lambda engine: loop.turn(engine, step)

@@ -14,8 +14,12 @@ SLOWEST_S = 1.0
 # a step that takes longer than the last ones did.
 MOST_PERIODS_SILENT = 1.75
 # Pacing multiplies the requests in flight. From this share of the batch's slots or of the KV cache on, the engine runs
-# at full speed, which leaves the other half for a burst and for the growth of those that are running.
+# at full speed, which leaves the other half for a burst.
 CROWDED_SHARE = 0.5
+# Long replies go on filling the cache after pacing has let go, so it also keeps room for one usual reply a request.
+# That length starts as a guess, and follows the replies that made the last so many tokens.
+FIRST_REPLY_TOKENS = 1000
+REPLY_MEMORY_TOKENS = 10_000
 # Pacing saves no work on prompts. When steps that hold a prompt take this share of the time, rests save little, and the
 # fuller batches delay first tokens.
 BUSY_PROMPT_SHARE = 0.6
@@ -51,10 +55,11 @@ class Stream:
 
 
 class Pacer:
-    """One engine's pacing. `slots` is the most requests that a step can hold."""
+    """One engine's pacing. `slots` is the most requests that a step can hold, and `kv_tokens` its cache's size."""
 
-    def __init__(self, slots: int) -> None:
-        self._slots = slots
+    def __init__(self, slots: int, kv_tokens: int) -> None:
+        self._slots, self._kv_tokens = slots, kv_tokens
+        self._reply_tokens: float = FIRST_REPLY_TOKENS
         self._prompt_share = 0.0
         self._prompt_ended_s = -math.inf
 
@@ -64,12 +69,17 @@ class Pacer:
         self._prompt_share = 1 - (1 - before) * math.exp(-seconds / PROMPT_MEMORY_S)
         self._prompt_ended_s = now_s
 
+    def finished(self, tokens: int) -> None:
+        """A reply of this length ended. It weighs by its length, as it did among the requests in flight."""
+        self._reply_tokens = tokens + (self._reply_tokens - tokens) * math.exp(-tokens / REPLY_MEMORY_TOKENS)
+
     def may_rest(self, now_s: float, *, unserved: int, running: int, kv_usage: float) -> bool:
         """`unserved` counts the requests that are queued or part-way through their prompt."""
         return (
             not unserved
             and 0 < running < CROWDED_SHARE * self._slots
             and kv_usage < CROWDED_SHARE
+            and running * self._reply_tokens < (1 - kv_usage) * self._kv_tokens
             and self._prompt_share_at(now_s) < BUSY_PROMPT_SHARE
         )
 

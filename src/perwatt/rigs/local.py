@@ -48,7 +48,7 @@ class LocalRig:
         """`cards` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
-        self._files = folder.absolute() / "engine"  # what the engines that we start must load
+        self._files = folder.absolute() / "logs"  # what an engine loaded is kept beside what it wrote
         self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
         self._notes: list[str] = []
         self._settings: Settings = {}

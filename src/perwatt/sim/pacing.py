@@ -3,23 +3,25 @@
 from perwatt.pace.rule import Pacer, Stream, rest_s
 from perwatt.pace.stretch import cadence
 from perwatt.sim.scheduler import Scheduler
-from perwatt.sim.sequence import ONE_TOKEN, Sequence
+from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence
 
 
 class Pacing:
     """It follows only the sequences that can ever be the first one due, so its cost hardly grows with the batch."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._pacer = scheduler, Pacer(scheduler.slots)
+        self._scheduler, self._pacer = scheduler, Pacer(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS)
         self._followed: list[tuple[Sequence, Stream]] = []
         self._preemptions = -1  # when `_followed` was last made afresh
         self._preempted = False
 
-    def stepped(self, started: list[Sequence], seconds: float, now_s: float) -> None:
+    def stepped(self, started: list[Sequence], ended: list[Sequence], seconds: float, now_s: float) -> None:
         """The scheduler has carried out steps that took so long."""
         scheduler = self._scheduler
         if scheduler.chunks:
             self._pacer.ran_prompts(seconds, now_s)
+        for sequence in ended:
+            self._pacer.finished(sequence.output_tokens)
         if self._preemptions != scheduler.preemptions or self._preempted:
             # A victim may have stood for others, and comes back without a first token.
             self._preemptions, self._followed = scheduler.preemptions, []
