@@ -22,6 +22,7 @@ from perwatt.records.units import parse_seconds
 from perwatt.report import terminal
 from perwatt.report.listener import Listener
 from perwatt.report.progress import live_progress
+from perwatt.system.files import error_of
 from perwatt.system.folder import new_folder, unused_folder
 from perwatt.system.secrets import redact, without_secrets
 
@@ -38,12 +39,14 @@ Words = str | Iterable[str]
 
 @contextmanager
 def _redacted_errors() -> Iterator[None]:
-    """A notebook keeps the errors that it showed."""
+    """Every error as an Error, with no secret in it: a notebook keeps what it showed."""
     try:
         yield
     except Error as error:
         error.args = (redact(str(error)),)
         raise
+    except OSError as error:
+        raise error_of(error) from None
 
 
 @_redacted_errors()
@@ -57,8 +60,8 @@ def bench(
     from perwatt.study.file import checked_settings, study_of
 
     study = study_of(study)
-    settings = checked_settings(settings or {}, study, "settings:")
-    study = replace(study, knobs={knob: [value] for knob, value in settings.items()})
+    settings = checked_settings({**study.settings, **(settings or {})}, study, "settings:")
+    study = replace(study, settings=settings, knobs={knob: [value] for knob, value in settings.items()})
     with unused_folder(Path(out or new_folder("bench"))) as folder:
         with _listening(progress) as listener, open_rig(study, folder, tuning=False, say=listener.say) as rig:
             result = measure(study, settings, rig, folder, listener)
@@ -76,6 +79,8 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     from perwatt.tune.side_by_side import tuner_for
 
     study, folder = study_of(study), Path(out or new_folder("tune"))
+    if unlisted := study.settings.keys() - study.knobs.keys():
+        raise InputError(f"`settings` are for bench. To tune, put {min(unlisted)} under `knobs`, or in the command.")
     say = _say if progress else Listener().say
     with claimed(folder, study):
         with open_rigs(study, folder, tuning=True, say=lambda line: say(line)) as rigs:

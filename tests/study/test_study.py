@@ -178,3 +178,32 @@ def test_the_goal_is_energy_where_it_can_be_measured():
     assert [resolve_goal(study, sensor).name for sensor in (True, False)] == ["energy", "throughput"]
     with pytest.raises(InputError, match="no card's energy can be measured"):
         resolve_goal(study_of("--url h --goal energy"), measures_energy=False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text", "message"),
+    [
+        ("--url h:1 --url h:2", None, "one server, and `perwatt route` joins several"),
+        ("--url h:1 http://h:2", None, "one server"),
+        ("--url h:1 --trace a.csv --trace b.csv", None, "--trace is given 2 times"),
+        ("--simulate l4 --duration 9d --warmup 2d", None, "264 h, warm-up included.*limit of 240 h"),
+        ("--url h:1 --stall 99999999999999999999d", None, "limit of 10,000 days"),
+        ("--url h:1", "seed: !!timestamp soon", 'line 1: "soon" is no timestamp'),
+        ("--url h:1", "seed: !!int ''", "line 1.*is no int"),
+        ("--url h:1", 'workload: {a: {trace: "a\\0b"}}', "NUL"),
+    ],
+)
+def test_what_would_be_dropped_or_would_never_end_is_refused(flags, text, message):
+    with pytest.raises(InputError, match=message):
+        study_of(flags, text)
+
+
+def test_a_list_may_be_given_in_several_flags():
+    study = study_of("--url h:1 --slo ttft_p95=1s --slo tpot_p95=20ms --gpus 0 --gpus 1")
+    assert (study.workload["main"].slo, study.gpus) == ({"ttft_p95": 1, "tpot_p95": 0.02}, ("0", "1"))
+
+
+def test_too_many_values_are_refused_before_the_rest_is_read(monkeypatch):
+    monkeypatch.setattr("perwatt.system.yaml_values.MAX_VALUES", 10)
+    with pytest.raises(InputError, match="limit of 10 values"):
+        parse_yaml("- 1\n" * 20 + "]: what would be an error", "many.yaml")

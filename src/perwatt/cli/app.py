@@ -1,15 +1,19 @@
 """The `perwatt` command: it gathers the subcommands, and turns errors into messages and exit statuses."""
 
 import importlib
+import io
+import os
 import pkgutil
 import sys
+from contextlib import suppress
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from perwatt.cli import commands
 from perwatt.records.errors import InputError, PerwattError
+from perwatt.system.files import error_of
 from perwatt.system.secrets import redact
 from perwatt.system.signals import interrupt_on_signals
 
@@ -55,13 +59,27 @@ def main() -> None:
     # Click would hand over the engine's command as one more positional argument, not told apart from a study file.
     words = sys.argv[1:]
     split = words.index("--") if "--" in words and words[0] in ("bench", "tune", "pace") else len(words)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # ASCII only means that no locale was set
+            stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="replace")
     try:
-        _refuse_command_without_dashes(words[:split])
-        app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
+        try:
+            _refuse_command_without_dashes(words[:split])
+            app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
+        finally:
+            print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try its output again as it exits.
+        _fail(error_of(error))
     except PerwattError as error:
-        from perwatt.report.phrases import printable
-
-        print(printable(redact(str(error))), file=sys.stderr)
-        sys.exit(error.exit_status)
+        _fail(error)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+
+
+def _fail(error: PerwattError) -> NoReturn:
+    from perwatt.report.phrases import printable
+
+    with suppress(OSError):
+        print(printable(redact(str(error))), file=sys.stderr)
+    sys.exit(error.exit_status)

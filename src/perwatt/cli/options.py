@@ -73,7 +73,7 @@ def takes_study(*, tuning: bool) -> Callable[[Callable[..., None]], Callable[...
     for flag, (metavar, help) in flags.items():
         names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
         option = typer.Option(names, metavar=metavar, help=help)
-        shared[flag.replace("-", "_")] = Annotated[str | None, option] if metavar else Annotated[bool | None, option]
+        shared[flag.replace("-", "_")] = Annotated[list[str] | None if metavar else bool | None, option]
     if tuning:
         shared["knobs"] = Annotated[list[str] | None, _KNOB]
 

@@ -15,9 +15,17 @@ from perwatt.system.yaml_values import convert_field, parse_yaml
 
 # `requests` is a key of a class too, but its flag sets the study's.
 _PART_WITH = {field: part for part in (RequestClass, Target, Study) for field in part.__struct_fields__}
+_LISTS = ("--slo", "--dcgm", "--gpus")
+_ONLY_ONE = {
+    "--url": "A study takes one server, and `perwatt route` joins several.",
+    "--trace": "Give each trace a class of its own in a study file, or join them.",
+    "--prompts": "Give each file a class of its own in a study file, or join them.",
+}
 
 
 def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], flags: dict[str, Any]) -> Study:
+    if file and str(file).startswith(("http:/", "https:/")):
+        raise InputError(f"A server's address goes after --url. {_ONLY_ONE['--url']}")
     if file and knobs and not file.suffix and not file.exists():
         raise InputError(f'There is no study file "{file}". If it is a value of a knob, write the values as A,B.')
     study = read_study(file) if file else Study(engine=Target(), workload={})
@@ -28,7 +36,9 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
     }
     for key, value in flags.items():
         flag, field = f"--{key.replace('_', '-')}", key if key in _PART_WITH else f"{key}_s"
-        parts[_PART_WITH[field]][field] = convert_field(_plain(flag, value), _PART_WITH[field], field, flag)
+        parts[_PART_WITH[field]][field] = convert_field(
+            _plain(flag, _one_value(flag, value)), _PART_WITH[field], field, flag
+        )
     if parts[Study].keys() & {"duration_s", "requests"}:
         study = replace(study, duration_s=None, requests=None)
     engine, workload = _target(study.engine, parts[Target]), _workload(study.workload, parts[RequestClass])
@@ -37,6 +47,15 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
     for knob, values in (split_assignment(text, "--knob") for text in knobs):
         flag_knobs.setdefault(knob, []).extend(values)
     return checked_study(study, str(file or ""), flag_knobs)
+
+
+def _one_value(flag: str, given: list[str] | bool) -> str | bool:
+    """The last overrides, unless it would silently drop a part of the study."""
+    if isinstance(given, bool):
+        return given
+    if flag in _ONLY_ONE and len(set(given)) > 1:
+        raise InputError(f"{flag} is given {len(given)} times. {_ONLY_ONE[flag]}")
+    return ",".join(given) if flag in _LISTS else given[-1]
 
 
 def _plain(flag: str, value: Any) -> Any:

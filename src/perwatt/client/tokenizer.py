@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perwatt.records.errors import InputError
+from perwatt.system.files import expanded
 
 
 @functools.cache
@@ -13,7 +14,7 @@ def load_tokenizer(name: str) -> Callable[[str], int]:
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    path = Path(name).expanduser()
+    path = expanded(name)
     try:
         file = path / "tokenizer.json" if path.is_dir() else path
         tokenizer = Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))

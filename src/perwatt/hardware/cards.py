@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from perwatt.records.errors import InputError, did_you_mean
+from perwatt.system.files import expanded
 from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
 FOLDER = Path(__file__).parent / "profiles"
@@ -105,7 +106,7 @@ def find_profile(name: str) -> Profile:
     if not re.search(r"[/.]", name):
         near = did_you_mean(name, profile_names())
         raise InputError(f'There is no GPU profile "{name}". {near} The path of a profile file works too.')
-    return _read(Path(name).expanduser())
+    return _read(expanded(name))
 
 
 def find_cards(text: str) -> tuple[Profile, int]:

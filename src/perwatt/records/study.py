@@ -47,6 +47,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: Annotated[int, Meta(ge=0)] = 0
     processes: Annotated[int, Meta(ge=1, le=256)] | None = None
     knobs: dict[str, list[Any]] = {}  # `default` is always among a knob's values, listed or not
+    settings: dict[str, Any] = {}  # for `bench`: one value for each knob that it sets
     gpus: tuple[str, ...] = ()  # indexes or UUIDs, or just `none`; empty finds the engine's own
     dcgm: tuple[str, ...] = ()  # dcgm-exporter URLs of other hosts
     price_per_kwh: Positive | None = None

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from perwatt.records.errors import InputError
 
+MOST_DAYS = 10_000  # far beyond any use, and well within what timers and sockets take
 _SECONDS_IN = {
     name: seconds
     for names, seconds in [
@@ -33,7 +34,10 @@ def parse_seconds(value: object, where: str) -> float:
     parts = _PART.findall(text) if len(text) < 100 else []
     if not parts or _PART.sub("", text) or any(unit not in _SECONDS_IN for _, unit in parts):
         raise InputError(f'{where}: "{value}" is not a time. Write it like 500ms, 60s, 5m or 2h.')
-    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+    seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+    if seconds > MOST_DAYS * _SECONDS_IN["d"]:
+        raise InputError(f'{where}: "{value}" is above the limit of {MOST_DAYS:,} days.')
+    return seconds
 
 
 def parse_share(value: object, where: str) -> float:

@@ -19,7 +19,7 @@ from perwatt.report.listener import Listener
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
 from perwatt.system.files import write_file, write_json
-from perwatt.system.secrets import redact, without_secrets
+from perwatt.system.secrets import without_secrets
 from perwatt.workload.saturate import saturating
 
 
@@ -60,6 +60,6 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
     write_json(folder / "study.json", study)
     for number, each in enumerate(runs, 1):
         write_json(folder / "runs" / f"{number:03}.json.gz", each)
-    write_file(folder / "requests.csv", redact(requests_csv([run])))
+    write_file(folder / "requests.csv", requests_csv([run]))
     write_json(folder / "result.json", result)
     return result

@@ -7,22 +7,31 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from perwatt.knobs.parse import checked_knob
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
+from perwatt.records.units import format_seconds
 from perwatt.study.goal import goal_name
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
+from perwatt.study.stored import as_typed, settings_beside
+from perwatt.system.files import expanded
 from perwatt.system.shell import split_command
 from perwatt.system.yaml_values import convert, plain_data, plain_key, read_yaml
+
+LONGEST_SIMULATION_S = 10 * 86400  # more than a week's trace, and some minutes of real time
 
 
 def read_study(path: Path) -> Study:
     """The file as it stands. Flags may still complete it, so `checked_study` comes after."""
-    return _study_in(read_yaml(path), str(path), path.parent)
+    data = read_yaml(path)
+    if path.suffix.lower() == ".json" and isinstance(data, dict):
+        data = {"settings": settings_beside(path)} | as_typed(data)
+    return _study_in(data, str(path), path.parent)
 
 
 def study_of(given: str | os.PathLike[str] | Mapping[str, Any] | Study) -> Study:
@@ -31,11 +40,13 @@ def study_of(given: str | os.PathLike[str] | Mapping[str, Any] | Study) -> Study
         return given
     if isinstance(given, str | os.PathLike):
         return checked_study(read_study(Path(given)), str(given))
-    return checked_study(_study_in(plain_data(given, "study"), "study", Path()), "study")
+    data = plain_data(given, "study")
+    return checked_study(_study_in(as_typed(data) if isinstance(data, dict) else data, "study", Path()), "study")
 
 
 def checked_settings(settings: Mapping[str, Any], study: Study, place: str) -> dict[str, Any]:
-    given = plain_data(settings, place).items()
+    _check_text(settings := plain_data(settings, place), f"{place} ")
+    given = settings.items()
     checked = dict(checked_knob(knob, [value], study.workload, place) for knob, value in given)
     publish_knobs(checked)
     return without_defaults({knob: value for knob, (value,) in checked.items()})
@@ -63,7 +74,7 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
 
 def _name_or_file(folder: Path, text: str | None) -> str | None:
     """A built-in name as it is, and a file beside the study (`my-card.yaml:2`) by its full path."""
-    return file_in(folder, text) if text and (folder / text.partition(":")[0]).exists() else text
+    return file_in(folder, text) if text and os.path.lexists(folder / text.partition(":")[0]) else text
 
 
 def _engine(data: dict[str, Any], where: str) -> Any:
@@ -83,12 +94,13 @@ def _workload(data: dict[str, Any], where: str) -> Any:
 
 
 def file_in(folder: Path, name: str | None) -> str | None:
-    return str((folder / Path(name).expanduser()).absolute()) if name else None
+    return str((folder / expanded(name)).absolute()) if name else None
 
 
 def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | None = None) -> Study:
     """The study with its defaults filled in. `where` is its file's name, or empty where it came from flags."""
     at = f"{where}: " if where else ""
+    _check_text([study, flag_knobs], at)
     study = with_secrets_from_environment(study, at)
     remember_secrets(study)
     workload = {
@@ -99,6 +111,12 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
         raise InputError(f"{at}give either a duration above 0 or a number of requests, not both.")
     if study.ray and study.engine.simulate:
         raise InputError(f"{at}a simulation runs on this machine alone. Leave out ray.")
+    simulated_s = (study.duration_s or 0) + study.warmup_s + study.settle_s
+    if study.engine.simulate and simulated_s > LONGEST_SIMULATION_S:
+        raise InputError(
+            f"{at}A run of {format_seconds(simulated_s)}, warm-up included, is above the simulator's limit of "
+            f"{format_seconds(LONGEST_SIMULATION_S)}. Give a shorter duration or warm-up."
+        )
     for name in ("budget", "stall"):
         if not getattr(study, f"{name}_s"):
             raise InputError(f"{at}{name} must be above 0.")
@@ -113,6 +131,17 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
         knobs=knobs,
         gpus=tuple(part.strip() for given in study.gpus for part in given.split(",") if part.strip()),
     )
+
+
+def _check_text(value: Any, at: str) -> None:
+    """Results are JSON, which holds only Unicode, and no file's name or command may hold a NUL."""
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):
+        raise InputError(f"{at}{value[-100:]!a} holds a NUL or is not UTF-8. Retype it, or rename the file.")
+    if isinstance(value, Struct):
+        value = asdict(value)
+    if isinstance(value, dict | list | tuple):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_text(item, at)
 
 
 def _checked_target(target: Target, at: str) -> Target:

@@ -46,7 +46,7 @@ def with_secrets_from_environment(study: Study, at: str) -> Study:
     workload = {
         name: replace(
             kind,
-            headers={key: found(secrets.variable_for(key), value) for key, value in kind.headers.items()},
+            headers={key: found(secrets.variable_for(f"-{key}"), value) for key, value in kind.headers.items()},
             fields={
                 key: found(secrets.variable_for(f"-{key}"), value) if isinstance(value, str) else value
                 for key, value in kind.fields.items()

@@ -1,5 +1,6 @@
 """Files that are whole or absent after a kill at any moment, and that belong to the user who asked for them."""
 
+import errno
 import gzip
 import os
 import uuid
@@ -15,7 +16,23 @@ from perwatt.records.errors import InputError, PerwattError
 from perwatt.system.secrets import without_secrets
 
 T = TypeVar("T")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OF_THE_PATH = (errno.ENOENT, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR)
 GZIP_LEVEL = 3  # Higher levels take several times as long over a run's numbers, for little.
+
+
+def expanded(name: str) -> Path:
+    """With `~` as the home folder. `~nobody-here` stays as it is, where Path would raise."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def error_of(error: OSError) -> PerwattError:
+    """For one that no caller expected. A path that can't be used is bad input, and a full disk is not."""
+    cause = error.strerror or str(error)
+    if error.filename is None:
+        return PerwattError(f"Can't write the output: {cause}." if error.errno in _NO_ROOM else f"{cause}.")
+    kind = InputError if error.errno in _OF_THE_PATH else PerwattError
+    return kind(f"Can't use {error.filename}: {cause}.")
 
 
 def invoking_user() -> tuple[int, int] | None:
@@ -64,7 +81,7 @@ def write_file(path: Path, data: bytes | str, *, executable: bool = False) -> No
     make_folder(path.parent)
     try:
         with replacing(path, mode=0o755 if executable else None) as file:
-            file.write(data.encode() if isinstance(data, str) else data)
+            file.write(data.encode(errors="replace") if isinstance(data, str) else data)
     except OSError as error:
         raise PerwattError(f"Can't write {path}: {error.strerror}.") from None
 

@@ -259,7 +259,7 @@ def without_secrets(value: Any, name: str = "") -> Any:
     """A copy of a record, or of plain data, that is safe to write."""
     match value:
         case str():
-            return REDACTED if is_secret_name(name) and not says_nothing(value) else redact(value)
+            return REDACTED if is_secret_name(name) and not says_nothing(value) else _encodable(redact(value))
         case msgspec.Struct():
             # Bulk samples are marked gc=False and hold numbers, and at most an error's text.
             names = value.__struct_fields__ if value.__struct_config__.gc else ("error",)
@@ -275,6 +275,11 @@ def without_secrets(value: Any, name: str = "") -> Any:
             items = redact_command(value) if name == "command" else (without_secrets(item, name) for item in value)
             return type(value)(items)
     return value
+
+
+def _encodable(text: str) -> str:
+    """A file's name may hold bytes that are no UTF-8."""
+    return text.encode(errors="replace").decode()
 
 
 def _flag_value(flag: str, value: Any) -> Any:

@@ -26,8 +26,27 @@ MAX_VALUES = 100_000
 _HINTS = {"'\\t'": " Indent with spaces, not tabs.", "'`'": " Remove the ``` lines that came with a paste."}
 
 
+class _TooManyValues(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values: `on`, `off`, `1:30` and dates stay text, as engines' flags need."""
+
+    values = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, ValueError):  # PyYAML trusts a tag such as !!bool
+            problem = f'"{str(node.value)[:60]}" is no {node.tag.rpartition(":")[2]}'
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -72,6 +91,8 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         raise InputError(f"{where}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+    except _TooManyValues:
+        raise InputError(f"{where} holds more than the limit of {MAX_VALUES:,} values.") from None
     except RecursionError:
         raise InputError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.") from None
 
@@ -87,7 +108,7 @@ def _check_size(root: yaml.Node | None, where: str) -> None:
             elif isinstance(node, yaml.SequenceNode):
                 below += node.value
             if count + len(below) > MAX_VALUES:
-                raise InputError(f"{where} holds more than the limit of {MAX_VALUES:,} values.")
+                raise _TooManyValues
         level, count = below, count + len(below)
         if not level:
             return
