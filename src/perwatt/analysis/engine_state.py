@@ -11,7 +11,8 @@ from perwatt.records.engine import EngineHistory, EngineSample
 
 PASSING_QUEUE = 0.1  # of those that run: a few requests always wait for the next step
 GAP = 5  # times the usual interval between readings
-_ADDED = ("running", "waiting", "prompt_tokens", "output_tokens", "finished", "preemptions")
+_ADDED: tuple[str, ...] = ("running", "waiting", "prompt_tokens", "output_tokens", "finished", "preemptions")
+_ADDED += ("first_tokens", "ttft_total_s", "decode_total_s")
 
 
 def in_flight(sample: EngineSample) -> float:

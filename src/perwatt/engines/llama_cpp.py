@@ -80,5 +80,6 @@ LLAMA_CPP = EngineSpec(
         "llamacpp:kv_cache_usage_ratio": "kv_usage",
         "llamacpp:prompt_tokens_total": "prompt_tokens",
         "llamacpp:tokens_predicted_total": "output_tokens",
+        "llamacpp:tokens_predicted_seconds_total": "decode_total_s",
     },
 )

@@ -1,37 +1,43 @@
 """One scrape of any engine's /metrics, as samples."""
 
-import math
-import re
 from collections import defaultdict
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from perwatt.engines.known import ENGINES
+from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS
 from perwatt.pace.in_vllm import GAUGE
 from perwatt.records.engine import EngineSample
+from perwatt.system.prometheus import pattern_of, series_in
 
 _OF_ALL_RANKS = {"process_cpu_seconds_total": "frontend_cpu_s", GAUGE: "pace_s"}
 _FIELDS = {series: field for spec in ENGINES.values() for series, field in spec.metrics.items()}
-# A scrape is 90 kB of histograms, and parsing all of it would stall a load driver for tens of milliseconds.
-_WANTED = re.compile(rf"\n((?:{'|'.join([*_FIELDS, *_OF_ALL_RANKS])})[{{ ].*)")
+_WANTED = pattern_of([*_FIELDS, *_OF_ALL_RANKS])
 
 
 def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
     """A sample for each data-parallel rank, by its label. Empty where the scrape has no engine's series."""
-    totals: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     shared: dict[str, float] = {}
-    for line in _WANTED.findall(f"\n{text}"):
-        try:
-            (family,) = text_string_to_metric_families(line)
-            sample = family.samples[0]._replace(value=float(family.samples[0].value))
-        except (ValueError, IndexError, OverflowError):
-            continue  # a line that was cut
-        if sample.name in _OF_ALL_RANKS:
-            shared[_OF_ALL_RANKS[sample.name]] = sample.value
-        elif math.isfinite(sample.value) and sample.labels.get("tp_rank", "0") == "0":
-            totals[sample.labels.get("engine") or sample.labels.get("dp_rank") or "0"][sample.name] += sample.value
-    # An old and a new name of one series can stand side by side, so the names are merged only after adding up.
-    return {
-        rank: EngineSample(t_s=t_s, **shared, **{_FIELDS[name]: v for name, v in series.items()})
-        for rank, series in totals.items()
-    }
+    found: defaultdict[tuple[str, str], list[tuple[dict[str, str], float]]] = defaultdict(list)
+    for name, labels, value in series_in(text, _WANTED):
+        if name in _OF_ALL_RANKS:
+            shared[_OF_ALL_RANKS[name]] = value
+        elif name != LIVE_TOKENS or labels.get("mode") == "decode":
+            found[labels.get("engine") or labels.get("dp_rank") or "0", name].append((labels, value))
+    has_live_tokens = any(name == LIVE_TOKENS for _, name in found)
+    ranks: defaultdict[str, dict[str, float]] = defaultdict(dict)
+    for (rank, name), series in found.items():
+        # An old and a new name of one series can stand side by side, so one replaces the other.
+        if not (name == ENDED_TOKENS and has_live_tokens):
+            ranks[rank][_FIELDS[name]] = _total(_FIELDS[name], series)
+    return {rank: EngineSample(t_s=t_s, **shared, **fields) for rank, fields in ranks.items()}
+
+
+def _total(field: str, series: list[tuple[dict[str, str], float]]) -> float:
+    """SGLang repeats a rank's figures for each of its cards, and gives a queue's total beside its parts by priority."""
+    first = min(_card(labels) for labels, _ in series)
+    series = [(labels, value) for labels, value in series if _card(labels) == first]
+    totals = [value for labels, value in series if field in ("running", "waiting") and labels.get("priority") == ""]
+    return sum(totals or [value for _, value in series])
+
+
+def _card(labels: dict[str, str]) -> tuple[str, str]:
+    return labels.get("pp_rank", "").zfill(4), labels.get("tp_rank", "").zfill(4)

@@ -2,6 +2,9 @@
 
 from perwatt.engines.spec import EngineSpec
 
+# The second moves only when a request ends, so it counts only where a version lacks the first.
+LIVE_TOKENS, ENDED_TOKENS = "sglang:realtime_tokens_total", "sglang:generation_tokens_total"
+
 SGLANG = EngineSpec(
     kind="sglang",
     program=r"sglang serve\b|sglang\.launch_server",
@@ -30,7 +33,11 @@ SGLANG = EngineSpec(
         "sglang:num_queue_reqs": "waiting",
         "sglang:token_usage": "kv_usage",
         "sglang:prompt_tokens_total": "prompt_tokens",
-        "sglang:generation_tokens_total": "output_tokens",
+        LIVE_TOKENS: "output_tokens",
+        ENDED_TOKENS: "output_tokens",
+        "sglang:time_to_first_token_seconds_count": "first_tokens",
+        "sglang:time_to_first_token_seconds_sum": "ttft_total_s",
+        "sglang:inter_token_latency_seconds_sum": "decode_total_s",
         "sglang:num_requests_total": "finished",
         "sglang:num_retracted_requests_total": "preemptions",
         "sglang:cached_tokens_total": "cache_hits",

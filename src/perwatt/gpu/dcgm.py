@@ -1,56 +1,43 @@
 """Cards on other hosts, through dcgm-exporter."""
 
-import math
 import re
 import time
 from collections import defaultdict
-from functools import lru_cache
 from urllib.parse import quote, urlsplit
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from perwatt.gpu.nvml import event_names
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.gpu import Card, GpuSample
 from perwatt.system.http import Unreachable, address_of, call
+from perwatt.system.prometheus import pattern_of, series_in
 
 TIMEOUT_S = 2.0
 DEFAULT_PORT = 9400
 MIB = 1 << 20
 
+_PREFIX = "DCGM_FI_DEV_"
 _EVENT_COUNTERS = {"POWER_VIOLATION": "sw_power_cap", "THERMAL_VIOLATION": "sw_thermal"}  # in nanoseconds
 _SERIES = [
     *("POWER_USAGE", "TOTAL_ENERGY_CONSUMPTION", "SM_CLOCK", "GPU_TEMP", "GPU_UTIL", "MEM_COPY_UTIL"),
     *("FB_USED", "FB_FREE", "POWER_MGMT_LIMIT", "CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS", *_EVENT_COUNTERS),
 ]
-_LINE = re.compile(rf"^DCGM_FI_DEV_({'|'.join(_SERIES)})(\{{.*\}})[ \t]+(\S+)", re.M)
+_WANTED = pattern_of(_PREFIX + name for name in _SERIES)
 
 
 def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Card, GpuSample]]:
     """Each card of one scrape. MIG slices and pods repeat their card's figures, so they count once."""
     cards: dict[str, dict[str, str]] = {}
     readings: defaultdict[str, dict[str, float]] = defaultdict(dict)
-    for series, label_text, number in _LINE.findall(text):
-        try:
-            labels, value = _labels(label_text), float(number)
-        except ValueError:
-            continue
+    for series, labels, value in series_in(text, _WANTED):
         if (uuid := labels.get("UUID") or labels.get("uuid")) and _is_reading(value):
             cards.setdefault(uuid, labels)
-            readings[uuid].setdefault(series, value)
+            readings[uuid].setdefault(series.removeprefix(_PREFIX), value)
     return [(_card(uuid, labels, readings[uuid], host), _sample(readings[uuid], t_s)) for uuid, labels in cards.items()]
-
-
-@lru_cache(maxsize=4096)
-def _labels(text: str) -> dict[str, str]:
-    """Cached: every scrape repeats them, and parsing them anew would keep the load's thread waiting."""
-    (family,) = text_string_to_metric_families(f"series{text} 0")
-    return family.samples[0].labels
 
 
 def _is_reading(value: float) -> bool:
     """DCGM marks a blank with a value just under 2^31, or from 2^47 up."""
-    return math.isfinite(value) and 0 <= value < 2**47 and not 0x7FFFFFF0 <= value <= 0x7FFFFFFF
+    return 0 <= value < 2**47 and not 0x7FFFFFF0 <= value <= 0x7FFFFFFF
 
 
 def _card(uuid: str, labels: dict[str, str], values: dict[str, float], host: str) -> Card:

@@ -121,7 +121,9 @@ def _vllm_faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
         yield f"vLLM refuses a long-prefill-token-threshold ({threshold}) above max-model-len ({context})."
     if given("async-scheduling", settings, facts) is True:
         method = _speculation_method(given("speculative-config", settings, facts))
-        if method in ("ngram", "suffix", "medusa") or (method and not since(facts, 0, 11)):
+        # From 0.33 on, only the older model runner refuses any, and the command does not say which will run.
+        refused = method in ("ngram", "suffix", "medusa") and not since(facts, 0, 33)
+        if refused or (method and not since(facts, 0, 11)):
             yield f"vLLM refuses async scheduling together with {method} speculation."
         if _below(1, given("pipeline-parallel-size", settings, facts)) and not since(facts, 0, 11):
             yield "This vLLM refuses async scheduling together with pipeline parallelism."
