@@ -128,7 +128,16 @@ def test_harmless_words_stay_as_they_are(command):
 
 
 @pytest.mark.parametrize(
-    "text", ["0.25 joules per token: 3 ms", "Unexpected token: '<'", "Basic arithmetic", "a password: ask.", "key=5"]
+    "text",
+    [
+        "0.25 joules per token: 3 ms",
+        "Unexpected token: '<'",
+        "Basic arithmetic",
+        "a password: ask.",
+        "key=5",
+        "less energy per token: `perwatt bench`",
+        "a token: gpu.clock=990",
+    ],
 )
 def test_prose_stays_as_it_is(text):
     assert redact(text) == text

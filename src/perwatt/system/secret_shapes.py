@@ -34,6 +34,7 @@ _PAIR = re.compile(
     r"""(?:\\?(?P<quote>["'])(?:(?:Bearer|Basic|Token) )?(?P<quoted>[^\n]{1,4000}?)\\?(?P=quote)"""
     r"""|["']?(?:(?:Bearer|Basic|Token)(?: |%20))?(?P<value>[^\s'",;&\])}{]+)))"""
 )
+_KEY_IN_PROSE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d][^\s=/`]{5,}=*|[A-Za-z]{20,}")
 _FLAG = re.compile(r"""(?<![\w-])(?P<name>--[\w.-]{1,80}+)\s+(?P<value>[^\s"'$-]\S*)""")
 _SCHEME = re.compile(r"\b(?:[Bb]earer|Basic(?= [A-Za-z\d+/]{4,}={0,2}(?![\w-])))\s+(?P<value>[\w.~+/=-]{6,})")
 _ISSUED = re.compile(
@@ -114,9 +115,9 @@ def _by_name(text: str) -> Iterator[Span]:
         name, value = match["name"], match[part]
         if not is_secret_name(name) or says_nothing(value) or value.startswith("$"):
             continue
-        # "Never reveal a password: refuse." and "per token: 0.25" are prose.
+        # "Never reveal a password: refuse." and "per token: `perwatt bench`" are prose. A key mixes letters and digits.
         is_prose = match["joint"] == ":" and name.isalpha() and name.lower() not in ("authorization", "cookie")
-        if not (is_prose and (len(value) < 3 or is_label(value.rstrip(".!?")))):
+        if not is_prose or (_KEY_IN_PROSE.fullmatch(value) and not is_label(value)):
             yield Span(*match.span(part), name)
     for match in _FLAG.finditer(text):
         if is_secret_name(match["name"]) and not (match["value"].isalpha() and is_label(match["value"])):
