@@ -209,7 +209,9 @@ def test_it_resumes_from_an_output_cut_at_any_byte(batch):
         for cut in (0, 1, 9, row_bytes - 1, row_bytes, row_bytes + 1, len(whole) - 1, len(whole)):
             batch.out.write_bytes(whole[:cut])
             result = batch.run(server)
-            assert (result.requests.already_done, sorted(batch.rows())) == (whole[:cut].count(b"\n"), ["a", "b", "c"])
+            kept = whole[: cut + 1].count(b"\n")  # a row that lacks only its newline is whole
+            assert (result.requests.already_done, sorted(batch.rows())) == (kept, ["a", "b", "c"])
+            assert batch.out.read_bytes().endswith(b"}\n")
             assert result.requests.ok == 3 - result.requests.already_done
 
 
@@ -240,6 +242,81 @@ def test_failed_rows_stay_until_they_are_asked_for_again(batch):
         assert batch.run(server).rows_failed == batch.run(server).rows_failed == 1
         assert batch.run(server, retry_failed=True).rows_failed == 0
     assert (attempts(server), len(batch.rows())) == ({"a": 2, "b": 1}, 2)
+
+
+def test_retrying_the_failed_keeps_a_last_row_that_lacks_its_newline(batch):
+    batch.write("ab")
+    with scripted(script=by_user({"a": [Fault(400)]})) as server:
+        batch.run(server, concurrency=1)
+        batch.out.write_bytes(batch.out.read_bytes()[:-1])
+        assert batch.run(server, retry_failed=True).rows_ok == 2
+    assert attempts(server) == {"a": 2, "b": 1}
+
+
+def save_as_an_editor(path):
+    path.with_suffix(".new").write_bytes(path.read_bytes())
+    path.with_suffix(".new").replace(path)
+
+
+def at_row(name, act):
+    def script(seen):
+        if seen.body and seen.body["user"] == name and not done:
+            done.append(act())
+
+    done = []
+    return script
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, save_as_an_editor, lambda path: path.write_text("")])
+def test_an_output_that_is_lost_meanwhile_is_an_error_and_the_same_command_mends_it(batch, harm):
+    batch.write(range(20))
+    with scripted(script=at_row("10", lambda: harm(batch.out))) as server:
+        with pytest.raises(PerwattError, match="while the job ran") as raised:
+            batch.run(server, concurrency=1)
+        assert raised.value.exit_status == 1
+        assert batch.run(server).rows_ok == len(batch.rows()) == 20
+
+
+@pytest.mark.parametrize("names", [[], range(45), range(51), [*range(45), *"abcde"]], ids=len)
+def test_an_input_that_changes_meanwhile_stops_the_job_with_no_false_row(batch, monkeypatch, names):
+    monkeypatch.setattr("perwatt.feed.rows.READ_BYTES", 300)
+    batch.write(range(50))
+    with scripted(script=at_row("3", lambda: batch.write(names))) as server:
+        with pytest.raises(InputError, match="held 50 rows when it was checked"):
+            batch.run(server, concurrency=1)
+        batch.write(range(50))
+        assert batch.run(server).rows_ok == len(batch.rows()) == 50
+
+
+def only_its_own(seen):
+    if seen.method == "POST" and not seen.path.startswith("/v1/"):
+        return Fault(404, "Not Found")
+    if seen.body and seen.body["model"] == "unlisted-adapter":
+        return Fault(200, {"choices": []})
+    if seen.body and seen.body["model"] != "scripted":
+        return Fault(404, f"The model `{seen.body['model']}` does not exist.")
+    return None
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/chat/completions", "/openai/d/big/chat/completions"])
+def test_a_file_for_a_hosted_api_runs_with_a_model_named_and_is_refused_without(batch, path):
+    hosted = "".join(map(line, range(40))).replace("scripted", "hosted").replace("/v1/chat/completions", path)
+    batch.requests.write_text(hosted)
+    with scripted(script=only_its_own) as server:
+        with pytest.raises(InputError, match="add --model scripted"):
+            batch.run(server)
+        assert batch.rows() == {}
+        batch.requests.write_text(hosted + line("own").replace("scripted", "unlisted-adapter"))
+        result = batch.run(server, defaults=Defaults(model="scripted"))
+    assert (result.rows_ok, result.requests.retries) == (41, 0)
+    assert {seen.body["model"] for seen in server.requests if seen.body["user"] == "own"} == {"unlisted-adapter"}
+
+
+def test_one_row_with_a_wrong_model_is_only_an_error_row(batch):
+    batch.requests.write_text(line("a").replace("scripted", "hosted") + line("b"))
+    with scripted(script=only_its_own) as server:
+        result = batch.run(server)
+    assert (result.rows_ok, result.rows_failed) == (1, 1)
 
 
 def test_a_full_disk_stops_the_job_with_a_message(batch):

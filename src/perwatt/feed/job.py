@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from perwatt.feed.concurrency import ConcurrencySearch, Mark
+from perwatt.feed.hosted import Adapter
 from perwatt.feed.pending import PendingRows
 from perwatt.feed.replica import Replica
 from perwatt.feed.results import Results
@@ -32,6 +33,7 @@ OVERLOADED = (429, 503, 504)
 RETRIED_CLIENT_ERRORS = (401, 408, 409, 425, 429)
 STREAK = 8  # failures in a row that point at the replica, not at the rows
 START_WAIT_S = 10.0
+GUARD_S = 1.0  # the most work that goes into an output which was removed
 MOST_IN_FLIGHT = 20_000  # a replica; one address has 28,000 local ports
 PROMPT_TOKENS_PER_TOKEN = 16  # reading so many takes about as long as writing one
 SPARE_FILES = 64  # open files that are no connection
@@ -72,6 +74,7 @@ class Job:
         self.steady_until_s = 0.0  # when the last new row went out
         self._sender = Sender(self.replicas, options.timeout_s, self._answered)
         self.senders: list[Sender | Worker] = [self._sender]
+        self._adapter = Adapter(source.defaults.model, say)
         self._numbers = itertools.count()
         self._flying: dict[int, tuple[Row, int, Replica, Mark]] = {}  # with the attempts that each has used
         self._waiting: list[tuple[float, int, Row, int]] = []  # a heap, by the time of the next attempt
@@ -82,12 +85,14 @@ class Job:
     async def run(self) -> None:
         spawn(self._sender.keep_sweeping())
         spawn(self._keep_going())
+        spawn(self._keep_guarding_the_output())
         spawn(self._keep_enough_workers())
         for replica in self.replicas:
             spawn(replica.keep_watching(self.source.defaults.model, self._checked))
             spawn(replica.keep_scraping(self.origin, self._wake))
         try:
             await self._over.wait()
+            self.results.check_in_place()
         finally:
             self._over.set()
             self.source.stop()
@@ -101,6 +106,11 @@ class Job:
             if time.monotonic() - self.origin > START_WAIT_S and not any(r.ever_answered for r in self.replicas):
                 first = self.replicas[0]
                 raise PerwattError(f"No answer from {first.url}: {first.fault}. Check --url, or start the server.")
+
+    async def _keep_guarding_the_output(self) -> None:
+        while True:
+            await asyncio.sleep(GUARD_S)
+            self.results.check_in_place()
 
     async def _keep_enough_workers(self) -> None:
         options = self.options
@@ -127,7 +137,7 @@ class Job:
             sender.abandon(replica.index)
         if not (fault or self._started):
             self._started, defaults = True, self.source.defaults
-            self.source.defaults = replace(defaults, model=defaults.model or replica.model)
+            self.source.defaults = replace(defaults, model=defaults.model or next(iter(replica.models), None))
             self.source.start(self._wake)
         self._wake()
 
@@ -169,6 +179,7 @@ class Job:
             row = self._new_row()
         if row is None:
             return False
+        self._adapter.adapt(row)
         number = next(self._numbers)
         self._flying[number] = row, attempts + 1, replica, replica.search.sent(now_s)
         # Of several processes the job's own sends nothing: it has the reading and the writing to do.
@@ -201,6 +212,8 @@ class Job:
             self._due.append((row, attempts - 1))
             self._checked(replica, answer.error, False)
             replica.check_now.set()
+        elif self._can_be_adapted(row, answer):
+            self._due.append((row, attempts - 1))
         elif self._is_permanent(answer.status):
             self._fail(row, answer, f"http_{answer.status}", answer.error)
         else:
@@ -209,6 +222,11 @@ class Job:
         if not self._over.is_set():
             self._offer(replica, now_s)
             self._wake()
+
+    def _can_be_adapted(self, row: Row, refusal: Answer) -> bool:
+        served = dict.fromkeys(model for replica in self.replicas for model in replica.models)
+        self._adapter.learn(row, refusal, served, self.source.models)
+        return self._adapter.adapt(row)
 
     def _is_permanent(self, status: int) -> bool:
         # One replica with the wrong model gives 404 at once, and would so take most rows from the others.

@@ -9,6 +9,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import zip_longest
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from perwatt.feed.rows import Defaults, Line, Row, read_lines, row_of
 from perwatt.records.errors import InputError
 
 READ_AHEAD = 4  # reads
+MOST_MODELS = 1000
 
 
 class PendingRows:
@@ -25,8 +27,10 @@ class PendingRows:
         self.total: int | None = None  # of a pipe, known only at its end
         self.skipped = 0  # rows that already have a result
         self.exhausted = False
+        self.models: set[str | None] = set()  # that rows name, with None for those that name none
         self._descriptor, self._done = descriptor, Done()
         self._is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        self._first_reads = array("q")  # a hash of each read when the file was checked
         self._seen: set[int] = set()
         self._lines: deque[Line] = deque()
         self._reads: queue.Queue[list[Line] | InputError] = queue.Queue(READ_AHEAD)
@@ -38,6 +42,7 @@ class PendingRows:
             return
         hashes, good, fault = array("q"), 0, None
         for row in self._all_rows():
+            self._note_model(row)
             hashes.append(hash(row.custom_id))
             good += row.fault is None
             fault = fault or row.fault
@@ -63,8 +68,6 @@ class PendingRows:
     def start(self, wake: Callable[[], None]) -> None:
         """Read on a thread, since a pipe or a network disk can block for any length of time."""
         loop = asyncio.get_running_loop()
-        if self._is_file:
-            os.lseek(self._descriptor, 0, os.SEEK_SET)
 
         def hand_over(read: list[Line] | InputError) -> None:
             self._reads.put(read)
@@ -73,7 +76,7 @@ class PendingRows:
 
         def read_all() -> None:
             try:
-                for lines in read_lines(self._descriptor, self.name):
+                for lines in self._from_the_start() if self._is_file else read_lines(self._descriptor, self.name):
                     hand_over(lines)
                     if self._stopped:
                         return
@@ -94,6 +97,7 @@ class PendingRows:
             row = row_of(self._lines.popleft(), self.defaults)
             if not self._is_file:
                 self._refuse_repeat(row)
+                self._note_model(row)
             if not self._has_result(row):
                 return row
             self.skipped += not self._is_file
@@ -109,9 +113,29 @@ class PendingRows:
             self.total = len(self._seen)
         return bool(read)
 
-    def _all_rows(self) -> Iterator[Row]:
+    def _from_the_start(self) -> Iterator[list[Line]]:
+        """Once the file is checked, it must read the same: else rows would go missing, or be sent unchecked."""
         os.lseek(self._descriptor, 0, os.SEEK_SET)
-        for lines in read_lines(self._descriptor, self.name):
+        reads = read_lines(self._descriptor, self.name)
+        if self.total is None:
+            for lines in reads:
+                self._first_reads.append(hash(tuple(lines)))
+                yield lines
+            return
+        for lines, first in zip_longest(reads, self._first_reads):
+            if lines is None or hash(tuple(lines)) != first:
+                raise InputError(
+                    f"{self.name} held {self.total:,} rows when it was checked, and has changed since. The results so"
+                    " far are kept. Once it is whole, the same command resumes."
+                )
+            yield lines
+
+    def _note_model(self, row: Row) -> None:
+        if not row.fault:
+            self.models.add(row.model if len(self.models) < MOST_MODELS else None)
+
+    def _all_rows(self) -> Iterator[Row]:
+        for lines in self._from_the_start():
             for number, text in lines:
                 if number == 1 and text in (b"[", b"{") and not self.defaults.text:
                     raise InputError(f"{self.name} is JSON, not JSON Lines. `jq -c '.[]'` puts each item on one line.")

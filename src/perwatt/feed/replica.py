@@ -28,7 +28,7 @@ class Replica(Backend):
         super().__init__(url, index, key)
         self.search, self.fault = search, "it has not answered yet"
         self.ever_answered = False
-        self.model: str | None = None  # the first that it lists
+        self.models: list[str] = []  # that it lists
         self.ok = 0
         self.failures = self.refusals = 0  # in a row
         self.paused_until_s = self.next_trial_s = 0.0
@@ -56,7 +56,7 @@ class Replica(Backend):
         # llama.cpp answers to any name.
         if model and names and model not in names and entries[0].get("owned_by") != LLAMA_CPP.owned_by:
             raise InputError(f'{self.url} does not serve "{model}". {did_you_mean(model, names[:20])}')
-        self.model = names[0] if names else None
+        self.models = names
         return None
 
     async def keep_scraping(self, origin: float, wake: Callable[[], None]) -> None:

@@ -67,6 +67,7 @@ class Results:
         self.is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
         self.done = Done()
         self._rows: list[bytes] = []
+        self._size = 0  # that the file has, if nothing else has touched it
         self._number = int.from_bytes(os.urandom(7))
 
     def add(self, row: Row, response: dict[str, Any] | None, error: dict[str, str] | None) -> None:
@@ -88,18 +89,36 @@ class Results:
                 torn = written - (data.rfind(b"\n", 0, written) + 1)
                 os.ftruncate(self._descriptor, os.fstat(self._descriptor).st_size - torn)
             raise _cannot_write(self.path, error) from None
+        self._size += written
+
+    def check_in_place(self) -> None:
+        """Our descriptor goes on working when the file is removed, or replaced as an editor saves it."""
+        if not self.is_file:
+            return
+        try:
+            found, ours = self.path.stat(), os.fstat(self._descriptor)
+        except FileNotFoundError:
+            what = "removed or moved"
+        except OSError as error:
+            raise _cannot_write(self.path, error) from None
+        else:
+            if os.path.samestat(found, ours) and ours.st_size == self._size:
+                return
+            what = "changed by another program"
+        raise PerwattError(f"{self.path} was {what} while the job ran. The same command sends the rows that it lacks.")
 
     def read_back(self) -> None:
         """Learn what is done, and cut off a last row that a kill tore."""
-        whole_bytes = 0
         with self.path.open("rb") as file:
             for line, row in _rows_in(file, self.path):
-                whole_bytes += len(line)
+                self._size += len(line)
                 if row:
                     self.done.add(row)
         self.done.sort()
-        if whole_bytes < os.fstat(self._descriptor).st_size:
-            os.ftruncate(self._descriptor, whole_bytes)
+        if self._size < (size := os.fstat(self._descriptor).st_size):
+            os.ftruncate(self._descriptor, self._size)
+        elif self._size > size:  # the last row is whole but for its newline
+            self._size, self._rows = size, [b"\n"]
 
 
 @contextmanager
@@ -132,7 +151,7 @@ def open_results(path: Path, *, retry_failed: bool = False) -> Iterator[Results]
 
 
 def _rows_in(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Written | None]]:
-    """Each whole line. A torn last one is left out; any other damage is the user's to look at."""
+    """Each whole line, with a newline. A torn last one is left out; any other damage is the user's to look at."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_BYTES), b""), 1):
         try:
             row = _decode_row(line) if line.strip() else None
@@ -146,6 +165,8 @@ def _rows_in(file: BinaryIO, path: Path) -> Iterator[tuple[bytes, _Written | Non
             ) from None
         if line.endswith(b"\n"):
             yield line, row
+        elif row:
+            yield line + b"\n", row
 
 
 def _drop_failed(path: Path) -> None:

@@ -18,7 +18,7 @@ MAX_LINE_BYTES = 32 << 20
 READ_BYTES = 1 << 17
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NULL = msgspec.Raw(b"null")
 _PATH = re.compile(r"(/[\w-]+)+/?", re.ASCII)
 
@@ -42,6 +42,7 @@ class Row:
     checksum: int  # of its line
     path: str = ""
     body: bytes = b""
+    model: str | None = None  # where it names one itself
     fault: str | None = None
 
 
@@ -83,6 +84,7 @@ def row_of(line: Line, defaults: Defaults) -> Row:
         fields = _fields_of(text, defaults)
         row.custom_id = _take_id(fields) or row.custom_id
         row.path, body = _batch_request(fields) if "body" in fields else _plain_request(fields, defaults)
+        row.model = _model_in(body)
         row.body = _completed(row.path, body, defaults)
     except UnicodeDecodeError:
         row.fault = f"Line {number}: it is not UTF-8."
@@ -102,7 +104,7 @@ def _fields_of(text: bytes, defaults: Defaults) -> dict[str, Any]:
     if text.startswith(b'"'):
         return {"prompt": msgspec.json.decode(text, type=str)}
     # A table saved as JSON Lines has every column in every row.
-    return {name: value for name, value in _decode_fields(text).items() if value != _NULL}
+    return {name: value for name, value in decode_fields(text).items() if value != _NULL}
 
 
 def _take_id(fields: dict[str, Any]) -> str | None:
@@ -118,7 +120,7 @@ def _take_id(fields: dict[str, Any]) -> str | None:
 def _batch_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if not bytes(fields["body"]).startswith(b"{"):
         raise ValueError('"body" must be an object')
-    body = _decode_fields(fields["body"])
+    body = decode_fields(fields["body"])
     if "method" in fields and bytes(fields["method"]).upper() != b'"POST"':
         raise ValueError('"method" must be POST')
     path = msgspec.json.decode(fields["url"]) if "url" in fields else _path_for(body)
@@ -132,6 +134,11 @@ def _plain_request(fields: dict[str, Any], defaults: Defaults) -> tuple[str, dic
     if defaults.chat and "prompt" in fields and "messages" not in fields:
         fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
     return _path_for(fields), fields
+
+
+def _model_in(body: dict[str, Any]) -> str | None:
+    model = msgspec.json.decode(body.get("model", _NULL))
+    return model if isinstance(model, str) else None
 
 
 def _path_for(body: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ def feed(
     url: Annotated[list[str], Option("--url", metavar="URL", help="A replica, with or without /v1. May be repeated.")],
     out: Annotated[Path, Option(metavar="RESULTS.jsonl", help="Rows are added here. The same command resumes.")],
     model: Annotated[
-        str | None, Option(metavar="NAME", help="For rows that name none. [default: the server's]")
+        str | None, Option(metavar="NAME", help="For rows that name none, or one that is not served.")
     ] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", min=1, help="For rows that set no limit.")] = None,
     api: Annotated[str, Option("--api", metavar="API", help="For plain prompts: completions or chat.")] = "completions",

@@ -1,7 +1,7 @@
 """`perwatt feed` left to itself against fixed concurrencies: whole jobs, ramp and drain included.
 
-python -m benchmarks.feed_pace
-python -m benchmarks.feed_pace -- llama-server -m MODEL.gguf -c 4096 -np 4 -t 2
+python -m benchmarks.feed_concurrency
+python -m benchmarks.feed_concurrency -- llama-server -m MODEL.gguf -c 4096 -np 4 -t 2
 """
 
 import contextlib
