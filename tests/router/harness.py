@@ -18,14 +18,14 @@ CHAT = "/v1/chat/completions"
 
 
 @contextmanager
-def router(*backends, **config):
+def router(*backends, record=None, reload=None, **config):
     loop, hurry, faults = uvloop.new_event_loop(), asyncio.Event(), []
     loop.set_exception_handler(lambda _, context: faults.append(context))
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     hurry.set()
     urls = tuple(getattr(backend, "url", backend) for backend in backends)
-    running = routing(RouterConfig(**{"backends": urls, "port": 0} | config), hurry)
+    running = routing(RouterConfig(**{"backends": urls, "port": 0} | config), hurry, record, reload)
     try:
         yield asyncio.run_coroutine_threadsafe(running.__aenter__(), loop).result()
     finally:

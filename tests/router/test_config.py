@@ -1,7 +1,8 @@
 import pytest
 
 from perwatt.records.errors import InputError
-from perwatt.router.config import check_knob, load_config, router_yaml
+from perwatt.records.load import RequestClass
+from perwatt.router.config import check_knob, load_config, router_settings, router_yaml
 
 ONE = {"backends": ["http://a:1"]}
 
@@ -67,3 +68,14 @@ def test_the_recipes_file_reads_back_as_the_knobs_meant(tmp_path, settings, poli
 def test_a_bad_knob_is_refused(knob, value):
     with pytest.raises(InputError):
         check_knob(knob, ["default", value])
+
+
+def test_gather_takes_the_tightest_of_a_studys_limits_into_its_file(tmp_path):
+    classes = [
+        RequestClass(slo={"ttft_p95": 2.0, "e2e_p95": None}),
+        RequestClass(slo={"ttft_p95": 0.5, "tpot_p99": 0.03}),
+    ]
+    assert router_settings({"router.policy": "affinity"}, classes) == {"router.policy": "affinity"}
+    text = router_yaml(router_settings({"router.policy": "gather"}, classes), ["http://a:1"], "::", 8000)
+    (file := tmp_path / "router.yaml").write_text(text)
+    assert load_config(file, {}).slo == {"ttft_p95": 0.5, "tpot_p99": 0.03}

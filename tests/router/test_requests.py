@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perwatt.router.config import PriorityRule, RouterConfig
+from perwatt.router.config import PriorityRule, RouterConfig, TenantLimits
 from perwatt.router.requests import read_request, tenant_of, with_priority
 from perwatt.router.wire import Request
 from tests.router.harness import call, chat, router
-from tests.standins.server import scripted
+from tests.standins.server import Fault, scripted
 
 BY_LENGTH = RouterConfig(priority_below=100)
 
@@ -44,6 +44,36 @@ def test_the_file_can_name_the_engine_and_overrule_the_client():
         call(url, chat(10, priority=99), {"X-Vllm-Priority": "-99"})
     assert [seen.body["priority"] for seen in server.requests] == [5, -1, 0]
     assert "x-vllm-priority" not in server.requests[2].headers
+
+
+def test_vllm_also_gets_the_priority_as_a_header_since_one_of_its_routes_drops_the_field():
+    script = lambda seen: Fault(200, {}) if seen.method == "POST" else None  # noqa: E731
+    with scripted(script=script) as server, router(server, priority_below=100, override_priority=True) as url:
+        for words in (10, 1000):
+            call(url, chat(words), {"X-Vllm-Priority": "-99"}, "/v1/messages")
+    posts = [seen for seen in server.requests + server.others if seen.method == "POST"]
+    assert [seen.headers.get("x-vllm-priority") for seen in posts] == ["-1", None]
+
+
+@pytest.mark.parametrize(
+    ("tenant", "sent", "config", "expected"),
+    [
+        ("chat", None, {}, {"perwatt_pace_ms": 25}),
+        ("agent", {"other": "a"}, {}, {"other": "a", "perwatt_pace_ms": 0}),
+        ("stranger", None, {}, None),
+        ("chat", {"perwatt_pace_ms": 0}, {}, {"perwatt_pace_ms": 0}),
+        ("chat", {"perwatt_pace_ms": "bad"}, {}, {"perwatt_pace_ms": 25}),
+        ("chat", {"perwatt_pace_ms": 0}, {"override_pace": True}, {"perwatt_pace_ms": 25}),
+        ("chat", "no object", {}, "no object"),
+        ("chat", None, {"engine": "sglang"}, None),
+    ],
+)
+def test_a_tenant_gets_its_pace_unless_the_request_has_its_own(tenant, sent, config, expected):
+    tenants = {"chat": TenantLimits(pace_s=0.025), "agent": TenantLimits(pace_s=0.0)}
+    script = lambda seen: Fault(200, {}) if seen.method == "POST" else None  # noqa: E731
+    with scripted(script=script) as server, router(server, tenants=tenants, **config) as url:
+        call(url, chat(vllm_xargs=sent), {"X-Tenant": tenant})
+    assert server.requests[0].body["vllm_xargs"] == expected
 
 
 def test_a_priority_in_vllms_header_is_the_clients_own():

@@ -6,6 +6,7 @@ from typing import Any, get_args
 import numpy as np
 from msgspec.structs import asdict
 
+from perwatt.analysis.cache import cached_share
 from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.latency import Samples, latencies, latency_s, measured
 from perwatt.records.load import LatencyFigure
@@ -86,6 +87,7 @@ def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
         duration_s=duration_s,
         output_tokens_per_s=output_tokens / duration_s if duration_s > 0 and output_tokens else None,
         goodput_per_s=goodput(slo) if slo else None,
+        cached_prompt_share=cached_share(runs, name),
         slo={key: _judge(requests, key, limit_s, spreads, goodput({key: limit_s})) for key, limit_s in slo.items()},
         itl_s=_gap_spread(runs, name),
         **spreads,

@@ -1,5 +1,6 @@
 """What runs under given settings. Trials and recipes both start from it, so what is measured is what is deployed."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -8,14 +9,16 @@ from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.engines.pacing import is_paced, with_pace
-from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, ROUTER, by_class, restart_part
+from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import contract
 from perwatt.pace import file
 from perwatt.records.gpu import Card
+from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import EngineKind, Target
+from perwatt.router.config import router_settings
 
 RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
 
@@ -37,7 +40,13 @@ class Deployment(Struct, frozen=True, kw_only=True):
     files: dict[str, str]  # by name: what the commands expect to find in their folder
 
 
-def deployment_of(target: Target, facts: RigFacts, settings: Settings, folder: str = RECIPE_FOLDER) -> Deployment:
+def deployment_of(
+    target: Target,
+    facts: RigFacts,
+    settings: Settings,
+    folder: str = RECIPE_FOLDER,
+    classes: Iterable[RequestClass] = (),
+) -> Deployment:
     """`folder` is where its `files` will be."""
     command = _baseline_command(target, facts)
     pace_s, files = server_pace_s(settings) if command else None, {}
@@ -48,7 +57,7 @@ def deployment_of(target: Target, facts: RigFacts, settings: Settings, folder: s
     own_cards = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
     replicas = replica_commands(command, settings, own_cards) if command else []
-    router, gpu = ROUTER.part(settings), GPU.part(settings)
+    router, gpu = router_settings(settings, classes), GPU.part(settings)
     return Deployment(
         engine=facts.engine,
         replicas=replicas,

@@ -12,6 +12,6 @@ from perwatt.records.tune_result import Trial
 
 def recipe_of(study: Study, facts: RigFacts, best: Trial, unsent: Summary | None) -> dict[str, str | None]:
     """`unsent` is the best trial as measured with no client sending priority."""
-    deployment = deployment_of(study.engine, facts, best.settings)
+    deployment = deployment_of(study.engine, facts, best.settings, classes=study.workload.values())
     contract = contract_md(study, facts, best, unsent)
     return serve_sh(deployment, study.engine) | {"gpu.sh": gpu_sh(deployment), "contract.md": contract}

@@ -40,7 +40,7 @@ class Family(Struct, frozen=True, eq=False):
         return {self.knob(scope + name): check for scope in scopes for name, check in self.knobs.items()}
 
 
-_policy = partial(one_of, ("least-load", "round-robin", "length"))
+_policy = partial(one_of, ("least-load", "round-robin", "length", "affinity", "gather"))
 _priority = partial(one_of, ("high", "low"))
 
 ENGINE = Family("engine", "engine", any_name=r"-{0,2}([A-Za-z][\w.-]*)", may_change_text=True)

@@ -40,6 +40,7 @@ class ClassSummary(Struct, frozen=True, kw_only=True):
     e2e_s: Spread
     itl_s: Spread = Spread()  # the gaps between a stream's chunks, of which TPOT shows only the mean
     goodput_per_s: float | None = None  # requests a second that met their class's SLO
+    cached_prompt_share: float | None = None  # of the prompt tokens, that a prefix cache held
     slo: dict[str, SloResult] = {}  # of one class, by figure
 
 

@@ -145,7 +145,9 @@ class LocalRig:
         with self._stopping_on_failure():
             # A trial is laid out on the cards that this rig may use, not on all that it meters.
             facts = replace(self.facts, cards=self._cards.local)
-            deployment = deployment_of(self._study.engine, facts, settings, str(self._files))
+            deployment = deployment_of(
+                self._study.engine, facts, settings, str(self._files), self._study.workload.values()
+            )
             engine_key = (settings_key(deployment.changes), deployment.pace_s)
             if self._command and (fresh_start or engine_key != self._engine_key or self._fleet.any_exited()):
                 self._restart(deployment)

@@ -111,10 +111,11 @@ class SimulatedRig:
             raise Crashed("The simulated engine is not running.")
         settings, cluster = self._settings, self._started[1]
         step = replace(cluster.step, power_limit_w=settings.get(POWER_LIMIT), clock_mhz=settings.get(CLOCK))
+        router = router_config.router_settings(settings, load.classes.values())
         run = simulate(
             replace(cluster, step=step, pace_s=self._server_pace_s(settings)),
             with_client_settings(load, settings, VLLM.priorities),
-            router_config.config_for(settings) if ROUTER.part(settings) else None,
+            router_config.config_for(router) if router else None,
             watch,
             self._deadline_s - self._clock_s,
         )

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.known import ENGINES
 from perwatt.engines.vllm import VLLM
+from perwatt.router.config import RouterConfig
 from perwatt.router.health import Backend, Schedule, fault_in
 from perwatt.router.proxy import Proxy, log
 from perwatt.system.http import WholeCall, fetch
@@ -19,11 +20,34 @@ SILENCES = 3
 _OWNER_PATTERNS = {"/v1/models": r'"owned_by":\s*"({})"', "/metrics": r"(?m)^({}):"}
 
 
-async def keep_checking(proxy: Proxy, backend: Backend, checked: asyncio.Event) -> None:
+class Checks:
+    def __init__(self, proxy: Proxy) -> None:
+        self.tasks: dict[Backend, asyncio.Task[None]] = {}
+        self._proxy = proxy
+
+    async def apply(self, config: RouterConfig) -> None:
+        """Put it in force. A new replica is checked before it gets a request, and one that is gone finishes its own."""
+        proxy, old = self._proxy, self._proxy.config
+        listed = [backend for backend in proxy.backends if backend.url in config.backends]
+        for url in config.backends:
+            listed.append(proxy.backend_for(url, listed))
+        listed = listed[-len(config.backends) :]
+        anew = (config.engine, config.health_interval_s) != (old.engine, old.health_interval_s)
+        for backend in [backend for backend in self.tasks if anew or backend not in listed]:
+            self.tasks.pop(backend).cancel()
+        checks = {backend: asyncio.Event() for backend in listed if backend not in self.tasks}
+        for backend, checked in checks.items():
+            self.tasks[backend] = asyncio.create_task(_keep_checking(proxy, config, backend, checked))
+        for checked in checks.values():
+            await checked.wait()
+        proxy.configure(config, listed)
+
+
+async def _keep_checking(proxy: Proxy, config: RouterConfig, backend: Backend, checked: asyncio.Event) -> None:
     """Runs until it is cancelled. `checked` is set after the first check."""
-    interval_s, engine, identified = proxy.config.health_interval_s, proxy.config.engine, False
+    interval_s, engine, identified = config.health_interval_s, config.engine, False
     if engine:
-        backend.priorities = ENGINES[engine].priorities
+        backend.engine = ENGINES[engine]
 
     async def check() -> str | None:
         nonlocal identified
@@ -34,7 +58,7 @@ async def keep_checking(proxy: Proxy, backend: Backend, checked: asyncio.Event) 
                 raise
             return "it does not answer"
         if not (fault or identified or engine):
-            await _identify(proxy, backend)
+            await _identify(proxy, backend, has_rules=bool(config.rules))
         identified = not fault
         return fault
 
@@ -56,8 +80,8 @@ async def _get(proxy: Proxy, backend: Backend, path: str, key: str = "") -> Whol
     return await fetch(replace(backend.address, headers=headers), path, timeout_s=timeout_s)
 
 
-async def _identify(proxy: Proxy, backend: Backend) -> None:
-    by_owner, has_rules = {spec.owned_by: spec for spec in ENGINES.values()}, bool(proxy.config.rules)
+async def _identify(proxy: Proxy, backend: Backend, *, has_rules: bool) -> None:
+    by_owner = {spec.owned_by: spec for spec in ENGINES.values()}
     key = os.environ.get("OPENAI_API_KEY", "").strip() if has_rules else ""
     spec = None
     for path, pattern in _OWNER_PATTERNS.items():
@@ -66,7 +90,7 @@ async def _identify(proxy: Proxy, backend: Backend) -> None:
             if found := re.search(pattern.format("|".join(by_owner)), text):
                 spec = by_owner[found[1]]
                 break
-    backend.priorities = (spec or VLLM).priorities
+    backend.engine = spec or VLLM
     if not has_rules:
         return
     if spec is None:

@@ -1,7 +1,7 @@
 """`router.yaml`, and the `router.*` knobs that become one."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -12,15 +12,17 @@ from msgspec.structs import replace
 
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.families import ROUTER
+from perwatt.pace.rule import SLOWEST_S
 from perwatt.records.errors import InputError, did_you_mean
-from perwatt.records.load import Streams, Tokens
+from perwatt.records.load import LatencyFigure, RequestClass, Streams, Tokens
 from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import EngineKind
+from perwatt.records.units import SecondsOrNone, format_seconds
 from perwatt.system.http import server_root
 from perwatt.system.secrets import redact
 from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
-Policy = Literal["least-load", "round-robin", "length"]
+Policy = Literal["least-load", "round-robin", "length", "affinity", "gather"]
 
 KNOBS = tuple(ROUTER.checks())
 DEFAULT_WINDOW_S = 0.003
@@ -48,7 +50,8 @@ class PriorityRule(Struct, frozen=True, kw_only=True):
 
 
 class TenantLimits(Struct, frozen=True, kw_only=True):
-    window_s: float
+    window_s: float | None = None
+    pace_s: float | None = None  # a token; 0 is full speed
 
 
 class RouterConfig(Struct, frozen=True, kw_only=True):
@@ -57,6 +60,7 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     port: Annotated[int, Meta(ge=0, le=65535)] = 9000
     policy: Policy | None = None
     window_s: float | None = None
+    slo: dict[LatencyFigure, SecondsOrNone] = {}  # that `gather` keeps
     tenants: dict[str, TenantLimits] = {}
     max_in_flight: Streams | None = None  # a replica
     max_queue: Annotated[int, Meta(ge=0, le=1_000_000)] = 4096
@@ -66,6 +70,7 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     priority_below: Tokens | None = None
     priority_rules: tuple[PriorityRule, ...] = ()
     override_priority: bool = False
+    override_pace: bool = False
     health_interval_s: float = 2.0
     idle_timeout_s: float = 120.0  # of a client that sends nothing, or reads nothing of its reply
     stall_timeout_s: float = 3600.0  # of a replica that sends nothing
@@ -74,6 +79,10 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
     @property
     def chosen_policy(self) -> Policy:
         return self.policy or ("length" if self.window_s else "least-load")
+
+    @property
+    def follows_prefixes(self) -> bool:
+        return self.policy in ("affinity", "gather")
 
     @property
     def rules(self) -> tuple[PriorityRule, ...]:
@@ -85,7 +94,8 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         if self.chosen_policy != "length":
             return 0.0
         window_s = DEFAULT_WINDOW_S if self.window_s is None else self.window_s
-        return min(window_s, self.tenants[tenant].window_s) if tenant in self.tenants else window_s
+        own_s = self.tenants[tenant].window_s if tenant in self.tenants else None
+        return window_s if own_s is None else min(window_s, own_s)
 
 
 def load_config(path: Path | None, flags: dict[str, Any]) -> RouterConfig:
@@ -99,6 +109,10 @@ def load_config(path: Path | None, flags: dict[str, Any]) -> RouterConfig:
         raise InputError("The router needs a backend: give --backend URL, or list `backends` in router.yaml.")
     if config.window_s and config.chosen_policy != "length":
         raise InputError(f"A window applies only to the policy length, not to {config.policy}. Drop one of the two.")
+    if flags.get("slo") and config.chosen_policy != "gather":
+        raise InputError(
+            f"--slo applies only to the policy gather, not to {config.chosen_policy}. Add --policy gather."
+        )
     return _checked(config, str(path or "perwatt route"))
 
 
@@ -112,6 +126,10 @@ def _checked(config: RouterConfig, where: str) -> RouterConfig:
         raise InputError(f"{where}: the window is above the limit of {MAX_WINDOW_S:g}s. A few ms is usual.")
     if min(config.health_interval_s, config.idle_timeout_s, config.stall_timeout_s) < 0.01:
         raise InputError(f"{where}: health_interval, idle_timeout and stall_timeout must each be at least 10ms.")
+    if 0 in config.slo.values():
+        raise InputError(f"{where}: a latency limit must be above 0.")
+    if any((limits.pace_s or 0) > SLOWEST_S for limits in config.tenants.values()):
+        raise InputError(f"{where}: a pace is at most {format_seconds(SLOWEST_S)} a token. 25ms is 40 tokens a second.")
     if config.max_buffer_mb < config.max_body_mb:
         raise InputError(f"{where}: max_buffer_mb must be at least max_body_mb.")
     if config.rules and config.engine and not ENGINES[config.engine].priorities:
@@ -141,6 +159,14 @@ def check_knob(knob: str, values: Sequence[Any]) -> None:
     for value in values:
         if value != DEFAULT:
             config_for({knob: value})
+
+
+def router_settings(settings: Settings, classes: Iterable[RequestClass]) -> Settings:
+    """The `router.*` knobs and, for `gather`, the tightest limit that any class has on each figure."""
+    chosen = ROUTER.part(settings)
+    limits = sorted(((limit_s, figure) for kind in classes for figure, limit_s in kind.limits.items()), reverse=True)
+    slo = {figure: f"{limit_s * 1000:.10g}ms" for limit_s, figure in limits}
+    return chosen | {ROUTER.knob("slo"): slo} if slo and chosen.get(ROUTER.knob("policy")) == "gather" else chosen
 
 
 def config_for(settings: Settings) -> RouterConfig:

@@ -3,13 +3,25 @@
 import asyncio
 import time
 
+from perwatt.engines.vllm import VLLM
 from perwatt.router.downstream import Downstream, InProgress
 from perwatt.router.health import Backend
 from perwatt.router.policies import Ticket
 from perwatt.router.proxy import Proxy
-from perwatt.router.requests import PRIORITY_HEADER, Reading, read_request, with_priority
+from perwatt.router.record import Row
+from perwatt.router.requests import (
+    PRIORITY_HEADER,
+    Reading,
+    generates,
+    priority_number,
+    read_request,
+    runs_the_model,
+    with_pace,
+    with_priority,
+)
+from perwatt.router.usage import Usage
 from perwatt.router.wire import Refusal, Request, end_to_end, head, status_line
-from perwatt.system.connection import CLOSED, Connection
+from perwatt.system.connection import CLOSED, Connection, Headers
 from perwatt.system.http import why_unreachable
 
 MAX_DELIVERIES = 3  # a request that crashes its engine must not be shown to every replica
@@ -17,12 +29,24 @@ NOT_TAKEN = (502, 503)  # loading, shutting down or full: another replica may ha
 
 
 class Exchange:
-    def __init__(self, proxy: Proxy, client: Downstream, request: Request, *, inference: bool) -> None:
-        self.proxy, self.client, self.request, self.inference = proxy, client, request, inference
-        self.reading = read_request(request, proxy.config) if inference else Reading()
+    def __init__(self, proxy: Proxy, client: Downstream, request: Request, path: bytes) -> None:
+        self.proxy, self.client, self.request = proxy, client, request
+        self.inference = inference = runs_the_model(request.method, path)
+        self._generates = inference and generates(path)
+        recording = self._generates and proxy.recorder is not None
+        self.reading = read = read_request(request, proxy.config, recording=recording) if inference else Reading()
+        self._usage = Usage() if recording or (inference and proxy.dispatcher.gather) else None
         self.dispatcher = proxy.dispatcher if inference else proxy.bypass
-        rank = self.reading.rank(proxy.priorities)
-        self.ticket: Ticket[InProgress] = Ticket(self, self.reading.prompt_tokens, self.reading.tenant, rank)
+        self.ticket: Ticket[InProgress] = Ticket(
+            self,
+            read.prompt_tokens,
+            read.tenant,
+            read.rank(proxy.priorities),
+            read.prefix,
+            read.session,
+            read.streams,
+            read.pace_s,
+        )
         self.arrived_s = time.monotonic()
         self.backend: Backend | None = None
         self.begun = False  # the client has had a byte
@@ -57,13 +81,19 @@ class Exchange:
                 self._deliver(backend, upstream)
 
     def _deliver(self, backend: Backend, upstream: Connection) -> None:
-        request, address, body = self.request, backend.address, self.request.body
+        request, address, body, reading = self.request, backend.address, self.request.body, self.reading
         own: tuple[bytes, ...] = (b"host", b"content-length", b"expect", b"x-forwarded-for")
-        if self.reading.rewrite:
+        added: Headers = []
+        if reading.rewrite:
             own += (PRIORITY_HEADER,)
-            body = with_priority(body, self.reading.given_priority, backend.priorities)
+            body = with_priority(body, reading.given_priority, backend.priorities)
+            # vLLM drops the field on /v1/messages, and heeds the header. Older versions know only the field.
+            if backend.engine is VLLM and (number := priority_number(reading.given_priority, VLLM.priorities)):
+                added.append((PRIORITY_HEADER, b"%d" % number))
+        if reading.given_pace and self._generates and backend.engine is VLLM:
+            body = with_pace(body, reading.pace_s)
         earlier = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
-        headers = [(b"Host", address.headers["Host"].encode()), *end_to_end(request.headers, own)]
+        headers = [(b"Host", address.headers["Host"].encode()), *end_to_end(request.headers, own), *added]
         headers += [(b"Via", self.proxy.via), (b"X-Forwarded-For", b", ".join([*earlier, request.peer]))]
         if body or request.method in (b"POST", b"PUT", b"PATCH"):
             headers.append((b"Content-Length", b"%d" % len(body)))
@@ -77,6 +107,8 @@ class Exchange:
             self._upstream = None
         if not self.begun and not self._begin(upstream, complete or bool(data)):
             return
+        if self._usage:
+            self._usage.feed(data)
         if complete:
             self.client.end(data)
             self._finish(str(upstream.status))
@@ -94,7 +126,7 @@ class Exchange:
             return False
         self.begun = True
         self._free_body()
-        self.dispatcher.first_token(self.ticket)
+        self.dispatcher.first_token(self.ticket, time.monotonic() if upstream.status == 200 else None)
         headers = end_to_end(upstream.headers, (b"content-length",))
         if length := upstream.named.get(b"content-length"):
             headers.append((b"Content-Length", length))
@@ -156,7 +188,20 @@ class Exchange:
     def _finish(self, outcome: str) -> None:
         self._leave_backend(outcome)
         self._free_body()
-        self.dispatcher.finish(self.ticket)
+        now_s, ok, reading = time.monotonic(), outcome == "200", self.reading
+        prompt_tokens, output_tokens = self._usage.tokens() if self._usage else (None, 0)
+        if self.proxy.recorder and self._generates:
+            row = Row(
+                timestamp=time.time() - (now_s - self.arrived_s),
+                prompt_tokens=prompt_tokens or max(reading.prompt_tokens, 1),
+                output_tokens=output_tokens,
+                status="ok" if ok else outcome,
+                counted=prompt_tokens is not None,
+                prefix=reading.prefix,
+                estimated_tokens=reading.prompt_tokens,
+            )
+            self.proxy.recorder.add(row)
+        self.dispatcher.finish(self.ticket, now_s if ok else None, output_tokens)
         self.proxy.dispatch()
 
     def _leave_backend(self, outcome: str) -> None:

@@ -3,25 +3,40 @@
 import bisect
 import heapq
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
+
+from perwatt.router.prefixes import NO_PREFIX, Prefix
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[T]):
-    """One request. The caller gives the first four fields, and reads `replica`."""
+    """One request. The caller gives the fields down to `pace_s`, and reads `replica`."""
 
     item: T
     prompt_tokens: int = 0
     tenant: str = ""
     rank: int = 0  # its priority among its own tenant's requests, lowest first
+    prefix: Prefix = NO_PREFIX
+    session: int | None = None
+    streams: bool = True  # else its first token comes with its last
+    pace_s: float = 0.0
     replica: int | None = None
     tried: frozenset[int] = frozenset()
     reading: bool = False
     place_s: float = 0.0
     number: int = 0  # while it is queued
+    home: int | None = None  # the replica that it would rather wait for
+    passed: int = 0  # by later ones, while it waited
+    # As it was sent.
+    sent_s: float = 0.0
+    first_s: float | None = None
+    new_tokens: int = 0  # that its replica's cache should lack
+    backlog_tokens: int = 0  # of other prompts, before it
+    crowd: int = 0  # requests on its replica
 
 
 def _place(ticket: Ticket[T]) -> tuple[int, float, int]:
@@ -55,14 +70,15 @@ class FairQueue(Generic[T]):
         if len(tenant.queue) == 1:
             self._line_up(ticket.tenant)
 
-    def take(self) -> Ticket[T]:
+    def take(self, pick: Callable[[list[Ticket[T]]], int] | None = None) -> Ticket[T]:
+        """`pick` may choose another place than the first in the queue of the tenant whose turn it is."""
         while not self._valid(entry := heapq.heappop(self._heap)):
             pass
         tenant = self._tenants[entry[-1]]
         self._turn += 1
         tenant.last_turn = self._turn
         tenant.in_flight += 1
-        ticket = self._remove(tenant, 0)
+        ticket = self._remove(tenant, pick(tenant.queue) if pick else 0)
         self._line_up(ticket.tenant)
         return ticket
 

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from perwatt.engines.spec import EngineSpec
 from perwatt.system.connection import Pool
 from perwatt.system.http import WholeCall, address_of, is_server_error
 
@@ -27,8 +28,12 @@ class Backend(Pool):
         self.url, self.index = url, index
         self.fault: str | None = None
         self.replies = 0  # while they come, a check that times out is no sign of a hang
-        self.priorities: Mapping[str, int] = {}  # the engine's own `high` and `low`, once it is known
+        self.engine: EngineSpec | None = None  # once it has answered; vLLM if it does not say
         self.check_now = asyncio.Event()
+
+    @property
+    def priorities(self) -> Mapping[str, int]:
+        return self.engine.priorities if self.engine else {}
 
     async def keep_checking(
         self, check: Callable[[], Awaitable[str | None]], report: Callable[[str | None, bool], None], schedule: Schedule

@@ -23,8 +23,17 @@ class Metrics:
         self.refused = counter("refused", "Error replies of the router's own.", "reason")
         self.wait = seconds("wait_seconds", "Time in the window and the queue.")
         self.first_byte = seconds("first_byte_seconds", "From a request's arrival to the first byte of its reply.")
+        self.reloads = counter("reloads", "Changes to the router's file, applied or refused.", "outcome")
+        self.unrecorded = counter("unrecorded", "Requests that --record could not write.")
+        self.needed = gauge("replicas_needed", "Under gather, the replicas that the load needs.")
         self.healthy = gauge("backend_healthy", "1 while a replica takes requests.", "backend")
         self.in_flight = gauge("in_flight", "Requests at a replica.", "backend")
         self.waiting = gauge("waiting", "Requests in the window or the queue.")
         self.connections = gauge("connections", "Open connections of clients.")
         self.buffered = gauge("buffered_bytes", "Request bodies in memory.")
+
+    def forget(self, backend: str) -> None:
+        """Else an autoscaler's changing addresses would add series without end."""
+        samples = [sample for family in self.requests.collect() for sample in family.samples]
+        for outcome in {sample.labels["outcome"] for sample in samples if sample.labels["backend"] == backend}:
+            self.requests.remove(backend, outcome)

@@ -4,36 +4,30 @@
 `due_s`, call `release` for the tickets to send, then `shed` for those to refuse.
 """
 
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
+from perwatt.router.affinity import Affinity
 from perwatt.router.config import RouterConfig
 from perwatt.router.fair_queue import FairQueue, Ticket
+from perwatt.router.gather import Gather
+from perwatt.router.replica import TOKENS_PER_PLACE, Replica
 
 __all__ = ["Dispatcher", "Ticket"]
 
 T = TypeVar("T")
 
-TOKENS_PER_PLACE = 128  # so many prompt tokens ahead of a request weigh as much as one running request beside it
 TOGETHER = 4  # prompts of one size that join each other on a replica before load sends the next one elsewhere
 GIVE_WAY_S_PER_TOKEN = 0.001  # in the router's queue, a prompt lets shorter ones pass for so long and no longer
+MOST_PASSED = 16  # times that a waiting request lets one go first whose cache is on a replica with a free place
 RECENT = 64  # requests that say whether the traffic is mixed
 
 
 def size_of(prompt_tokens: int) -> int:
     """Prompts of one size are within a factor of two of each other, or all under 128 tokens."""
     return (prompt_tokens >> 7).bit_length()
-
-
-@dataclass(slots=True)
-class Replica:
-    healthy: bool = True
-    in_flight: int = 0
-    last_turn: int = 0
-    # Prompts that were sent and have no first token yet, by size.
-    reading: Counter[int] = field(default_factory=Counter)
-    reading_tokens: Counter[int] = field(default_factory=Counter)
 
 
 @dataclass(slots=True)
@@ -44,12 +38,24 @@ class _Group(Generic[T]):
 
 class Dispatcher(Generic[T]):
     def __init__(self, config: RouterConfig, replicas: int) -> None:
-        self.config, self.policy = config, config.chosen_policy
         self.replicas = [Replica() for _ in range(replicas)]
+        self.listed = list(range(replicas))  # in the file's order; the others only finish what they have
+        self.gather: Gather | None = None
+        self._affinity = Affinity(self.replicas)
         self._held: dict[int, _Group[T]] = {}
         self._turns: FairQueue[T] = FairQueue()
         self._recent_sizes: deque[int] = deque(maxlen=RECENT)
         self._sent = 0
+        self.configure(config)
+
+    def configure(self, config: RouterConfig) -> None:
+        """At any time. What was learnt is kept where it still holds."""
+        if config.chosen_policy != "gather":
+            self.gather = None
+        elif not self.gather or config.slo != self.config.slo:
+            self.gather = Gather(self.replicas, config.slo)
+        self.config: RouterConfig = config
+        self.policy = config.chosen_policy
 
     @property
     def waiting(self) -> int:
@@ -62,6 +68,8 @@ class Dispatcher(Generic[T]):
 
     def submit(self, ticket: Ticket[T], now_s: float) -> None:
         ticket.place_s = now_s
+        if self.config.follows_prefixes and self.config.max_in_flight:
+            ticket.home = self._affinity.home_of(ticket, self.usable())
         if self.policy != "length":
             self._turns.add(ticket)
             return
@@ -79,8 +87,8 @@ class Dispatcher(Generic[T]):
                 self._turns.add(ticket)
         released = []
         while self._turns.waiting and (free := self._free()):
-            ticket = self._turns.take()
-            self._place(ticket, self._choose(ticket, [i for i in free if i not in ticket.tried] or free))
+            ticket = self._turns.take(partial(_pick, free) if self.config.follows_prefixes else None)
+            self._place(ticket, self._choose(ticket, [i for i in free if i not in ticket.tried] or free, now_s), now_s)
             released.append(ticket)
         return released
 
@@ -88,18 +96,26 @@ class Dispatcher(Generic[T]):
         """The tickets beyond the queue's limit. They are the last of whichever tenant has most waiting."""
         return [self._turns.drop_one() for _ in range(self._turns.waiting - self.config.max_queue)]
 
-    def first_token(self, ticket: Ticket[T]) -> None:
+    def first_token(self, ticket: Ticket[T], now_s: float | None = None) -> None:
+        """Without a time, it was no token but an error."""
         if ticket.reading and ticket.replica is not None:
             replica, size = self.replicas[ticket.replica], size_of(ticket.prompt_tokens)
             replica.reading[size] -= 1
             replica.reading_tokens[size] -= ticket.prompt_tokens
-            ticket.reading = False
+            if ticket.streams:
+                del replica.unread[ticket]
+                replica.unread_tokens -= ticket.new_tokens
+            ticket.reading, ticket.first_s = False, now_s
+            if self.gather:
+                self.gather.first_token(ticket)
 
-    def finish(self, ticket: Ticket[T]) -> None:
-        """The request ended or its client left, at whatever stage. A second call does nothing."""
+    def finish(self, ticket: Ticket[T], now_s: float | None = None, output_tokens: int = 0) -> None:
+        """It got its whole reply, or without a time it failed or left, at any stage. A second call does nothing."""
         size = size_of(ticket.prompt_tokens)
         if ticket.replica is not None:
             self.first_token(ticket)
+            if self.gather and now_s is not None:
+                self.gather.finished(ticket, self.replicas[ticket.replica].in_flight, now_s, output_tokens)
             self.replicas[ticket.replica].in_flight -= 1
             self._turns.done(ticket)
             ticket.replica = None
@@ -119,20 +135,24 @@ class Dispatcher(Generic[T]):
 
     def usable(self) -> list[int]:
         """The healthy replicas. With none, all of them: a health check can be wrong, and trying loses nothing."""
-        return [i for i, replica in enumerate(self.replicas) if replica.healthy] or list(range(len(self.replicas)))
+        return [i for i in self.listed if self.replicas[i].healthy] or self.listed
 
     def _free(self) -> list[int]:
         limit = self.config.max_in_flight
         return [i for i in self.usable() if limit is None or self.replicas[i].in_flight < limit]
 
-    def _choose(self, ticket: Ticket[T], free: list[int]) -> int:
+    def _choose(self, ticket: Ticket[T], free: list[int], now_s: float) -> int:
         replicas = self.replicas
+        if self.gather:
+            free = self.gather.open_to(ticket, self.usable(), free, now_s)
+        if self.config.follows_prefixes:
+            return self._affinity.choose(ticket, free)
         if self.policy == "round-robin":
             return min(free, key=lambda i: replicas[i].last_turn)
         if self.policy == "least-load":
             return min(free, key=lambda i: (replicas[i].in_flight, replicas[i].last_turn))
         # Gathering prompts of one size keeps a replica clear for the others. With no others, it only leaves one idle.
-        mixed = max(self._recent_sizes) - min(self._recent_sizes) >= 2
+        mixed = max(self._recent_sizes, default=0) - min(self._recent_sizes, default=0) >= 2
         size = size_of(ticket.prompt_tokens)
 
         def cost(i: int) -> tuple[float, int, int]:
@@ -142,7 +162,7 @@ class Dispatcher(Generic[T]):
 
         return min(free, key=cost)
 
-    def _place(self, ticket: Ticket[T], index: int) -> None:
+    def _place(self, ticket: Ticket[T], index: int, now_s: float) -> None:
         replica, size = self.replicas[index], size_of(ticket.prompt_tokens)
         self._sent += 1
         replica.in_flight += 1
@@ -150,3 +170,20 @@ class Dispatcher(Generic[T]):
         replica.reading[size] += 1
         replica.reading_tokens[size] += ticket.prompt_tokens
         ticket.replica, ticket.reading = index, True
+        ticket.sent_s, ticket.crowd, ticket.backlog_tokens = now_s, replica.in_flight, replica.unread_tokens
+        if ticket.streams:
+            replica.unread[ticket] = None
+            replica.unread_tokens += ticket.new_tokens
+
+
+def _pick(free: list[int], queue: list[Ticket[T]]) -> int:
+    """With every replica full, places come free one at a time, and the first in line would take any."""
+    first = queue[0]
+    for place, ticket in enumerate(queue[:MOST_PASSED]):
+        if first.passed >= MOST_PASSED or ticket.rank != first.rank:
+            break
+        if ticket.home is None or ticket.home in free:
+            for earlier in queue[:place]:
+                earlier.passed += 1
+            return place
+    return 0

@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from prometheus_client import generate_latest
 
@@ -14,6 +14,8 @@ from perwatt.router.downstream import Clients, InProgress
 from perwatt.router.health import Backend
 from perwatt.router.metrics import Metrics
 from perwatt.router.policies import Dispatcher
+from perwatt.router.record import Recorder
+from perwatt.router.replica import Replica
 from perwatt.router.wire import Refusal
 
 log = logging.getLogger("perwatt.router")
@@ -26,14 +28,43 @@ class Proxy:
         self.dispatcher: Dispatcher[InProgress] = Dispatcher(config, len(self.backends))
         self.bypass: Dispatcher[InProgress] = Dispatcher(RouterConfig(), len(self.backends))  # no window and no limit
         self.metrics = Metrics()
+        self.recorder: Recorder | None = None
         self.clients = Clients(config, self.metrics)
         self.via = b"1.1 perwatt-%b" % os.urandom(4).hex().encode()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due_s: float | None = None
 
     @property
+    def listed(self) -> list[Backend]:
+        """Those of the file in force. The others only finish what they have."""
+        return [self.backends[index] for index in self.dispatcher.listed]
+
+    @property
     def priorities(self) -> Mapping[str, int]:
         return next((backend.priorities for backend in self.backends if backend.priorities), {})
+
+    def backend_for(self, url: str, keep: Collection[Backend]) -> Backend:
+        """The one that there is, or a new one in the place of one that is gone. It gets no request yet."""
+        if found := next((backend for backend in self.backends if backend.url == url), None):
+            return found
+        gone = [b for b in self.backends if b not in keep and b not in self.listed and not self._in_flight(b)]
+        backend = Backend(url, gone[0].index if gone else len(self.backends))
+        if gone:
+            gone[0].close()
+            self.metrics.forget(gone[0].url)
+        place = slice(backend.index, backend.index + 1)
+        self.backends[place] = [backend]
+        self.dispatcher.replicas[place], self.bypass.replicas[place] = [Replica()], [Replica()]
+        return backend
+
+    def configure(self, config: RouterConfig, listed: Sequence[Backend]) -> None:
+        self.config = self.clients.config = config
+        self.dispatcher.configure(config)
+        self.dispatcher.listed = self.bypass.listed = [backend.index for backend in listed]
+        self.dispatch()
+
+    def _in_flight(self, backend: Backend) -> int:
+        return sum(each.replicas[backend.index].in_flight for each in (self.dispatcher, self.bypass))
 
     def dispatch(self, at_least_s: float = 0.0) -> None:
         """Send whatever may go now, and set the timer for what is held."""
@@ -62,15 +93,21 @@ class Proxy:
 
     def rescue_from(self, backend: Backend) -> None:
         """A replica that hangs closes no connection, so what it has not begun would wait for it."""
-        if not all(other.fault for other in self.backends):
+        if not all(other.fault for other in self.listed):
             for exchange in [client.exchange for client in self.clients.open if client.exchange]:
                 exchange.leave(backend)
 
     def scrape(self) -> bytes:
-        metrics = self.metrics
-        for backend, replica in zip(self.backends, self.dispatcher.replicas, strict=True):
-            metrics.healthy.labels(backend.url).set(replica.healthy)
-            metrics.in_flight.labels(backend.url).set(replica.in_flight)
+        metrics, dispatcher, listed = self.metrics, self.dispatcher, self.listed
+        metrics.healthy.clear()
+        metrics.in_flight.clear()
+        for backend, replica in zip(self.backends, dispatcher.replicas, strict=True):
+            if backend in listed:
+                metrics.healthy.labels(backend.url).set(replica.healthy)
+            if backend in listed or replica.in_flight:
+                metrics.in_flight.labels(backend.url).set(replica.in_flight)
+        gather = dispatcher.gather
+        metrics.needed.set(gather.needed(time.monotonic(), len(listed), dispatcher.waiting) if gather else math.nan)
         metrics.waiting.set(self.dispatcher.waiting)
         metrics.connections.set(len(self.clients.open))
         metrics.buffered.set(self.clients.buffered)

@@ -1,4 +1,4 @@
-"""What the router reads in a request: its tenant, its prompt's length and its priority."""
+"""What the router reads in a request: its tenant, its prompt's length and prefix, its priority and its pace."""
 
 import hashlib
 import os
@@ -8,7 +8,9 @@ from typing import Any
 
 import msgspec
 
+from perwatt.pace.rule import REQUEST_FIELD, period_of
 from perwatt.router.config import PriorityRule, RouterConfig
+from perwatt.router.prefixes import NO_PREFIX, Prefix, prefix_of_json
 from perwatt.router.wire import Request
 
 BYTES_PER_TOKEN = 4
@@ -21,20 +23,29 @@ _INFERENCE = frozenset(
     b"completions completion embeddings embedding responses messages generate infill invocations rerank reranking "
     b"score classify pooling transcriptions translations".split()
 )
-_PROMPT_FIELDS = ("messages", "prompt", "input", "system", "instructions", "tools", "text", "input_ids")
+_GENERATING = frozenset(b"completions completion responses messages generate infill invocations".split())
+# In the order in which a template writes them.
+_PROMPT_FIELDS = ("tools", "system", "instructions", "text", "messages", "prompt", "input", "input_ids")
+_CACHE_FIELDS = ("model", "cache_salt")  # prompts share a cache only where these are equal
 _MEDIA_FIELDS = frozenset(["image_url", "video_url", "audio_url", "input_audio", "image_embeds", "source", "file"])
+_MEDIA_SIGN = b"base64"
 _KEY_SALT = os.urandom(16)
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _UNREADABLE = (ValueError, RecursionError)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Reading:
     tenant: str = ""
     prompt_tokens: int = 0
     own_priority: int | None = None  # the client's, where it stays
     given_priority: str | int | None = None  # by a rule
-    rewrite: bool = False
+    rewrite: bool = False  # its priority
+    prefix: Prefix = NO_PREFIX
+    session: int | None = None
+    streams: bool = True
+    pace_s: float = 0.0
+    given_pace: bool = False  # by its tenant's entry
 
     def rank(self, priorities: Mapping[str, int]) -> int:
         """Its place among its tenant's waiting requests, lowest first."""
@@ -48,6 +59,10 @@ def runs_the_model(method: bytes, path: bytes) -> bool:
     return method == b"POST" and path.rstrip(b"/").rpartition(b"/")[2] in _INFERENCE
 
 
+def generates(path: bytes) -> bool:
+    return path.rstrip(b"/").rpartition(b"/")[2] in _GENERATING
+
+
 def tenant_of(named: Mapping[bytes, bytes]) -> str:
     if name := named.get(b"x-tenant", b"").strip():
         return name.decode(errors="replace")
@@ -56,32 +71,73 @@ def tenant_of(named: Mapping[bytes, bytes]) -> str:
     return "\n" + hashlib.blake2s(key, key=_KEY_SALT).hexdigest() if key else ""
 
 
-def read_request(request: Request, config: RouterConfig) -> Reading:
-    tenant, rules = tenant_of(request.named), config.rules
-    if not (rules or config.override_priority or config.max_in_flight or config.chosen_policy == "length"):
-        return Reading(tenant)
+def read_request(request: Request, config: RouterConfig, *, recording: bool = False) -> Reading:
+    reading = Reading(tenant := tenant_of(request.named))
+    pace_s = config.tenants[tenant].pace_s if tenant in config.tenants else None
+    by_length, by_prefix = bool(config.rules) or config.chosen_policy == "length", recording or config.follows_prefixes
+    if not (by_length or by_prefix or config.override_priority or config.max_in_flight or pace_s is not None):
+        return reading
+    if session := request.named.get(b"x-session-id", b"").strip():
+        reading.session = hash((tenant, session))
     try:
         fields = _decode_fields(request.body)
-        tokens = sum(_prompt_tokens(fields[name]) for name in _PROMPT_FIELDS if name in fields)
+        parts = [fields[name] for name in _PROMPT_FIELDS if name in fields]
+        # Walking a prompt costs more than all else. Its size will do, unless a threshold or an image is in play.
+        walk = by_length or _MEDIA_SIGN in request.body
+        reading.prompt_tokens = sum(map(_prompt_tokens, parts)) if walk else sum(map(len, parts)) // BYTES_PER_TOKEN
     except _UNREADABLE:  # it is the engine's to refuse, in its own words
-        return Reading(tenant, len(request.body) // BYTES_PER_TOKEN)
+        reading.prompt_tokens = len(request.body) // BYTES_PER_TOKEN
+        return reading
+    reading.streams = bytes(fields.get("stream", b"")) == b"true"
+    if by_prefix:
+        start = hash(tuple(bytes(fields.get(name, b"")) for name in _CACHE_FIELDS))
+        reading.prefix = prefix_of_json(b"".join(parts), reading.prompt_tokens, start)
+    _read_priority(reading, request, fields, config)
+    if isinstance(extras := _extras_in(fields), dict):
+        own_s = period_of(_decoded(extras.get(REQUEST_FIELD, b""), float), -1.0)
+        reading.given_pace = pace_s is not None and (own_s < 0 or config.override_pace)
+        reading.pace_s = (pace_s or 0.0) if reading.given_pace else max(own_s, 0.0)
+    return reading
+
+
+def _read_priority(reading: Reading, request: Request, fields: dict[str, msgspec.Raw], config: RouterConfig) -> None:
     sent = request.named.get(PRIORITY_HEADER) or bytes(fields.get("priority", b"null"))
     if sent != b"null" and not config.override_priority:
-        return Reading(tenant, tokens, own_priority=_decoded(sent, int))
-    model = _decoded(fields.get("model", b""), str)
-    given = next((rule.priority for rule in rules if _applies(rule, tenant, tokens, model)), None)
+        reading.own_priority = _decoded(sent, int)
+        return
+    model, rules = _decoded(fields.get("model", b""), str), config.rules
+    given = next((r.priority for r in rules if _applies(r, reading.tenant, reading.prompt_tokens, model)), None)
     if given is None and any(rule.priority != "high" for rule in rules):
         given = 0  # SGLang ranks a request with no priority below even a low one
-    return Reading(tenant, tokens, given_priority=given, rewrite=given is not None or sent != b"null")
+    reading.given_priority, reading.rewrite = given, given is not None or sent != b"null"
+
+
+def priority_number(priority: str | int | None, priorities: Mapping[str, int]) -> int | None:
+    """In the engine's own sign. None for an engine that has no priority."""
+    if not priorities:
+        return None
+    return priorities[priority] if isinstance(priority, str) else priority
 
 
 def with_priority(body: bytes | bytearray, priority: str | int | None, priorities: Mapping[str, int]) -> bytes:
-    """The body with this priority in place of any other, in the engine's own sign. Other values keep their bytes."""
+    """The body with this priority in place of any other. Other values keep their bytes."""
     fields: dict[str, Any] = _decode_fields(body)
     fields.pop("priority", None)
-    if priority is not None and priorities:
-        fields["priority"] = priorities[priority] if isinstance(priority, str) else priority
+    if (number := priority_number(priority, priorities)) is not None:
+        fields["priority"] = number
     return msgspec.json.encode(fields)
+
+
+def with_pace(body: bytes | bytearray, pace_s: float) -> bytes:
+    fields: dict[str, Any] = _decode_fields(body)
+    fields["vllm_xargs"] = (_extras_in(fields) or {}) | {REQUEST_FIELD: round(pace_s * 1000, 3)}
+    return msgspec.json.encode(fields)
+
+
+def _extras_in(fields: dict[str, Any]) -> dict[str, Any] | None:
+    """None where they are no object, which the engine will refuse."""
+    extras = fields.get("vllm_xargs", b"null")
+    return {} if bytes(extras) == b"null" else _decoded(extras, dict[str, msgspec.Raw])
 
 
 def _applies(rule: PriorityRule, tenant: str, tokens: int, model: str | None) -> bool:
@@ -89,7 +145,7 @@ def _applies(rule: PriorityRule, tenant: str, tokens: int, model: str | None) ->
     return fits and rule.tenant in (None, tenant) and rule.model in (None, model)
 
 
-def _decoded(raw: bytes | msgspec.Raw, kind: type) -> Any:
+def _decoded(raw: bytes | msgspec.Raw, kind: Any) -> Any:
     try:
         return msgspec.json.decode(raw, type=kind)
     except _UNREADABLE:

@@ -5,7 +5,6 @@ from urllib.parse import unquote_to_bytes
 from perwatt.router.downstream import Downstream
 from perwatt.router.exchange import Exchange
 from perwatt.router.proxy import Proxy
-from perwatt.router.requests import runs_the_model
 from perwatt.router.wire import Refusal, Request
 from perwatt.system.connection import Headers
 
@@ -20,7 +19,7 @@ def handle(proxy: Proxy, client: Downstream, request: Request) -> None:
         proxy.clients.buffered -= len(request.body)
         client.answer(request, *own)
         return
-    client.exchange = exchange = Exchange(proxy, client, request, inference=runs_the_model(request.method, path))
+    client.exchange = exchange = Exchange(proxy, client, request, path)
     exchange.dispatcher.submit(exchange.ticket, exchange.arrived_s)
     proxy.dispatch()
 
@@ -38,6 +37,6 @@ def _own_reply(proxy: Proxy, request: Request, path: bytes) -> tuple[int, Header
         return None
     if proxy.clients.draining:
         raise Refusal(503, "draining", "The router is shutting down.")
-    if all(backend.fault for backend in proxy.backends):
+    if all(backend.fault for backend in proxy.listed):
         raise Refusal(503, "no_replica", "No replica is healthy.")
     return 200, [], b""

@@ -1,4 +1,4 @@
-"""The router's life: listen, check the replicas, sweep the connections, and drain."""
+"""The router's life: listen, check the replicas, follow its file, sweep the connections, and drain."""
 
 import asyncio
 import errno
@@ -7,14 +7,17 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
 from perwatt.records.errors import InputError
-from perwatt.router.checks import keep_checking
+from perwatt.router.checks import Checks
 from perwatt.router.config import RouterConfig
 from perwatt.router.downstream import Downstream
 from perwatt.router.proxy import Proxy, log
+from perwatt.router.record import Recorder
+from perwatt.router.reload import follow
 from perwatt.router.routes import handle
 from perwatt.system.open_files import allow_many_open_files
 from perwatt.system.signals import ENDING
@@ -22,7 +25,12 @@ from perwatt.system.signals import ENDING
 BACKLOG = 8192  # a connection beyond it waits a second for its SYN to be sent again
 
 
-def serve(config: RouterConfig, on_ready: Callable[[str], None]) -> int:
+Reload = tuple[Path, Callable[[], RouterConfig]]  # the file to follow, and how to read it with the flags over it
+
+
+def serve(
+    config: RouterConfig, on_ready: Callable[[str], None], record: Path | None = None, reload: Reload | None = None
+) -> int:
     """Route until a signal comes, drain, and return that signal. A second one cuts the drain short."""
 
     async def run() -> int:
@@ -31,7 +39,7 @@ def serve(config: RouterConfig, on_ready: Callable[[str], None]) -> int:
         for number in ENDING:
             if signal.getsignal(number) != signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, caught.put_nowait, number)
-        async with routing(config, hurry) as url:
+        async with routing(config, hurry, record, reload) as url:
             on_ready(url)
             first = await caught.get()
             second = asyncio.create_task(caught.get())
@@ -43,16 +51,18 @@ def serve(config: RouterConfig, on_ready: Callable[[str], None]) -> int:
 
 
 @asynccontextmanager
-async def routing(config: RouterConfig, hurry: asyncio.Event) -> AsyncIterator[str]:
+async def routing(
+    config: RouterConfig, hurry: asyncio.Event, record: Path | None = None, reload: Reload | None = None
+) -> AsyncIterator[str]:
     """The router's URL while it runs. Leaving the block drains it, until `hurry` is set."""
     proxy, loop = Proxy(config), asyncio.get_running_loop()
-    checks = [asyncio.Event() for _ in proxy.backends]
-    tasks = [loop.create_task(keep_checking(proxy, *pair)) for pair in zip(proxy.backends, checks, strict=True)]
-    tasks.append(loop.create_task(_keep_sweeping(proxy)))
+    proxy.recorder = Recorder(record, proxy.metrics.unrecorded.inc) if record else None
+    checks, tasks = Checks(proxy), [loop.create_task(_keep_sweeping(proxy))]
     try:
-        for checked in checks:
-            await checked.wait()
+        await checks.apply(config)
         server = await _listen(proxy)
+        if reload:
+            tasks.append(loop.create_task(follow(*reload, proxy, checks.apply)))
         try:
             host, port = server.sockets[0].getsockname()[:2]
             yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -60,6 +70,7 @@ async def routing(config: RouterConfig, hurry: asyncio.Event) -> AsyncIterator[s
             server.close()
             await _drain(proxy, hurry)
     finally:
+        tasks += checks.tasks.values()
         for task in tasks:
             task.cancel()
         for client in list(proxy.clients.open):
@@ -67,6 +78,8 @@ async def routing(config: RouterConfig, hurry: asyncio.Event) -> AsyncIterator[s
         for backend in proxy.backends:
             backend.close()
         await asyncio.wait(tasks)
+        if proxy.recorder:
+            proxy.recorder.close()
 
 
 async def _listen(proxy: Proxy) -> asyncio.Server:

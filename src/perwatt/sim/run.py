@@ -15,6 +15,7 @@ from perwatt.records.load import Load
 from perwatt.records.run import Progress, RequestRecord, Run
 from perwatt.router.config import RouterConfig
 from perwatt.router.policies import Dispatcher, Ticket
+from perwatt.router.prefixes import prefix_of_blocks
 from perwatt.sim.cluster import Cluster
 from perwatt.sim.engine import Engine
 from perwatt.sim.frontend import INTAKE_SLICE_S
@@ -50,6 +51,7 @@ class _Simulation:
         self._load, self._context_tokens = load, config.context_tokens
         self._source, self._sender, self._cluster = RequestSource(load), Sender(load, config), Cluster(config)
         self._router: Dispatcher[Call] | None = Dispatcher(router, len(config.places)) if router else None
+        self._server_pace_s = config.pace_s
         self._in_flight: dict[Call, None] = {}
         self._unread: defaultdict[int, deque[Call]] = defaultdict(deque)  # at each replica's door
         self._records: list[RequestRecord] = []
@@ -113,7 +115,7 @@ class _Simulation:
             if record.measured:
                 self._ttft_s[record.class_name].append(seen_s - record.scheduled_s)
             if self._router:
-                self._router.first_token(sequence.owner.ticket)
+                self._router.first_token(sequence.owner.ticket, seen_s)
         if ended:
             for sequence in ended:
                 sequence.owner.record.last_token_s = seen_s
@@ -139,6 +141,10 @@ class _Simulation:
         if not sequence.priority and sequence.prompt_tokens < (router.config.priority_below or 0):
             sequence.priority = VLLM.priorities["high"]
         call.ticket = Ticket(call, sequence.prompt_tokens, tenant or "", sequence.priority)
+        if sequence.period_s != self._server_pace_s:  # the router sees only a request's own
+            call.ticket.pace_s = sequence.period_s
+        if router.config.follows_prefixes:
+            call.ticket.prefix = prefix_of_blocks(call.request.blocks)
         router.submit(call.ticket, now_s)
 
     def _route(self, router: Dispatcher[Call], now_s: float) -> None:
@@ -175,7 +181,7 @@ class _Simulation:
         if record.measured:
             self._ended[record.status] += 1
         if self._router and call.ticket:
-            self._router.finish(call.ticket)
+            self._router.finish(call.ticket, None if error else now_s, record.output_tokens)
         self._source.ended(call.request, now_s, ok=not error)
 
     def _open_window(self, now_s: float) -> None:

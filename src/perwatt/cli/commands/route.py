@@ -1,6 +1,8 @@
 import json
 import logging
 import signal
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,13 +20,16 @@ def route(
     backend: Annotated[list[str] | None, _flag("URL", "A replica, with or without /v1. May be repeated.")] = None,
     port: Annotated[str | None, _flag("N", "Where to listen; 0 takes a free port. [default: 9000]")] = None,
     host: Annotated[str | None, _flag("ADDRESS", "0.0.0.0 opens it to other machines. [default: 127.0.0.1]")] = None,
-    policy: Annotated[str | None, _flag("NAME", "least-load, round-robin or length. [default: least-load]")] = None,
+    policy: Annotated[str | None, _flag("NAME", "least-load (default), round-robin, length, affinity, gather.")] = None,
+    slo: Annotated[str | None, _flag("FIGURE=TIME,...", "For gather. [default: ttft_p95=1s,tpot_p95=50ms]")] = None,
     window: Annotated[str | None, _flag("TIME", "The longest hold. Alone, it implies length. [default: 3ms]")] = None,
     max_in_flight: Annotated[str | None, _flag("N", "Requests at each replica; the rest wait here.")] = None,
     max_queue: Annotated[str | None, _flag("N", "Waiting requests; beyond it, 429. [default: 4096]")] = None,
     max_body_mb: Annotated[str | None, _flag("MB", "The largest request; beyond it, 413. [default: 32]")] = None,
     priority_below: Annotated[str | None, _flag("TOKENS", "Give shorter prompts high priority.")] = None,
     engine: Annotated[str | None, _flag("KIND", "vllm or sglang, for priority's sign. [default: ask]")] = None,
+    record: Annotated[Path | None, _flag("FILE.csv", "Write the traffic as a trace, with no text in it.")] = None,
+    reload: Annotated[bool, typer.Option("--reload", help="Follow changes to ROUTER.yaml.")] = False,
     as_json: Json = False,
 ) -> None:
     """Put one OpenAI-compatible address before one or more replicas. Flags outrank the file."""
@@ -37,7 +42,12 @@ def route(
         raise InputError(f"Give one router.yaml, not {len(files)} files. A backend's URL begins with http://.")
     flags = {"backends": backends or None, "port": port, "host": host, "policy": policy, "window": window}
     flags |= {"max_in_flight": max_in_flight, "max_queue": max_queue, "max_body_mb": max_body_mb}
-    config = load_config(files[0] if files else None, flags | {"priority_below": priority_below, "engine": engine})
+    flags |= {"priority_below": priority_below, "engine": engine}
+    limits = {"slo": dict(pair.partition("=")[::2] for pair in slo.split(","))} if slo else {}
+    if reload and not files:
+        raise InputError("--reload follows a file: give a router.yaml that lists the `backends`.")
+    load = partial(load_config, files[0] if files else None, flags | limits)
+    config = load()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
 
@@ -47,5 +57,5 @@ def route(
             ready = {"format": 1, "url": url, "policy": config.chosen_policy, "backends": config.backends}
             print(json.dumps(ready), flush=True)
 
-    if serve(config, on_ready) != signal.SIGTERM:
+    if serve(config, on_ready, record, (files[0], load) if reload else None) != signal.SIGTERM:
         raise KeyboardInterrupt

@@ -1,0 +1,127 @@
+"""The policy `gather`: use the fewest replicas that keep latency inside the limits.
+
+A card with one stream draws most of what it draws with forty, so the saving is in the replicas that get none. The
+requests that one replica can hold, and the speed at which it reads prompts, are learnt from the replies.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from perwatt.records.load import LatencyFigure
+from perwatt.router.fair_queue import Ticket
+from perwatt.router.replica import Replica
+
+DEFAULT_SLO: dict[LatencyFigure, float] = {"ttft_p95": 1.0, "tpot_p95": 0.05}
+FIRST_ROOM = 64.0  # requests on a replica, until replies say more
+FIRST_S_PER_TOKEN, FIRST_TOKENS = 5e-5, 256  # of reading prompts, and the weight of that guess
+READING_MEMORY = 0.98  # the weight that the past keeps at each first token
+TTFT_SHARE = 0.6  # of its limit, that a prompt's expected wait may take: the estimate is rough
+AIM = 0.85  # of the limits
+ABOVE_FLOOR = 1.05  # latency this near the best seen is not load's doing, as under a pace
+CROWDED = 0.9  # the percentile of a replica's requests that the slowest replies are put down to
+LEAST_GROWTH, MOST_GROWTH = 1.25, 4.0  # of the room, over what replicas were seen to hold well
+VERDICT_REPLIES, VERDICT_S, FEWEST_REPLIES = 60, 5.0, 8  # replies are judged when so many, or so old and no fewer
+BURST_S = 2.0  # a second spill so soon doubles the replicas: one at a time, each would take the whole burst
+DRAIN_S = 15.0  # a replica is let go after so long without need, one at a time
+DRAIN_SHARE = 0.8  # of the others' room, that the load must fit
+MOST_TIMES_NEEDED = 2  # times the replicas that there are: a limit that can't be met must not buy cards without end
+
+
+class Gather:
+    def __init__(self, replicas: Sequence[Replica], slo: Mapping[LatencyFigure, float | None]) -> None:
+        self.slo = {figure: limit_s for figure, limit_s in slo.items() if limit_s} or DEFAULT_SLO
+        self.width = 1  # the replicas in use are the first so many
+        self.room = FIRST_ROOM
+        self._replicas = replicas
+        waits_s = [limit_s for figure, limit_s in self.slo.items() if not figure.startswith("tpot")]
+        self._ttft_limit_s = min(waits_s, default=DEFAULT_SLO["ttft_p95"])
+        self._read_s, self._read_tokens = FIRST_S_PER_TOKEN * FIRST_TOKENS, float(FIRST_TOKENS)
+        self._latencies_s: dict[str, list[float]] = {"ttft": [], "tpot": [], "e2e": []}
+        self._crowds: list[float] = []
+        self._judged_s = self._calm_since_s = self._widened_s = -math.inf
+        self._floor = math.inf
+        self._peak = self._last_peak = 0  # in flight, since the calm began and in the period before
+
+    def open_to(self, ticket: Ticket[Any], usable: list[int], free: list[int], now_s: float) -> list[int]:
+        """The replicas that may take it. Where none of those in use has room, more are taken into use at once."""
+        self.drain(now_s)
+        self._peak = max(self._peak, self._in_flight() + 1)
+        fitting = {i for i in free if self._has_room(self._replicas[i], ticket, now_s)}
+        needed = next((place for place, i in enumerate(usable, 1) if i in fitting), len(usable))
+        if needed > self.width or not fitting:
+            if now_s - self._widened_s < BURST_S:
+                needed = min(max(needed, 2 * self.width), len(usable))
+            self.width, self._calm_since_s, self._widened_s = needed, now_s, now_s
+        return [i for i in usable[: self.width] if i in fitting] or free
+
+    def drain(self, now_s: float) -> None:
+        while now_s - self._calm_since_s >= DRAIN_S:
+            spare = self.width > 1 and self._peak <= DRAIN_SHARE * self.room * (self.width - 1)
+            self.width -= spare
+            self._last_peak, self._peak = self._peak, self._in_flight()
+            self._calm_since_s = self._calm_since_s + DRAIN_S if spare else now_s
+
+    def needed(self, now_s: float, replicas: int, waiting: int) -> int:
+        """It is above the number of replicas when they can't hold the load."""
+        self.drain(now_s)
+        by_load = math.ceil((max(self._peak, self._last_peak) + waiting) / self.room)
+        return min(max(min(self.width, replicas), by_load), MOST_TIMES_NEEDED * replicas)
+
+    def first_token(self, ticket: Ticket[Any]) -> None:
+        if ticket.streams and ticket.first_s is not None:
+            self._read_s = READING_MEMORY * self._read_s + ticket.first_s - ticket.sent_s
+            self._read_tokens = READING_MEMORY * self._read_tokens + ticket.backlog_tokens + ticket.new_tokens + 1
+
+    def finished(self, ticket: Ticket[Any], crowd: int, now_s: float, output_tokens: int) -> None:
+        """`crowd` is the requests on its replica, itself included."""
+        latencies_s, first_s = self._latencies_s, ticket.first_s if ticket.streams else None
+        if first_s is not None:
+            latencies_s["ttft"].append(first_s - ticket.sent_s)
+        if not ticket.pace_s:  # a paced reply is slow by choice
+            latencies_s["e2e"].append(now_s - ticket.sent_s)
+        if output_tokens > 1:
+            # Of a reply that comes whole, only this upper bound is known.
+            tpot_s = (now_s - (ticket.sent_s if first_s is None else first_s)) / (output_tokens - 1)
+            latencies_s["tpot"].append(tpot_s if tpot_s > ABOVE_FLOOR * ticket.pace_s else 0.0)
+        self._crowds.append((ticket.crowd + crowd) / 2)
+        count = len(self._crowds)
+        if count >= VERDICT_REPLIES or (count >= FEWEST_REPLIES and now_s - self._judged_s >= VERDICT_S):
+            self._judge(now_s)
+
+    def _in_flight(self) -> int:
+        return sum(replica.in_flight for replica in self._replicas)
+
+    def _has_room(self, replica: Replica, ticket: Ticket[Any], now_s: float) -> bool:
+        if replica.in_flight + 1 > self.room:
+            return False
+        if not replica.unread:
+            return True  # however long its own prompt takes, no other replica would be quicker
+        expected_s = (replica.unread_tokens + ticket.prompt_tokens) * self._read_s / self._read_tokens
+        return max(expected_s, now_s - next(iter(replica.unread)).sent_s) <= TTFT_SHARE * self._ttft_limit_s
+
+    def _judge(self, now_s: float) -> None:
+        """Latency grows at most in proportion to a replica's requests, so scaling the room by it is safe."""
+        strain, typical, crowd = self._strain(), self._strain(0.5), _percentile(self._crowds, CROWDED)
+        self._floor = min(self._floor, typical)
+        aim = min(max(AIM, ABOVE_FLOOR * self._floor), 1.0)
+        if strain > aim:
+            self.room = max(min(self.room, crowd * aim / strain), 1.0)
+        elif strain:
+            self.room = max(self.room, crowd * min(max(aim / strain, LEAST_GROWTH), MOST_GROWTH))
+        self._judged_s, self._crowds = now_s, []
+        self._latencies_s = {metric: [] for metric in self._latencies_s}
+
+    def _strain(self, share: float | None = None) -> float:
+        """The worst figure as a share of its limit: at its own percentile, or at the one given."""
+        strains = [0.0]
+        for figure, limit_s in self.slo.items():
+            metric, _, statistic = figure.partition("_")
+            at = share or (1.0 if statistic == "max" else int(statistic[1:]) / 100)
+            if values := self._latencies_s[metric]:
+                strains.append(_percentile(values, at) / limit_s)
+        return max(strains)
+
+
+def _percentile(values: list[float], share: float) -> float:
+    return sorted(values)[math.ceil(share * len(values)) - 1]
