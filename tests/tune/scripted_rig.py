@@ -41,7 +41,8 @@ class ScriptedRig:
     """`truth(settings)` gives what differs from USUAL.
 
     Its keys: `energy`, `throughput`, `[class.]ttft|tpot|e2e`; `failed` and `hung`, counts of each class's requests;
-    `refuses` and `dies`, a crash's cause at the start and under load; `start_s`; `text`, every reply.
+    `refuses` and `dies`, a crash's cause at the start and under load; `start_s`; `text`, every reply to the
+    gate; `later_text`, those after the first turn; `garbage`, every measured reply.
     """
 
     def __init__(self, truth, *, noise=0.0, start_noise=0.0, start_s=120.0, seed=0, facts=FACTS, requests=20):
@@ -99,7 +100,8 @@ class ScriptedRig:
     def generate(self, conversations, fields):
         self.generated.append(self.settings)
         self._spend(5)
-        text = self.truth(self.settings).get("text")
+        truth = self.truth(self.settings)
+        text = truth.get("text") or (truth.get("later_text") if len(conversations[0]) > 1 else None)
         # A prompt that is sent back holds whatever it asked to have recalled.
         return [text or (PROSE if "ignore_eos" in fields else chat[-1]["content"]) for chat in conversations]
 
@@ -141,6 +143,7 @@ class ScriptedRig:
             last_token_s=e2e,
             ended_s=e2e,
             prompt_tokens=100,
+            garbage=truth.get("garbage"),
             output_tokens=math.ceil((e2e - ttft) / tpot) + 1,
             first_chunk_tokens=math.ceil((e2e - ttft) / tpot) + 1 - (e2e - ttft) / tpot,
             window_tokens=tokens / len(load.classes) / max(1, self.requests - failed - hung),

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from perwatt.analysis.backlog import growing_backlog
+from perwatt.analysis.garbled import bad_output
 from perwatt.analysis.latency import measured
 from perwatt.records.finding import Finding
 from perwatt.records.run import CLIENT_LIMIT, Run
@@ -21,7 +22,16 @@ CUT_OFF_TOKENS = 16  # that a server may make for a stream that we have just lef
 
 
 def check_run(run: Run, summary: Summary) -> list[Finding]:
-    rules = (requests_failed, client_bound, overloaded, cache_warm, tokens_estimated, tokens_disagree, few_samples)
+    rules = (
+        requests_failed,
+        bad_output,
+        client_bound,
+        overloaded,
+        cache_warm,
+        tokens_estimated,
+        tokens_disagree,
+        few_samples,
+    )
     return [finding for rule in rules if (finding := rule(run, summary))]
 
 

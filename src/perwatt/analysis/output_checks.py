@@ -10,13 +10,14 @@ from statistics import fmean
 
 from msgspec import Struct
 
+from perwatt.analysis.garbled import FEWEST_LETTERS, garbage_in
+
 BLOCK = 400  # characters, about 100 tokens
 # Given the text before it, a block of prose compresses to about 0.45 of its size, and one of code to about 0.25.
 LOOP_NOVELTY = 0.1
 SOUP_NOVELTY = 0.5
 SOONER = 3  # rewording alone can halve how far a small model gets before it loops
 ODD_SHARE = 0.3
-FEWEST_LETTERS = 0.15  # prose is 0.8 letters and digits, and a table or deeply indented code about 0.3
 COMMON_WORDS = 30  # in any language, so many words make up a third of running text
 MOST_CHARACTERS = 50_000
 EXCERPT = 160
@@ -40,13 +41,14 @@ class OutputSample(Struct, frozen=True, kw_only=True):
 
     long: list[str]  # forced to go on for a thousand tokens or more
     free: list[str] = []  # allowed to end by themselves
+    later: list[str] = []  # turns that follow its own replies
     recall: list[Recall] = []
 
 
 def judge_output(baseline: OutputSample | None, trial: OutputSample) -> str | None:
     """What is wrong with the trial's text, with a sample. Without a baseline, anything that one might not excuse."""
     base = baseline or OutputSample(long=[])
-    before, after = ([*sample.long, *sample.free] for sample in (base, trial))
+    before, after = ([*sample.long, *sample.free, *sample.later] for sample in (base, trial))
     common = _common_words(before if baseline else [_ENGLISH])
     # Rewording alone can tip one greedy text into a loop. It never makes one empty, or gibberish.
     checks: list[tuple[str, Callable[[str], int | None], int]] = [
@@ -85,6 +87,8 @@ def gibberish_start(text: str, common: frozenset[str]) -> int | None:
         block = text[start : start + BLOCK]
         return _lacks(block, common) and _novelty(text[:start], block) > SOUP_NOVELTY
 
+    if garbage_in(text):  # It may be too short for a block.
+        return 0
     return _lasting(text, lambda start: garbled(start) or soup(start), at_end=garbled)
 
 

@@ -11,6 +11,14 @@ LONG_PROMPTS = (
     "Explain in depth how the human body digests a meal, organ by organ, and then how it uses the nutrients.",
     "Write a complete beginner's guide to growing vegetables, with a section for each month of the year.",
 )
+FOLLOW_UPS = (
+    "Go on, and add what you left out.",
+    "Now tell it to a child of ten.",
+    "Which part matters most, and why?",
+    "Give an example that you have not used.",
+    "What would a critic say to that?",
+    "Sum it all up in a paragraph.",
+)
 DEPTHS = (0.1, 0.35, 0.6, 0.85)
 TOKENS_PER_SENTENCE = 16  # a generous guess, so that the prompt fits under any tokenizer
 

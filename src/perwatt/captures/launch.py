@@ -35,14 +35,14 @@ def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = Non
         values.setdefault(flag.name.removeprefix("no-"), set()).add((str(flag.name.startswith("no-")), *flag.values))
     return Launch(
         engine=command.spec.kind,
-        version=command.docker.engine_version if command.docker else _installed_version(command) if here else None,
+        version=command.docker.engine_version if command.docker else installed_version(command) if here else None,
         model=command.model,
         flags=command.flags,
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
 
 
-def _installed_version(command: Command) -> str | None:
+def installed_version(command: Command) -> str | None:
     """From the package's metadata beside the program: to ask vLLM itself takes ten seconds, and runs it."""
     for word in command.program:
         if not (found := shutil.which(word)):

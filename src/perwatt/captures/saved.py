@@ -66,12 +66,11 @@ def _without_text(machine: Evidence) -> Evidence:
     flags = machine.launch.flags and {
         name: value if _is_setting(name, value) else OMITTED for name, value in machine.launch.flags.items()
     }
-    carried = [
-        replace(finding, evidence="Requests failed. The result folder has the server's errors.")
-        if finding.code == "requests-failed"
-        else finding
-        for finding in machine.carried
-    ]
+    plain = {
+        "requests-failed": "Requests failed. The result folder has the server's errors.",
+        "bad-output": "Replies were garbage. The result folder has a sample.",
+    }
+    carried = [replace(finding, evidence=plain.get(finding.code, finding.evidence)) for finding in machine.carried]
     return replace(machine, launch=replace(machine.launch, flags=flags), carried=carried)
 
 

@@ -35,13 +35,17 @@ def try_request(server: Server, api: Literal["chat", "completions"] = "chat", ti
 
 
 def generate(
-    server: Server, conversations: Sequence[Messages], fields: dict[str, Any], timeout_s: float = 1800.0
+    server: Server,
+    conversations: Sequence[Messages],
+    fields: dict[str, Any],
+    timeout_s: float = 1800.0,
+    api: Literal["chat", "completions"] = "chat",
 ) -> list[str]:
     """Greedy replies, reasoning included. Raises Crashed if one fails, and OutOfTime."""
-    dialect, head = server.dialects.get("chat", Dialect(usage=False)), head_for(server, RequestClass())
+    dialect, head = server.dialects.get(api, Dialect(usage=False)), head_for(server, RequestClass(api=api))
     fields = {"temperature": 0} | fields
     tokens = fields.pop("max_tokens", None) or DEFAULT_OUTPUT_TOKENS
-    bodies = [body_for(server.model, "chat", dialect, messages, tokens, hold=False) for messages in conversations]
+    bodies = [body_for(server.model, api, dialect, messages, tokens, hold=False) for messages in conversations]
     replies = exchange_all(server, [packed(head, body, fields) for body in bodies], timeout_s)
     for reply in replies:
         if reply.error and reply.error.startswith(_TIMED_OUT):

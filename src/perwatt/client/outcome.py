@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 from msgspec import Struct
 
+from perwatt.analysis.garbled import HEAD, garbage_in
 from perwatt.client.compose import whole_text
 from perwatt.client.counting import text_counter
 from perwatt.client.reply import Reply, Usage
@@ -48,6 +49,7 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
         window_tokens=reply.count_at_window_end - reply.count_at_window_start,
         token_source="usage" if reply.has_running_usage or not reply.count else "chunks",
         error=reply.error,
+        garbage=garbage_in("".join(reply.texts[:HEAD]), reply.count),
     )
     outcome = Outcome(conversation=request.conversation, record=record, chunks=len(reply.texts), gaps_s=reply.gaps_s)
     if reply.texts and not reply.has_running_usage:

@@ -34,7 +34,8 @@ EACH_MACHINE: list[Rule] = [
 
 # Causes come before their symptoms: a measurement that is wrong, then the hardware, then what feeds the engine.
 ORDER = """
-    requests-failed client-bound power-brake thermal-throttle stuck-clock power-capped node-imbalance connection-limit
+    requests-failed bad-output
+    client-bound power-brake thermal-throttle stuck-clock power-capped node-imbalance connection-limit
     frontend-bound replica-imbalance link-bound kv-pressure priority-ignored head-of-line overloaded underfed
     stats-disabled stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm
     few-samples sensor-missing

@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from math import prod
 
 from msgspec.structs import replace
 
 from perwatt.engines.command import Command
-from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.engines.spec import cards_each
 from perwatt.knobs.families import LAYOUT, REPLICAS
 from perwatt.records.errors import Crashed
 from perwatt.records.gpu import Card
@@ -23,17 +22,17 @@ def replica_commands(command: Command, settings: Settings, cards: Sequence[Card]
     count = LAYOUT.part(settings).get(REPLICAS, 1)
     if count == 1 or not cards:
         return [command for _ in range(count)]
-    width = cards_each(command) if spec.tensor_parallel_flag else max(1, len(cards) // count)
+    width = cards_each(command.flags) if spec.tensor_parallel_flag else max(1, len(cards) // count)
     if width > len(cards):
         raise Crashed(f"A replica needs {width} cards, and there are {len(cards)}.")
     places = [[cards[(i * width + j) % len(cards)] for j in range(width)] for i in range(count)]
     tenants = Counter(card.uuid for place in places for card in place)
-    return [_sharing(on_cards(command, place), max(tenants[card.uuid] for card in place)) for place in places]
-
-
-def cards_each(command: Command) -> int:
-    sizes = (str(command.flags.get(name or "")) for name in (command.spec.tensor_parallel_flag, *SPREADING_FLAGS))
-    return prod(int(size) for size in sizes if size.isdecimal())
+    commands, earlier = [], Counter[str]()
+    for place in places:
+        fullest = max((card.uuid for card in place), key=lambda uuid: (tenants[uuid], earlier[uuid]))
+        commands.append(_sharing(on_cards(command, place), tenants[fullest], earlier[fullest]))
+        earlier.update(card.uuid for card in place)
+    return commands
 
 
 def on_cards(command: Command, cards: Sequence[Card]) -> Command:
@@ -47,9 +46,11 @@ def on_cards(command: Command, cards: Sequence[Card]) -> Command:
     return command.with_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").with_env("CUDA_VISIBLE_DEVICES", indexes)
 
 
-def _sharing(command: Command, tenants: int) -> Command:
+def _sharing(command: Command, tenants: int, earlier: int) -> Command:
+    """`earlier` of the card's tenants start before this one."""
     if tenants > 1 and (flag := command.spec.memory_share_flag):
-        with suppress(ValueError):  # The engine will refuse it, with its own words.
-            whole = float(command.flags.get(flag, USUAL_MEMORY_SHARE))
-            return command.with_flag(flag, int(whole / tenants * 1000 + 1e-6) / 1000)
+        with suppress(ValueError, ArithmeticError):  # The engine will refuse it, with its own words.
+            share = float(command.flags.get(flag, USUAL_MEMORY_SHARE)) / tenants
+            free = 1 - earlier * share if command.spec.share_of_free_memory else 1
+            return command.with_flag(flag, int(share / free * 1000 + 1e-6) / 1000)
     return command

@@ -1,5 +1,9 @@
 """What perwatt must know of an engine."""
 
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
 from msgspec import Struct
 
 from perwatt.records.study import EngineKind
@@ -25,6 +29,16 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     slots_flag: str  # the most requests that run at once
     tensor_parallel_flag: str | None = None
     memory_share_flag: str | None = None
+    share_of_free_memory: bool = False  # That share is of what is free at its start, not of the whole card.
+    health_path: str = "/health"
     metrics_flag: str | None = None  # without it there is no /metrics
     priorities: dict[str, int] = {}
     metrics: dict[str, str]  # series: field of EngineSample
+
+
+def cards_each(flags: Mapping[str, Any]) -> int:
+    """The cards of one replica."""
+    sizes = {flag: str(flags.get(flag)) for flag in ("tensor-parallel-size", "tp-size", *SPREADING_FLAGS)}
+    if flags.get("enable-dp-attention"):  # SGLang's ranks then lie inside the tensor-parallel group.
+        del sizes["dp-size"]
+    return prod(int(size) for size in sizes.values() if size.isdecimal())

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
+from perwatt.engines.known import ENGINES
 from perwatt.engines.llama_cpp import LLAMA_CPP
 from perwatt.engines.metrics import parse_metrics
 from perwatt.feed.concurrency import ConcurrencySearch
@@ -33,6 +34,7 @@ class Replica(Backend):
         self.failures = self.refusals = 0  # in a row
         self.paused_until_s = self.next_trial_s = 0.0
         self.steady_limit, self.mean_in_flight = search.limit, 0.0  # up to the drain
+        self._health_path = "/health"
         self.samples: defaultdict[str, deque[EngineSample]] = defaultdict(lambda: deque(maxlen=KEPT_SAMPLES))
 
     async def keep_watching(self, model: str | None, report: Callable[["Replica", str | None, bool], None]) -> None:
@@ -43,7 +45,7 @@ class Replica(Backend):
         return await fetch(self.address, path, timeout_s=PATIENCE_S, pool=self)
 
     async def _check(self, model: str | None) -> str | None:
-        for path in ("/health", "/v1/models"):
+        for path in (self._health_path, "/v1/models"):
             reply = await self._get(path)
             self.ever_answered |= reply.status > NO_REPLY
             if fault := fault_in(reply, path):
@@ -53,8 +55,10 @@ class Replica(Backend):
         listed = as_object(bytes(reply.body)).get("data")
         entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
         names = [str(entry["id"]) for entry in entries if "id" in entry]
+        spec = next((one for one in ENGINES.values() if entries and one.owned_by == entries[0].get("owned_by")), None)
+        self._health_path = spec.health_path if spec else "/health"
         # llama.cpp answers to any name.
-        if model and names and model not in names and entries[0].get("owned_by") != LLAMA_CPP.owned_by:
+        if model and names and model not in names and spec is not LLAMA_CPP:
             raise InputError(f'{self.url} does not serve "{model}". {did_you_mean(model, names[:20])}')
         self.models = names
         return None

@@ -24,6 +24,10 @@ class OutOfTime(PerwattError):
     """The budget ended first. It says nothing about the settings."""
 
 
+class Outage(PerwattError):
+    """A server that we did not start went away, and is back. The run is to be repeated."""
+
+
 class NodeLost(PerwattError):
     """A node of the cluster is gone. It says nothing about the settings."""
 

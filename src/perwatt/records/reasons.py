@@ -84,11 +84,13 @@ class Untried(Struct, frozen=True):
 class NoGain(Struct, frozen=True):
     tried: int
     min_gain: float
+    bad_output: list[Settings] = []  # of those tried
 
 
 class Infeasible(Struct, frozen=True):
     tried: int
     baseline: Breach | None
+    bad_output: list[Settings] = []
 
 
 Conclusion = Proved | Unproved | Untried | NoGain | Infeasible

@@ -29,6 +29,7 @@ class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
     window_tokens: float = 0  # the output tokens that arrived inside the window
     token_source: TokenSource = "usage"
     error: str | None = None
+    garbage: str | None = None  # the start of a reply that is plainly no language
 
 
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -4,10 +4,12 @@ import shlex
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.analysis.merit import value
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.errors import PerwattError
+from perwatt.records.finding import Finding
 from perwatt.records.goal import LATENCIES, latency
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
@@ -40,6 +42,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     b: Side
     change: dict[str, float | None]
     class_changes: dict[str, dict[str, float | None]]
+    findings: list[Finding]  # those that make a side's figures worthless
     notes: list[str]
 
 
@@ -53,6 +56,7 @@ def compare(first: Saved, second: Saved) -> Comparison:
         b=b,
         change={"joules_per_output_token": change_share(*joules)} | _changes(a.summary, b.summary),
         class_changes={name: _changes(a.summary.classes[name], b.summary.classes[name]) for name in shared},
+        findings=[*_broken_text("A", first), *_broken_text("B", second)],
         notes=_doubts(first, second, a, b),
     )
 
@@ -78,6 +82,11 @@ def _side(saved: Saved) -> Side:
         settings=dict(saved.settings),
         summary=Summary(**{name: getattr(saved.summary, name) for name in Summary.__struct_fields__}),
     )
+
+
+def _broken_text(name: str, saved: Saved) -> list[Finding]:
+    found = [finding for finding in saved.result.findings if finding.code == "bad-output"]
+    return [replace(finding, evidence=f"In {name}: {finding.evidence}") for finding in found]
 
 
 def _changes(a: ClassSummary, b: ClassSummary) -> dict[str, float | None]:

@@ -3,6 +3,8 @@
 import math
 from typing import assert_never
 
+from msgspec.structs import replace
+
 from perwatt.records import reasons
 from perwatt.records.reasons import Conclusion, Reason
 from perwatt.records.settings import Settings, format_settings
@@ -50,18 +52,25 @@ def conclusion_text(conclusion: Conclusion, goal: str) -> str:
         case reasons.Unproved():
             return _unproved(conclusion, goal)
         case reasons.Untried(settings, budget_s):
-            names = ", ".join(map(format_settings, settings[:MOST_NAMED]))
-            if rest := settings[MOST_NAMED:]:
-                names += f" and {len(rest)} more"
+            names = _named(settings)
             return f"The budget ended before {names} could be tried. Repeat the command with {budget_flag(budget_s)}."
         case reasons.NoGain(0):
             return "There was no setting to try. Name a knob with --knob KNOB=A,B."
+        case reasons.NoGain(tried, _, bad) | reasons.Infeasible(tried, _, bad) if bad:
+            rejected = f"{_named(bad)} {'was' if len(bad) == 1 else 'were'} rejected for bad output."
+            sound = replace(conclusion, tried=tried - len(bad), bad_output=[])
+            return f"{rejected} {conclusion_text(sound, goal) if sound.tried else 'Nothing else was tried.'}"
         case reasons.NoGain(tried, min_gain):
             return f"{_none_of(tried)} improved {goal_figure(goal)} by {percent(min_gain)} within the limits."
         case reasons.Infeasible(tried, breach):
             text = f"{_none_of(tried)} met the SLOs within the other limits" if tried else "There was no setting to try"
             return f"{text}. Under the baseline, {reason_text(breach)}." if breach else f"{text}."
     assert_never(conclusion)
+
+
+def _named(settings: list[Settings]) -> str:
+    names, rest = ", ".join(map(format_settings, settings[:MOST_NAMED])), settings[MOST_NAMED:]
+    return f"{names} and {len(rest)} more" if rest else names
 
 
 def passed_over_note(better: reasons.Unproved, goal: str) -> str:

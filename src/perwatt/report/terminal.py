@@ -84,6 +84,7 @@ def show_comparison(comparison: Comparison) -> None:
     console, a, b = open_console(), comparison.a, comparison.b
     for name, side in (("A", a), ("B", b)):
         paragraph(console, f"{name} is {side.description}", "yellow" if side.simulated else "")
+    show_findings(comparison.findings)
     for table in tables.before_and_after(a.summary, b.summary, ("A", "B"), b.goal):
         draw_table(console, table)
     show_list(console, "Notes", comparison.notes)

@@ -34,7 +34,7 @@ SILENCE_FACTOR, LEAST_SILENCE_S = 5, 45.0
 class Fleet:
     def __init__(self, study: Study, logs: Path) -> None:
         self._target, self._logs, self._stall_s = study.engine, logs, study.stall_s
-        self._api = next(iter(study.workload.values())).api
+        self.api = next(iter(study.workload.values())).api
         self._engines: list[Service] = []
         self._router: Service | None = None
         self._longest_start_s: float | None = None
@@ -109,7 +109,7 @@ class Fleet:
         self._router.wait(lambda: self._problem_with(self.front), ROUTER_START_S, math.inf, self.deadline_s)
 
     def _problem_with(self, server: Server, longest_s: float = REQUEST_TIMEOUT_S) -> str | None:
-        return try_request(server, api=self._api, timeout_s=min(REQUEST_TIMEOUT_S, longest_s, self.left_s))
+        return try_request(server, api=self.api, timeout_s=min(REQUEST_TIMEOUT_S, longest_s, self.left_s))
 
     def any_exited(self) -> bool:
         return any(service.exit_status() is not None for service in [*self._engines, self._router] if service)

@@ -6,6 +6,7 @@ import shutil
 import time
 from pathlib import PurePath
 
+from perwatt.captures.launch import installed_version
 from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
 from perwatt.engines.address import port_in_use, public_address
@@ -27,6 +28,22 @@ def check_startable(command: Command) -> None:
         raise InputError(f"Can't find the program {program}.{hint} Give its full path, or activate its environment.")
     if command.docker and any(network.startswith("container:") for network in command.docker.values("network")):
         raise InputError("A trial can't be kept on loopback in another container's network. Remove --network.")
+
+
+def cookbook_doubt(command: Command) -> str | None:
+    """From 1.0, a bare `sglang serve MODEL` picks flags of its own, and any flag of ours turns that off."""
+    if command.spec.kind != "sglang" or command.flags or "serve" not in command.program:
+        return None
+    version = command.docker.engine_version if command.docker else installed_version(command)
+    if version and version.startswith("0."):
+        return None
+    doubt = (
+        "With no flag, SGLang 1.0 and later take their Cookbook's flags. A trial needs --port, which turns those off, "
+        f"so the baseline is not your server. Give the command that `sglang serve {command.model} --dry-run` prints."
+    )
+    if version:
+        raise InputError(f"{doubt} For SGLang's plain defaults, write --model-path before the model.")
+    return doubt
 
 
 def check_port_free(command: Command) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.client.driver import run_load
-from perwatt.client.once import generate
+from perwatt.client.once import generate, try_request
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
@@ -29,7 +29,8 @@ from perwatt.records.study import Study
 from perwatt.rigs import pacing
 from perwatt.rigs.cards import Cards
 from perwatt.rigs.fleet import Fleet
-from perwatt.rigs.guards import check_port_free, check_startable, other_traffic
+from perwatt.rigs.guards import check_port_free, check_startable, cookbook_doubt, other_traffic
+from perwatt.rigs.outages import Outages
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import backend_url
@@ -40,6 +41,7 @@ from perwatt.system.signals import uninterrupted
 from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes
+ASK_S = 30.0  # for two tokens, from a server that may still be working off our load
 USUAL_START_S, LLAMA_CPP_START_S = 120.0, 15.0  # llama.cpp maps its weights and compiles nothing
 
 
@@ -58,6 +60,8 @@ class LocalRig:
         if self._command:
             remember(filter(None, [self._command.api_key]))
             check_startable(self._command)
+            if doubt := cookbook_doubt(self._command):
+                self._note(doubt)
             env, devices = _reach(self._command)
             self._cards = cards or Cards(study, folder, env=env, devices=devices, say=say)
             for name, value in self._cards.engine_env.items():
@@ -66,6 +70,7 @@ class LocalRig:
             self._fleet.attach(study.engine.url or "")
             self._cards = cards or Cards(study, folder, say=say)
         self._server = next(iter(self._fleet.replicas), None)
+        self._outages = Outages(self._ask_server, say) if tuning and not self._command else None
 
     @property
     def facts(self) -> RigFacts:
@@ -156,7 +161,8 @@ class LocalRig:
             if router_key != self._router_key:
                 self._fleet.stop_router()
                 if deployment.router is not None:
-                    self._fleet.start_router(deployment.router)
+                    with self._blaming_an_outage():
+                        self._fleet.start_router(deployment.router)
                 self._router_key = router_key
             self._cards.apply(settings)
             self._settings = settings
@@ -183,7 +189,7 @@ class LocalRig:
             asked = watch and watch(replace(progress, joules=meter.joules(progress.elapsed_s)))
             return bool(asked) or self._must_end()
 
-        with self._stopping_on_failure():
+        with self._stopping_on_failure(), self._blaming_an_outage():
             self._cards.prepare(warm_up)
             origin, urls = time.monotonic(), [replica.url for replica in self._fleet.replicas]
             with self._cards.sampling(origin) as meter, self._blaming_a_dead_engine():
@@ -192,6 +198,8 @@ class LocalRig:
             if _may_have_hung(run):
                 self._fleet.check_serving()
         notes = [*run.notes, *pacing.notes_on_pace(run, self._settings)]
+        if self._outages:
+            self._outages.check(run, troubled=_may_have_hung(run), deadline_s=self._fleet.deadline_s)
         return replace(run, gpus=meter.histories(), notes=notes, price_per_kwh=self._study.price_per_kwh)
 
     def _check_fits(self, load: Load) -> None:
@@ -209,7 +217,7 @@ class LocalRig:
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         timeout_s = min(GENERATE_TIMEOUT_S, self._fleet.left_s)
         with self._stopping_on_failure(), self._blaming_a_dead_engine():
-            return generate(self._fleet.front, conversations, fields, timeout_s=timeout_s)
+            return generate(self._fleet.front, conversations, fields, timeout_s, self._fleet.api)
 
     @contextmanager
     def _blaming_a_dead_engine(self) -> Iterator[None]:
@@ -220,6 +228,18 @@ class LocalRig:
                 raise OutOfTime("The budget ended.") from None
             self._fleet.check_serving()
             raise
+
+    @contextmanager
+    def _blaming_an_outage(self) -> Iterator[None]:
+        try:
+            yield
+        except PerwattError as error:
+            if self._outages and not isinstance(error, OutOfTime):
+                self._outages.check_now(self._fleet.deadline_s)
+            raise
+
+    def _ask_server(self) -> str | None:
+        return try_request(self._fleet.replicas[0], self._fleet.api, min(self._study.stall_s or ASK_S, ASK_S))
 
     @contextmanager
     def _stopping_on_failure(self) -> Iterator[None]:

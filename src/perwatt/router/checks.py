@@ -15,6 +15,7 @@ from perwatt.router.proxy import Proxy, log
 from perwatt.system.http import WholeCall, fetch
 
 TIMEOUT_INTERVALS, LEAST_TIMEOUT_S = 2.5, 1.0
+UNKNOWN_TIMEOUT_S = 2.5  # It may be SGLang, whose /health takes a second or two.
 SILENCES = 3
 # A key guards /v1/models but not /metrics, and each engine's series begin with the name that owns its models.
 _OWNER_PATTERNS = {"/v1/models": r'"owned_by":\s*"({})"', "/metrics": r"(?m)^({}):"}
@@ -51,8 +52,10 @@ async def _keep_checking(proxy: Proxy, config: RouterConfig, backend: Backend, c
 
     async def check() -> str | None:
         nonlocal identified
+        path = (backend.engine or VLLM).health_path
+        least_s = LEAST_TIMEOUT_S if engine or identified else UNKNOWN_TIMEOUT_S
         try:
-            fault = fault_in(await _get(proxy, backend, "/health"), "/health")
+            fault = fault_in(await _get(proxy, backend, path, least_s=least_s), path)
         except TimeoutError:
             if checked.is_set():
                 raise
@@ -71,12 +74,12 @@ async def _keep_checking(proxy: Proxy, config: RouterConfig, backend: Backend, c
     await backend.keep_checking(check, report, Schedule(0.1 * interval_s, 0.9 * interval_s, 0.9 * interval_s, SILENCES))
 
 
-async def _get(proxy: Proxy, backend: Backend, path: str, key: str = "") -> WholeCall:
+async def _get(proxy: Proxy, backend: Backend, path: str, key: str = "", least_s: float = LEAST_TIMEOUT_S) -> WholeCall:
     """On a new connection: a kept one says nothing about whether the port still takes them."""
     headers = backend.address.headers | {"Via": proxy.via.decode()}
     if key and key.isprintable():
         headers["Authorization"] = f"Bearer {key}"
-    timeout_s = max(LEAST_TIMEOUT_S, TIMEOUT_INTERVALS * proxy.config.health_interval_s)
+    timeout_s = max(least_s, TIMEOUT_INTERVALS * proxy.config.health_interval_s)
     return await fetch(replace(backend.address, headers=headers), path, timeout_s=timeout_s)
 
 

@@ -1,15 +1,17 @@
 """The output gate: it has the rig write, so that a setting that breaks the text is caught before it is recommended."""
 
+from itertools import islice
 from typing import Any
 
 from perwatt.analysis.output_checks import OutputSample, Recall
-from perwatt.analysis.output_probes import LONG_PROMPTS, needles
+from perwatt.analysis.output_probes import FOLLOW_UPS, LONG_PROMPTS, needles
 from perwatt.knobs.catalogue.rules import changes_text, speculates
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.search.choose_knobs import traffic_of
+from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt
 
@@ -19,6 +21,7 @@ RECALL_TOKENS = 256  # room for a reasoning model to come to the number
 SHORTEST_HAYSTACK, USUAL_HAYSTACK, LONGEST_HAYSTACK = 1024, 8192, 131_072  # on a CPU, on a GPU, and what takes minutes
 TEMPLATE_TOKENS = 128  # room for the chat template
 OWN_PROMPTS = 4
+DIALOGUES = 2
 
 Messages = list[dict[str, Any]]
 
@@ -37,11 +40,29 @@ def sample_output(rig: Rig, study: Study) -> OutputSample:
     asked = needles(_haystack_tokens(study, rig.facts))
     recall_tokens = min(RECALL_TOKENS, long_tokens // 4)
     replies = rig.generate([_asking(needle.prompt) for needle in asked], {"max_tokens": recall_tokens})
+    first, *later = _dialogue(rig, study, stock[:DIALOGUES])
     return OutputSample(
         long=rig.generate(long, forced),
-        free=rig.generate(own or stock[:2], {"max_tokens": min(long_tokens, FREE_TOKENS if own else 16)}),
+        free=rig.generate(own, {"max_tokens": min(long_tokens, FREE_TOKENS)}) if own else first,
+        later=[reply for turn in later for reply in turn],
         recall=[Recall(needle.answer, reply) for needle, reply in zip(asked, replies, strict=True)],
     )
+
+
+def _dialogue(rig: Rig, study: Study, chats: list[Messages]) -> list[list[str]]:
+    """Each turn's replies. Only a later turn reads a cache that an earlier request wrote, and some faults need that."""
+    turns = min(len(FOLLOW_UPS), max(2, *(_turns(study, name) for name in study.workload)))
+    room = (rig.facts.context_tokens or LONGEST_HAYSTACK) - TEMPLATE_TOKENS
+    tokens, replies = max(16, min(FREE_TOKENS, room // (2 * turns))), []
+    for follow_up in FOLLOW_UPS[:turns]:
+        replies.append(rig.generate(chats, {"max_tokens": tokens}))
+        said = [{"role": "assistant", "content": reply or "..."} for reply in replies[-1]]
+        chats = [[*chat, own, *_asking(follow_up)] for chat, own in zip(chats, said, strict=True)]
+    return replies
+
+
+def _turns(study: Study, name: str) -> int:
+    return max(map(len, islice(conversations(name, study.workload[name], study.seed), 100)))
 
 
 def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from perwatt.analysis.garbled import Garbled
 from perwatt.analysis.output_checks import OutputSample
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.records.reasons import Cut, Reason
@@ -40,6 +41,7 @@ class Measured(Event, frozen=True, kw_only=True):
     summary: Summary
     bounds: dict[str, tuple[float, float]]  # of the latencies that have a limit
     lost: dict[str, int]  # per class: the requests that failed or hung
+    garbled: Garbled = Garbled()
     cut: str | Cut | None = None  # why the run was ended early
     at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
     idle_cap: bool = False  # its power limit never held a card back

@@ -7,14 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.merit import lead, value
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.plan import Plan
-from perwatt.knobs.catalogue.rules import changes_text
+from perwatt.knobs.catalogue.rules import needs_gate
 from perwatt.knobs.families import POWER_LIMIT, restart_key
-from perwatt.records.errors import Crashed, OutOfTime, PerwattError
+from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
 from perwatt.records.load import DEFAULT_DURATION_S, Load
 from perwatt.records.reasons import Breach, Cut
 from perwatt.records.run import Progress, Run
@@ -151,6 +152,8 @@ class TrialRunner:
             start_s = self._apply(settings, f"{DOING[stage]}: {format_settings(settings)}", fresh)
             began_s = self.rig.now_s()
             run = self.rig.run(load, watch)
+        except Outage:
+            return self.measure(settings, stage, seed=seed, fresh=fresh, against=against, hopeless=hopeless)
         except Crashed as crash:
             if settings or stage == "baseline" or last_try:
                 self._crashed(settings, crash)
@@ -176,6 +179,7 @@ class TrialRunner:
                 summary=summary,
                 bounds=latency_bounds(run, self.limits),
                 lost=lost_requests(run),
+                garbled=garbled_replies(run),
                 cut=cut,
                 at_least={cut.figure: cut.seen} if cut and "ttft" in cut.figure else {},
                 idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding([run], cap_w)),
@@ -186,7 +190,7 @@ class TrialRunner:
 
     def text_part(self, settings: Settings) -> dict[str, Any]:
         facts = self.rig.facts
-        return {knob: settings[knob] for knob in changes_text(settings, facts)} if facts.makes_text else {}
+        return {knob: settings[knob] for knob in needs_gate(settings, facts)} if facts.makes_text else {}
 
     def gate_s(self, settings: Settings) -> float:
         """About what `gate` would take once the engine is up."""

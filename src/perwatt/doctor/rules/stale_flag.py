@@ -27,6 +27,9 @@ GONE_BY_0_30 = {
 INSTEAD = {
     "swap-space": "The engine recomputes, and never swaps.",
     "disable-log-requests": "Requests are logged only with `--enable-log-requests`.",
+    "cuda-graph-max-bs": "Use `--cuda-graph-max-bs-decode`.",
+    "disable-cuda-graph": "Use `--disable-decode-cuda-graph --disable-prefill-cuda-graph`.",
+    "enable-dp-attention": "Use `--attn-dp-size N` in place of it and `--dp-size N`.",
 }
 ON_BY_DEFAULT_SINCE = {"enable-chunked-prefill": (0, 8), "enable-prefix-caching": (0, 8), "async-scheduling": (0, 14)}
 

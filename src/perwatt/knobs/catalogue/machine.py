@@ -49,7 +49,7 @@ def _power(s: Situation) -> Iterator[Advice]:
 
 def _layout(s: Situation) -> Iterator[Advice]:
     cards, now = s.cards, default_value("layout.tensor-parallel", s.facts)
-    spread = [f for f in (*SPREADING_FLAGS, "nnodes") if s.count(f, 1) > 1]
+    spread = [f for f in (*SPREADING_FLAGS, "nnodes", "attn-dp-size") if s.count(f, 1) > 1]
     if spread == ["data-parallel-size"] and isinstance(now, int) and now > 1 and _fits(s, 1, now):
         ranks = {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": now * s.count(spread[0], 1)}
         premise = "The model fits one card, and ranks that each hold all of it need no traffic between cards."

@@ -1,15 +1,14 @@
 """What is known of settings without trying them: which can't start, which do nothing, which can change the text."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from perwatt.engines.known import ENGINES
-from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.engines.spec import cards_each
 from perwatt.knobs.catalogue.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
-from perwatt.knobs.families import ENGINE, ENV, family_of, is_client_priority
+from perwatt.knobs.families import ENGINE, ENV, TENSOR_PARALLEL, family_of, is_client_priority
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, without_defaults
@@ -22,12 +21,15 @@ _KEEPS_TEXT = {
         enable-log-requests enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-memory-bytes
         long-prefill-token-threshold max-model-len max-num-batched-tokens max-num-seqs performance-mode
         pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size""",
-    "sglang": """chunked-prefill-size cuda-graph-max-bs disable-overlap-schedule disable-radix-cache dp-size
+    "sglang": """attn-dp-size chunked-prefill-size cuda-graph-max-bs cuda-graph-max-bs-decode
+        disable-overlap-schedule disable-radix-cache dp-size
         enable-mixed-chunk enable-priority-scheduling max-prefill-tokens max-running-requests mem-fraction-static
         schedule-conservativeness schedule-policy sleep-on-idle stream-interval tp-size""",
     "llama.cpp": """batch-size cache-prompt cache-ram cont-batching ctx-size gpu-layers kv-unified mlock mmap parallel
         poll threads threads-batch threads-http ubatch-size""",
 }
+_OTHER_KERNELS = """attn-dp-size block-size data-parallel-size disable-radix-cache dp-size enable-prefix-caching
+    enforce-eager gpu-layers pipeline-parallel-size tensor-parallel-size tp-size"""
 _HARMLESS_VARIABLES = ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGING_LEVEL")
 
 
@@ -35,6 +37,13 @@ def changes_text(settings: Settings, facts: RigFacts) -> list[str]:
     harmless = [*map(ENGINE.knob, _KEEPS_TEXT.get(facts.engine or "", "").split()), *map(ENV.knob, _HARMLESS_VARIABLES)]
     changed = [knob for knob in without_defaults(settings) if family_of(knob).may_change_text]
     return [knob for knob in changed if long_name(knob, facts) not in harmless]
+
+
+def needs_gate(settings: Settings, facts: RigFacts) -> list[str]:
+    """The knobs that change the text, and those that should not but run other kernels, which may be faulty."""
+    other_kernels = [TENSOR_PARALLEL, *map(ENGINE.knob, _OTHER_KERNELS.split())]
+    changing = changes_text(settings, facts)
+    return [knob for knob in without_defaults(settings) if knob in changing or long_name(knob, facts) in other_kernels]
 
 
 def speculates(settings: Settings, facts: RigFacts) -> bool:
@@ -77,8 +86,7 @@ def invalid(settings: Settings, facts: RigFacts) -> str | None:
 
 def cards_needed(settings: Settings, facts: RigFacts) -> int:
     """By one replica."""
-    sizes = (given(flag, settings, facts) for flag in ("tensor-parallel-size", "tp-size", *SPREADING_FLAGS))
-    return math.prod(size for size in sizes if isinstance(size, int))
+    return cards_each(flags_under(settings, facts))
 
 
 def _has_own_priority(kind: RequestClass) -> bool:
@@ -101,6 +109,10 @@ def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
         yield f"One replica would need {needed} cards, and there are {len(facts.cards)}."
     if facts.engine == "vllm":
         yield from _vllm_faults(settings, facts)
+    if facts.engine == "sglang" and given("enable-priority-scheduling", settings, facts):
+        policy, recent = given("schedule-policy", settings, facts), facts.version and since(facts, 1, 0)
+        if policy not in (None, "fcfs", "lof") and not (recent and policy in ("lpm", "shortest-prefill-first")):
+            yield f"SGLang refuses priority scheduling with the schedule policy {policy}."
     if facts.engine == "llama.cpp":
         values = in_force("cache-type-v", settings, facts)
         if str(values).startswith(("q", "iq")) and in_force("flash-attn", settings, facts) == "off":

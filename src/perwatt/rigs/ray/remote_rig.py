@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.engines.command import parse_command
-from perwatt.engines.layout import cards_each
+from perwatt.engines.spec import cards_each
 from perwatt.records.errors import Crashed, InputError, NodeLost
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
@@ -145,4 +145,4 @@ def _widest(study: Study) -> int:
     """The cards of the widest replica that a knob asks for. More replicas than that share them."""
     command = parse_command(study.engine.command, study.engine.kind)
     each = [{knob: value} for knob, values in study.knobs.items() for value in values]
-    return max(cards_each(command.with_settings(settings)) for settings in [{}, *each])
+    return max(cards_each(command.with_settings(settings).flags) for settings in [{}, *each])

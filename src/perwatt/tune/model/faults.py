@@ -28,6 +28,12 @@ class Faults:
         baseline = next((gated.sample for gated in samples if not gated.settings), None)
         judged = [(gated.settings, judge_output(baseline, gated.sample)) for gated in samples if gated.settings]
         self._bad_text = [(part, fault) for part, fault in judged if fault]
+        # The gate asks a few questions of an idle engine, and only where a knob is known to be risky.
+        self._bad_text += [
+            (restart_part(run.settings) or run.settings, str(run.garbled))
+            for run in runner.runs
+            if run.settings and run.garbled.exceeds(runner.runs[0].garbled)
+        ]
         searched = [run for run in runner.runs if run.against is None]
         usual, tolerance = [run for run in searched if not run.settings], runner.study.tolerance
         self.lossy = {

@@ -18,10 +18,13 @@ def conclude(surrogate: Surrogate, trials: Mapping[str, Trial]) -> tuple[Verdict
         return "improved", Proved(won.reason, won.pairs)
     if unsettled := _unproved(surrogate) or _untried(surrogate, trials):
         return "inconclusive", unsettled
+    bad_output: list[Settings] = [trial.settings for trial in trials.values() if trial.status == "bad-output"]
     if surrogate.rescue:
         baseline = trials[settings_key({})].summary or runner.baseline
-        return "infeasible", Infeasible(len(trials) - 1, next(iter(runner.breaches(baseline, baseline)), None))
-    return "no-change", NoGain(len(trials) - 1, runner.study.min_gain)
+        return "infeasible", Infeasible(
+            len(trials) - 1, next(iter(runner.breaches(baseline, baseline)), None), bad_output
+        )
+    return "no-change", NoGain(len(trials) - 1, runner.study.min_gain, bad_output)
 
 
 def passed_over(surrogate: Surrogate) -> Unproved | None:
