@@ -71,3 +71,11 @@ def test_the_examples_use_the_servers_root_however_its_url_was_given():
 
 def test_sglangs_order_is_told_as_its_command_set_it():
     assert "lowest number first" in contract_md(STUDY, replace(VLLM, engine="sglang", command=()), BEST, None)
+
+
+def test_a_classs_own_pace_is_a_field_that_it_sends():
+    best = samples.trial({"pace.tpot": "25ms", "client.docs.pace": "100ms"})
+    text = contract_md(STUDY, VLLM, best, None)
+    assert '| docs | send `"vllm_xargs": {"perwatt_pace_ms": 100}`' in text
+    assert "without it runs at 25 ms a token" in text
+    assert "priority" not in text

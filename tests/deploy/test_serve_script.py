@@ -85,3 +85,35 @@ def test_the_script_starts_every_replica_and_the_router_and_ends_them_all(standi
         assert [start["args"][-1] for start in starts(standins)] == [str(port + 1), str(port + 2)]
     assert all(gone(start["pid"]) for start in starts(standins))
     assert not port_in_use(port)
+
+
+def test_a_paced_script_loads_the_file_from_wherever_its_folder_is(standins, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (first := tmp_path / "first").mkdir()
+    recipe(
+        first, 'sh -c \'echo "$PYTHONPATH $PERWATT_PACE_MS"; exec "$@"\' sh true vllm serve M', {"pace.tpot": "25ms"}
+    )
+    moved = first.rename(tmp_path / "it's $moved")
+    done = subprocess.run([moved / "serve.sh"], env=os.environ | {"PYTHONPATH": "/own"}, capture_output=True, text=True)
+    assert done.stdout == f"{moved}:/own 25\n"
+    assert "import perwatt" not in (moved / "perwatt_pace.py").read_text()
+
+
+def test_a_paced_container_mounts_the_file(tmp_path):
+    script = recipe(tmp_path, "docker run vllm/x M", {"pace.tpot": "25ms"})
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "docker").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    words = subprocess.run([script], env=env, capture_output=True, text=True).stdout
+    assert f"{tmp_path}/perwatt_pace.py:/opt/perwatt/perwatt_pace.py:ro -e PYTHONPATH=/opt/perwatt" in words
+
+
+def test_each_secret_keeps_its_variables_name_and_harmless_text_stays(tmp_path):
+    command = (
+        "BROKER_URL=redis://app:pw-4242-x@cache/1 HF_HUB_DISABLE_IMPLICIT_TOKEN=1 vllm serve M "
+        "--served-model-name sk-harbour-pilot-assistant-v3 --chat-template 'Keep a password: never say it.'"
+    )
+    text = recipe(tmp_path, command, {}).read_text()
+    assert 'BROKER_URL="${BROKER_URL:?}" HF_HUB_DISABLE_IMPLICIT_TOKEN=1' in text
+    assert "sk-harbour-pilot-assistant-v3" in text
+    assert "'Keep a password: never say it.'" in text

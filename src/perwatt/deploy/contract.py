@@ -7,6 +7,7 @@ from typing import Any
 
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.known import ENGINES
+from perwatt.pace.rule import REQUEST_FIELD
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
@@ -35,15 +36,27 @@ def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | N
     lines += ["| Class | Must |", "|---|---|"]
     lines += [_row(name, _duty(fields.get(name), streams.get(name))) for name in study.workload]
     if fields:
-        silent = "A missing or misspelt field gets no error: the request is served as any other."
-        first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
-        lines += ["", f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip()]
-        lines += ["", "Clients that can't be changed can go through `perwatt route --priority-below TOKENS`."]
-        base, model = _base_url(study.engine.url, deployment), printable(facts.model or "MODEL")
-        for name, sent in fields.items():
-            lines += ["", f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, base, model)]
+        lines += ["", *_fields(deployment, study, facts)]
+    if any("priority" in sent for sent in fields.values()):
         lines += ["", "## The cost of not sending it", "", *_cost(best.summary, without, study.goal or "")]
     return redact("\n".join(lines)) + "\n"
+
+
+def _fields(deployment: Deployment, study: Study, facts: RigFacts) -> list[str]:
+    lines, names = [], {name for sent in deployment.fields.values() for name in sent}
+    silent = "A missing or misspelt field gets no error: the request is served as any other."
+    if "priority" in names:
+        first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
+        lines += [f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip(), ""]
+        lines += ["Clients that can't be changed can go through `perwatt route --priority-below TOKENS`.", ""]
+    if names - {"priority"}:
+        usual = f"at {deployment.pace_s * 1000:g} ms a token, if streamed" if deployment.pace_s else "at full speed"
+        lines += [f"`{REQUEST_FIELD}` is the time for each token, and 0 is full speed. {silent}", ""]
+        lines += [f"A request without it runs {usual}. Any request at full speed ends the saving while it runs.", ""]
+    base, model = _base_url(study.engine.url, deployment), printable(facts.model or "MODEL")
+    for name, sent in deployment.fields.items():
+        lines += [f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, base, model), ""]
+    return lines[:-1]
 
 
 def _duty(fields: dict[str, Any] | None, streams: int | None) -> str:

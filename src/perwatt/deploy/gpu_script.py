@@ -1,8 +1,13 @@
-"""`recipe/gpu.sh`: the winner's GPU settings as `nvidia-smi` commands, and the way back."""
+"""`gpu.sh` and `perwatt-gpu.service`: the winner's GPU settings as `nvidia-smi` commands, and the way back."""
 
 import shlex
+from typing import NamedTuple
 
 from perwatt.deploy.deployment import Deployment
+from perwatt.deploy.text.quoting import SYSTEMD
+from perwatt.records.gpu import Card
+
+GPU_UNIT = "perwatt-gpu.service"
 
 _SCRIPT = """\
 #!/bin/sh
@@ -45,36 +50,86 @@ esac
 if_here() {{
     case "$found" in *"$2"*) nvidia-smi "$@" ;; esac
 }}"""
+_UNIT = """\
+# {origin}
+[Unit]
+Description=The GPU settings of perwatt's recipe
+After=nvidia-persistenced.service
+Before=docker.service kubelet.service
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+# Persistence mode comes first: without it the driver unloads, and forgets them, while no program has the card open.
+{commands}
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+class _Change(NamedTuple):
+    card: str
+    apply: str
+    undo: str
 
 
 def gpu_sh(deployment: Deployment) -> str | None:
     """None where the cards are left alone."""
-    limit_w, clock_mhz, simulated = deployment.power_limit_w, deployment.clock_mhz, deployment.simulated
-    # A card that is read through dcgm-exporter has no known ranges, and was never set.
-    cards = [card for card in deployment.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
-    if not cards or not (limit_w or clock_mhz):
+    if not (changes := _changes(deployment)):
         return None
-    apply, undo = [], []
-    first_host = [card for card in cards if card.host == cards[0].host]
-    spread = not simulated and len(cards) > len(first_host)
-    program, any_card = "if_here" if spread else "nvidia-smi", " | ".join(f"*{shlex.quote(c.uuid)}*" for c in cards)
-    for position, card in enumerate(cards if spread else first_host):
-        # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
-        command = f"{program} -i {position if simulated else shlex.quote(card.uuid)}"
-        if limit_w:
-            apply.append(f"{command} -pl {limit_w:g}")
-            found_w = card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w
-            undo.append(f"{command} -pl {found_w:g}")
-        if clock_mhz:
-            apply.append(f"{command} -lgc {clock_mhz:.0f},{clock_mhz:.0f}")
-            undo.append(f"{command} -rgc")
-    back = {"put the power limit back as it was found": limit_w, "remove any clock lock": clock_mhz}
+    spread = _on_several_hosts(deployment)
+    program = "if_here" if spread else "nvidia-smi"
+    any_card = " | ".join(dict.fromkeys(f"*{shlex.quote(change.card)}*" for change in changes))
+    back = {
+        "put the power limit back as it was found": deployment.power_limit_w,
+        "remove any clock lock": deployment.clock_mhz,
+    }
     return _SCRIPT.format(
-        origin="GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
-        if simulated
-        else "The GPU settings that perwatt measured, for the cards that it measured them on.",
+        origin=_origin(deployment),
         several_hosts=_SEVERAL_HOSTS.format(any_card=any_card) if spread else "",
         undo_means=", and ".join(words for words, changed in back.items() if changed),
-        apply=" &&\n".join(f"    {line}" for line in apply),
-        undo="\n".join(f"    {line} || status=1" for line in undo),
+        apply=" &&\n".join(f"    {program} -i {shlex.quote(card)} {apply}" for card, apply, _ in changes),
+        undo="\n".join(f"    {program} -i {shlex.quote(card)} {undo} || status=1" for card, _, undo in changes),
     )
+
+
+def gpu_unit(deployment: Deployment) -> str | None:
+    """The same settings at every boot. A unit that ran gpu.sh would run a user's file as root."""
+    if not (changes := _changes(deployment)):
+        return None
+    program = "-/usr/bin/env" if _on_several_hosts(deployment) else "/usr/bin/env"  # Each host lacks some cards.
+    calls = [("ExecStart", card, "-pm 1") for card in dict.fromkeys(change.card for change in changes)]
+    calls += [("ExecStart", card, apply) for card, apply, _ in changes]
+    calls += [("ExecStop", card, undo) for card, _, undo in changes]
+    commands = (f"{key}={program} nvidia-smi -i {SYSTEMD.spell(card)} {how}" for key, card, how in calls)
+    return _UNIT.format(origin=_origin(deployment), commands="\n".join(commands))
+
+
+def _settable(deployment: Deployment) -> list[Card]:
+    """A card that is read through dcgm-exporter has no known ranges, and was never set."""
+    cards = [card for card in deployment.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
+    return [card for card in cards if card.host == cards[0].host or not deployment.simulated]
+
+
+def _on_several_hosts(deployment: Deployment) -> bool:
+    return len({card.host for card in _settable(deployment)}) > 1
+
+
+def _changes(deployment: Deployment) -> list[_Change]:
+    changes = []
+    for position, card in enumerate(_settable(deployment)):
+        # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
+        name = str(position) if deployment.simulated else card.uuid
+        if limit_w := deployment.power_limit_w:
+            found_w = card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w
+            changes.append(_Change(name, f"-pl {limit_w:g}", f"-pl {found_w:g}"))
+        if clock_mhz := deployment.clock_mhz:
+            changes.append(_Change(name, f"-lgc {clock_mhz:.0f},{clock_mhz:.0f}", "-rgc"))
+    return changes
+
+
+def _origin(deployment: Deployment) -> str:
+    if deployment.simulated:
+        return "GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
+    return "The GPU settings that perwatt measured, for the cards that it measured them on."

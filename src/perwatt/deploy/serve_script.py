@@ -8,9 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.deploy.deployment import Deployment
+from perwatt.deploy.deployment import RECIPE_FOLDER, Deployment
+from perwatt.deploy.places import public_port, replica_ports
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
+from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
@@ -41,18 +43,24 @@ wait $!"""
 
 
 def serve_sh(deployment: Deployment, target: Target) -> dict[str, str]:
-    changes = " ".join(redact(format_settings(deployment.changes) if deployment.changes else "none").split())
+    unchanged = "none" if deployment.pace_s is None else "the pace"
+    changes = " ".join(redact(format_settings(deployment.changes) if deployment.changes else unchanged).split())
     origin = ", from a simulated study" if deployment.simulated else ""
     lines = ["#!/bin/sh", f"# Written by perwatt{origin}. Changes to the command: {changes}"]
     if deployment.simulated and not target.command:
         lines.append("# The model is named as the simulator was given it. vLLM needs its hub id or its folder.")
     if deployment.power_limit_w or deployment.clock_mhz:
         lines.append("# The GPU settings are in gpu.sh. Run that first, as root.")
+    if deployment.pace_s is not None:
+        pace = f"at {deployment.pace_s * 1000:g} ms a token" if deployment.pace_s else "where a request asks for it"
+        lines.append(
+            f"# Decoding is paced {pace}, by {PACE_FILE} in this folder. README.md says what else that changes."
+        )
     lines.append("set -eu")
-    if deployment.router is not None:
+    if deployment.router is not None or deployment.files:
         lines.append('recipe=$(cd "$(dirname "$0")" && pwd)')
     body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment)
-    return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files}
+    return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files, **deployment.files}
 
 
 def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[str, str]]:
@@ -64,31 +72,44 @@ def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[s
 
 def _own_engine(deployment: Deployment) -> tuple[list[str], dict[str, str]]:
     first = deployment.replicas[0]
-    lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if _names_relative_path(first) else []
+    lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if names_relative_path(first) else []
     if deployment.router is None:
-        return [*lines, f"exec {_shell_line(first)}"], {}
-    port, backends = deployment.port or first.spec.port, []
+        return [*lines, f"exec {_shell_line(first, deployment)}"], {}
     lines.append(_SUPERVISE)
-    for own_port, command in enumerate(deployment.replicas, start=port + 1):
-        replica = on_loopback(command, own_port)
+    for port, command in zip(replica_ports(deployment), deployment.replicas, strict=True):
+        replica = on_loopback(command, port)
         docker = replica.docker and replica.docker.unnamed().with_option("rm")  # A container ends with the script.
-        lines += [f"{_shell_line(replace(replica, docker=docker))} &", f"ready {own_port}", ""]
-        backends.append(f"http://{LOOPBACK}:{own_port}")
-    config = router_yaml(deployment.router, backends, deployment.host, port, deployment.engine)
-    return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": config}
+        lines += [f"{_shell_line(replace(replica, docker=docker), deployment)} &", f"ready {port}", ""]
+    return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": router_file(deployment)}
 
 
-def _names_relative_path(command: Command) -> bool:
+def router_file(deployment: Deployment) -> str:
+    backends = [f"http://{LOOPBACK}:{port}" for port in replica_ports(deployment)]
+    return router_yaml(deployment.router or {}, backends, deployment.host, public_port(deployment), deployment.engine)
+
+
+def names_relative_path(command: Command) -> bool:
     words = [*command.words, *filter(None, command.env.values())]
     parts = [part for word in words for part in re.split("[=:]", word) if 0 < len(part) < 250]
     return any(not part.startswith("/") and Path(part).exists() for part in parts)
 
 
-def _shell_line(command: Command) -> str:
+def _shell_line(command: Command, deployment: Deployment) -> str:
     removed = [word for name, value in command.env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
-    words = _quoted(["env", *removed, *assigned, *command.words] if command.env else command.words)
+    given = ["env", *removed, *assigned, *command.words] if command.env else list(command.words)
+    words = _quoted(given)
+    if deployment.files:
+        words = [_in_recipe(word) or quoted for word, quoted in zip(given, words, strict=True)]
     return "".join(f" \\\n    {word}" if re.match("--?[a-zA-Z]", word) else f" {word}" for word in words).lstrip()
+
+
+def _in_recipe(word: str) -> str | None:
+    """A word that names the script's own folder, for the shell."""
+    if word == f"PYTHONPATH={RECIPE_FOLDER}":
+        return 'PYTHONPATH="$recipe${PYTHONPATH:+:$PYTHONPATH}"'
+    match = re.fullmatch(rf"(PYTHONPATH=)?{re.escape(RECIPE_FOLDER)}([/:].*)", word, re.S)
+    return match and f'{match[1] or ""}"$recipe"{shlex.quote(match[2])}'
 
 
 def _quoted(words: Sequence[str]) -> list[str]:

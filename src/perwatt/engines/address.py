@@ -33,9 +33,13 @@ def public_address(command: Command) -> tuple[str, int | None]:
 
 
 def on_loopback(command: Command, port: int) -> Command:
+    given = command
     for name in command.flags:
         if name in _REACH_FLAGS or name.startswith("ssl-"):
             command = command.with_flag(name, UNSET)
+    if "config" in given.flags and "config" not in command.flags and (key := given.api_key):
+        # The file is spelt out, and its key must not show in `ps`.
+        command = command.with_flag("api-key", UNSET).with_env("VLLM_API_KEY", key)
     host = LOOPBACK
     if docker := command.docker:
         # A reverse proxy would find the trial by its labels and aliases, and send it live traffic.

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.engines.docker import DockerRun, split_docker
-from perwatt.engines.flags import Flag, flag_name, split_flags, with_flag
+from perwatt.engines.flags import Flag, config_flags, flag_name, same_flag, split_flags, with_flag
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
 from perwatt.knobs.families import ENGINE, ENV, LAYOUT, TENSOR_PARALLEL
@@ -46,24 +46,38 @@ class Command(Struct, frozen=True, kw_only=True):
     def flags(self) -> dict[str, Any]:
         """By long name: text, True for `--x`, False for `--no-x`. Those of vLLM's `--config` file are included."""
         given: dict[str, Any] = {}
-        for flag in self.args[1:]:
+        for flag in (*self._config(), *self.args[1:]):
             if flag.name.startswith("no-") and not flag.values:
                 given[flag.name.removeprefix("no-")] = False
             else:
                 given[flag.name] = " ".join(flag.values) if flag.values else True
-        return self._config_flags(given.get("config")) | given
+        return given
 
-    def _config_flags(self, path: object) -> dict[str, Any]:
+    def _config(self) -> tuple[Flag, ...]:
+        named = next((flag.values[0] for flag in self.args[1:] if flag.name == "config" and flag.values), None)
+        folder = self.program[2] if self.program[:2] == ("env", "-C") else ""
+        path = named and (self.docker.host_path(named) if self.docker else Path(folder, named))
         with suppress(InputError):  # The engine will say what is wrong with its own file.
-            if isinstance(path, str) and not self.docker and isinstance(config := read_yaml(Path(path)), dict):
-                named = {flag_name(self.spec, str(key)): value for key, value in config.items()}
-                return {key: value if isinstance(value, bool) else format_value(value) for key, value in named.items()}
-        return {}
+            return config_flags(self.spec, read_yaml(path)) if path else ()
+        return ()
+
+    def with_config_spelt_out(self, config: tuple[Flag, ...]) -> "Command":
+        """With these flags in place of `--config`. The command's own outrank them."""
+        model, *own = (flag for flag in self.args if flag.name != "config")
+        taken = [flag.name.partition(".")[0] for flag in own] + (["model"] if model.words else [])
+        kept = (flag for flag in config if not any(same_flag(flag.name, name) for name in taken))
+        return replace(self, args=(model, *kept, *own))
 
     @property
     def model(self) -> str | None:
         named = self.flags.get(self.spec.model_flag) or self.flags.get("hf-repo")
         return named if isinstance(named, str) else next(iter(self.args[0].words), None)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that the command itself gives the engine."""
+        names = [text.partition("=")[0] for text in self.docker.values("env")] if self.docker else self.env
+        return {name: value for name in names if (value := self.variable(name)) is not None}
 
     def variable(self, name: str) -> str | None:
         """Its value as the engine will see it, but for those of a container's image and `--env-file`."""
@@ -88,7 +102,14 @@ class Command(Struct, frozen=True, kw_only=True):
     def with_flag(self, spelling: str, value: Any) -> "Command":
         if self.args[0].words and flag_name(self.spec, spelling) == self.spec.model_flag:
             return replace(self, args=(Flag("", (str(value),)), *self.args[1:]))
-        return replace(self, args=with_flag(self.spec, self.args, spelling, value))
+        parent, _, key = flag_name(self.spec, spelling).partition(".")
+        config, args = self._config(), self.args
+        if in_config := tuple(flag for flag in config if same_flag(flag.name, parent)):
+            if key and not any(flag.name.partition(".")[0] == parent for flag in args):
+                args += in_config  # A dotted flag would replace the file's whole mapping.
+            elif value == UNSET and not key:  # No flag takes a key of the file away.
+                args = self.with_config_spelt_out(config).args
+        return replace(self, args=with_flag(self.spec, args, spelling, value))
 
     def with_env(self, name: str, value: Any) -> "Command":
         text = None if value == UNSET else format_value(value)
@@ -145,7 +166,7 @@ def _find_program(words: tuple[str, ...], docker: DockerRun | None, kind: Engine
 
 def _refuse_shell_string(words: tuple[str, ...]) -> None:
     for before, word in itertools.pairwise(words):
-        if re.fullmatch(r"-l?c", before) and " " in word.strip():
+        if re.fullmatch(r"-l?c", before) and " " in word.strip() and not word.endswith('exec "$@"'):
             raise InputError(
                 "The engine's flags are inside a shell string, where perwatt can't change them. Give the engine's "
                 'own command, or a script that ends in `exec ENGINE ... "$@"` together with --kind.'

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ _SWITCHES = {
 }  # fmt: skip
 _LONG = {
     "a": "attach", "d": "detach", "e": "env", "i": "interactive", "p": "publish", "P": "publish-all", "q": "quiet",
-    "t": "tty", "net": "network",
+    "t": "tty", "u": "user", "v": "volume", "w": "workdir", "net": "network",
 }  # fmt: skip
 _PUBLISHED = re.compile(
     r"(?:(?P<host>.*):(?=\d*(?:-\d+)?:))?(?:(?P<outer>\d*)(?:-\d+)?:)?(?P<inner>\d+)(?:-(?P<last>\d+))?(?:/tcp)?"
@@ -62,6 +62,15 @@ class DockerRun(Struct, frozen=True):
         kept = (o for o in self.options if o.name != "env" or (o.value or "").partition("=")[0] != name)
         run = replace(self, options=tuple(kept))
         return run if value is None else run.with_option("env", f"{name}={value}")
+
+    def host_path(self, path: str) -> Path | None:
+        """Where a file of the container lies on the host, if it is mounted from there."""
+        inside = PurePath(*self.values("workdir")[-1:], path)
+        mounts = [volume.split(":")[:2] for volume in self.values("volume") if re.match(r"[./].*:", volume)]
+        for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
+            if inside.is_relative_to(target):
+                return Path(source, inside.relative_to(target))
+        return None
 
     @property
     def on_host_network(self) -> bool:

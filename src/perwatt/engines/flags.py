@@ -13,6 +13,7 @@ from perwatt.records.settings import UNSET, format_value
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _SWITCH = re.compile(r"(enable|disable|no|enforce|trust)-|async-scheduling")
+_WITHOUT_NO_FORM = ("disable-log-stats", "disable-log-requests", "headless", "aggregate-engine-logging", "grpc")
 
 
 class Flag(Struct, frozen=True):
@@ -52,6 +53,15 @@ def _model_first(flags: list[Flag]) -> tuple[Flag, ...]:
         if len(flag.values) == (1 if _SWITCH.match(flag.name) else 2) and len(flag.words) > 1:
             return (Flag("", flag.words[-1:]), *flags[:i], Flag(flag.name, flag.words[:-1]), *flags[i + 1 :])
     return (Flag("", ()), *flags)
+
+
+def config_flags(spec: EngineSpec, config: object) -> tuple[Flag, ...]:
+    """The keys of vLLM's `--config` file, as the flags that it makes of them."""
+    flags: tuple[Flag, ...] = ()
+    for key, value in config.items() if isinstance(config, dict) else ():
+        if value not in ([], None) and not (value is False and flag_name(spec, str(key)) in _WITHOUT_NO_FORM):
+            flags = with_flag(spec, flags, str(key), value)
+    return flags
 
 
 def same_flag(one: str, other: str) -> bool:

@@ -1,0 +1,1 @@
+"""The files that people deploy with: one reader and writer a format."""

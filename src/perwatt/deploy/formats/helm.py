@@ -1,0 +1,125 @@
+"""A model in the Helm values of vLLM's production-stack, read as that chart's template turns it into a pod."""
+
+from pathlib import Path
+from typing import Any
+
+from perwatt.deploy.deployment import Deployment
+from perwatt.deploy.formats import pod
+from perwatt.deploy.formats.definition import Written
+from perwatt.deploy.places import shares_cards
+from perwatt.deploy.text.words import fixed_word
+from perwatt.deploy.text.yaml_file import yaml_file
+from perwatt.deploy.text.yaml_spelling import Plain, block
+from perwatt.records.errors import InputError
+
+_MODELS = (0, "servingEngineSpec", "modelSpec")
+_KEYS = {
+    "enable-chunked-prefill": "enableChunkedPrefill",
+    "enable-prefix-caching": "enablePrefixCaching",
+    "max-model-len": "maxModelLen",
+    "dtype": "dtype",
+    "tensor-parallel-size": "tensorParallelSize",
+    "max-num-seqs": "maxNumSeqs",
+    "gpu-memory-utilization": "gpuMemoryUtilization",
+    "max-loras": "maxLoras",
+}
+_CACHING = "enablePrefixCaching"  # Any vllmConfig that lacks it turns prefix caching off.
+
+
+class HelmModel(pod.PodDefinition):
+    noun = "model"
+    command_keys = (("vllmConfig", "extraArgs"),)
+
+    @classmethod
+    def names(cls, text: str, path: Path) -> dict[str, bool] | None:
+        models = yaml_file(text).get(_MODELS)
+        return {model["name"]: True for model in models} if isinstance(models, list) else None
+
+    def read(self) -> None:
+        file = self.file
+        self.place = (*_MODELS, [model["name"] for model in file.get(_MODELS)].index(self.name))
+        model, engine = file.get(self.place), file.get(_MODELS[:-1])
+        if "raySpec" in model or (model.get("lmcacheConfig") or {}).get("enabled") == "true":
+            raise InputError("it runs with Ray or LMCache, whose other parts a local trial can't have")
+        program = "/opt/venv/bin/vllm" if model["repository"] == "lmcache/vllm-openai" else "vllm"
+        words = [
+            program,
+            "serve",
+            model["modelURL"],
+            "--host",
+            "0.0.0.0",
+            "--port",
+            engine.get("containerPort", "8000"),
+        ]
+        entry, extra = [fixed_word(word) for word in (*words, *_flags(model))], (*self.place, *self.command_keys[0])
+        self.start_pod(*_pod(model, engine), entry, file.words(extra) if file.get(extra) else [])
+        self.replicas = int(model.get("replicaCount") or 1) or 1
+
+    def with_own_words(self) -> str:
+        if self.file.get((*self.place, "vllmConfig")):
+            return super().with_own_words()
+        return self.file.set((*self.place, "vllmConfig", _CACHING), True).text
+
+    def with_flag_key(self, name: str, value: str | bool | None) -> str | None:
+        if name not in _KEYS:
+            return None
+        place = (*self.place, "vllmConfig", _KEYS[name])
+        if value is None:
+            return (self.file.set(place, True) if place[-1] == _CACHING else self.file.remove(place)).text
+        # The chart's schema wants numbers as numbers.
+        return self.file.set(place, Plain(value) if str(value).replace(".", "", 1).isdecimal() else value).text
+
+    def with_pace_file(self) -> Written:
+        file = self.file.append((*self.place, "extraVolumeMounts"), pod.PACE_MOUNT)
+        file = file.append((*self.place, "extraVolumes"), pod.PACE_VOLUME).as_before_outside(self.place, self.file)
+        name = f"{pod.PACE_MAP}.yaml"
+        step = f"First create the pacing file's ConfigMap in the release's namespace: `kubectl apply -f {name}`"
+        return Written(file.text, {name: block(pod.pace_map(None), "") + "\n"}, [step])
+
+    def with_card_count(self, count: int) -> str:
+        limits = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]
+        return pod.with_card_counts(self.file, [(*self.place, "requestGPU"), *limits], count)
+
+    def with_layout(self, deployment: Deployment) -> Written:
+        steps = [f"{pod.OWN_BALANCING} The chart has a router of its own."]
+        if deployment.router:
+            steps = ["The chart has a router of its own, which can't take the router's settings. See router.yaml."]
+        if len(deployment.replicas) == 1:
+            return Written(self.text, steps=steps)
+        file = self.file.set((*self.place, "replicaCount"), self.replicas * len(deployment.replicas))
+        return Written(file.text, steps=[*steps, pod.SHARED_CARDS] if shares_cards(deployment) else steps)
+
+
+def _flags(model: dict[str, Any]) -> list[str]:
+    switches = {"enableLoRA": "--enable-lora", "enableTool": "--enable-auto-tool-choice"}
+    words = [flag for key, flag in switches.items() if model.get(key) == "true"]
+    words += ["--tool-call-parser", model["toolCallParser"]] if model.get("toolCallParser") else []
+    words += ["--chat-template", f"/templates/{model['chatTemplate']}"] if model.get("chatTemplate") else []
+    config = {_CACHING: "false"} | model["vllmConfig"] if model.get("vllmConfig") else {}
+    for flag, key in _KEYS.items():
+        if key in config and flag.startswith("enable-"):
+            words.append(f"--{flag}" if config[key] == "true" else f"--no-{flag}")
+        elif key in config:
+            words += [f"--{flag}", config[key]]
+    return words
+
+
+def _pod(model: dict[str, Any], engine: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    env: list[dict[str, Any]] = [{"name": "HF_HOME", "value": "/data" if "pvcStorage" in model else "/tmp"}]
+    env += [{"name": name, "value": value} for name, value in (engine.get("configs") or {}).items()]
+    for name, given in {"HF_TOKEN": model.get("hf_token"), "VLLM_API_KEY": engine.get("vllmApiKey")}.items():
+        if isinstance(given, dict):
+            env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": given["secretName"]}}})
+        elif given:
+            env.append({"name": name, "value": given.replace("$", "$$")})
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *(model.get("extraVolumeMounts") or [])]
+    mounts += [{"name": "storage", "mountPath": "/data"}] if "pvcStorage" in model else []
+    mounts += [{"name": "templates", "mountPath": "/templates"}] if model.get("chatTemplate") else []
+    container = {
+        "image": f"{model['repository']}:{model['tag']}",
+        "env": [*env, *(model.get("env") or [])],
+        "envFrom": [{"secretRef": model["envFromSecret"]}] if model.get("envFromSecret") else [],
+        "resources": model.get("resources") or {"limits": {pod.GPU: model.get("requestGPU", "0")}},
+        "volumeMounts": mounts,
+    }
+    return {"volumes": model.get("extraVolumes")}, container

@@ -1,0 +1,165 @@
+"""What a pod's container needs from its cluster, as far as a local trial can have it."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from perwatt.deploy.deployment import RECIPE_FOLDER
+from perwatt.deploy.formats.container import ContainerDefinition
+from perwatt.deploy.formats.secrets import secrets_in_lines
+from perwatt.deploy.text.variables import read_variables
+from perwatt.deploy.text.words import Text, Word, unplaced
+from perwatt.deploy.text.yaml_file import YamlFile
+from perwatt.engines.address import LOOPBACK, engine_port
+from perwatt.engines.flags import config_flags
+from perwatt.engines.pacing import CONTAINER_FOLDER
+from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import source
+from perwatt.system.secrets import remember, variable_for
+from perwatt.system.yaml_values import parse_yaml
+
+GPU = "nvidia.com/gpu"
+PACE_MAP = "perwatt-pace"
+PACE_MOUNT = {"name": PACE_MAP, "mountPath": CONTAINER_FOLDER, "readOnly": True}
+PACE_VOLUME = {"name": PACE_MAP, "configMap": {"name": PACE_MAP}}
+SHARED_CARDS = "The replicas were measured sharing cards. A cluster allows that only with time-slicing or MPS."
+OWN_BALANCING = "The replicas were measured behind `perwatt route`, which sends each request to the least loaded."
+
+
+class PodDefinition(ContainerDefinition):
+    def escaped(self, text: str) -> str:
+        return text.replace("$", "$$")
+
+    def start_pod(self, pod: dict[str, Any], container: dict[str, Any], entry: list[Word], args: list[Word]) -> None:
+        self._mounted: dict[str, str] = {}  # the text of each ConfigMap's file, by its path in the container
+        self._env = self._environment(container)
+        options = ["--ipc", "host"] if pod.get("hostIPC") == "true" else []
+        resources = container.get("resources") or {}
+        if (cards := {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.get(GPU, "0")) != "0":
+            options += ["--gpus", cards]
+        options += ["--workdir", container["workingDir"]] if container.get("workingDir") else []
+        volumes = {volume["name"]: volume for volume in pod.get("volumes") or []}
+        filled = {mount["name"] for one in pod.get("initContainers") or [] for mount in one.get("volumeMounts") or []}
+        for mount in container.get("volumeMounts") or []:
+            options += self._mount(mount, volumes.get(mount["name"], {}), filled=mount["name"] in filled)
+        entry, args = ([w.decoded(self._expanded(w.text), self.escaped) for w in words] for words in (entry, args))
+        self.start(container["image"], options, self._env, entry, args)
+        command = self.command
+        if text := self._mounted.get(command.flags.get("config", "")):
+            command = command.with_config_spelt_out(config_flags(command.spec, parse_yaml(text, "its ConfigMap")))
+        assert command.docker
+        port = engine_port(command) or command.spec.port
+        self.line = replace(command, docker=command.docker.with_option("publish", f"{port}:{port}")).line
+
+    def _expanded(self, text: Text) -> Text:
+        def meaning(match: re.Match[str]) -> str:
+            return self._env.get(match[1], match[0]) if match[1] else "$"
+
+        return text.decoded(r"\$\$|\$\(([\w.-]+)\)", meaning, self.escaped)
+
+    def config_map(self, name: str) -> dict[str, str] | None:
+        """Its data, where the same file has it."""
+        maps = (one for one in self.file.data if isinstance(one, dict) and one.get("kind") == "ConfigMap")
+        found = next((one.get("data") or {} for one in maps if one["metadata"]["name"] == name), None)
+        return found and {key: str(value or "") for key, value in found.items()}
+
+    def _environment(self, container: dict[str, Any]) -> dict[str, str]:
+        env: dict[str, str] = {}
+        self._env = env  # A value can refer to those before it.
+        for origin in container.get("envFrom") or []:
+            named = origin.get("configMapRef") or origin["secretRef"]
+            name = named["name"]
+            if "configMapRef" in origin and (data := self.config_map(name)) is not None:
+                env |= {origin.get("prefix", "") + key: value for key, value in data.items()}
+            else:
+                env |= self._supplied_variables(name, optional=named.get("optional") == "true")
+        for one in container.get("env") or []:
+            name, origin = one["name"], one.get("valueFrom") or {}
+            reference = origin.get("secretKeyRef") or origin.get("configMapKeyRef")
+            if not origin:
+                env[name] = self._expanded(unplaced(one.get("value") or "")).value
+            elif not reference:  # The pod's own address, name or limits.
+                env[name] = LOOPBACK if "IP" in str(origin) else "1" if "resourceFieldRef" in origin else "perwatt"
+            elif "configMapKeyRef" in origin and reference["key"] in (data := self.config_map(reference["name"]) or {}):
+                env[name] = data[reference["key"]]
+            else:
+                what = f"the {'Secret' if 'secretKeyRef' in origin else 'ConfigMap'} {reference['name']}"
+                env |= self._supplied_variable(name, what, optional=reference.get("optional") == "true")
+                remember([env[name]] if name in env and "secretKeyRef" in origin else [])
+        return env
+
+    def _mount(self, mount: dict[str, Any], volume: dict[str, Any], *, filled: bool) -> list[str]:
+        name, target, below = mount["name"], mount["mountPath"].rstrip("/"), mount.get("subPath") or ""
+        end = f"/{below}".rstrip("/") + f":{target}" + (":ro" if mount.get("readOnly") == "true" else "")
+        if target == "/dev/shm" and "hostPath" not in volume:
+            size = re.fullmatch(r"(\d+)([KMG])i?", (volume.get("emptyDir") or {}).get("sizeLimit") or "")
+            return ["--shm-size", size[1] + size[2].lower()] if size else ["--ipc", "host"]
+        if "hostPath" in volume:
+            return ["-v", volume["hostPath"]["path"] + end]
+        if volume.keys() & {"emptyDir", "ephemeral"} and not filled:
+            return []
+        data = self.config_map(volume["configMap"]["name"]) if "configMap" in volume else None
+        if data is not None:
+            paths = {item["path"]: item["key"] for item in volume["configMap"].get("items") or []} or {
+                k: k for k in data
+            }
+            self._mounted |= {target if below == path else f"{target}/{path}": data[key] for path, key in paths.items()}
+            plain = all(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", f"{name}/{path}") for path in paths)
+            if plain and not any(secrets_in_lines("\n".join(data.values()))):
+                self.files |= {f"volumes/{name}/{path}": data[key] for path, key in paths.items()}
+                return ["-v", f"{RECIPE_FOLDER}/volumes/{name}{end}"]
+        claim = (volume.get("persistentVolumeClaim") or {}).get("claimName")
+        what = f"the volume claim {claim}" if claim else f"the volume {name}"
+        return [word for folder in self._supplied_folder(name, f"{what} at {target}") for word in ("-v", folder + end)]
+
+    def _supplied_folder(self, name: str, what: str) -> list[str]:
+        variable = f"PERWATT_VOLUME_{variable_for(name).upper()}"
+        if folder := os.environ.get(variable):
+            return [str(Path(folder).absolute())]
+        self.needs.append(f"{what}: export {variable}=FOLDER")
+        return []
+
+    def _supplied_variable(self, name: str, what: str, *, optional: bool) -> dict[str, str]:
+        if name not in os.environ and not optional:
+            self.needs.append(f"{what}: export {name}=VALUE, which may be empty")
+        return {name: os.environ[name]} if name in os.environ else {}
+
+    def _supplied_variables(self, name: str, *, optional: bool) -> dict[str, str]:
+        variable = f"PERWATT_ENV_{variable_for(name).upper()}"
+        if file := os.environ.get(variable):
+            return read_variables(Path(file), None)
+        if not optional:
+            self.needs.append(f"the variables of {name}: export {variable}=FILE, of NAME=value lines")
+        return {}
+
+    def with_variable(self, name: str, value: str | None) -> str:
+        file, place = self.file, (*self.place, "env")
+        found = [i for i, one in enumerate(file.get(place) or []) if one["name"] == name]
+        if value is None:
+            return file.remove((*place, found[-1])).text if found else self.text
+        if found:
+            at = (*place, found[-1])
+            return file.set((*at, "value"), self.escaped(value)).remove((*at, "valueFrom")).text
+        return file.append(place, {"name": name, "value": self.escaped(value)}).text
+
+
+def config_map(name: str, namespace: str | None, data: dict[str, str]) -> dict[str, Any]:
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name, namespace), "data": data}
+
+
+def pace_map(namespace: str | None) -> dict[str, Any]:
+    return config_map(PACE_MAP, namespace, {PACE_FILE: source()})
+
+
+def metadata(name: str, namespace: str | None) -> dict[str, str]:
+    return {"name": name, "namespace": namespace} if namespace else {"name": name}
+
+
+def with_card_counts(file: YamlFile, places: Sequence[tuple[Any, ...]], count: int) -> str:
+    for place in places:
+        file = file.set(place, count) if file.get(place) else file
+    return file.text

@@ -1,0 +1,40 @@
+"""Where a deployment's parts go: ports, cards and files."""
+
+from collections import Counter
+
+from perwatt.deploy.deployment import Deployment
+from perwatt.engines.address import engine_port
+from perwatt.engines.pacing import CONTAINER_FOLDER
+
+INSTALLED = CONTAINER_FOLDER  # A unit can't run from a result folder, which people delete.
+
+
+def inner_port(deployment: Deployment) -> int:
+    """The engine's own, which a container may publish as another."""
+    return engine_port(deployment.replicas[0]) or deployment.replicas[0].spec.port
+
+
+def public_port(deployment: Deployment) -> int:
+    return deployment.port or deployment.replicas[0].spec.port
+
+
+def replica_ports(deployment: Deployment) -> range:
+    """On one host, behind a router that takes the public port."""
+    return range(public_port(deployment) + 1, public_port(deployment) + 1 + len(deployment.replicas))
+
+
+def card_ids(deployment: Deployment) -> list[tuple[str, ...]]:
+    """Each replica's cards, where the layout chose them."""
+    if len(deployment.replicas) == 1 or not deployment.cards:
+        return [() for _ in deployment.replicas]
+    # Simulated cards have no real UUID.
+    indexes = {card.uuid: str(card.index) for card in deployment.cards if deployment.simulated}
+    named = (
+        one.docker.devices(None) if one.docker else one.variables["CUDA_VISIBLE_DEVICES"].split(",")
+        for one in deployment.replicas
+    )
+    return [tuple(indexes.get(card, card) for card in cards) for cards in named]
+
+
+def shares_cards(deployment: Deployment) -> bool:
+    return any(count > 1 for count in Counter(card for cards in card_ids(deployment) for card in cards).values())
