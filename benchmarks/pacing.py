@@ -1,6 +1,6 @@
 """Paced and unpaced requests on one real vLLM, which this starts under `perwatt pace`, on the CPU and on loopback.
 
-    python benchmarks/pacing.py [--asynchronous] [-- MORE VLLM FLAGS]
+    python benchmarks/pacing.py [--layout asynchronous|speculation|tensor-parallel]
 
 The pace is three times the unpaced TPOT, and the requests arrive so that the unpaced engine is just busy. It exits with
 1 if a promise of docs/pacing.md is missed.
@@ -37,6 +37,20 @@ def register():
         config.scheduler_config.async_scheduling = True
     CpuPlatform.check_and_update_config = classmethod(check_then_overlap)
 """
+# Without Triton, vLLM 0.30 dies on its first draft. This plugin points it at its own kernel for the CPU.
+SPECULATION = """
+def register():
+    from vllm.utils.cpu_triton_utils import rejection_greedy_sample_kernel
+    from vllm.v1.sample import rejection_sampler
+    rejection_sampler._rejection_greedy_sample = rejection_greedy_sample_kernel.func
+"""
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+EVEN_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}  # the model's nine can't be halved
+LAYOUTS = {
+    "asynchronous": (ASYNCHRONOUS, []),
+    "speculation": (SPECULATION, ["--speculative-config", json.dumps(NGRAM)]),
+    "tensor-parallel": (None, ["-tp", 2, "--load-format", "dummy", "--hf-overrides", json.dumps(EVEN_HEADS)]),
+}
 
 
 class Reply(NamedTuple):
@@ -97,11 +111,11 @@ def last_of_a_queue_s(server, pace_ms):
     return max(reply.ttft_s for reply in together(server, [{"tokens": 6, "pace_ms": pace_ms}] * (SLOTS + 4)))
 
 
-def turn_on_asynchronous_scheduling(folder):
-    (folder / "overlap.py").write_text(ASYNCHRONOUS)
-    (folder / "overlap-1.dist-info").mkdir()
-    (folder / "overlap-1.dist-info/METADATA").write_text("Name: overlap\nVersion: 1\n")
-    (folder / "overlap-1.dist-info/entry_points.txt").write_text("[vllm.general_plugins]\noverlap = overlap:register\n")
+def install_plugin(source, folder):
+    (folder / "on_cpu.py").write_text(source)
+    (folder / "on_cpu-1.dist-info").mkdir()
+    (folder / "on_cpu-1.dist-info/METADATA").write_text("Name: on_cpu\nVersion: 1\n")
+    (folder / "on_cpu-1.dist-info/entry_points.txt").write_text("[vllm.general_plugins]\non_cpu = on_cpu:register\n")
     os.environ["PYTHONPATH"] = str(folder)
 
 
@@ -115,9 +129,12 @@ def compare(server):
     print(f"unpaced TPOT {step_s * 1000:.0f} ms, pace {pace_ms} ms", flush=True)
     paced = together(server, [{"after_s": at_s, "pace_ms": pace_ms} for at_s in arrivals_s])
     paced_steps = steps(server) - first - free_steps
+    # An arrival waits for the step in progress, which holds three requests when paced. On a CPU that takes longer.
+    full_step_s = statistics.median(reply.tpot_s for reply in together(server, [{}] * 3))
+    print(f"a step of three requests takes {full_step_s * 1000:.0f} ms", flush=True)
     paced_alone = ask(server, pace_ms=pace_ms)
-    hurried, neighbour = together(server, [{}, {"tokens": TOKENS + 8, "pace_ms": pace_ms}])
-    full_speed, _ = together(server, [{}, {}])
+    # Turn about, since the machine's speed drifts.
+    pairs = [together(server, [{"tokens": 10}, {"tokens": 14, "pace_ms": ms}]) for _ in range(3) for ms in (pace_ms, 0)]
     # At the slowest pace, each rest would add most of a second.
     free_queue_s, queue_s = (last_of_a_queue_s(server, ms) for ms in (0, 1000))
     samples = []
@@ -126,13 +143,13 @@ def compare(server):
 
     tpot_s = statistics.median(reply.tpot_s for reply in paced)
     ttft_s, free_ttft_s = (np.percentile([reply.ttft_s for reply in replies], 95) for replies in (paced, free))
-    silent = max(reply.longest_gap_s for reply in (paced_alone, neighbour)) / pace_s
-    beside = hurried.tpot_s / full_speed.tpot_s
+    silent = max(reply.longest_gap_s for reply in (paced_alone, *(neighbour for _, neighbour in pairs[::2]))) / pace_s
+    beside = statistics.median(a.tpot_s / b.tpot_s for (a, _), (b, _) in zip(pairs[::2], pairs[1::2], strict=True))
     return {
         f"TPOT p50 {tpot_s * 1000:.0f} ms, {tpot_s / pace_s - 1:+.1%} of the pace": abs(tpot_s / pace_s - 1) <= 0.05,
         "the same greedy text for a lone request": paced_alone.text == free[0].text,
         f"{paced_steps:.0f} steps against {free_steps:.0f}": paced_steps <= free_steps / 2,
-        f"TTFT p95 {ttft_s * 1000:.0f} ms against {free_ttft_s * 1000:.0f}": ttft_s <= free_ttft_s + step_s,
+        f"TTFT p95 {ttft_s * 1000:.0f} ms against {free_ttft_s * 1000:.0f}": ttft_s <= free_ttft_s + full_step_s,
         f"an unpaced request beside a paced one: {beside:.2f} times its TPOT beside an unpaced one": beside < 1.25,
         f"the longest gap, also after running ahead: {silent:.2f} periods": silent <= 2,
         f"the last of a queue starts after {queue_s:.1f} s against {free_queue_s:.1f}": queue_s < free_queue_s + 1,
@@ -142,14 +159,13 @@ def compare(server):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--asynchronous", action="store_true")
-    parser.add_argument("flags", nargs="*")
-    arguments = parser.parse_args()
+    parser.add_argument("--layout", choices=LAYOUTS)
+    plugin, flags = LAYOUTS.get(parser.parse_args().layout, (None, []))
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= OFFLINE | {"XDG_DATA_HOME": folder}
-        if arguments.asynchronous:
-            turn_on_asynchronous_scheduling(Path(folder))
-        command = [*VLLM, "--max-num-seqs", SLOTS, *arguments.flags]
+        os.environ |= OFFLINE | {"XDG_DATA_HOME": folder, "OMP_NUM_THREADS": "1"}  # one thread keeps the steps even
+        if plugin:
+            install_plugin(plugin, Path(folder))
+        command = [*VLLM, "--max-num-seqs", SLOTS, *flags]
         with started(sys.executable, "-m", "perwatt", "pace", "0", "--", *command) as server:
             kept = compare(server)
     for promise, was_kept in kept.items():
