@@ -14,8 +14,8 @@ POPULAR_FORKS = 3  # prompts that parted ways at one point: it is then a system 
 # Much busier than another replica: by its requests, or by prompts that would be read before this one.
 BUSIER_TIMES, BUSIER_BY = 1.5, 6
 BACKLOG_TIMES, BACKLOG_BY_TOKENS = 2, 4096  # times the tokens that its cache saves, which a move makes others wait for
-# A popular prefix spreads to another replica when its own get so much more than their share of the recent requests.
-SHARE_TIMES, SHARE_BY = 1.25, 2
+# A popular prefix spreads to another replica when its own had so many more of the recent requests.
+OVER_MEAN, OVER_LEAST, OVER_BY = 1.25, 2, 2
 RECENT_EACH = 128  # requests a replica
 
 
@@ -49,7 +49,8 @@ class Affinity:
         elif max(held.values()) - held[lightest] < WORTH_TOKENS:
             chosen = lightest
         else:
-            fair = SHARE_TIMES * sum(replicas[i].recent_requests for i in among) / len(among) + SHARE_BY
+            recent = [replicas[i].recent_requests for i in among]
+            fair = min(OVER_MEAN * sum(recent) / len(recent), OVER_LEAST * min(recent)) + OVER_BY
             willing = [i for i in willing if replicas[i].recent_requests < fair] or willing
             chosen = min(willing, key=lambda i: (-depths[i], self._load(i)))
         assert chosen is not None
