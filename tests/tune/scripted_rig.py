@@ -4,13 +4,13 @@ import math
 import random
 from pathlib import Path
 
-from perwatt.knobs.families import restart_part
+from perwatt.knobs.families import restart_key, restart_part
+from perwatt.knobs.pace import server_pace_s
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.gpu import Card, GpuHistory, GpuSample
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, RequestRecord, Run
-from perwatt.records.settings import settings_key
 from perwatt.records.study import Study, Target
 from perwatt.tune.tuner import Tuner
 
@@ -56,8 +56,8 @@ class ScriptedRig:
     def check(self, knob, values):
         pass
 
-    def apply(self, settings, *, fresh_start=False):
-        self.settings, part = dict(settings), settings_key(restart_part(settings))
+    def apply(self, settings, *, fresh_start=False, live_pace=False):
+        self.settings, part = dict(settings), (restart_key(settings), live_pace or str(server_pace_s(settings)))
         if fresh_start or part != self.up:
             self.up = None
             self.starts.append(restart_part(settings))

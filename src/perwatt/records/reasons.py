@@ -49,7 +49,7 @@ class Gained(Struct, frozen=True, tag=True):
 class Missed(Struct, frozen=True, tag=True):
     """A proof that failed, though no limit broke."""
 
-    how: Literal["crashed", "unmeasured", "too-small", "behind"]
+    how: Literal["crashed", "unmeasured", "too-small", "behind", "unpaced"]
     goal: str
     min_gain: float
 
@@ -114,3 +114,14 @@ class Blocked(Struct, frozen=True):
     gained: float  # over the recipe
     breaches: list[Breach]
     rescues: bool  # It meets every SLO, which no recipe does.
+    needs: dict[str, float]  # the latencies that an SLO would have to allow; empty where none would do
+
+
+class Headroom(Struct, frozen=True, kw_only=True):
+    """In requests a second, with the peak's mix."""
+
+    peak_per_s: float
+    wanted_per_s: float
+    held_per_s: float | None  # the highest at which the recipe held; None where it was not checked
+    baseline_per_s: float | None  # None unless the edge was found on both sides
+    too_little: bool

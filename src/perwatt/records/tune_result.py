@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from perwatt.records.bench_result import FORMAT
+from perwatt.records.day import Timeline
 from perwatt.records.finding import Finding
 from perwatt.records.summary import Summary
 
@@ -45,6 +46,43 @@ class KnobVerdict(Struct, frozen=True, kw_only=True):
     classes: dict[str, dict[str, float | None]] = {}  # class, figure, change as a share of the figure without it
 
 
+class Offer(Struct, frozen=True, kw_only=True):
+    """A gain that the search measured and the limits ruled out."""
+
+    settings: dict[str, Any]
+    gain: float
+    slo: str  # the value of --slo that would allow it
+    text: str
+
+
+class LevelResult(Struct, frozen=True, kw_only=True):
+    name: str
+    rate_per_s: float
+    share_of_time: float
+    baseline: Summary
+    best: Summary
+    runs: list[str]  # behind `best`
+    replicas: int | None  # of the recipe's kind, that carry this level with headroom
+
+
+class PerDay(Struct, frozen=True, kw_only=True):
+    baseline_kwh: float
+    best_kwh: float
+    baseline_cost: float | None
+    best_cost: float | None
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    baseline_per_s: float
+    best_per_s: float
+
+
+class FreedGpu(Struct, frozen=True, kw_only=True):
+    uuid: str
+    index: int | None
+    host: str
+
+
 class TuneResult(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     simulated: bool
@@ -59,6 +97,13 @@ class TuneResult(Struct, frozen=True, kw_only=True):
     interactions: list[Interaction] = []
     contract: dict[str, dict[str, Any]] = {}
     knobs: list[KnobVerdict] = []
+    offers: list[Offer] = []
+    levels: list[LevelResult] = []
+    usual_level: str | None = None  # the one that the trials' summaries are from
+    timeline: Timeline | None = None
+    per_day: PerDay | None = None
+    capacity: Capacity | None = None
+    freed_gpus: list[FreedGpu] = []
     notes: list[str] = []
     profile_grade: str | None = None  # simulated rigs only
     spent_s: float

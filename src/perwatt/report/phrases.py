@@ -64,6 +64,7 @@ def goal_figure(goal: str) -> str:
         return "energy per output token" if goal == "energy" else "throughput"
     name, _, figure = goal.rpartition(".")
     latency, _, statistic = figure.partition("_")
+    name = name.replace("@", " at the level ")
     return f"{LATENCY_NAMES.get(latency, latency)} {statistic}{f' of {name}' if name else ''}"
 
 

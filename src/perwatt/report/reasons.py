@@ -12,6 +12,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report.phrases import gain_line, goal_figure, in_words, percent
 
 IDLE_CAP = "the cap is not binding: it never held a card back"
+IDLE_PACE = "the pace had no effect: the engine was too busy to rest, or its log says why it refused"
 MOST_NAMED = 3
 
 
@@ -38,6 +39,7 @@ def reason_text(reason: Reason) -> str:
                 "crashed": "it crashed while it was being confirmed",
                 "unmeasured": f"too few of its runs gave a {goal_figure(goal)}",
                 "too-small": f"on fresh runs it gained less than {percent(min_gain)}",
+                "unpaced": f"as it would be deployed, {IDLE_PACE}",
                 "behind": "it fell behind on fresh runs",
             }[how]
         case reasons.Rescued(breach):

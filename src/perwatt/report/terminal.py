@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from rich.console import Console
 
 from perwatt.knobs.catalogue.plan import Plan
@@ -15,6 +16,7 @@ from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import draw_table, heading, open_console, paragraph, plain
+from perwatt.report.day import LOST_REDUNDANCY, bill_lines, levels_table
 from perwatt.report.phrases import each_setting, goal_line, knob_line, number, simulated_line, verdict_line
 
 VERDICT_STYLES = {
@@ -68,6 +70,15 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
         show_list(console, f"Recipe{_place(result.best)}", each_setting(result.best.settings))
     elif result.baseline.summary:
         heading(console, "The baseline stands")
+    for line in bill_lines(result):
+        paragraph(console, line, indent=2, hang=2)
+    if LOST_REDUNDANCY in result.notes:
+        paragraph(console, LOST_REDUNDANCY, "yellow", indent=2, hang=2)
+    offers = [offer.text for offer in result.offers]
+    show_list(console, "With looser limits", offers)
+    draw_table(console, levels_table(result))
+    if result.usual_level:
+        heading(console, f"At the level {result.usual_level}")
     for table in tables.of_tune(result):
         draw_table(console, table)
     if improved:
@@ -77,7 +88,8 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     show_list(console, "Alone and together", (interaction.text for interaction in result.interactions))
     show_list(console, "Knobs", map(knob_line, result.knobs))
     _show_trials(console, result)
-    _show_ending(console, result, folder)
+    notes = [note for note in result.notes if note not in (*offers, LOST_REDUNDANCY)]
+    _show_ending(console, replace(result, notes=notes), folder)
 
 
 def show_comparison(comparison: Comparison) -> None:

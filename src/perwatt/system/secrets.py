@@ -278,8 +278,8 @@ def without_secrets(value: Any, name: str = "") -> Any:
 
 
 def _encodable(text: str) -> str:
-    """A file's name may hold bytes that are no UTF-8."""
-    return text.encode(errors="replace").decode()
+    """A file's name may hold bytes that are no UTF-8. Other text is not copied: msgspec omits a default by identity."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _flag_value(flag: str, value: Any) -> Any:

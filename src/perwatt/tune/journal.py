@@ -8,6 +8,7 @@ from msgspec import Struct
 from perwatt.analysis.garbled import Garbled
 from perwatt.analysis.output_checks import OutputSample
 from perwatt.knobs.catalogue.plan import Plan
+from perwatt.records.day import Day
 from perwatt.records.reasons import Cut, Reason
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
@@ -27,6 +28,13 @@ class Began(Event, frozen=True, kw_only=True):
     goal: str
     plan: Plan
     facts: RigFacts
+    day: Day | None = None
+    paced_warmup_s: float | None = None  # where a pace may be tried
+
+
+class LevelRun(Struct, frozen=True):
+    file: str
+    summary: Summary
 
 
 class Measured(Event, frozen=True, kw_only=True):
@@ -38,13 +46,15 @@ class Measured(Event, frozen=True, kw_only=True):
     start_s: float | None  # None where the engine was already up
     run_s: float
     file: str
-    summary: Summary
+    summary: Summary  # with levels, as `day.py` merges them
+    levels: dict[str, LevelRun] = {}
     bounds: dict[str, tuple[float, float]]  # of the latencies that have a limit
     lost: dict[str, int]  # per class: the requests that failed or hung
     garbled: Garbled = Garbled()
     cut: str | Cut | None = None  # why the run was ended early
     at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
     idle_cap: bool = False  # its power limit never held a card back
+    idle_pace: bool = False  # its streams ran well ahead of their pace
     against: dict[str, Any] | None = None  # in confirmation, on both sides of a pair: the recipe
 
 
@@ -81,11 +91,19 @@ class Judged(Event, frozen=True, kw_only=True):
     pair_sd: float = 0.0
 
 
+class Probed(Event, frozen=True, kw_only=True):
+    """A run above the study's load."""
+
+    settings: dict[str, Any]
+    rate_per_s: float
+    held: bool
+
+
 class Ended(Event, frozen=True, kw_only=True):
     budget_s: float
 
 
-AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Ended
+AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Probed | Ended
 E = TypeVar("E", bound=Event)
 
 
@@ -115,11 +133,11 @@ class Journal:
         self.events.append(event)
         self._next += 1
 
-    def keep(self, run: Run) -> str:
+    def keep(self, run: Run, level: str = "") -> str:
         """Write the raw run. It counts once the event that names its file is added."""
-        file = f"runs/{self._prefix}{len(self.all(Measured)) + 1:03}.json.gz"
+        file = f"runs/{self._prefix}{len(self.all(Measured)) + 1:03}{level and f'-{level}'}.json.gz"
         write_json(self.folder / file, run)
         return file
 
-    def run(self, measured: Measured) -> Run:
-        return read_json(self.folder / measured.file, Run)
+    def run(self, file: str) -> Run:
+        return read_json(self.folder / file, Run)

@@ -27,7 +27,7 @@ def lost_requests(run: Run) -> dict[str, int]:
 
 def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: float) -> Loss | Starved | None:
     """What these runs lose that the baseline's runs of the same requests do not."""
-    for name in baseline[0].lost:
+    for name in (name for name in baseline[0].lost if name in runs[0].lost):
         (lost, sent, ok, rate), (usually_lost, usually_sent, usually_ok, usual_rate) = (
             _totals(side, name) for side in (runs, baseline)
         )
@@ -46,6 +46,7 @@ def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: fl
 
 def _totals(runs: Sequence[Measured], name: str) -> tuple[int, int, int, float]:
     """The requests lost, sent and finished, and the output tokens a second."""
+    runs = [run for run in runs if name in run.lost]  # Not every run is at every level.
     parts = [run.summary.classes[name] for run in runs]
     rate = sum(part.output_tokens for part in parts) / max(sum(part.duration_s for part in parts), 1e-9)
     sent, ok = sum(part.requests.sent for part in parts), sum(part.requests.ok for part in parts)

@@ -8,16 +8,21 @@ from msgspec.structs import replace
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.deploy.recipe import recipe_of
 from perwatt.doctor.after_run import diagnose_run
-from perwatt.knobs.families import POWER_LIMIT
+from perwatt.knobs.catalogue.fewer_cards import replicas_of
+from perwatt.knobs.families import POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
-from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
+from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
 from perwatt.report.folder import RECIPE_FILES
+from perwatt.report.offers import offer
 from perwatt.report.parts import blocked_note, interaction, knob_verdict
 from perwatt.report.reasons import budget_flag, conclusion_text, passed_over_note
 from perwatt.system.files import write_file
+from perwatt.tune.bill import freed_cards, level_results, per_day
+from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
 from perwatt.tune.journal import Began
 from perwatt.tune.model.space import Space
@@ -25,6 +30,7 @@ from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts
 from perwatt.tune.proof.budget import FEWEST_PAIRS
 from perwatt.tune.proof.confirm import pairs_of, pooled
+from perwatt.tune.proof.headroom import headroom
 from perwatt.tune.proof.verdict import conclude, passed_over
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.trials import trials_of
@@ -47,21 +53,26 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         advice = budget_flag(runner.budget_for((2 + 2 * FEWEST_PAIRS) * runner.trial_s))
         reason = f"{NO_BASELINE.capitalize()}. Repeat the command with {advice}."
         return result(verdict="inconclusive", reason=reason, baseline=cut, best=cut, trials=[cut], notes=notes)
-    surrogate = Surrogate(runner, space)
-    searched = trials_of(surrogate)
-    trials, recipe = dict(searched), won.settings if won else {}
+    surrogate, recipe = Surrogate(runner, space), won.settings if won else {}
+    at_levels = trials_of(surrogate)
+    searched = {
+        key: replace(trial, summary=usual_only(trial.summary) if trial.summary else None)
+        for key, trial in at_levels.items()
+    }
+    trials = dict(searched)
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.
         pairs = pairs_of(runner, recipe)[: won.pairs]
         for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(runner, pairs), strict=True)):
             key = settings_key(settings)
-            trials[key] = replace(trials[key], summary=summary, runs=[pair[side].file for pair in pairs])
+            trials[key] = replace(trials[key], summary=usual_only(summary), runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    verdict, conclusion = conclude(surrogate, {**elsewhere, **searched})
+    verdict, conclusion = conclude(surrogate, {**elsewhere, **at_levels})
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     knobs = [knob_verdict(each, runner.goal, recipe, settled=verdict != "inconclusive") for each in contrasts]
-    return result(
+    offers, forgone = _forgone(surrogate, at_levels, recipe)
+    found = result(
         verdict=verdict,
         reason=conclusion_text(conclusion, runner.goal),
         findings=_findings(runner, facts, baseline, best),
@@ -71,12 +82,42 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         interactions=[interaction(runner.goal, searched[settings_key({})], *each) for each in together],
         contract=contract(recipe, facts.priorities),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
+        offers=offers,
         notes=[
-            *_forgone(surrogate, searched, recipe),
+            *forgone,
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
         ],
+    )
+    return _for_the_day(runner, facts, found)
+
+
+def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> TuneResult:
+    won, recipe, day = runner.winner, result.best.settings, runner.day
+    pairs = pairs_of(runner, recipe)[: won.pairs] if won else [(runner.runs[0], runner.runs[0])]
+    room = headroom(runner, recipe) if won and runner.goal == "energy" else None
+    levels = level_results(runner, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
+    findings, notes, capacity = list(result.findings), list(result.notes), None
+    if room and room.held_per_s and room.baseline_per_s:
+        capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s)
+    elif room:
+        notes.append(headroom_note(room))
+    if room and room.too_little:
+        findings.append(headroom_finding(room, peak_given=bool(runner.study.peak_rate)))
+    if replicas_of(recipe, facts) == 1 < replicas_of({}, facts):
+        notes.insert(0, LOST_REDUNDANCY)
+    freed = freed_cards(facts, recipe)
+    return replace(
+        result,
+        levels=levels,
+        usual_level=day.usual if day else None,
+        timeline=day.timeline if day else None,
+        per_day=per_day(runner, levels, result.baseline, result.best, len(freed)),
+        capacity=capacity,
+        freed_gpus=freed,
+        findings=findings,
+        notes=notes,
     )
 
 
@@ -108,7 +149,9 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
     for trial in [best, baseline] if best.settings else [baseline]:
         measured = next(run for run in runner.runs if run.file == trial.runs[0])
         known = {code for code, _ in found}
-        for finding in diagnose_run(runner.journal.run(measured), measured.summary, facts, trial.settings):
+        for finding in diagnose_run(
+            runner.journal.run(measured.file), usual_only(measured.summary), facts, trial.settings
+        ):
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
             if finding.code not in known:
                 found[finding.code, finding.evidence] = replace(finding, evidence=under + finding.evidence)
@@ -117,20 +160,27 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
     capped = [run for run in runner.runs if run.idle_cap]
     if idle := [run for run in capped if settings_key(without(run.settings, POWER_LIMIT)) in beside]:
         plainest = min(idle, key=lambda run: (len(run.settings), run.settings[POWER_LIMIT]))
-        if cap := cap_not_binding([runner.journal.run(plainest)], plainest.settings[POWER_LIMIT]):
+        if cap := cap_not_binding([runner.journal.run(plainest.file)], plainest.settings[POWER_LIMIT]):
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
 
 
-def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
-    """What more time would buy, and what relaxing a limit would: the nearest to passing, and the best."""
-    goal, better = surrogate.runner.goal, passed_over(surrogate)
-    notes = [passed_over_note(better, goal)] if better else []
-    if blocked := parts.blocked(surrogate, trials, recipe):
-        best = max(blocked, key=lambda each: (each.rescues, each.gained))
-        notes += dict.fromkeys(blocked_note(each, goal, recipe) for each in (blocked[0], best))
-    return notes
+def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> tuple[list[Offer], list[str]]:
+    """What more time would buy, and what relaxing a limit would: a pace alone, the nearest to passing, and the best."""
+    runner, better = surrogate.runner, passed_over(surrogate)
+    offers, notes = [], [passed_over_note(better, runner.goal)] if better else []
+    blocked = parts.blocked(surrogate, trials, recipe)
+    best = sorted(blocked, key=lambda each: (each.rescues, each.gained), reverse=True)
+    paced = [each for each in best if all(map(is_pace, each.trial.settings))]
+    baseline = trials[settings_key({})].summary or runner.baseline
+    for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
+        if each.needs and each.gained > 0:
+            offers.append(offer(each, runner.goal, recipe, baseline, runner.study.workload))
+            notes.append(offers[-1].text)
+        else:
+            notes.append(blocked_note(each, runner.goal, recipe))
+    return offers, notes
 
 
 def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:

@@ -1,7 +1,8 @@
 """Puts settings on the rig, measures them, writes down what happened, and keeps the budget."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +12,14 @@ from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.merit import lead, value
 from perwatt.analysis.output_checks import judge_output
+from perwatt.analysis.pace_checks import pace_ignored
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.knobs.catalogue.rules import needs_gate
-from perwatt.knobs.families import POWER_LIMIT, restart_key
+from perwatt.knobs.families import POWER_LIMIT, restart_key, restart_part
+from perwatt.knobs.pace import pace_s, server_pace_s
+from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.records.day import IDLE, Day
 from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
 from perwatt.records.load import DEFAULT_DURATION_S, Load
 from perwatt.records.reasons import Breach, Cut
@@ -24,14 +29,17 @@ from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
 from perwatt.report.listener import Listener
-from perwatt.report.phrases import goal_figure
-from perwatt.report.reasons import reason_text, trial_line
+from perwatt.report.phrases import goal_figure, number
+from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
 from perwatt.rigs.protocol import Rig
 from perwatt.system.signals import uninterrupted
+from perwatt.tune.day import at_level, level_of, merged, merged_summary
 from perwatt.tune.gate import LONG_TOKENS, sample_output
-from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Judged, Look, Measured, Stage
-from perwatt.tune.limits import latency_bounds, limits_of
+from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Look, Measured, Probed, Stage
+from perwatt.tune.limits import Limit, latency_bounds, limits_of
 from perwatt.tune.losses import losses, lost_requests
+from perwatt.tune.paces import has_pace
+from perwatt.workload.levels import load_at
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}
 SLACK = 1.05  # on estimates of time
@@ -41,20 +49,63 @@ RECENT_STARTS = 4  # The first start may download and compile.
 HUNG_START, HUNG_SHARE = 10, 0.25  # A start has hung past both: so many usual starts, and this share of the budget.
 GATE_REPLIES = 1.5  # The gate takes about as long as so many of its long replies.
 
+Cutoff = Callable[[Progress, Summary, Sequence[Limit], str], Cut | None]
+
 
 class TrialRunner:
-    def __init__(self, study: Study, rig: Rig, journal: Journal, goal: str, plan: Plan, load: Load) -> None:
+    def __init__(
+        self, study: Study, rig: Rig, journal: Journal, goal: str, plan: Plan, load: Load, day: Day | None = None
+    ) -> None:
         self.study, self.rig, self.journal, self.goal, self.plan, self.load = study, rig, journal, goal, plan, load
-        self.limits = limits_of(study)
+        self.day, self.peak_load = day, load_at(load, day.levels[-1]) if day else load
+        self.class_limits = limits_of(study)
+        self.refine: Callable[[Sequence[Run]], Plan] = lambda baseline: self.plan
         self.listener = Listener()
         # Where several nodes search side by side: how many, and whether another has taken these settings.
         self.lanes = 1
         self.elsewhere: Callable[[Settings], bool] = lambda settings: False
         self._origin_s = rig.now_s() - journal.spent_s
         self._usable_s = study.budget_s - min(STOPPING_S, STOPPING_SHARE * study.budget_s)
-        self._up: str | None = None  # the restart part of the engine that is running
+        self._live_pace = has_pace(plan)
+        self._up: tuple[str, float | str | None] | None = None  # the engine that is running
         self._start = max((run.start for run in self.runs), default=0)
         rig.set_deadline(self._origin_s + self._usable_s)
+
+    @property
+    def every_level(self) -> list[str]:
+        """The usual one first, then from the peak down. Without levels, one that has no name."""
+        names = [self.day.usual, *(level.name for level in reversed(self.day.levels))] if self.day else [""]
+        return list(dict.fromkeys(names))
+
+    @property
+    def searched_levels(self) -> list[str]:
+        """Those where a limit is likeliest to break, and any where one broke in a proof."""
+        if not self.day:
+            return [""]
+        wanted = {self.day.usual, *(level.name for level in self.day.levels if level.extreme)}
+        wanted |= {level_of(j.reason.figure) for j in self.journal.all(Judged) if isinstance(j.reason, Breach)}
+        if any(limit.slo_s is None and limit.figure != "throughput" for limit in self.class_limits):
+            # A tolerance is at its tightest where the baseline is at its fastest.
+            wanted.add(next(level.name for level in self.day.levels if level.name != IDLE))
+        if self.runs:  # An SLO that the baseline breaks must be mended wherever it does.
+            wanted |= {level_of(breach.figure) for breach in self.breaches(self.baseline, self.baseline)}
+        return [name for name in self.every_level if name in wanted]
+
+    @cached_property
+    def all_limits(self) -> list[Limit]:
+        """An open loop that falls behind shows it in its latencies, so throughput is held at the usual level only."""
+        return [
+            replace(limit, figure=at_level(limit.figure, level, self.day))
+            for place, level in enumerate(self.every_level)
+            for limit in self.class_limits
+            if level != IDLE and (place == 0 or limit.figure != "throughput")
+        ]
+
+    @property
+    def limits(self) -> list[Limit]:
+        """Those that the search's runs can show."""
+        searched = {"", *self.searched_levels}
+        return [limit for limit in self.all_limits if level_of(limit.figure) in searched]
 
     @property
     def runs(self) -> list[Measured]:
@@ -91,13 +142,23 @@ class TrialRunner:
         """A start and a run."""
         return self.start_s + self.run_s({})
 
-    def run_s(self, settings: Settings) -> float:
-        planned_s = (self.load.duration_s or DEFAULT_DURATION_S) + self.load.warmup_s
-        whole = [run.run_s for run in self.runs_of(settings) or self.runs if not run.cut]
-        return fmean(whole or [run.run_s for run in self.runs[:1]] or [planned_s])
+    @property
+    def level_s(self) -> float:
+        """A run at one level."""
+        return self.run_s({}) / len(self.searched_levels)
 
-    def is_up(self, settings: Settings) -> bool:
-        return self._up == restart_key(settings)
+    def run_s(self, settings: Settings, *, in_proof: bool = False) -> float:
+        planned_s = (self.load.duration_s or DEFAULT_DURATION_S) + self.load.warmup_s
+        whole = [run for run in self.runs_of(settings) or self.runs if not run.cut] or self.runs[:1]
+        each_s = fmean([run.run_s / (len(run.levels) or 1) for run in whole] or [planned_s])
+        return each_s * len(self.every_level if in_proof else self.searched_levels)
+
+    def is_up(self, settings: Settings, *, deployed: bool = False) -> bool:
+        return self._up == self._engine(settings, deployed)
+
+    def restarts(self, recipe: Settings) -> bool:
+        """Whether the recipe, as it is deployed, and the user's own server need different starts."""
+        return bool(restart_part(recipe)) or server_pace_s(recipe) is not None
 
     def cost_s(self, settings: Settings) -> float:
         return self.run_s(settings) + (0 if self.is_up(settings) else self.start_s)
@@ -111,7 +172,7 @@ class TrialRunner:
 
     def breaches(self, summary: Summary, baseline: Summary) -> list[Breach]:
         """The furthest past its limit first."""
-        broken = [limit for limit in self.limits if limit.broken(summary, baseline)]
+        broken = [limit for limit in self.all_limits if limit.broken(summary, baseline)]
         broken.sort(key=lambda limit: limit.slack(summary, baseline) or 0.0)
         return [limit.breach(summary, baseline) for limit in broken]
 
@@ -136,22 +197,25 @@ class TrialRunner:
         seed: int | None = None,
         fresh: bool = False,
         against: dict[str, Any] | None = None,
-        hopeless: Callable[[Progress], Cut | None] = lambda progress: None,
+        hopeless: Cutoff | None = None,
         last_try: bool = False,
     ) -> Measured | None:
-        """One run, or None after a crash. Raises OutOfTime, and Crashed where the baseline itself fails."""
-        settings, load = without_defaults(settings), self.load if seed is None else replace(self.load, seed=seed)
-        cuts: list[Cut] = []
+        """A run at each level that the stage needs, or None after a crash.
 
-        def watch(progress: Progress) -> bool:
-            self.listener.watch(progress)
-            cuts.extend(filter(None, [hopeless(progress)]))
-            return bool(cuts)
-
+        Raises OutOfTime, and Crashed where the baseline itself fails.
+        """
+        settings, seed = without_defaults(settings), self.load.seed if seed is None else seed
+        step, runs, cut = f"{DOING[stage]}: {format_settings(settings)}", {}, None
+        pair = sum(run.against == against for run in self.runs) // 2 if against else 0
         try:
-            start_s = self._apply(settings, f"{DOING[stage]}: {format_settings(settings)}", fresh)
+            start_s = self._apply(settings, step, fresh, deployed=stage == "confirm")
             began_s = self.rig.now_s()
-            run = self.rig.run(load, watch)
+            for level in self.every_level if stage in ("baseline", "confirm") else self.searched_levels:
+                if level:
+                    self.listener.step(f"{step}, at the level {level}")
+                runs[level], cut = self._run(self._load_at(level, seed, pair), level, hopeless)
+                if cut:
+                    break
         except Outage:
             return self.measure(settings, stage, seed=seed, fresh=fresh, against=against, hopeless=hopeless)
         except Crashed as crash:
@@ -161,32 +225,77 @@ class TrialRunner:
             self._up = None
             self.listener.say("The baseline, which ran before, has crashed. It gets one more try.")
             return self.measure(settings, stage, seed=seed, fresh=fresh, against=against, last_try=True)
-        if run.cut_short and not cuts:
-            raise OutOfTime
-        summary, cut = summarize(run), cuts[0] if run.cut_short else None
+        summaries = {level: summarize(run) for level, run in runs.items()}
+        usual = self.every_level[0]
         if stage == "baseline":
-            self._begin(run, summary)
+            self._begin(list(runs.values()), summaries[usual])
+        paces = {name: pace_s(settings, name) for name in self.load.classes}
+        paced = [
+            each for each in summaries.values() if any(paces[n] and c.requests.ok for n, c in each.classes.items())
+        ]
         with uninterrupted():
+            kept = {level: LevelRun(self.journal.keep(run, level), summaries[level]) for level, run in runs.items()}
             measured = Measured(
                 settings=settings,
                 key=settings_key(settings),
                 stage=stage,
-                seed=load.seed,
+                seed=seed,
                 start=self._start,
                 start_s=start_s,
-                file=self.journal.keep(run),
+                file=kept[usual].file,
                 run_s=self.rig.now_s() - began_s,
-                summary=summary,
-                bounds=latency_bounds(run, self.limits),
-                lost=lost_requests(run),
-                garbled=garbled_replies(run),
+                summary=merged_summary(summaries, self.day),
+                levels=kept if self.day else {},
+                bounds=merged({level: latency_bounds(run, self.class_limits) for level, run in runs.items()}, self.day),
+                lost=merged({level: lost_requests(run) for level, run in runs.items()}, self.day),
+                garbled=garbled_replies(runs[usual]),
                 cut=cut,
                 at_least={cut.figure: cut.seen} if cut and "ttft" in cut.figure else {},
-                idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding([run], cap_w)),
+                idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding(list(runs.values()), cap_w)),
+                idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
                 against=against,
             )
             self.note(measured)
         return measured
+
+    def probe(self, settings: Settings, load: Load, rate_per_s: float) -> Run | None:
+        """A run that is no trial. None where the engine did not survive it."""
+        step = f"Headroom: {format_settings(settings)} at {number(rate_per_s, 'requests/s')}"
+        try:
+            self._apply(settings, step, False, deployed=self.is_up(settings, deployed=True))
+            return self._run(load, "", None)[0]
+        except (Crashed, Outage):
+            self._up = None
+            return None
+
+    def _load_at(self, name: str, seed: int, pair: int) -> Load:
+        """Every proof plays an extreme level's hardest stretches. Another level's are new with each seed."""
+        load = replace(self.load, seed=seed)
+        for level in self.day.levels if self.day else ():
+            if level.name == name:
+                return load_at(load, level, pair if level.extreme else seed - self.load.seed)
+        return load
+
+    def _run(self, load: Load, level: str, hopeless: Cutoff | None) -> tuple[Run, Cut | None]:
+        cuts: list[Cut] = []
+
+        def watch(progress: Progress) -> bool:
+            self.listener.watch(progress)
+            if hopeless:
+                baseline = self.runs[0].levels[level].summary if level else self.baseline
+                cuts.extend(filter(None, [hopeless(progress, baseline, self.class_limits, self.goal)]))
+            return bool(cuts)
+
+        run = self.rig.run(load, watch)
+        if not run.cut_short:
+            return run, None
+        if not cuts:
+            raise OutOfTime
+        of_class = "." in cuts[0].figure
+        return run, replace(cuts[0], figure=at_level(cuts[0].figure, level, self.day)) if of_class else cuts[0]
+
+    def _engine(self, settings: Settings, deployed: bool) -> tuple[str, float | str | None]:
+        return restart_key(settings), "any pace" if self._live_pace and not deployed else server_pace_s(settings)
 
     def text_part(self, settings: Settings) -> dict[str, Any]:
         facts = self.rig.facts
@@ -219,13 +328,13 @@ class TrialRunner:
         except Crashed as crash:
             self._crashed(settings, crash)
 
-    def _apply(self, settings: Settings, step: str, fresh: bool) -> float | None:
+    def _apply(self, settings: Settings, step: str, fresh: bool, *, deployed: bool = False) -> float | None:
         """The time that a start took, where one was needed."""
         if self.left_s <= 0:
             raise OutOfTime
         self.listener.budget(self.spent_s, self.study.budget_s)
         self.listener.step(step)
-        restarts, began_s = fresh or not self.is_up(settings), self.rig.now_s()
+        restarts, began_s = fresh or not self.is_up(settings, deployed=deployed), self.rig.now_s()
         if restarts:
             self._up, self._start = None, self._start + 1
         # A start that hangs must not use up a budget that is shorter than the start's own timeout.
@@ -233,25 +342,31 @@ class TrialRunner:
         impatient = bool(settings) and patience_s < self.left_s
         try:
             self.rig.set_deadline(began_s + patience_s if impatient else self._origin_s + self._usable_s)
-            self.rig.apply(settings, fresh_start=fresh)
+            self.rig.apply(settings, fresh_start=fresh, live_pace=self._live_pace and not deployed)
+        except Crashed as crash:
+            if not self._live_pace or deployed or PACE_FILE.removesuffix(".py") not in str(crash):
+                raise
+            self._live_pace = False
+            self.listener.say("The engine could not load the pacing file, so it is started without.")
+            return self._apply(settings, step, fresh)
         except OutOfTime:
             if not impatient:
                 raise
             raise Crashed(f"It hung: it was not serving after {format_seconds(patience_s)}.") from None
         finally:
             self.rig.set_deadline(self._origin_s + self._usable_s)
-        self._up = restart_key(settings)
+        self._up = self._engine(settings, deployed)
         return self.rig.now_s() - began_s if restarts else None
 
     def _crashed(self, settings: Settings, crash: Crashed) -> None:
-        started, self._up = self.is_up(settings), None
+        started, self._up = self._up is not None, None
         if not settings:
             raise Crashed(f"The baseline failed, so the study can't go on. {crash}") from None
         self.note(Crash(settings=dict(settings), started=started, reason=str(crash)))
 
-    def _begin(self, run: Run, summary: Summary) -> None:
+    def _begin(self, runs: Sequence[Run], summary: Summary) -> None:
         if not summary.requests.ok:
-            errors = [request.error for request in run.requests if request.error]
+            errors = [request.error for request in runs[0].requests if request.error]
             cause = f"The first error: {errors[0]}" if errors else "None ended in time: give a longer --duration."
             raise PerwattError(f"No request succeeded under the baseline. {cause}")
         if value(summary, self.goal) is None:
@@ -259,7 +374,10 @@ class TrialRunner:
                 f"The baseline's run gave no {goal_figure(self.goal)}. Try a longer run or another goal."
             )
         if not self.journal.all(Began):
-            self.note(Began(goal=self.goal, plan=self.plan, facts=self.rig.facts))
+            warmup_s, self.plan = self.load.warmup_s if self.load.wraps else None, self.refine(runs)
+            self.note(
+                Began(goal=self.goal, plan=self.plan, facts=self.rig.facts, day=self.day, paced_warmup_s=warmup_s)
+            )
 
     def _line(self, event: Event) -> str | None:
         match event:
@@ -270,6 +388,9 @@ class TrialRunner:
             case Look():
                 recipe = format_settings(event.settings)
                 return f"Confirming {recipe} against the baseline on {event.pairs} fresh pairs of runs."
+            case Probed():
+                rate = number(event.rate_per_s, "requests/s")
+                return f"{format_settings(event.settings)} {'holds' if event.held else 'does not hold'} at {rate}."
             case Judged():
                 return f"After {event.pairs} pairs, {event.outcome}: {reason_text(event.reason)}"
         return None
@@ -279,6 +400,8 @@ class TrialRunner:
             return f"{format_settings(run.settings)}: cut short, {reason_text(run.cut)}"
         if run.idle_cap and len(run.settings) == 1:
             return f"{format_settings(run.settings)}: the cap is not binding"
+        if run.idle_pace:
+            return f"{format_settings(run.settings)}: {IDLE_PACE}"
         breaches = (breach for breach in self.breaches(run.summary, self.baseline) if breach.figure != self.goal)
         fault = losses([run], self.runs[:1], self.study.tolerance) or next(breaches, None)
         return trial_line(run.settings, self.goal, lead(self.goal, self.baseline, run.summary), fault)

@@ -47,7 +47,9 @@ class SideBySide:
         self.runner, self.outlook = first.runner, first.outlook
         self.notes = [*first.notes, f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."]
         spent_s = max(tuner.runner.spent_s for tuner in self._lanes.values())
+        agreed = max((tuner.agreed for tuner in self._lanes.values()), key=len)
         for tuner in self._lanes.values():
+            tuner.agreed = agreed
             tuner.runner.catch_up(spent_s)
             tuner.runner.lanes = len(rigs)
 

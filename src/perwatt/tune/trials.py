@@ -8,7 +8,7 @@ from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
-from perwatt.report.reasons import IDLE_CAP, reason_text
+from perwatt.report.reasons import IDLE_CAP, IDLE_PACE, reason_text
 from perwatt.tune.journal import Measured
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.surrogate import Surrogate
@@ -55,10 +55,15 @@ def _status(
         return "over-limit", lossy[1]
     if cut := runs[0].cut:
         return "cut-short", cut
+    if all(run.idle_pace for run in runs):
+        return "ok", IDLE_PACE
     if judged := judgements(runner, settings):
         outcome, reason = judged[-1].outcome, reason_text(judged[-1].reason)
         past = outcome in ("over-limit", "near-limit")
-        return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome == "no-gain" else None
+        return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome in (
+            "no-gain",
+            "faulty",
+        ) else None
     broken = [limit for limit in runner.limits if limit.broken(summary, baseline)]
     for limit in broken:
         if _wholly_past(surrogate, limit, runs):

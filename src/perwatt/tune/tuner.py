@@ -1,15 +1,19 @@
 """A whole study: the baseline, the search, pruning, proof, the parts, and the result folder."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from perwatt.knobs.catalogue.plan import Plan
+from perwatt.knobs.families import is_pace
 from perwatt.records.errors import InputError, OutOfTime
+from perwatt.records.run import Run
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.report.day import day_notes
 from perwatt.report.listener import Listener
 from perwatt.report.outlook import Outlook, outlook_lines
 from perwatt.rigs.protocol import Rig
@@ -20,14 +24,17 @@ from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.paces import fit_paces, has_pace, paced_load, paced_warmup_s
 from perwatt.tune.proof.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove, search_time_s
 from perwatt.tune.proof.confirm import keep_look, open_look, promise_look
+from perwatt.tune.proof.headroom import measure_headroom
 from perwatt.tune.proof.parts import measure_parts
 from perwatt.tune.proof.prune import prune
 from perwatt.tune.result import result_of, write_recipe
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.choose_knobs import choose_knobs
 from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, next_trial, try_out
+from perwatt.workload.levels import find_day, load_at
 from perwatt.workload.saturate import saturating
 
 
@@ -45,12 +52,21 @@ class Tuner:
         goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
         if began:
             _check_same_rig(began[0], goal.name, rig, folder)
-        plan = began[0].plan if began else choose_knobs(study, facts, goal.name)
         load, saturated = study.load, None
+        if began:
+            plan, day, warmup_s = began[0].plan, began[0].day, began[0].paced_warmup_s
+        else:
+            day = None if goal.name == "throughput" else find_day(load, study.peak_rate)
+            plan = choose_knobs(study, facts, goal.name, load_at(load, day.levels[-1]) if day else load)
+            warmup_s = paced_warmup_s(load, study.knobs) if has_pace(plan) else None
+        if warmup_s is not None:
+            load = paced_load(load, warmup_s)
         if goal.name == "throughput":
             load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
-        self.notes = list(filter(None, [goal.note, saturated]))
-        self.runner = TrialRunner(study, rig, journal, goal.name, plan, load)
+        self.notes = list(filter(None, [goal.note, saturated, *day_notes(study, goal.name, day)]))
+        self.runner = TrialRunner(study, rig, journal, goal.name, plan, load, day)
+        self.runner.refine = self._refined
+        self.agreed: dict[str, Plan] = {"plan": plan} if began else {}  # Lanes share it, and so try the same values.
         self.space = Space(plan, began[0].facts if began else facts, study.workload)
 
     def outlook(self) -> list[str]:
@@ -58,10 +74,11 @@ class Tuner:
         runner, space = self.runner, self.space
         start_s, run_s = runner.start_s if space.restarts.any() else 0.0, runner.run_s({})
         count, whole_s = space.size, math.inf
+        pair_s = 2 * (start_s + runner.run_s({}, in_proof=True))
         if space.size <= LARGEST_GRID and not runner.runs:
             grid, grid_s = grid_left(runner, space, Faults(runner, space))
-            count, whole_s = len(grid), runner.trial_s + grid_s + 2 * USUAL_PAIRS * (start_s + run_s)
-        least_s = runner.trial_s + (1 + 2 * FEWEST_PAIRS) * (start_s + run_s)
+            count, whole_s = len(grid), runner.trial_s + grid_s + USUAL_PAIRS * pair_s
+        least_s = runner.trial_s + start_s + run_s + FEWEST_PAIRS * pair_s
         outlook = Outlook(
             simulated=runner.rig.facts.simulated,
             budget_s=runner.study.budget_s,
@@ -113,12 +130,27 @@ class Tuner:
                 break
             keep_look(runner, self.space, look)
         if won := runner.winner:
+            if runner.goal == "energy":
+                measure_headroom(runner, won.settings)
             measure_parts(runner, self.space, won.settings)
+
+    def _refined(self, baseline: Sequence[Run]) -> Plan:
+        runner = self.runner
+        fits = has_pace(runner.plan) and not runner.study.knobs
+        return self.agreed.setdefault(
+            "plan", fit_paces(runner.plan, runner.class_limits, baseline) if fits else runner.plan
+        )
 
     def next_trial(self) -> dict[str, Any] | None:
         """None once only the time for the proof is left, or nothing is left to learn."""
         surrogate = Surrogate(self.runner, self.space)
-        return next_trial(surrogate, *search_time_s(surrogate))
+        runner, (for_grid_s, spare_s) = self.runner, search_time_s(surrogate)
+        # Paces come first: they need no restart, and one past the limits shows what looser limits would buy.
+        for guess in runner.plan.companions:
+            new = all(map(is_pace, guess)) and surrogate.faults.open_to_try(guess) and not runner.elsewhere(guess)
+            if new and runner.fits(guess, spare_s):
+                return guess
+        return next_trial(surrogate, for_grid_s, spare_s)
 
     def _next_look(self) -> Look | None:
         runner, space = self.runner, self.space

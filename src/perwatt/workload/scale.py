@@ -26,7 +26,9 @@ def at_rate(load: Load, rate_per_s: float) -> Load:
 def steady(load: Load) -> Load:
     """For a fixed time and with no count, a trace going round and round. The window holds a short trace once."""
     classes = {
-        name: replace(kind, requests=None, stretch=_stretch(kind) if kind.trace and not kind.concurrency else None)
+        name: replace(
+            kind, requests=None, stretch=_stretch(kind) if kind.trace and not kind.concurrency else kind.stretch
+        )
         for name, kind in load.classes.items()
     }
     loops_s = [kind.stretch.length_s / kind.speedup for kind in classes.values() if kind.stretch]

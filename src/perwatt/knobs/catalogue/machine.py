@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.knobs.catalogue import fewer_cards
 from perwatt.knobs.catalogue.defaults import GIB, default_value
 from perwatt.knobs.catalogue.plan import LeftOut
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip, within
@@ -22,6 +24,7 @@ def tips(s: Situation) -> Iterator[Advice]:
         yield from _power(s)
     if s.cards:
         yield from _layout(s)
+        yield from fewer_cards.tips(s, partial(_fits, s))
     yield from _router(s)
     yield from _clients(s)
 

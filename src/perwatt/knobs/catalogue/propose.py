@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.knobs.catalogue import llama_cpp, machine, rules, sglang, vllm
+from perwatt.knobs.catalogue import llama_cpp, machine, pacing, rules, sglang, vllm
 from perwatt.knobs.catalogue.defaults import is_default, long_name
 from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip
-from perwatt.knobs.families import ENGINE, GPU, needs_restart
+from perwatt.knobs.families import ENGINE, GPU, is_pace, needs_restart
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
 
@@ -57,7 +57,13 @@ def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
 
 def _advice(situation: Situation) -> list[Advice]:
     engine = situation.facts.engine
-    return [*(ENGINE_TIPS[engine](situation) if engine else ()), *machine.tips(situation)]
+    advice = [*(ENGINE_TIPS[engine](situation) if engine else ()), *machine.tips(situation), *pacing.tips(situation)]
+    # Tips for one knob become one, led by the most promising.
+    tips: dict[str, Tip] = {}
+    for tip in (item for item in advice if isinstance(item, Tip)):
+        first, second = sorted([tips.get(tip.knob, tip), tip], key=lambda each: -each.promise)
+        tips[tip.knob] = tip if first is second else replace(first, values=[*first.values, *second.values])
+    return [*tips.values(), *(item for item in advice if not isinstance(item, Tip))]
 
 
 def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], facts: RigFacts) -> Plan:
@@ -99,9 +105,9 @@ def _permitted(knob: str, facts: RigFacts) -> bool:
 
 def _barred(knob: str, value: Any, facts: RigFacts) -> str | None:
     if not _permitted(knob, facts):
-        if GPU.owns(knob) and not facts.simulated:
+        if GPU.owns(knob):
             return "Cards are changed only with --gpu-control, which needs root."
-        if needs_restart(knob) and not facts.command and not facts.simulated:
+        if (needs_restart(knob) or is_pace(knob)) and not facts.command and not facts.simulated:
             return "It needs a restart: give the server's command after -- in place of --url."
         return "This rig can't set it."
     if rules.changes_text({knob: value}, facts) and not facts.makes_text:

@@ -10,10 +10,11 @@ import numpy as np
 from perwatt.knobs.catalogue.defaults import default_value
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.knobs.catalogue.rules import inert, invalid
-from perwatt.knobs.families import needs_restart, restart_key
+from perwatt.knobs.families import is_pace, needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, Settings, settings_key, without, without_defaults
+from perwatt.records.units import parse_seconds
 from perwatt.tune.model.gp import Floats, Points
 
 SMOOTH = 0.95  # The rest of a value's effect is its own: engines have cliffs.
@@ -41,7 +42,9 @@ class Space:
         self.sizes = [len(values) for values in self.values.values()]
         self.size = math.prod(self.sizes)
         self.restarts = np.array([needs_restart(knob) for knob in self.knobs], dtype=bool)
-        self.places = [_places(values, default_value(knob, facts)) for knob, values in self.values.items()]
+        self.places = [
+            _places(_as_numbers(knob, values), default_value(knob, facts)) for knob, values in self.values.items()
+        ]
         self.likeness = [_likeness(places) for places in self.places]
 
     def points(self, many: Iterable[Settings]) -> Points:
@@ -88,6 +91,10 @@ class Space:
 
     def worth_trying(self, settings: Settings) -> bool:
         return len(self.active(settings)) == len(settings) and self.refusal(settings) is None
+
+
+def _as_numbers(knob: str, values: list[Any]) -> list[Any]:
+    return [DEFAULT, *(parse_seconds(value, knob) for value in values[1:])] if is_pace(knob) else values
 
 
 def _places(values: list[Any], default: float | None) -> Floats:

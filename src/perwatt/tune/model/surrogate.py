@@ -86,7 +86,7 @@ class Surrogate:
     def candidates(self) -> list[dict[str, Any]]:
         """The settings that were measured and could still be the recipe."""
         out = {settings_key(j.settings) for j in self.runner.journal.all(Judged) if j.outcome in REFUTED}
-        out |= {run.key for run in self._runs if run.cut}
+        out |= {run.key for run in self._runs if run.cut or run.idle_pace}
         # A cap that never held a card back changes nothing: it is the baseline again, or a setting that is out.
         twins = {run.key: settings_key({**run.settings, POWER_LIMIT: DEFAULT}) for run in self._runs if run.idle_cap}
         out |= {key for key, uncapped in twins.items() if uncapped in out or uncapped == settings_key({})}
@@ -96,7 +96,8 @@ class Surrogate:
         return [s for s in tried.values() if not self.faults.banned(s) and self.space.active(s)]
 
     def _far_past(self, run: Measured) -> bool:
-        return any((limit.slack(run.summary, self.runner.baseline) or 0.0) < -FAR_PAST for limit in self.runner.limits)
+        slacks = (limit.slack(run.summary, self.runner.baseline) for limit in self.runner.all_limits)
+        return any((slack or 0.0) < -FAR_PAST for slack in slacks)
 
     def leader(self, *, safe: bool = False) -> dict[str, Any] | None:
         """The candidate with the most to expect from, of those with a fair chance of being confirmed.

@@ -4,15 +4,17 @@ import math
 from typing import Any
 
 from perwatt.analysis.intervals import can_show
-from perwatt.knobs.families import needs_restart, restart_part
+from perwatt.knobs.families import needs_restart
 from perwatt.records.settings import Settings, settings_key, without
 from perwatt.tune.journal import Look
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof.headroom import headroom_s
 from perwatt.tune.runner import SLACK, TrialRunner
 
 FALSE_WINS = 0.05  # at most, over all the looks of a study
 FEWEST_PAIRS = 2  # an interval needs two
 USUAL_PAIRS = 4  # With fewer, Student's t is so wide that a further pair pays for itself.
+LEVELLED_PAIRS = 3  # Where a side is a run at each level, a pair costs more and is less noisy.
 MOST_FIRST_PAIRS = 12  # Beyond this, it is cheaper to see how the first look goes.
 GROWTH = 1.5  # from one look to the next
 LARGE_GAIN = 0.35  # in merit: about 40% more throughput, or 30% less latency
@@ -32,14 +34,15 @@ def next_tail(runner: TrialRunner) -> float:
 
 
 def pair_s(runner: TrialRunner, recipe: Settings) -> float:
-    return SLACK * (runner.run_s({}) + runner.run_s(recipe) + (2 * runner.start_s if restart_part(recipe) else 0))
+    runs_s = runner.run_s({}, in_proof=True) + runner.run_s(recipe, in_proof=True)
+    return SLACK * (runs_s + (2 * runner.start_s if runner.restarts(recipe) else 0))
 
 
 def first_pairs(surrogate: Surrogate, recipe: Settings) -> tuple[int, bool]:
     """The pairs for a recipe's first look, and whether its gain is large enough to leave the pairing aside."""
     mean, sd = surrogate.gain_of(recipe)
     gain = LARGE_GAIN if surrogate.rescue else mean - sd  # A leader's gain is likely overstated.
-    return _pairs_for(surrogate, gain, bool(restart_part(recipe))), gain >= LARGE_GAIN
+    return _pairs_for(surrogate, gain, surrogate.runner.restarts(recipe)), gain >= LARGE_GAIN
 
 
 def later_pairs(pairs: int) -> int:
@@ -52,7 +55,7 @@ def proof_s(surrogate: Surrogate, recipe: Settings | None) -> float:
     if recipe is None:
         restarts = bool(surrogate.space.restarts.any())
         pairs = _pairs_for(surrogate, HOPED_GAIN, restarts)
-        each_s = 2 * SLACK * (runner.trial_s if restarts else runner.run_s({}))
+        each_s = 2 * SLACK * (runner.run_s({}, in_proof=True) + (runner.start_s if restarts else 0))
     else:
         pairs, each_s = first_pairs(surrogate, recipe)[0], pair_s(runner, recipe)
     affordable = math.floor(MOST_FOR_PROOFS * runner.study.budget_s / max(each_s, 1e-9))
@@ -73,7 +76,8 @@ def reserve_s(surrogate: Surrogate, leader: Settings | None) -> float:
     else:
         second_s = one_s * (1 - float(surrogate.holds(surrogate.space.points([leader]))[0]) ** 2) if leader else 0.0
     proofs_s = max(one_s, min(one_s + second_s, MOST_FOR_PROOFS * runner.study.budget_s))
-    return proofs_s + (gate_s + runner.start_s if gate_s else 0) + min(parts_s, MOST_FOR_PARTS * runner.study.budget_s)
+    after_s = headroom_s(runner) + min(parts_s, MOST_FOR_PARTS * runner.study.budget_s)
+    return proofs_s + (gate_s + runner.start_s if gate_s else 0) + after_s
 
 
 def search_time_s(surrogate: Surrogate) -> tuple[float, float]:
@@ -103,7 +107,8 @@ def _pairs_for(surrogate: Surrogate, gain: float, restarts: bool) -> int:
     tail = next_tail(surrogate.runner)
     if restarts and gain >= LARGE_GAIN and can_show(gain, pair_sd, FEWEST_PAIRS, tail, paired=False):
         return FEWEST_PAIRS
-    enough = (n for n in range(USUAL_PAIRS, MOST_FIRST_PAIRS) if can_show(gain, pair_sd, n, tail, paired=True))
+    usual = USUAL_PAIRS if surrogate.runner.day is None else LEVELLED_PAIRS
+    enough = (n for n in range(usual, MOST_FIRST_PAIRS) if can_show(gain, pair_sd, n, tail, paired=True))
     return next(enough, MOST_FIRST_PAIRS)
 
 

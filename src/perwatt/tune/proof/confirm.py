@@ -1,19 +1,21 @@
 """Proof: a recipe against the baseline on fresh pairs of runs, tested only at looks that were fixed beforehand."""
 
 import math
+from collections.abc import Sequence
 from statistics import stdev
 from typing import Any
 
 from msgspec.structs import replace
 
 from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
-from perwatt.analysis.merit import from_share, merit_of, to_gain
+from perwatt.analysis.merit import from_share, merit, merit_of, to_gain
 from perwatt.analysis.summary import pool
-from perwatt.knobs.families import restart_part
+from perwatt.records.day import Day
 from perwatt.records.errors import OutOfTime
 from perwatt.records.reasons import Gained, Missed, Reason, Rescued
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
+from perwatt.tune.day import merged_summary, weighted
 from perwatt.tune.journal import Judged, Look, Measured, Outcome
 from perwatt.tune.limits import Limit
 from perwatt.tune.losses import losses
@@ -42,7 +44,7 @@ def promise_look(runner: TrialRunner, space: Space, recipe: dict[str, Any]) -> L
         have, wanted, large = earlier[-1].pairs, later_pairs(earlier[-1].pairs), True
     else:
         have, (wanted, large) = 0, first_pairs(Surrogate(runner, space), recipe)
-    first_start_s = 0 if restart_part(recipe) or runner.is_up(recipe) else runner.start_s
+    first_start_s = 0 if runner.restarts(recipe) or runner.is_up(recipe, deployed=True) else runner.start_s
     affordable = math.floor((runner.left_s - first_start_s) / max(pair_s(runner, recipe), 1e-9))
     pairs = min(wanted, MOST_PAIRS, have + affordable)
     if pairs <= have or pairs < FEWEST_PAIRS:
@@ -78,7 +80,13 @@ def pairs_of(runner: TrialRunner, recipe: Settings) -> list[Pair]:
 
 
 def pooled(runner: TrialRunner, pairs: list[Pair]) -> tuple[Summary, Summary]:
-    before, after = (pool([runner.journal.run(pair[side]) for pair in pairs]) for side in (0, 1))
+    def side(runs: Sequence[Measured]) -> Summary:
+        files = {level: [run.levels[level].file if level else run.file for run in runs] for level in runner.every_level}
+        return merged_summary(
+            {level: pool(list(map(runner.journal.run, own))) for level, own in files.items()}, runner.day
+        )
+
+    before, after = map(side, zip(*pairs, strict=True))
     return before, after
 
 
@@ -102,36 +110,44 @@ def _run_next(runner: TrialRunner, recipe: dict[str, Any], pair: int) -> bool:
     seed = runs[-1].seed if second else max(run.seed for run in runner.runs) + 1
     side = recipe if (pair + second) % 2 else {}  # Each side goes first in turn, so that a drift favours neither.
     # Starts differ in speed, so two repeats on one start would be one piece of evidence counted twice.
-    return runner.measure(side, "confirm", seed=seed, fresh=bool(restart_part(recipe)), against=recipe) is not None
+    return runner.measure(side, "confirm", seed=seed, fresh=runner.restarts(recipe), against=recipe) is not None
 
 
-def _merits(pairs: list[Pair], figure: str) -> tuple[list[float], list[float]]:
-    both = [(merit_of(first.summary, figure), merit_of(second.summary, figure)) for first, second in pairs]
+def _merits(pairs: list[Pair], figure: str, day: Day | None = None) -> tuple[list[float], list[float]]:
+    """With a `day`, of the figure weighted over its levels."""
+
+    def of(run: Measured) -> float | None:
+        if day is None:
+            return merit_of(run.summary, figure)
+        amount = weighted(figure, day, {level: each.summary for level, each in run.levels.items()})
+        return None if amount is None else merit(figure, amount)
+
+    both = [(of(first), of(second)) for first, second in pairs]
     whole = [(before, after) for before, after in both if before is not None and after is not None]
     return [before for before, _ in whole], [after for _, after in whole]
 
 
-def _lead(pairs: list[Pair], figure: str, tail: float, paired: bool) -> Interval | None:
-    before, after = _merits(pairs, figure)
+def _lead(runner: TrialRunner, pairs: list[Pair], figure: str, tail: float, paired: bool) -> Interval | None:
+    before, after = _merits(pairs, figure, runner.day if figure == runner.goal else None)
     return mean_difference(before, after, tail, paired=paired) if len(before) >= FEWEST_PAIRS else None
 
 
 def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
     before, after = _merits(pairs, limit.figure)
-    floors = [limit.floor(merit) for merit in before]
+    floors = list(map(limit.floor, before))
     return len(after) >= FEWEST_PAIRS and mean_difference(floors, after, TAIL, paired=True).high < 0
 
 
 def _lost_already(runner: TrialRunner, look: Look, pairs: list[Pair]) -> bool:
-    gained = _lead(pairs, runner.goal, TAIL, True)
+    gained = _lead(runner, pairs, runner.goal, TAIL, True)
     if gained is None or len(pairs) < FEWEST_TO_GIVE_UP:
         return False
-    has_slo = any(limit.slo_s is not None for limit in runner.limits)
+    has_slo = any(limit.slo_s is not None for limit in runner.all_limits)
     # Halfway, a recipe that is behind has little hope left.
     behind = gained.high < from_share(runner.goal, runner.study.min_gain) or (
         gained.estimate < 0 and 2 * len(pairs) >= look.pairs
     )
-    return (behind and not has_slo) or any(_wholly_past(limit, pairs) for limit in runner.limits)
+    return (behind and not has_slo) or any(_wholly_past(limit, pairs) for limit in runner.all_limits)
 
 
 def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome, Reason]:
@@ -139,13 +155,15 @@ def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome,
     before, after = pooled(runner, pairs)
     if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], study.tolerance):
         return "over-limit", lost
-    if (gained := _lead(pairs, goal, look.tail, look.paired)) is None:
+    if (gained := _lead(runner, pairs, goal, look.tail, look.paired)) is None:
         return "faulty", Missed("unmeasured", goal, study.min_gain)
+    if all(pair[1].idle_pace for pair in pairs):
+        return "faulty", Missed("unpaced", goal, study.min_gain)
     min_gain, whole = from_share(goal, study.min_gain), len(pairs) >= look.pairs
     rescued = runner.breaches(before, before)
     if not rescued and gained.estimate < min_gain and (gained.high < min_gain or len(pairs) >= FEWEST_TO_GIVE_UP):
         return "no-gain", Missed("too-small", goal, study.min_gain)
-    if broken := [limit for limit in runner.limits if limit.broken(after, before)]:
+    if broken := [limit for limit in runner.all_limits if limit.broken(after, before)]:
         again = any(judged.outcome == "near-limit" for judged in judgements(runner, look.settings))
         final = again or not whole or any(_wholly_past(limit, pairs) for limit in broken)
         return "over-limit" if final else "near-limit", broken[0].breach(after, before)
@@ -155,14 +173,17 @@ def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome,
     if not rescued:
         return "improved" if shown else "unsure", Gained(goal, to_gain(goal, gained))
     # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
-    better = _lead(pairs, rescued[0].figure, look.tail, look.paired)
+    better = _lead(runner, pairs, rescued[0].figure, look.tail, look.paired)
     return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(rescued[0])
 
 
 def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> None:
     tested = reason.baseline.figure if isinstance(reason, Rescued) else runner.goal
-    gained = _lead(pairs, runner.goal, look.tail, look.paired)
-    differences = [after - before for before, after in zip(*_merits(pairs, tested), strict=True)]
+    gained = _lead(runner, pairs, runner.goal, look.tail, look.paired)
+    differences = [
+        after - before
+        for before, after in zip(*_merits(pairs, tested, runner.day if tested == runner.goal else None), strict=True)
+    ]
     judged = Judged(
         settings=look.settings,
         outcome=outcome,

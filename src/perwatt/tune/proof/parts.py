@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import lead
+from perwatt.analysis.merit import lead, value
 from perwatt.knobs.families import POWER_LIMIT, is_client_priority
 from perwatt.records.reasons import Blocked, Contrast
 from perwatt.records.settings import Settings, settings_key, without
+from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.space import Space
@@ -90,8 +91,21 @@ def blocked(surrogate: Surrogate, trials: Trials, recipe: Settings) -> list[Bloc
         rescues = surrogate.rescue and not recipe and all(breach.slo_s is None for breach in breaches)
         if breaches and (rescues or gained >= surrogate.min_gain) and not _idle_cap(surrogate, trial):
             slack = min(limit.slack(trial.summary, baseline) or 0.0 for limit in runner.limits)
-            found.append((slack, Blocked(trial, gained, breaches, rescues)))
+            found.append((slack, Blocked(trial, gained, breaches, rescues, _needs(runner, trial.summary, baseline))))
     return [each for _, each in sorted(found, key=lambda pair: (not pair[1].rescues, -pair[0]))]
+
+
+def _needs(runner: TrialRunner, summary: Summary, baseline: Summary) -> dict[str, float]:
+    """A figure that has used half of its tolerance may be past it on other requests."""
+    needs: dict[str, float] = {}
+    for limit in runner.all_limits:
+        if limit.figure == "throughput":
+            if limit.broken(summary, baseline):
+                return {}
+        elif replace(limit, tolerance=limit.tolerance / 2).broken(summary, baseline):
+            figure = limit.figure.rpartition(".")[2]
+            needs[figure] = max(needs.get(figure, 0.0), value(summary, limit.figure) or 0.0)
+    return needs
 
 
 def _nearest(surrogate: Surrogate, trials: Trials, knob: str, having: list[Trial], recipe: Settings) -> Contrast:

@@ -23,9 +23,9 @@ from perwatt.workload.source import count_of, streams_of
 SAMPLED_REQUESTS = 2000
 
 
-def choose_knobs(study: Study, facts: RigFacts, goal: str) -> Plan:
+def choose_knobs(study: Study, facts: RigFacts, goal: str, peak: Load | None = None) -> Plan:
     """The study's own knobs where it names any, else the catalogue's."""
-    load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else study.load
+    load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else peak or study.load
     classes = [traffic_of(load, name) for name in load.classes]
     situation = Situation(
         facts=facts, goal=goal, classes=classes, cards=_cards(study, facts), model=_model(study, facts)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perwatt.knobs.families import GPU, restart_part
+from perwatt.knobs.families import GPU, is_pace, restart_part
 from perwatt.records.settings import Settings
 from perwatt.tune.model.faults import HOPELESS_RISK
 from perwatt.tune.model.gp import Floats, Points, expected_excess
@@ -72,7 +72,7 @@ def _is_new(surrogate: Surrogate, settings: Settings) -> bool:
 def _first_guess(surrogate: Surrogate, spare_s: float) -> Choice:
     """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there.
 
-    They run on the cards' most promising settings, even just past a limit: a flag may be what brings those within it.
+    They run on the most promising pace and settings of the cards, even just past a limit: a flag may make room.
     """
     runner, space = surrogate.runner, surrogate.space
     for guess in runner.plan.companions:
@@ -81,7 +81,8 @@ def _first_guess(surrogate: Surrogate, spare_s: float) -> Choice:
             for run in runner.runs
         ):
             continue
-        settings = GPU.part(_best_known(surrogate, [BOLD]) or {}) | guess
+        bold = _best_known(surrogate, [BOLD]) or {}
+        settings = {knob: value for knob, value in bold.items() if GPU.owns(knob) or is_pace(knob)} | guess
         safe = runner.fits(settings, spare_s) and surrogate.faults.risk(space.points([settings]))[0] < 0.5
         if safe and _is_new(surrogate, settings):
             return settings

@@ -1,6 +1,5 @@
 """Which settings to try next: the whole grid where it fits, else those that promise the most per second."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,8 +21,7 @@ GATE_SHARE = 0.03  # of the time left
 
 
 def try_out(runner: TrialRunner, settings: Settings) -> None:
-    cutoff = partial(hopeless, baseline=runner.baseline, limits=runner.limits, goal=runner.goal)
-    run = runner.measure(settings, "search", hopeless=cutoff) if settings else runner.measure({}, "search")
+    run = runner.measure(settings, "search", hopeless=hopeless if settings else None)
     # The engine is up now. Where it writes slowly, only the recipe's text is checked.
     if run and not run.cut and runner.gate_s(settings) <= GATE_SHARE * runner.left_s:
         runner.gate(settings)

@@ -1,0 +1,80 @@
+"""The answer for a whole day: each level before and after, the kWh and their cost, and the cards that are needed."""
+
+import math
+from collections.abc import Mapping
+
+from perwatt.analysis.summary import pool
+from perwatt.knobs.catalogue.fewer_cards import cards_in_use, replicas_of
+from perwatt.records.day import Day
+from perwatt.records.reasons import Headroom
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings
+from perwatt.records.summary import Summary
+from perwatt.records.tune_result import FreedGpu, LevelResult, PerDay, Trial
+from perwatt.tune.day import mean_power_w
+from perwatt.tune.journal import Measured
+from perwatt.tune.proof.headroom import ENOUGH
+from perwatt.tune.runner import TrialRunner
+from perwatt.workload.source import streams_of
+
+HOURS = 24
+
+
+def level_results(
+    runner: TrialRunner, before: list[Measured], after: list[Measured], room: Headroom | None
+) -> list[LevelResult]:
+    """`before` and `after` were measured at every level."""
+    levels = runner.day.levels if runner.day else []
+    results = []
+    for level in levels:
+        files = [[run.levels[level.name].file for run in side] for side in (before, after)]
+        baseline, best = (pool([runner.journal.run(file) for file in side]) for side in files)
+        # A closed loop has the rate that the server gives it.
+        rate_per_s = level.rate_per_s or baseline.requests.sent / baseline.duration_s
+        replicas = None
+        if room and room.held_per_s and room.baseline_per_s:
+            each = room.held_per_s / room.peak_per_s / replicas_of(after[0].settings, runner.rig.facts)
+            replicas = max(1, math.ceil(ENOUGH * level.work / each - 1e-9))
+        result = LevelResult(
+            name=level.name,
+            rate_per_s=rate_per_s,
+            share_of_time=level.share_of_time,
+            baseline=baseline,
+            best=best,
+            runs=files[1],
+            replicas=replicas,
+        )
+        results.append(result)
+    return results
+
+
+def per_day(runner: TrialRunner, levels: list[LevelResult], baseline: Trial, best: Trial, freed: int) -> PerDay | None:
+    """None for a closed loop, whose work in a day depends on the server's speed."""
+    study, day = runner.study, runner.day
+    if all(map(streams_of, runner.load.classes.values())):
+        return None
+    before_w = _power_w(day, {level.name: level.baseline for level in levels}, baseline.summary)
+    after_w = _power_w(day, {level.name: level.best for level in levels}, best.summary)
+    if before_w is None or after_w is None or baseline.summary is None:
+        return None
+    kwh, cards = (before_w * HOURS / 1000, after_w * HOURS / 1000), len(baseline.summary.gpus)
+    costs: list[float | None] = [None, None]
+    if study.price_per_kwh or study.price_per_gpu_hour:
+        rented = cards, cards - freed
+        costs = [
+            used * (study.price_per_kwh or 0) + count * HOURS * (study.price_per_gpu_hour or 0)
+            for used, count in zip(kwh, rented, strict=True)
+        ]
+    return PerDay(baseline_kwh=kwh[0], best_kwh=kwh[1], baseline_cost=costs[0], best_cost=costs[1])
+
+
+def freed_cards(facts: RigFacts, recipe: Settings) -> list[FreedGpu]:
+    """Those that the baseline uses and the recipe does not: engines take theirs from the front."""
+    freed = facts.cards[cards_in_use(recipe, facts) : cards_in_use({}, facts)]
+    return [FreedGpu(uuid=card.uuid, index=card.index, host=card.host) for card in freed]
+
+
+def _power_w(day: Day | None, by_level: Mapping[str, Summary], summary: Summary | None) -> float | None:
+    if day:
+        return mean_power_w(day, by_level)
+    return summary.energy.mean_power_w if summary and summary.energy else None

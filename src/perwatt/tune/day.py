@@ -1,0 +1,64 @@
+"""One measurement at several levels of load, as one summary.
+
+Its own figures are those of the usual level. Each other level adds its classes under names such as `chat@peak`, so
+that whatever holds a class to its limits holds it to them at every level.
+"""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from perwatt.analysis.merit import value
+from perwatt.records.day import IDLE, Day
+from perwatt.records.summary import Summary
+
+T = TypeVar("T")
+
+
+def at_level(name: str, level: str, day: Day | None) -> str:
+    """A class's name, or a figure of a class, as the merged summary has it."""
+    class_name, dot, figure = name.partition(".")
+    return name if day is None or level == day.usual else f"{class_name}@{level}{dot}{figure}"
+
+
+def level_of(figure: str) -> str:
+    """Empty for the usual level."""
+    return figure.partition(".")[0].partition("@")[2]
+
+
+def merged(by_level: Mapping[str, Mapping[str, T]], day: Day | None) -> dict[str, T]:
+    parts = ((level, part) for level, part in by_level.items() if level != IDLE)
+    return {at_level(name, level, day): each for level, part in parts for name, each in part.items()}
+
+
+def merged_summary(summaries: Mapping[str, Summary], day: Day | None) -> Summary:
+    classes = merged({level: summary.classes for level, summary in summaries.items()}, day)
+    return replace(summaries[day.usual if day else ""], classes=classes)
+
+
+def usual_only(summary: Summary) -> Summary:
+    return replace(summary, classes={name: part for name, part in summary.classes.items() if not level_of(name)})
+
+
+def mean_power_w(day: Day, summaries: Mapping[str, Summary]) -> float | None:
+    return _over_time(
+        day, {name: part.energy.mean_power_w if part.energy else None for name, part in summaries.items()}
+    )
+
+
+def weighted(goal: str, day: Day, summaries: Mapping[str, Summary]) -> float | None:
+    """The goal's figure over the whole day. Idle hours spend energy and make no tokens."""
+    if goal == "energy":
+        power_w = mean_power_w(day, summaries)
+        tokens_per_s = _over_time(day, {name: part.output_tokens_per_s or 0.0 for name, part in summaries.items()})
+        return power_w / tokens_per_s if power_w and tokens_per_s else None
+    figures = {name: value(part, goal) for name, part in summaries.items()}
+    share = _over_time(day, {name: float(figure is not None) for name, figure in figures.items()})
+    total = _over_time(day, {name: figure or 0.0 for name, figure in figures.items()})
+    return total / share if total and share else None
+
+
+def _over_time(day: Day, figures: Mapping[str, float | None]) -> float | None:
+    parts = [(level.share_of_time, figures.get(level.name)) for level in day.levels if level.share_of_time]
+    return None if any(figure is None for _, figure in parts) else sum(share * (figure or 0) for share, figure in parts)
