@@ -1,10 +1,15 @@
 import csv
 import os
 import time
+from itertools import takewhile
+from operator import eq
 
 import pytest
 
+from perwatt.client.driver import run_load
+from perwatt.client.server import probe
 from perwatt.records.errors import InputError
+from perwatt.records.load import Load, RequestClass
 from perwatt.router.usage import Usage
 from tests.router.harness import call, chat, metric, router, until
 from tests.standins.server import Fault, scripted
@@ -81,3 +86,24 @@ def test_tokens_come_from_the_usage_and_else_from_the_events(parts, tokens):
     for part in parts:
         usage.feed(part)
     assert usage.tokens() == tokens
+
+
+def test_a_replay_of_a_recording_has_its_lengths_and_shares_its_prefixes(tmp_path):
+    def shared_words(server):
+        texts = [" ".join(m["content"] for m in seen.body["messages"]).split() for seen in server.requests]
+        return [
+            max(len(list(takewhile(bool, map(eq, text, other)))) for other in texts[:n])
+            for n, text in enumerate(texts)
+            if n
+        ]
+
+    kind = RequestClass(concurrency=1, prompt_tokens=900, shared_prefix=600, prefix_groups=2, turns=2, output_tokens=3)
+    with scripted() as live, router(live, record=tmp_path / "day.csv") as url:
+        run_load(probe(url), Load(classes={"a": kind}, requests=12, duration_s=None, warmup_s=0))
+    with scripted() as replayed:
+        kind = RequestClass(trace=str(tmp_path / "day.csv"), concurrency=1)
+        run_load(probe(replayed.url), Load(classes={"a": kind}, duration_s=None, warmup_s=0))
+    assert [(s.prompt_tokens, s.output_tokens) for s in replayed.requests] == [
+        (s.prompt_tokens, s.output_tokens) for s in live.requests
+    ]
+    assert shared_words(replayed) == pytest.approx(shared_words(live), abs=64 + 50)  # a block, and a piece of 256 bytes

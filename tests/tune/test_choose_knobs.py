@@ -51,6 +51,19 @@ def why_not(plan, tip):
     return next(left.why for left in plan.left_out if tip in left.tip)
 
 
+def test_affinity_and_gather_come_with_replicas_where_they_apply():
+    def policies(cards, goal, **main):
+        plan = plan_for(rig(f"vllm serve Qwen/Qwen3-8B -tp {cards}", [H100] * cards), goal, **main)
+        guesses = [guess for guess in plan.companions if "router.policy" in guess]
+        assert all(guess["layout.replicas"] == cards for guess in guesses)
+        return {guess["router.policy"] for guess in guesses}
+
+    assert policies(4, "energy", rate=4) == {"gather"}
+    assert policies(4, "energy", rate=4, shared_prefix=200) == {"gather", "affinity"}
+    assert policies(4, "energy", concurrency=8) == policies(4, "ttft_p95", rate=4) == set()
+    assert policies(1, "energy", rate=4, shared_prefix=200) == set()
+
+
 def test_chats_behind_documents_get_both_known_fixes_first():
     facts = rig("vllm serve m --max-model-len 4096 --max-num-seqs 32 --max-num-batched-tokens 4096 --enforce-eager")
     plan = plan_for(facts, "chat.ttft_p95", DOCS_AND_CHATS)

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 
 from perwatt.analysis.latency import measured
+from perwatt.records.engine import EngineSample
 from perwatt.records.run import Run
+
+
+def looked_up(sample: EngineSample) -> float:
+    """SGLang counts only the hits, and its prompt tokens include them."""
+    return sample.cache_queries or sample.prompt_tokens or 0
 
 
 def cached_share(runs: Sequence[Run], class_name: str | None) -> float | None:
@@ -18,12 +24,12 @@ def cached_share(runs: Sequence[Run], class_name: str | None) -> float | None:
     hits = queries = 0.0
     for run in runs:
         for engine in run.engines:
-            counted = [s for s in engine.samples if s.cache_hits is not None and s.cache_queries is not None]
+            counted = [s for s in engine.samples if s.cache_hits is not None]
             if not counted:
                 continue
             # Counters move when a prompt has been read, so the samples must enclose the window.
             first = next((s for s in reversed(counted) if s.t_s <= run.window_start_s), counted[0])
             last = next((s for s in counted if s.t_s >= run.window_end_s), counted[-1])
             hits += (last.cache_hits or 0) - (first.cache_hits or 0)
-            queries += (last.cache_queries or 0) - (first.cache_queries or 0)
+            queries += looked_up(last) - looked_up(first)
     return hits / queries if 0 <= hits <= queries and queries else None

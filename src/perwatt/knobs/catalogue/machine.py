@@ -8,6 +8,7 @@ from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.knobs.catalogue import fewer_cards
 from perwatt.knobs.catalogue.defaults import GIB, default_value
 from perwatt.knobs.catalogue.plan import LeftOut
+from perwatt.knobs.catalogue.routing import router_tips
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip, within
 from perwatt.knobs.families import CLIENT
 
@@ -22,10 +23,11 @@ RUNTIME_BYTES = 2 * GIB  # of each process on a card: its context, graphs and ac
 def tips(s: Situation) -> Iterator[Advice]:
     if s.facts.cards:
         yield from _power(s)
+    layouts = list(_layout(s)) if s.cards else []
+    yield from layouts
     if s.cards:
-        yield from _layout(s)
         yield from fewer_cards.tips(s, partial(_fits, s))
-    yield from _router(s)
+    yield from router_tips(s, layouts)
     yield from _clients(s)
 
 
@@ -92,17 +94,6 @@ def _fits(s: Situation, width: int, now: int, sharing: int = 1) -> bool:
         return sharing == 1 and now / 2 <= width <= 2 * now  # a start that fails will tell
     need = s.model.weight_bytes + s.model.kv_bytes_per_token * max(kind.longest for kind in s.classes)
     return width in s.model.widths and need / width + RUNTIME_BYTES <= USABLE_MEMORY * memory / sharing
-
-
-def _router(s: Situation) -> Iterator[Advice]:
-    if not s.mixed or s.one_at_a_time:
-        yield LeftOut("router.policy=length", "Grouping by length needs a mix of short and long prompts in flight.")
-        return
-    promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if s.cards > 1 else -10)
-    premise = "With mixed prompt lengths, it sends like with like and keeps short prompts from behind long ones."
-    yield Tip("router.policy", ["length"], premise, promise)
-    premise = "A longer hold than 3 ms gathers more, and adds as much to TTFT."
-    yield Tip("router.window", ["10ms"], premise, promise - 10)
 
 
 def _clients(s: Situation) -> Iterator[Advice]:

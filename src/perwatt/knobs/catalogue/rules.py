@@ -8,7 +8,7 @@ import msgspec
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import cards_each
 from perwatt.knobs.catalogue.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
-from perwatt.knobs.families import ENGINE, ENV, TENSOR_PARALLEL, family_of, is_client_priority
+from perwatt.knobs.families import ENGINE, ENV, REPLICAS, TENSOR_PARALLEL, family_of, is_client_priority
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, without_defaults
@@ -72,6 +72,8 @@ def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClas
         idle.update(PRIORITY_SWITCHES)
     if chosen.get("router.policy", "length") != "length":
         idle.add("router.window")
+    if chosen.get("router.policy") in ("affinity", "gather") and chosen.get(REPLICAS, 1) == 1:
+        idle.add("router.policy")
     threshold, step = (in_force(f, settings, facts) for f in ("long-prefill-token-threshold", "max-num-batched-tokens"))
     if not facts.flags.get("long-prefill-token-threshold") and (_below(step, threshold) or step == threshold):
         idle.add("engine.long-prefill-token-threshold")
