@@ -17,11 +17,11 @@ from perwatt.records.errors import InputError
 from perwatt.system.cells import DAY_S, BadCell
 from perwatt.workload import files, trace_columns
 from perwatt.workload.trace_columns import Column, Numbers
-from perwatt.workload.trace_rows import Rows
+from perwatt.workload.trace_rows import Batch, Rows
 
 MAX_MB = 8192
 MAX_ROWS = 20_000_000
-BATCH_ROWS = 32_768  # few enough to stay small as strings, and enough for NumPy to pay
+BATCH_ROWS = 2048  # few enough to stay in the CPU's cache as strings, and enough for NumPy to pay
 BLOCK_TOKENS = 512  # of each of Mooncake's hash_ids, and of others where no block_tokens is given
 _MIDNIGHT = re.compile(r"[ T](?:0?0:00(?::00(?:\.0+)?)?Z?|12:00(?::00)? AM)$")  # which a spreadsheet adds to a day
 
@@ -115,15 +115,14 @@ class _Table:
         self._times = Column(lambda batch, first: trace_columns.plain_times(batch, first, rows.dot_is_decimal))
         self._prompts, self._outputs = Column(trace_columns.plain_lengths), Column(trace_columns.plain_lengths)
         self.places, self.prefixes, self.in_milliseconds = array("i"), _Prefixes(), False
-        unread = iter(rows)
-        while batch := list(itertools.islice(unread, BATCH_ROWS)):
+        for batch in rows.batches(BATCH_ROWS):
             self._add(batch)
         if not self.places:
             why = ": all are marked as failed, cached or no chat" if rows.left_out else ""
             raise InputError(f"{path} holds no requests{why}.")
 
-    def _add(self, batch: list[tuple[Any, ...]]) -> None:
-        places, times, prompts, outputs, days, ids, sizes = zip(*batch, strict=True)
+    def _add(self, batch: Batch) -> None:
+        places, times, prompts, outputs, days, ids, sizes = batch
         self.places.extend(places)
         if any(days):
             times = tuple(
@@ -133,7 +132,7 @@ class _Table:
             column.add(cells)
         if any(ids):
             with self._placed("hash_ids"):
-                self.prefixes.add(ids, sizes, len(self.places) - len(batch))
+                self.prefixes.add(ids, sizes, len(self.places) - len(places))
 
     def columns(self) -> tuple[Numbers, NDArray[np.int32], NDArray[np.int32]]:
         names, lengths = (

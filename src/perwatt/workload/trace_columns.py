@@ -19,6 +19,7 @@ from perwatt.workload.trace_header import UNIT_OF
 Numbers = NDArray[np.float64]
 
 UNIX_TIMES_S = (1e9, 4e9)  # from 2001 to 2096
+MOST_SAMPLES = 100  # so that a week has some from each of its days
 MOONCAKE = ("timestamp", "inputlength", "outputlength")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d")
 _COMPACT = re.compile(
@@ -71,8 +72,9 @@ class Column:
         return values
 
     def _beside_samples(self, batch: list[str], at: int, read: Callable[[list[str]], Sequence[float]]) -> Any:
-        rows = [0, *range(at, at + len(batch)), *self._samples]
-        texts = [self.first, *batch, *self._samples.values()]
+        sampled = [*list(self._samples)[:: 1 + len(self._samples) // MOST_SAMPLES], self._length - 1]
+        rows = [0, *range(at, at + len(batch)), *sampled]
+        texts = [self.first, *batch, *map(self._samples.__getitem__, sampled)]
         if "" in texts:
             raise BadCell(rows[texts.index("")], "is empty")
         try:
@@ -86,10 +88,10 @@ def _text(cell: Any) -> str:
 
 
 def plain_lengths(batch: Sequence[Any], first: str) -> NDArray[np.int32] | None:
-    if set(map(type, batch)) != {int} and not "".join(batch).isdigit():
+    if not isinstance(batch, np.ndarray) and set(map(type, batch)) != {int} and not "".join(batch).isdigit():
         return None
-    lengths = np.fromiter(map(int, batch), np.int64, len(batch))
-    return lengths.astype(np.int32) if 0 <= lengths.min() <= lengths.max() <= MAX_TOKENS else None
+    found = np.asarray(batch, float)
+    return found.astype(np.int32) if 0 <= found.min() <= found.max() <= MAX_TOKENS and not (found % 1).any() else None
 
 
 def lengths(column: list[str], dot_is_decimal: bool) -> list[float]:
