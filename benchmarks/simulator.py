@@ -25,22 +25,17 @@ def run(gpu, command, workload, settings, **load):
 
 
 def speed(trace):
+    azure, closed = RequestClass(trace=trace), RequestClass(concurrency=32, prompt_tokens=200, output_tokens=400)
+    many = RequestClass(concurrency=4096, requests=16384)
     loads = {
-        "Azure conversation trace, one H100": ("h100-sxm", "qwen3-8b", RequestClass(trace=trace)),
-        "32 streams of 200 in, 400 out": (
-            "h100-sxm",
-            "qwen3-8b",
-            RequestClass(concurrency=32, prompt_tokens=200, output_tokens=400),
-        ),
-        "4,096 streams, eight H100s": (
-            "h100-sxm:8",
-            "qwen2.5-0.5b -dp 8",
-            RequestClass(concurrency=4096, requests=16384),
-        ),
+        "Azure conversation trace, one H100": ("h100-sxm", "qwen3-8b", azure, {}),
+        "the same, paced at 25 ms": ("h100-sxm", "qwen3-8b", azure, {"pace.tpot": "25ms"}),
+        "32 streams of 200 in, 400 out": ("h100-sxm", "qwen3-8b", closed, {}),
+        "4,096 streams, eight H100s": ("h100-sxm:8", "qwen2.5-0.5b -dp 8", many, {}),
     }
-    for name, (gpu, command, kind) in loads.items():
+    for name, (gpu, command, kind, settings) in loads.items():
         began_s = time.process_time()
-        result = run(gpu, command, {"main": kind}, {})
+        result = run(gpu, command, {"main": kind}, settings)
         summarize(result)
         took_s = time.process_time() - began_s
         print(

@@ -6,6 +6,7 @@ FOLDER holds the tables that docs/simulator.md lists.
 """
 
 import argparse
+import re
 from collections import defaultdict
 from operator import attrgetter
 from pathlib import Path
@@ -15,8 +16,8 @@ import yaml
 from msgspec.structs import asdict, replace
 
 from calibration.fit import FREE, fit_card
-from calibration.h200 import fit_h200, read_runs, simulated
-from calibration.holdout import Result, changes_by_limit, gain_error, leave_out, median_and_worst, replay, run_point
+from calibration.h200 import fit_h200, fit_steps, read_runs, simulated
+from calibration.holdout import Result, changes_by, gain_error, leave_out, median_and_worst, replay, run_point
 from calibration.measurements import Point, read_points
 from perwatt.hardware.cards import FOLDER, Coefficients, find_profile
 
@@ -69,7 +70,11 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
     swept = {title: some for title, some in results.items() if title.endswith("caps")}
     swept["H100 PCIe caps, on the SXM's fit"] = [Result(p, run_point(p, borrowed, {})) for p in chosen("h100-pcie")]
     for title, some in swept.items():
-        print(f"{title}: gain_error {gain_error(changes_by_limit(some)):.2f}")
+        print(f"{title}: gain_error {gain_error(changes_by('power_limit_w', some)):.2f}")
+    batches = changes_by(
+        "streams", [result for title in tests if re.match("(H1|B2)00.*models", title) for result in results[title]]
+    )
+    print(f"Batch sizes on H100 and B200: gain_error {gain_error(batches):.2f}")
     latencies = replay(folder, fit_card("rtx-4090", points, base)[0])
     for name, pairs in latencies.items():
         measured, predicted = map(median, zip(*pairs, strict=True))
@@ -86,8 +91,9 @@ def test_h200(points: list[Point], folder: Path) -> None:
     """A paced run's saving is under the fit that left that run out, whose unpaced twin is simulated again."""
     runs, base = read_runs(folder), fit_card("h100-sxm", points, Coefficients())[0].fit
     by_name, errors, changes = {run.name: run for run in runs}, defaultdict(list), []
+    near = fit_steps(runs, base).fit
     for run in runs:
-        card = fit_h200([other for other in runs if other is not run], base)
+        card = fit_h200([other for other in runs if other is not run], base, near)
         ours = simulated(run, card)
         for figure, value in ours.items():
             errors["dense" if run.dense else "MoE", figure].append(value / run[figure] - 1)

@@ -10,7 +10,7 @@ from calibration.measurements import Point
 from calibration.steady import Unknowns, predict
 from perwatt.hardware.cards import Coefficients, Profile, find_profile
 
-EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us"]
+EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us", "routing_passes"]
 QUANTIZED = ["quantized_bandwidth", "quantized_compute"]
 API_SERVER = ["api_request_us", "api_output_token_us", "api_chunk_us"]  # no table tells these
 PLAIN = [name for name in Coefficients.__struct_fields__ if name not in [*EXPERTS, *QUANTIZED, *API_SERVER]]
@@ -103,7 +103,7 @@ def _errors(points: list[Point], card: Profile, unknowns: Unknowns) -> list[tupl
     return errors
 
 
-def solve(card: Profile, unknowns: Unknowns, names, keys, errors, **how) -> tuple[Profile, Unknowns]:
+def solve(card: Profile, unknowns: Unknowns, names, keys, errors, near=None) -> tuple[Profile, Unknowns]:
     """Fit the coefficients `names` and the unknowns `keys`. `errors` gives weighted ratios, predicted to measured."""
     start = np.log([*(getattr(card.fit, name) for name in names), *(unknowns[key] for key in keys)])
     highest = np.log([*map(_highest, names), *[np.inf] * len(keys)])
@@ -117,10 +117,8 @@ def solve(card: Profile, unknowns: Unknowns, names, keys, errors, **how) -> tupl
         ratios, weights = np.array(errors(*unpack(logs))).T
         return np.concatenate([np.log(ratios) * weights, PULL * (logs - start)])
 
-    first = np.minimum(start, highest - 1e-3)
-    found = least_squares(
-        residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, **({"ftol": 1e-4} | how)
-    )
+    first = np.minimum(np.log([getattr(near, name) for name in names]) if near else start, highest - 1e-3)
+    found = least_squares(residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4)
     return unpack(found.x)
 
 

@@ -5,14 +5,14 @@ import math
 import tempfile
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from msgspec.structs import replace
 
-from calibration.fit import POWER, TIME, solve
+from calibration.fit import EXPERTS, POWER, TIME, solve
 from calibration.measurements import grouped, rows
 from perwatt.analysis.summary import summarize
 from perwatt.hardware.cards import Coefficients, Profile, find_profile
@@ -23,9 +23,13 @@ from perwatt.sim.run import simulate
 from perwatt.sim.startup import Machine, start_up
 from perwatt.sim.step import StepConfig, StepModel
 
-# Random weights say nothing of how real tokens agree on experts, so `expert_spread` stays as it is.
-STEP = [*TIME, "serial_share", "launch_us", *POWER, "expert_bandwidth", "expert_compute", "expert_layer_us"]
-HOST = ["api_latency_us", "api_request_us", "launch_us"]
+STEP = [*TIME, "serial_share", "launch_us", *POWER, *EXPERTS]
+# The host's coefficients: the runs that tell each, and the strides by which it is searched.
+HOST = {
+    "launch_us": (lambda run: run.trace or run["rate"] > 4, (1.3, 1.1)),
+    "api_request_us": (lambda run: run["concurrency"] > 1, (2, 1.4)),
+    "api_latency_us": (lambda run: run["concurrency"] == 1 or 0 < run["rate"] <= 4, (2, 1.4, 1.15)),
+}
 RUN_WEIGHTS = {"ttft_p50_ms": 0.5, "tpot_p50_ms": 0.5, "mean_power_w": 2.0}
 AZURE_SKIPPED_ROWS, AZURE_PROMPT_TOKENS = 600, 1100
 FEW_STEPS = 10  # a median of fewer says little
@@ -124,18 +128,27 @@ def _timings(work: list[Work], times_s: np.ndarray) -> list[tuple[Counter[Work],
     return timings
 
 
-def fit_h200(runs: list[LoggedRun], start: Coefficients) -> Profile:
-    """Only `runs` and `start` shape the result."""
+def fit_steps(runs: list[LoggedRun], start: Coefficients, near: Coefficients | None = None) -> Profile:
+    """Only `runs` and `start` shape the result. `near` is where the solver begins, to save it time."""
     card = replace(find_profile("h200"), fit=start)
-    card, _ = solve(card, {}, STEP, [], lambda card, _: [e for run in runs for e in _step_errors(run, card)])
+    return solve(card, {}, STEP, [], lambda card, _: [e for run in runs for e in _step_errors(run, card)], near)[0]
 
+
+def fit_h200(runs: list[LoggedRun], start: Coefficients, near: Coefficients | None = None) -> Profile:
+    card = fit_steps(runs, start, near)
     # Only whole runs show what a request pays on its way, and how slow launches pile requests up. Their figures jump
-    # as arrivals cross steps, so the slopes are taken over long strides.
-    def errors(card: Profile, _) -> list[tuple[float, float]]:
-        results = [(run, simulated(run, card)) for run in runs if run.dense]
-        return [(ours[name] / run[name], weight) for run, ours in results for name, weight in RUN_WEIGHTS.items()]
+    # as arrivals cross steps, so there is no slope to follow: each coefficient tries a stride up and a stride down.
+    for name, (tells, strides) in HOST.items():
+        error = cache(partial(_run_error, [run for run in runs if run.dense and tells(run)]))
+        for stride in strides:
+            values = (getattr(card.fit, name) * factor for factor in (1, stride, 1 / stride))
+            card = min((replace(card, fit=replace(card.fit, **{name: value})) for value in values), key=error)
+    return card
 
-    return solve(card, {}, HOST, [], errors, diff_step=0.015, ftol=0.01, xtol=0.005)[0]
+
+def _run_error(runs: list[LoggedRun], card: Profile) -> float:
+    results = [(run, simulated(run, card)) for run in runs]
+    return sum(w * abs(math.log(ours[name] / run[name])) for run, ours in results for name, w in RUN_WEIGHTS.items())
 
 
 def _step_errors(run: LoggedRun, card: Profile) -> list[tuple[float, float]]:

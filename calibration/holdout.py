@@ -58,6 +58,7 @@ def run_point(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, floa
     """Of a row, this reads the settings and the lengths, and nothing that was measured."""
     args = EngineArgs(
         tensor_parallel_size=point.cards,
+        enable_expert_parallel=point.expert_parallel,
         async_scheduling=point.overlap,
         kv_cache_dtype="fp8" if point.fp8_kv else "auto",
         max_num_seqs=point.max_num_seqs,
@@ -125,19 +126,21 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
 
 
 def gain_error(changes: list[tuple[float, float]]) -> float:
-    """Changes are measured and predicted ratios. Nine in ten are off by at most this share of the predicted one."""
-    logs = [(math.log(measured), math.log(predicted)) for measured, predicted in changes]
-    errors = [abs(theirs / ours - 1) for theirs, ours in logs if abs(ours) >= SMALLEST_CHANGE]
-    return float(np.quantile(errors, 0.9))
+    """Changes are measured and predicted ratios. In nine of ten, the two effects differ by at most this factor."""
+    effects = [(math.log(measured), math.log(predicted)) for measured, predicted in changes]
+    factors = [max(a / b, b / a) if a * b > 0 else math.inf for a, b in effects if abs(b) >= SMALLEST_CHANGE]
+    return float(np.quantile(factors, 0.9, method="higher"))
 
 
-def changes_by_limit(results: list[Result]) -> list[tuple[float, float]]:
-    """What each lower power limit does to each load's speed and energy."""
-    tops = {}
-    for result in sorted(results, key=lambda result: result.point.power_limit_w):
-        tops[result.point.output, result.point.streams] = result
+def changes_by(setting: str, results: list[Result]) -> list[tuple[float, float]]:
+    """What each value of a setting does to speed and energy, against the highest that was run on the same load."""
+
+    def load(point: Point) -> object:
+        return point.source, point.model, point.cards, point.output == 1, setting == "streams" or point.streams
+
+    tops = {load(result.point): result for result in sorted(results, key=lambda each: getattr(each.point, setting))}
     return [
-        tuple(np.divide(result.pair(figure), tops[result.point.output, result.point.streams].pair(figure)))
+        tuple(np.divide(result.pair(figure), tops[load(result.point)].pair(figure)))
         for result in results
         for figure in ("tokens_per_s", "joules")
     ]

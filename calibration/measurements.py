@@ -26,6 +26,7 @@ class Point(Struct, frozen=True, kw_only=True):
     power_limit_w: float | None = None
     locked_mhz: float | None = None
     max_num_seqs: int | None = None
+    expert_parallel: bool = False
     overlap: bool = True
     top_p: bool = False
     fp8_kv: bool = False
@@ -115,6 +116,7 @@ def _mlenergy_v3(folder):
             model=model,
             cards=cards,
             max_num_seqs=int(row["max_num_seqs"]),
+            expert_parallel=row["expert_parallel"] != "1",
             overlap=False,  # vLLM 0.11
             top_p=True,
             streams=int(row["max_num_seqs"]),

@@ -46,6 +46,7 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
         card=card_for(point, card, unknowns),
         model=point.model,
         tensor_parallel=point.cards,
+        expert_parallel=point.expert_parallel,
         kv_value_bytes=1 if point.fp8_kv else 2,
         overlap=point.overlap,
         graph_tokens=graph_tokens(card, EngineArgs(), point.max_num_seqs or USUAL_SEQUENCES),

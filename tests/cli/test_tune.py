@@ -37,3 +37,9 @@ def test_an_interrupt_is_status_130_and_the_same_command_goes_on(perwatt, tmp_pa
     assert (process.returncode, done.returncode) == (130, 0), done.stderr
     assert json.loads(done.stdout)["best"]["settings"] == {"client.main.concurrency": 4}
     assert all(path.read_bytes() == data for path, data in kept.items())
+
+
+def test_a_simulated_gain_has_the_simulators_error_though_every_run_is_the_same(perwatt):
+    done = perwatt("tune", *SIMULATED, "--concurrency", "32", "--knob", "gpu.clock=1500", "--json", "--out", "out")
+    gain = json.loads(done.stdout)["gain"]
+    assert 0 < gain["low"] < 0.9 * gain["estimate"] < 1.1 * gain["estimate"] < gain["high"]

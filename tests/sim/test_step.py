@@ -52,3 +52,19 @@ def test_the_h100_profile_gives_the_measured_decode_step(limit_w, step_ms, watts
     setup = StepConfig(card=find_profile("h100-sxm"), model=MODELS["qwen3-8b"], power_limit_w=limit_w)
     cost = StepModel(setup).cost(32, 32 * 288)
     assert (cost.seconds * 1000, cost.watts, cost.clock_mhz) == pytest.approx((step_ms, watts, mhz), rel=0.08)
+
+
+def test_a_padded_batch_reads_the_experts_of_its_graphs_size():
+    step = StepModel(StepConfig(card=find_profile("h200"), model=MODELS["qwen3-30b-a3b"]))
+    # The H200's step logs.
+    measured_ms = {1: 4.18, 2: 5.03, 3: 6.54, 4: 6.55, 5: 9.15, 8: 9.27, 9: 12.43}
+    assert {n: 1000 * step.cost(n, 570 * n).seconds for n in measured_ms} == pytest.approx(measured_ms, rel=0.05)
+
+
+def test_whole_experts_on_each_card_make_a_small_batch_wait_for_the_busiest():
+    def seconds(batch, **layout):
+        config = StepConfig(card=find_profile("h100-sxm"), model=MODELS["mixtral-8x7b"], tensor_parallel=8, **layout)
+        return StepModel(config).cost(batch, batch).seconds
+
+    assert seconds(1, expert_parallel=True) > 1.2 * seconds(1)
+    assert seconds(128, expert_parallel=True) == pytest.approx(seconds(128))

@@ -39,6 +39,8 @@ def from_share(figure: str, share: float) -> float:
     return -math.log(max(1 - share, _TINY)) if Goal(figure).lower_is_better else math.log(max(1 + share, _TINY))
 
 
-def to_gain(figure: str, gained: Interval) -> Gain:
-    estimate, low, high = (to_share(figure, end) for end in (gained.estimate, gained.low, gained.high))
+def to_gain(figure: str, gained: Interval, error: float = 1.0) -> Gain:
+    """`error` is the factor by which a simulated effect may be off. It takes no end of the interval across zero."""
+    ends = gained.estimate, min(gained.low * error, gained.low / error), max(gained.high * error, gained.high / error)
+    estimate, low, high = (to_share(figure, end) for end in ends)
     return Gain(estimate=estimate, low=low, high=high)

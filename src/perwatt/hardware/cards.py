@@ -16,6 +16,7 @@ MAX_CARDS = 512
 
 Positive = Annotated[float, Meta(ge=0.001, le=1e6)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
+Factor = Annotated[float, Meta(ge=1, le=100)]
 Fraction = Annotated[float, Meta(ge=0.001, le=1)]
 
 
@@ -31,10 +32,11 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     quantized_bandwidth: Fraction = 0.8  # these four are shares of what plain 16-bit weights reach
     quantized_compute: Fraction = 0.8
     expert_bandwidth: Fraction = 0.8
-    expert_compute: Fraction = 0.7
+    expert_compute: Fraction = 0.5
     serial_share: Fraction = 0.3  # 0: reading weights and multiplying overlap well; 1: their times add up
     expert_spread: Fraction = 0.8  # real tokens agree on experts: n of them reach as many as this power of n would
     activation_passes: NonNegative = 4  # of each token's hidden and feed-forward values through memory, in a layer
+    routing_passes: NonNegative = 8  # and of its hidden values for each expert: sorting, sending and gathering them
     layer_us: NonNegative = 30  # the small kernels of a layer
     expert_layer_us: NonNegative = 30  # routing, on top of that
     all_reduce_us: NonNegative = 10
@@ -62,11 +64,22 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     voltage_curve: Annotated[float, Meta(ge=0.1, le=10)] = 1  # the power by which it rises from there
 
 
+class GainError(Struct, frozen=True, kw_only=True):
+    """By what factor a simulated effect may be too large or too small. `python -m calibration` measures them.
+
+    The defaults are for a card that has no such measurement of its own.
+    """
+
+    gpu: Factor = 2.0  # of a limit or a clock: the H100 PCIe's sweep under the SXM's coefficients
+    pace: Factor | None = None  # None: as `other`
+    other: Factor = 1.5  # of batch sizes on the H100 and the B200
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     name: str  # as the driver reports it
     grade: Literal["fitted", "datasheet"] = "datasheet"
     basis: str = ""  # what it was fitted to
-    gain_error: NonNegative = 0.5  # how far off a simulated change may be, as a share of that change
+    gain_error: GainError = GainError()
     pattern: str | None = None  # found in the driver's name for this card
     memory_gib: Positive
     bandwidth_gbs: Positive  # of memory, in GB/s

@@ -22,6 +22,6 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     makes_text: bool = True
     simulated: bool = False
     profile_grade: str | None = None
-    gain_error: float = 0.0  # how far off a simulated change may be, as a share of that change
+    gain_errors: dict[str, float] = {}  # by family of knob: the factor by which a simulated effect may be off
     restart_s: float = 120.0  # a guess, for planning before the first start has been timed
     notes: list[str] = []

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.flags import flag_name
@@ -19,6 +19,7 @@ from perwatt.knobs.catalogue.defaults import flags_under
 from perwatt.knobs.families import (
     CLOCK,
     ENGINE,
+    FAMILIES,
     LAYOUT,
     PACE_TPOT,
     POWER_LIMIT,
@@ -181,7 +182,7 @@ class SimulatedRig:
             makes_text=False,
             simulated=True,
             profile_grade=card.grade,
-            gain_error=card.gain_error,
+            gain_errors={name: asdict(card.gain_error).get(name) or card.gain_error.other for name in FAMILIES},
             restart_s=START_S,
             notes=notes,
         )

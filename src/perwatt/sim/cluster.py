@@ -50,7 +50,14 @@ class Cluster:
             frontend = Frontend(step.card.fit, config.api_servers, config.stream_interval)
             self.replicas.append(
                 [
-                    Engine(Scheduler(config.scheduler), model, frontend, self._devices[group], overlap=step.overlap)
+                    Engine(
+                        Scheduler(config.scheduler),
+                        model,
+                        frontend,
+                        self._devices[group],
+                        overlap=step.overlap,
+                        can_pace=config.can_pace,
+                    )
                     for group in groups
                 ]
             )
@@ -72,7 +79,7 @@ class Cluster:
             return
         for engine, history in zip(self.engines, self.histories, strict=True):
             engine.catch_up(now_s)
-            history.samples.append(engine.sample(now_s, self._config.pace_s))
+            history.samples.append(engine.sample(now_s, self._config.pace_s if self._config.can_pace else None))
         for device, samples in zip(self._devices, self._samples, strict=True):
             samples.append(device.sample(now_s, self._config.memory_used_bytes if device.engines else 0))
 

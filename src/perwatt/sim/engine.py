@@ -24,10 +24,17 @@ class Engine:
     """
 
     def __init__(
-        self, scheduler: Scheduler, model: StepModel, frontend: Frontend, device: "Device", *, overlap: bool
+        self,
+        scheduler: Scheduler,
+        model: StepModel,
+        frontend: Frontend,
+        device: "Device",
+        *,
+        overlap: bool,
+        can_pace: bool = True,
     ) -> None:
         self.scheduler, self.frontend = scheduler, frontend
-        self._model, self._device, self._overlap = model, device, overlap
+        self._model, self._device, self._overlap, self._can_pace = model, device, overlap, can_pace
         self._pacing: Pacing | None = None  # until a request has a pace
         self._inbox: list[tuple[float, int, Sequence]] = []
         self.wake_s = math.inf
@@ -53,7 +60,7 @@ class Engine:
     def receive(self, sequence: Sequence, at_s: float) -> None:
         """`at_s` may lie ahead."""
         self.load += 1
-        if sequence.period_s and not self._pacing:
+        if sequence.period_s and self._can_pace and not self._pacing:
             self._pacing = Pacing(self.scheduler)
         heapq.heappush(self._inbox, (at_s, sequence.number, sequence))
         if self._inbox[0][2] is sequence:

@@ -27,6 +27,7 @@ class EngineArgs(Struct, frozen=True, kw_only=True):
     async_scheduling: bool | None = None
     data_parallel_size: int = 1
     enable_chunked_prefill: bool = True
+    enable_expert_parallel: bool = False
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     gpu_memory_utilization: float = 0.92
@@ -110,6 +111,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "async-scheduling": _switch,
     "data-parallel-size": _whole(1, MAX_PROCESSES),
     "enable-chunked-prefill": _switch,
+    "enable-expert-parallel": _switch,
     "enable-prefix-caching": _switch,
     "enforce-eager": _switch,
     "gpu-memory-utilization": _share,

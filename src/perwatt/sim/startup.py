@@ -43,6 +43,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     method: str | None  # of speculation
     memory_used_bytes: int  # on a card in use
     start_s: float
+    can_pace: bool
     pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
 
 
@@ -91,6 +92,7 @@ def start_up(
         stream_interval=args.stream_interval,
         method=args.speculative_config.method if args.speculative_config else None,
         memory_used_bytes=int(memory * engines_per_card),
+        can_pace=ranks == 1 or not model.experts,  # such ranks step together, so the pacing file stays off
         # Replicas that share a card start one after another.
         start_s=engines_per_card * (START_S + step.model.weight_bytes / LOAD_BYTES_PER_S),
     )
@@ -109,6 +111,7 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
         card=machine.card,
         model=model,
         tensor_parallel=width,
+        expert_parallel=args.enable_expert_parallel,
         across_hosts=machine.count // machine.hosts % width != 0,
         kv_value_bytes=1 if args.kv_cache_dtype.startswith("fp8") else 2,
         overlap=args.async_scheduling is not False and method != "ngram",

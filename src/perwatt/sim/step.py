@@ -5,7 +5,8 @@ memory traffic does so below a knee. A power limit picks the highest clock whose
 """
 
 from functools import lru_cache
-from math import ceil, hypot
+from math import ceil, hypot, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -30,6 +31,7 @@ class StepConfig(Struct, frozen=True, kw_only=True):
     card: Profile
     model: ModelShape
     tensor_parallel: int = 1
+    expert_parallel: bool = False  # each card holds whole experts, not a slice of all
     across_hosts: bool = False
     kv_value_bytes: float = 2
     overlap: bool = True  # async scheduling: the CPU prepares a step while the last one runs
@@ -83,15 +85,20 @@ class StepModel:
         self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / cards
         self._weight_bandwidth = card.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
         self._expert_bytes = model.expert_bytes * depth / cards
+        self._imbalance = 0.0
+        if config.expert_parallel and model.experts:
+            # All wait for the card with the most experts to read: the expected largest of so many draws, by Blom.
+            self._imbalance = NormalDist().inv_cdf((cards - 0.375) / (cards + 0.25)) * sqrt(cards / model.experts)
         self._token_flops = 2 * active * depth * narrow / cards
         self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / cards
         self._kv_bytes = model.kv_layer_bytes(cards, config.kv_value_bytes) * depth
         self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / cards  # 32 bits, read and written
         self._pair_flops = 4 * model.heads * model.head_dim / cards
         self._full_layers = model.kv_layers - model.window_layers
-        self._token_bytes = (
-            fit.activation_passes * model.layers * (model.hidden + model.widest / cards) * ACTIVATION_BYTES
-        )
+        activations = fit.activation_passes * model.layers * (model.hidden + model.widest / cards)
+        copies = fit.routing_passes * model.expert_layers * model.experts_per_token * model.hidden
+        self._token_bytes = (activations + copies) * ACTIVATION_BYTES
+        self._widening = 2 * model.expert_parameters / model.expert_bytes if model.experts else 1.0
         self._sample_s = fit.top_p_ps * 1e-12 * model.vocab if config.top_p else 0.0
         self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
         self._launch_s = model.layers * fit.launch_us * depth * 1e-6
@@ -128,12 +135,16 @@ class StepModel:
             launch_s, routed = self._launch_s, all_tokens
         else:
             launch_s, routed = self._launch_s * PIECEWISE_LAUNCH_SHARE if prompts else 0.0, _padded(all_tokens)
-        expert_bytes = self._expert_bytes and self._expert_bytes * model.experts_touched(routed**fit.expert_spread)
+        expert_bytes = busiest_bytes = 0.0
+        if model.experts:
+            touched = model.experts_touched(routed**fit.expert_spread)
+            expert_bytes = self._expert_bytes * touched
+            busiest_bytes = self._expert_bytes * min(1.0, touched + self._imbalance * sqrt(touched * (1 - touched)))
         activation_bytes = all_tokens * self._token_bytes
         matmul_flops = all_tokens * self._token_flops + sequences * self._logit_flops
         attention_flops = (attended + reads * width) * self._pair_flops
 
-        weights_s = (self._trunk_bytes + expert_bytes / fit.expert_bandwidth) / self._weight_bandwidth
+        weights_s = (self._trunk_bytes + busiest_bytes / fit.expert_bandwidth) / self._weight_bandwidth
         matmul_s = matmul_flops / fit.matmul_compute / self._flops
         kv_s = kv_bytes / fit.kv_bandwidth / self._bandwidth
         attention_s = attention_flops / fit.attention_compute / self._flops
@@ -142,9 +153,10 @@ class StepModel:
         host_s = (fit.host_step_us + fit.host_sequence_us * sequences) * 1e-6
         moved = self._trunk_bytes + expert_bytes + kv_bytes + activation_bytes
         memory_j = moved * fit.memory_pj * 1e-12
-        core_j = (
-            moved * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + (matmul_flops + attention_flops) * fit.flop_pj
-        ) * 1e-12
+        # Inside the chip an expert's weights are widened to 16 bits, and a card that waits for the busiest spins.
+        handled = moved + expert_bytes * (self._widening - 1) + busiest_bytes - expert_bytes
+        flops = matmul_flops + attention_flops
+        core_j = (handled * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + flops * fit.flop_pj) * 1e-12
         shared, rest_s = config.shares_card, min(rest_s, LONGEST_REST_S)
         # The card can't finish before its last kernel is launched. Without overlap it waits out the preparing too.
         least_s, before_s = (host_s + launch_s - lead_s, 0.0) if config.overlap else (launch_s, host_s)

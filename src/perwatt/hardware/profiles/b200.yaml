@@ -18,12 +18,13 @@ fit:
   matmul_compute: 0.9173
   quantized_bandwidth: 0.7419
   quantized_compute: 0.475
-  expert_bandwidth: 0.7297
-  expert_compute: 0.2325
+  expert_bandwidth: 0.6594
+  expert_compute: 0.3212
   serial_share: 0.9971
-  expert_spread: 0.91
+  expert_spread: 0.8904
+  routing_passes: 8.394
   layer_us: 38.17
-  expert_layer_us: 45.7
+  expert_layer_us: 20.04
   all_reduce_us: 11.89
   top_p_ps: 52.62
   host_step_us: 1432.0

@@ -16,19 +16,20 @@ min_clock_mhz: 210
 link_gbs: 25
 network_gbs: 23.7
 fit:
-  weight_bandwidth: 0.8597
-  kv_bandwidth: 0.7578
-  matmul_compute: 0.4616
-  attention_compute: 0.9999
-  quantized_bandwidth: 0.9382
-  quantized_compute: 0.7004
+  weight_bandwidth: 0.8539
+  kv_bandwidth: 0.7654
+  matmul_compute: 0.462
+  attention_compute: 1.0
+  quantized_bandwidth: 0.9284
+  quantized_compute: 0.7534
   expert_bandwidth: 1.0
-  expert_compute: 0.7639
-  expert_spread: 0.8494
-  layer_us: 26.33
-  expert_layer_us: 138.8
-  memory_pj: 27.0
-  core_byte_pj: 32.04
-  kv_byte_pj: 28.44
-  flop_pj: 1.245
-  active_share: 0.08655
+  expert_compute: 1.0
+  expert_spread: 0.8348
+  routing_passes: 6.9
+  layer_us: 27.32
+  expert_layer_us: 123.8
+  memory_pj: 58.45
+  core_byte_pj: 17.98
+  kv_byte_pj: 34.88
+  flop_pj: 1.296
+  active_share: 0.05263

@@ -13,6 +13,7 @@ min_clock_mhz: 345
 max_clock_mhz: 1980
 link_gbs: 450
 network_gbs: 50
+gain_error: {gpu: 1.4}
 fit:
   weight_bandwidth: 0.826
   kv_bandwidth: 0.9459
@@ -22,12 +23,13 @@ fit:
   quantized_bandwidth: 0.6842
   quantized_compute: 0.5931
   expert_bandwidth: 1.0
-  expert_compute: 0.1609
+  expert_compute: 0.3534
   serial_share: 0.4084
-  expert_spread: 1.0
+  expert_spread: 0.8715
   activation_passes: 2.775
+  routing_passes: 27.97
   layer_us: 27.28
-  expert_layer_us: 71.97
+  expert_layer_us: 50.1
   all_reduce_us: 7.815
   top_p_ps: 208.0
   host_step_us: 853.9

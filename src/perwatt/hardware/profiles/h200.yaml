@@ -6,20 +6,22 @@ pattern: \bH200$
 memory_gib: 140.4
 bandwidth_gbs: 4800
 idle_w: 122
+gain_error: {pace: 1.15}
 fit:
-  weight_bandwidth: 0.8524
-  kv_bandwidth: 0.8416
-  matmul_compute: 0.783
+  weight_bandwidth: 0.8673
+  kv_bandwidth: 0.8425
+  matmul_compute: 0.7831
   expert_bandwidth: 1.0
-  expert_compute: 0.3263
-  serial_share: 0.2119
-  layer_us: 42.15
-  expert_layer_us: 14.05
-  launch_us: 1220.0
-  api_latency_us: 8776.0
-  api_request_us: 2843.0
-  memory_pj: 40.85
-  core_byte_pj: 69.62
-  kv_byte_pj: 76.02
-  flop_pj: 1.033
-  active_share: 0.04908
+  expert_compute: 0.4935
+  serial_share: 0.2086
+  expert_spread: 1.0
+  routing_passes: 16.45
+  layer_us: 43.92
+  expert_layer_us: 12.82
+  launch_us: 1218.0
+  api_latency_us: 7320.0
+  memory_pj: 40.43
+  core_byte_pj: 70.22
+  kv_byte_pj: 75.64
+  flop_pj: 1.032
+  active_share: 0.0489

@@ -10,11 +10,13 @@ from msgspec.structs import replace
 from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
 from perwatt.analysis.merit import from_share, merit, merit_of, to_gain
 from perwatt.analysis.summary import pool
+from perwatt.knobs.families import family_of
 from perwatt.records.day import Day
 from perwatt.records.errors import OutOfTime
 from perwatt.records.reasons import Gained, Missed, Reason, Rescued
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
+from perwatt.records.tune_result import Gain
 from perwatt.tune.day import merged_summary, weighted
 from perwatt.tune.journal import Judged, Look, Measured, Outcome
 from perwatt.tune.limits import Limit
@@ -171,10 +173,15 @@ def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome,
         return "no-gain", Missed("behind", goal, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
     if not rescued:
-        return "improved" if shown else "unsure", Gained(goal, to_gain(goal, gained))
+        return "improved" if shown else "unsure", Gained(goal, _gain(runner, look, gained))
     # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
     better = _lead(runner, pairs, rescued[0].figure, look.tail, look.paired)
     return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(rescued[0])
+
+
+def _gain(runner: TrialRunner, look: Look, gained: Interval) -> Gain:
+    errors = runner.rig.facts.gain_errors
+    return to_gain(runner.goal, gained, max((errors.get(family_of(knob).name, 1) for knob in look.settings), default=1))
 
 
 def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> None:
@@ -190,7 +197,7 @@ def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome
         reason=reason,
         pairs=len(pairs),
         budget_s=runner.study.budget_s,
-        gain=to_gain(runner.goal, gained) if gained else None,
+        gain=_gain(runner, look, gained) if gained else None,
         effect=sum(differences) / max(1, len(differences)),
         pair_sd=stdev(differences) if len(differences) > 1 else 0.0,
     )
