@@ -165,3 +165,8 @@ def test_the_terminal_shows_a_files_text_as_text(tmp_path, capsys):
 def test_bad_options_are_bad_input(tmp_path, question):
     with pytest.raises(InputError):
         ask_about(tmp_path, query(), **question)
+
+
+def test_strict_fails_only_on_a_problem(perwatt, tmp_path):
+    write(tmp_path, well=query(), ill=query(active=["HW Power Brake Slowdown"]))
+    assert [perwatt("doctor", name, "--strict").returncode for name in ("well", "ill")] == [0, 3]

@@ -85,3 +85,24 @@ def test_the_version_in_a_log_judges_the_command(tmp_path):
 def test_what_is_no_engines_command_is_bad_input(command):
     with pytest.raises(InputError):
         ask(command=command)
+
+
+def compose(**commands):
+    services = (
+        f"  {name}:\n    image: vllm/vllm-openai:v0.30.0\n    command: {line}\n" for name, line in commands.items()
+    )
+    return "services:\n  db:\n    image: postgres\n" + "".join(services)
+
+
+def test_a_compose_file_is_judged_as_its_command_is(tmp_path):
+    flags = "--model a/b --swap-space 4 --disable-log-stats"
+    typed = ask(command=f"docker run vllm/vllm-openai:v0.30.0 {flags}").findings
+    assert [each.code for each in typed] == ["stale-flag", "stats-disabled"]
+    for text in (compose(llm=flags), f"```yaml\n{compose(llm=flags)}```\n"):
+        assert ask_about(tmp_path, text).findings == typed
+
+
+def test_every_engine_of_a_compose_file_is_judged_by_name(tmp_path):
+    diagnosis = ask_about(tmp_path, compose(old="--model a/b --swap-space 4", new="--model a/b"))
+    assert [each.evidence[:7] for each in diagnosis.findings] == ["On old:"]
+    assert ask_about(tmp_path, compose(a="--model a/b", b="--model a/c")).verdict.startswith("All is well with the")

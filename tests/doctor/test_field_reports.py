@@ -103,7 +103,7 @@ def test_an_idle_server_with_a_busy_cpu(share, found):
 
 def test_admit_preempt_repeat(tmp_path):
     diagnosis = ask_about(tmp_path, log((3, 0, 60, 100.0), *[(3, 2, 91, 1.5, "Preemptions: 14, ")] * 4))
-    assert problems(diagnosis) == ["kv-pressure"]
+    assert problems(diagnosis) == ["kv-pressure", "standing-queue"]
     assert "56 preemptions" in diagnosis.findings[0].evidence
 
 
@@ -114,7 +114,7 @@ def test_a_hang_at_a_full_cache(tmp_path):
         f"Pending: 98 reqs, GPU KV cache usage: {kv}%"
         for n, (kv, swapped) in enumerate([(73.8, 0), (80.0, 0), (86.1, 0), (50.0, 1)])
     ]
-    assert problems(ask_about(tmp_path, "\n".join(lines))) == ["kv-pressure"]
+    assert problems(ask_about(tmp_path, "\n".join(lines))) == ["kv-pressure", "standing-queue"]
 
 
 def test_one_prompt_holds_the_prefill_slot(tmp_path):

@@ -61,7 +61,7 @@ def test_a_pool_of_100_connections():
 
 def test_a_server_without_metrics_and_one_whose_api_needs_a_key():
     with scripted(metrics=False) as server:
-        assert codes(watch(server)) == ["stats-disabled"]
+        assert codes(watch(server)) == ["stats-disabled", "too-little-evidence"]
     with scripted(api_key="a-long-key") as server:
         assert len(watch(server).engines) == 1
 

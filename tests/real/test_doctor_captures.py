@@ -89,3 +89,19 @@ def test_scrapes_saved_by_curl(shared, engine):
     name = "metrics-load-queued.http" if engine == "vllm" else "metrics-load.http"
     diagnosis = ask(shared / "data" / "servers" / engine / name)
     assert [(each.running, each.waiting) for each in diagnosis.engines] == [(4, 6)] and problems(diagnosis) == []
+
+
+@pytest.mark.parametrize(
+    ("run", "found", "absent"),
+    [
+        ("prefill", "power-capped", "could-pace"),
+        ("rate4-pace0", "could-pace", "power-capped"),
+        ("rate4-pace25", "paced", "underfed"),
+    ],
+)
+def test_a_real_h200_is_capped_only_in_prefill_and_could_be_paced_under_light_load(shared, run, found, absent):
+    files = sorted((shared / "data" / "h200").glob(f"{run}[-.]*"))
+    together = ask(*files)
+    assert found in codes(together) and absent not in codes(together)
+    for diagnosis in [together, *(ask(file) for file in files if file.suffix == ".txt")]:
+        assert problems(diagnosis) == (["power-capped"] if run == "prefill" else [])

@@ -1,15 +1,16 @@
 """Is a card capped? The answer is the clock that its power limit costs: the flag flickers even far below the limit."""
 
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import fmean, median
 
-from perwatt.analysis.card_state import NOTABLE_SHARE, CardState
+from perwatt.analysis.card_state import NOTABLE_SHARE, CardState, is_working
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, column
 from perwatt.records.gpu import GpuSample
 
 CAP = "sw_power_cap"
 COSTLY = 0.03  # of the clock. An H200 at 80% of its limit loses 2.7% in bursts
 NEGLIGIBLE = 0.001  # above this, a cap may still slow the prefills that it falls on
+MOST_READINGS = 5000  # more would not move a median or a share
 AT_LIMIT, WELL_BELOW = 0.97, 0.9  # shares of the limit
 
 
@@ -41,12 +42,13 @@ def clock_cost(card: CardState) -> float | None:
 
 def _free_clock_mhz(card: CardState) -> float | None:
     """What it runs at while the limit lets it be. Many cards never reach their nominal top, so that comes second."""
-    working = set(map(id, card.working))
-    free = (now for before, now in pairwise(card.samples) if id(now) in working and not _held(card, before, now))
+    pairs = islice(pairwise(card.samples), 0, None, len(card.samples) // MOST_READINGS + 1)
+    free = (now for before, now in pairs if is_working(now) and not _held(card, before, now))
     clocks = column(free, "sm_clock_mhz")
-    return (
-        median(clocks) if len(clocks) >= FEWEST_READINGS else card.card.locked_clock_mhz or card.card.max_sm_clock_mhz
-    )
+    if len(clocks) >= FEWEST_READINGS:
+        return median(clocks)
+    past_the_rise = [clock for clock in clocks if clock >= (card.working_clock_mhz or 0)]
+    return card.card.locked_clock_mhz or card.card.max_sm_clock_mhz or max(past_the_rise, default=None)
 
 
 def _held(card: CardState, before: GpuSample, now: GpuSample) -> bool:
@@ -61,5 +63,6 @@ def _at_limit(card: CardState, watts: float) -> bool:
 
 
 def _share_at_limit(card: CardState) -> float:
-    power = card.column("power_w", card.working)
+    power = card.column("power_w", card.working) if card.card.power_limit_w else []
+    power = power[:: len(power) // MOST_READINGS + 1]
     return sum(_at_limit(card, watts) for watts in power) / len(power) if power else 0

@@ -16,6 +16,10 @@ NOTABLE_SHARE = 0.05
 GB10_HEALTHY_MHZ, GB10_TOP_MHZ = 2200, 3003
 
 
+def is_working(sample: GpuSample) -> bool:
+    return sample.utilization_pct is None or sample.utilization_pct > IDLE_PCT
+
+
 class CardState:
     def __init__(self, history: GpuHistory, label: str) -> None:
         self.card, self.samples, self.label = history.card, history.samples, label
@@ -52,7 +56,7 @@ class CardState:
         """Readings that are not known to be idle."""
         if self.is_idle or self._extremes[0] > IDLE_PCT:
             return [] if self.is_idle else self.samples
-        return [s for s in self.samples if s.utilization_pct is None or s.utilization_pct > IDLE_PCT]
+        return list(filter(is_working, self.samples))
 
     @cached_property
     def working_utilization_pct(self) -> float | None:

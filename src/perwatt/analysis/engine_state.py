@@ -19,6 +19,10 @@ def in_flight(sample: EngineSample) -> float:
     return (sample.running or 0) + (sample.waiting or 0)
 
 
+def has_queue(sample: EngineSample) -> bool:
+    return (sample.waiting or 0) > PASSING_QUEUE * (sample.running or 0)
+
+
 class EngineState:
     def __init__(self, samples: list[EngineSample], replicas: int = 1) -> None:
         self.samples, self.replicas = samples, replicas
@@ -45,8 +49,7 @@ class EngineState:
 
     @cached_property
     def queued_share(self) -> float:
-        queued = [s for s in self.busy if (s.waiting or 0) > PASSING_QUEUE * (s.running or 0)]
-        return len(queued) / len(self.busy) if self.busy else 0.0
+        return sum(map(has_queue, self.busy)) / len(self.busy) if self.busy else 0.0
 
     @property
     def is_queueing(self) -> bool:

@@ -31,7 +31,7 @@ def benchmark_in(result: Mapping[str, Any]) -> Benchmark | None:
         for field, (key, _, factor) in _FIGURES.items()
         if isinstance(value := result.get(key), int | float) and 0 <= value < 1e15
     }
-    if "output_tokens_per_s" not in figures:
+    if "output_tokens_per_s" not in figures and figures.get("requests_ok") != 0:
         return None
     if "requests_ok" in figures and isinstance(sent := result.get("num_prompts"), int) and sent < 1e15:
         figures.setdefault("requests_failed", max(0, sent - figures["requests_ok"]))
@@ -47,11 +47,11 @@ class BenchSummary(Reader):
 
     def take(self, line: str) -> bool:
         label, _, value = line.partition(":")
-        if (key := _KEY_OF_LABEL.get(label)) is None or not re.fullmatch(r" *\d+(\.\d+)?", value):
+        if (key := _KEY_OF_LABEL.get(label)) is None or not (figure := re.match(r"\s*(\d+(?:\.\d+)?)(?!\S)", value)):
             return False
         if key in self._figures:
             self.close()
-        self._figures[key] = float(value)
+        self._figures[key] = float(figure[1])
         return True
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from perwatt.captures.readings import MIB, SCALES, number
-from perwatt.captures.smi_query import bus_id, event_named
+from perwatt.captures.smi_query import bus_id, event_named, is_active
 from perwatt.gpu.nvml import event_names
 
 READINGS = (
@@ -102,7 +102,7 @@ def cell_reader(column: Column, comma_separated: bool) -> Callable[[str], Any]:
     if field == "event_mask":
         return _events_in
     if field.startswith("event:"):
-        return lambda cell: {"active": True, "not active": False}.get(cell.strip(' "').lower())
+        return is_active
     if field.endswith("_bytes"):
         return lambda cell: None if (mib := quantity(cell)) is None else int(mib * MIB)
     return quantity

@@ -6,6 +6,7 @@ from pathlib import Path
 from perwatt.captures.bench_serve import benchmark_in
 from perwatt.captures.gathered import Gathered, Reader
 from perwatt.captures.results import result_evidence
+from perwatt.captures.rocm_smi import add_json_cards
 from perwatt.captures.saved import MARK, load_evidence
 from perwatt.records.errors import InputError
 
@@ -49,3 +50,6 @@ class Documents(Reader):
         elif result := benchmark_in(document):
             self.kind = "vllm bench serve"
             self.gathered.benchmarks.append(result)
+        else:
+            self.kind = "rocm-smi"
+            add_json_cards(self.cards, document)

@@ -11,11 +11,13 @@ from perwatt.analysis.card_state import CardState, card_states
 from perwatt.analysis.engine_state import EngineState, engine_state
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.catalogue.defaults import typed
+from perwatt.knobs.pace import is_pace
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.study import EngineKind
+from perwatt.records.units import parse_seconds
 
 
 class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -28,12 +30,16 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repeated: list[str] = []  # flags given twice, with different values
     refused: list[str] = []  # flags that its log says it does not know
     started: bool = False  # the engine is known to have accepted these flags
+    paced: bool | None = None  # by its command or its log
 
     def updated(self, other: "Launch") -> "Launch":
         """What `other` knows comes first, but the version of an engine that ran outranks a guess."""
         flagged = self if other.flags is None and self.engine else other
         version = (self.version if self.started else None) or other.version or self.version
-        return replace(flagged, engine=other.engine or self.engine, version=version, model=other.model or self.model)
+        paced = self.paced if other.paced is None or (self.started and self.paced is not None) else other.paced
+        return replace(
+            flagged, engine=other.engine or self.engine, version=version, model=other.model or self.model, paced=paced
+        )
 
     def number(self, flag: str | None) -> float | None:
         value = typed((self.flags or {}).get(flag or ""))
@@ -53,6 +59,20 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def data_parallel(self) -> float:
         return self.number("data-parallel-size") or self.number("dp-size") or 1
+
+
+class Crash(Struct, frozen=True, kw_only=True):
+    cause: str  # from the log
+    died: bool = True  # an engine may outlive a lack of memory
+    out_of_memory: bool = False
+    restarted: bool = False
+
+
+class Offload(Struct, frozen=True, kw_only=True):
+    """How much of one model was loaded onto the GPU."""
+
+    gpu_share: float
+    text: str
 
 
 class ProcessUse(Struct, frozen=True, kw_only=True):
@@ -78,6 +98,11 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     engines: list[EngineHistory] = []
     processes: list[ProcessUse] = []
     launch: Launch = Launch()
+    other_launches: dict[str, Launch] = {}  # by name, where a deployment file starts several engines
+    crashes: list[Crash] = []
+    offloads: list[Offload] = []
+    responses: dict[int, int] = {}  # how many of each HTTP status the server gave
+    error_lines: int = 0  # in its log, and of no kind that we know
     metrics_hidden: bool = False  # the server answered, without the engine's own series
     ttft_counts: list[tuple[float, float]] = []  # the engine's histogram: requests up to each time
     benchmark: Benchmark | None = None
@@ -85,6 +110,7 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     probed: bool = False  # the requests are our probe's, not the user's traffic
     in_flight: float | None = None  # the requests that the client says it kept open
     chosen: dict[str, Any] | None = None  # where perwatt sent the load, the settings in force; else None
+    open_loop: bool = False  # perwatt sent all of the load at a rate or from a trace
     carried: list[Finding] = []  # what was found when a result was measured
     simulated: bool = False
     same_time: bool = False  # cards and engine were watched together, on one clock
@@ -107,6 +133,18 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     def own_load(self) -> bool:
         """The load and the settings were chosen on purpose, so what follows from them is no fault."""
         return self.chosen is not None
+
+    @cached_property
+    def pace_s(self) -> float | None:
+        """The slowest pace in force, where that is known."""
+        if self.chosen is not None and (asked := [v for knob, v in self.chosen.items() if is_pace(knob)]):
+            return max(parse_seconds(value, "pace") for value in asked)
+        return max((e.samples[-1].pace_s for e in self.engines if e.samples and e.samples[-1].pace_s), default=None)
+
+    @property
+    def is_paced(self) -> bool:
+        gauged = any(e.samples and e.samples[-1].pace_s is not None for e in self.engines)
+        return bool(self.pace_s or (self.launch.paced and not gauged))
 
     @cached_property
     def working_utilization_pct(self) -> float | None:

@@ -3,7 +3,8 @@
 import gzip
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -13,24 +14,33 @@ from msgspec.structs import replace
 from perwatt.captures.bench_serve import BenchSummary
 from perwatt.captures.documents import MOST_CHARACTERS, Documents
 from perwatt.captures.evidence import Evidence
+from perwatt.captures.failures import Failures
 from perwatt.captures.gathered import Gathered, Reader
 from perwatt.captures.loose_lines import LooseLines
-from perwatt.captures.pasted_command import PastedCommand
+from perwatt.captures.pasted_command import PastedCommand, read_deployment
 from perwatt.captures.results import run_file_evidence
+from perwatt.captures.rocm_smi import RocmSmi
 from perwatt.captures.rows import Rows
 from perwatt.captures.scrapes import DcgmScrapes, Scrapes
+from perwatt.captures.sglang_log import SglangLog
 from perwatt.captures.smi_query import QueryText, QueryXml
 from perwatt.captures.smi_table import SmiTable
 from perwatt.captures.vllm_log import VllmLog
 from perwatt.records.errors import InputError
+from perwatt.system.http import as_object
 
 MOST_FILE_CHARACTERS = 2 << 30
 MOST_FILES = 10_000
+LONGEST_WRAPPER = 2000
+DEPLOYMENT_LINES = 20_000
 # Colours, and the marks with which a forum or a mail quotes.
 _DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|^(?:> ?)+")
+# What people type after a value: `50 us  ### <--- is this a lot?`. SGLang's `, #queue-req: 3` is no remark.
+_MARKS = re.compile(r"[#<←⬅👈]|// ")
+_REMARK = re.compile(r"(?<=[\w%°\]|)])[ \t]{0,200}(?:[ \t](?:#+(?![\w -]{1,20}: \d)|//\s|<[<=])|<-|[←⬅👈]).*")
 _FORMATS = (
-    "nvidia-smi's table, -q, -q -x, dmon or --query-gpu with its header, a power log, a /metrics or dcgm-exporter "
-    "scrape, a vLLM log, or a result of `vllm bench serve` or perwatt"
+    "the output of nvidia-smi or rocm-smi, a power log, a /metrics or dcgm-exporter scrape, the log of vLLM, SGLang, "
+    "llama.cpp or Ollama, a launch command or deployment file, or a result of `vllm bench serve` or perwatt"
 )
 
 
@@ -97,22 +107,30 @@ def _read_file(path: Path, gathered: Gathered) -> list[str]:
     if path.name.endswith(".json.gz") and path.absolute().parent.name == "runs":
         gathered.whole.append(run_file_evidence(path.absolute()))
         return ["perwatt run"]
+    with _open(path) as file:
+        lines = _lines(file)
+        head = list(islice(lines, DEPLOYMENT_LINES))
+        if read_deployment(head, path, gathered):
+            return ["deployment file"]
+        return _read_lines(_cleaned(chain(head, lines)), path, gathered)
+
+
+def _read_lines(lines: Iterable[str], path: Path, gathered: Gathered) -> list[str]:
     size = gathered.size
     readers: list[Reader] = [
         Documents(gathered, path), PastedCommand(gathered), QueryXml(gathered), SmiTable(gathered),
         DcgmScrapes(gathered), Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(gathered),
-        Rows(gathered), LooseLines(gathered),
+        SglangLog(gathered), RocmSmi(gathered), Rows(gathered), LooseLines(gathered), Failures(gathered),
     ]  # fmt: skip
     used: dict[Reader, None] = {}
     current = readers[0]
     try:
-        with _open(path) as file:
-            for line in _lines(file):
-                if not current.take(line) and (other := _offer(line, readers, current)):
-                    current = other
-                    used[other] = None
-                elif not used and current is readers[0] and line.startswith("{"):
-                    used[current] = None
+        for line in lines:
+            if not current.take(line) and (other := _offer(line, readers, current)):
+                current = other
+                used[other] = None
+            elif not used and current is readers[0] and line.startswith("{"):
+                used[current] = None
     finally:
         for reader in readers:
             reader.close()
@@ -139,9 +157,27 @@ def _lines(file: TextIO) -> Iterator[str]:
         characters += len(line)
         if len(line) == MOST_CHARACTERS or characters > MOST_FILE_CHARACTERS:
             raise InputError("it is over the limit of 2 GB, or of 64 MB a line. Give a part of it.")
+        yield line
+
+
+def _cleaned(lines: Iterable[str]) -> Iterator[str]:
+    for line in lines:
+        if line.startswith('{"'):
+            line = _unwrapped(line) or "\n"
         if "\x1b" in line or line[0] == ">":
             line = _DECORATION.sub("", line)
+        if _MARKS.search(line) and not line.lstrip().startswith(("#", '"', "{", "<")):
+            line = _REMARK.sub("", line)
         # Tabs may be empty cells, at either end of a row.
         line = line.replace("\xa0", " ").strip(" \r\n\x1a\ufeff")
         if line and not line.isspace():
             yield line.strip() if line[0] == "\t" and "\t" not in line.strip() else line
+
+
+def _unwrapped(line: str) -> str:
+    """Docker, journald and JSON loggers wrap each line of a log."""
+    if re.search(r'"(?:log|message|msg|MESSAGE)": ?"', line[:LONGEST_WRAPPER]):
+        record = as_object(line.encode(errors="replace"))
+        if text := next((record[key] for key in ("log", "message", "msg", "MESSAGE") if key in record), None):
+            return f"{record.get('level') or record.get('levelname') or ''} {text}"
+    return line

@@ -1,9 +1,9 @@
 """What the files of one machine have said so far."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 
-from perwatt.captures.evidence import Evidence, Launch
+from perwatt.captures.evidence import Crash, Evidence, Launch, Offload
 from perwatt.captures.host_cards import HostCards
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory, EngineSample
@@ -19,6 +19,12 @@ class Gathered:
         self.logged: list[EngineHistory] = []
         self.launches: list[Launch] = []
         self.benchmarks: list[Benchmark] = []
+        self.other_launches: dict[str, Launch] = {}
+        self.crashes: list[Crash] = []
+        self.offloads: list[Offload] = []
+        self.responses: Counter[int] = Counter()
+        self.error_lines = 0
+        self.signs_of_life = 0  # lines of statistics that show work
         self.metrics_hidden = False
         self.whole: list[Evidence] = []  # saved evidence and perwatt's results, each a machine of its own
 
@@ -26,6 +32,13 @@ class Gathered:
     def size(self) -> int:
         """It grows whenever something is learnt."""
         others = len(self.logged) + len(self.launches) + len(self.benchmarks) + len(self.whole)
+        others += (
+            len(self.other_launches)
+            + len(self.crashes)
+            + len(self.offloads)
+            + self.responses.total()
+            + self.error_lines
+        )
         return self.host_cards.readings + sum(map(len, self.scraped.values())) + others
 
     def add_log(self, rank: str, samples: list[EngineSample]) -> None:
@@ -55,6 +68,11 @@ class Gathered:
             # A log and a scrape show the same requests, so they must not be added up.
             engines=max(scraped, self.logged, key=lambda engines: sum(len(engine.samples) for engine in engines)),
             launch=self._launch(),
+            other_launches=self.other_launches,
+            crashes=self.crashes,
+            offloads=self.offloads,
+            responses=dict(self.responses),
+            error_lines=self.error_lines,
             metrics_hidden=self.metrics_hidden,
             ttft_counts=max(
                 map(recent_counts, self.ttft_counts.values()), key=lambda counts: counts[-1][1], default=[]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from perwatt.captures.evidence import Launch
 from perwatt.engines.command import Command, parse_command
+from perwatt.engines.pacing import is_paced
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 from perwatt.system.secrets import remember_command
@@ -38,6 +39,7 @@ def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = Non
         version=command.docker.engine_version if command.docker else installed_version(command) if here else None,
         model=command.model,
         flags=command.flags,
+        paced=is_paced(command) or None,
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
 

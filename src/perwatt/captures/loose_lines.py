@@ -16,7 +16,7 @@ _TIME = re.compile(
 _FIGURE = re.compile(
     r"(?:(?<![\w.])([a-z][\w.]{0,30}) ?[=:] *)?(?<![\w.])(\d+(?:\.\d+)?) ?(mw|w|[mg]hz|%|°?c|[mg]i?b)?(?![\w.])", re.I
 )
-_POWER = re.compile(r"\d ?W\b|(?:power|pwr|watts)\w* ?[=:] *\d", re.I)
+_TELLING = re.compile(r"\d ?(?:W|MHz)\b|(?:power|pwr|watts|clock|clk)\w* ?[=:] *\d", re.I)
 # What a unit stands for the first time that it turns up in a line, and the second.
 _BY_UNIT = {
     "w": ("power_w", "power_limit_w"),
@@ -35,7 +35,7 @@ class LooseLines(Reader):
     _t_s = 0.0
 
     def take(self, line: str) -> bool:
-        if len(line) > 300 or line.startswith(("|", "<")) or " : " in line or not _POWER.search(line):
+        if len(line) > 300 or line.startswith(("|", "<")) or " : " in line or not _TELLING.search(line):
             return False
         time = _TIME.match(line)
         rest = line[time.end() :] if time else line
@@ -43,7 +43,9 @@ class LooseLines(Reader):
         rest = _CARD_NAME.sub("", rest)
         values = _figures(rest)
         words = [word for word in re.findall(r"[A-Za-z]{2,}", _FIGURE.sub("", rest)) if not column_named(word)]
-        if "power_w" not in values or len(words) > (MOST_OTHER_WORDS if time else 0):
+        # A clock alone may be the memory's or the CPU's.
+        telling = "power_w" in values or ("sm_clock_mhz" in values and (time or "utilization_pct" in values))
+        if not telling or len(words) > (MOST_OTHER_WORDS if time else 0):
             return False
         if time and (t_s := moment(time[1])) is not None:
             self._t_s = after(t_s, self._t_s)

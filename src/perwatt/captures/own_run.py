@@ -32,6 +32,7 @@ def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings
         ],
         in_flight=open_s / (end_s - start_s) if end_s > start_s and not held_back else None,
         chosen=without_defaults(settings),
+        open_loop=all(not kind.concurrency and (kind.rate or kind.trace) for kind in run.load.classes.values()),
         carried=check_run(run, summary) + check_gpus(run),
         simulated=run.simulated,
         same_time=True,

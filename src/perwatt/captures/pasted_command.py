@@ -1,10 +1,11 @@
-"""An engine's launch command among pasted lines."""
+"""An engine's launch command: among pasted lines, or in a Compose file, Kubernetes manifest or systemd unit."""
 
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from perwatt.captures.gathered import Gathered, Reader
-from perwatt.captures.launch import launch_of_text
+from perwatt.captures.launch import launch_of, launch_of_text
 from perwatt.records.errors import InputError
 
 _COMMAND = re.compile(
@@ -13,6 +14,22 @@ _COMMAND = re.compile(
     r"(?:vllm serve|llama-server|(?:docker|podman) run|python[\d.]* -m (?:vllm\.entrypoints|sglang\.launch))\b.*)"
 )
 MOST_LINES = 500
+_DEPLOYMENT = re.compile(r"""[\s{]*["']?(?:services|apiVersion|servingEngineSpec)["']? *:|\[Service\]""")
+
+
+def read_deployment(lines: list[str], path: Path, gathered: Gathered) -> bool:
+    """Whether these lines are a deployment file that starts an engine."""
+    if not any(map(_DEPLOYMENT.match, lines)):
+        return False
+    from perwatt.deploy.formats.find import definitions_in
+
+    found = definitions_in("".join(line for line in lines if not line.startswith("```")), path)
+    launches = {each.name: launch_of(each.line, here=False) for each in found}
+    if len(launches) == 1:
+        gathered.launches += launches.values()
+    else:
+        gathered.other_launches |= launches
+    return bool(launches)
 
 
 class PastedCommand(Reader):

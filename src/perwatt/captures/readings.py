@@ -8,7 +8,8 @@ from perwatt.system import cells
 MIB = 1 << 20
 SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gb": 1024.0, "gib": 1024.0}  # to W, MHz and MiB
 UNIX_MS_FROM = 1e11  # as seconds, this would be in the year 5138
-_QUANTITY = re.compile(r"((?:\d[\d.,'’ ]{0,24}|[.,]\d{1,24})(?:e[-+]?\d\d?)?)\s*([a-zµ°%]*)\s*(?:\[.*)?", re.I)
+_REMARK = r"(?:\s*[\[(].*|(?<=[a-z%])[.,;!]?\s+\D.*|\s*)"
+_QUANTITY = re.compile(r"((?:\d[\d.,'’ ]{0,24}|[.,]\d{1,24})(?:e[-+]?\d\d?)?)\s*([a-zµ°%]*)" + _REMARK, re.I)
 # As `date` and nvidia-smi print it, and as HTTP does.
 _DATE_LINE = re.compile(r"(?:date: )?((?:mon|tue|wed|thu|fri|sat|sun),? [\w ]{5,12} \d\d:\d\d:\d\d[\w +]{0,16})", re.I)
 

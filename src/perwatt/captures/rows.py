@@ -86,6 +86,8 @@ class Rows(Reader):
         self._layouts = [layout for layout in layouts if layout.has_figures]
 
     def _take_row(self, cells: list[str]) -> bool:
+        if self._separator is None and cells[0][-1] == ":":  # `Value: 96%` has as many words as a narrow table
+            return False
         if self._time:
             if cells[self._time[0]].strip(" :").isalpha():  # a spreadsheet's row of totals or means
                 return False

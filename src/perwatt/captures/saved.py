@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Evidence
+from perwatt.captures.evidence import Evidence, Launch
 from perwatt.records.errors import InputError
 from perwatt.system.files import write_file
 from perwatt.system.secrets import without_secrets
@@ -63,15 +63,21 @@ def _thinned(machine: Evidence, most: int) -> Evidence:
 
 def _without_text(machine: Evidence) -> Evidence:
     """A flag may hold a template or a system prompt, and a server's error may quote a prompt."""
-    flags = machine.launch.flags and {
-        name: value if _is_setting(name, value) else OMITTED for name, value in machine.launch.flags.items()
-    }
+    others = {name: _without_prose(launch) for name, launch in machine.other_launches.items()}
+    crashes = [replace(crash, cause=re.split(r"[:(\"']", crash.cause)[0]) for crash in machine.crashes]
     plain = {
         "requests-failed": "Requests failed. The result folder has the server's errors.",
         "bad-output": "Replies were garbage. The result folder has a sample.",
     }
     carried = [replace(finding, evidence=plain.get(finding.code, finding.evidence)) for finding in machine.carried]
-    return replace(machine, launch=replace(machine.launch, flags=flags), carried=carried)
+    return replace(
+        machine, launch=_without_prose(machine.launch), other_launches=others, crashes=crashes, carried=carried
+    )
+
+
+def _without_prose(launch: Launch) -> Launch:
+    flags = launch.flags and {name: v if _is_setting(name, v) else OMITTED for name, v in launch.flags.items()}
+    return replace(launch, flags=flags)
 
 
 def _is_setting(name: str, value: Any) -> bool:

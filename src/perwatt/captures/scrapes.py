@@ -14,12 +14,16 @@ from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.dcgm import parse_dcgm
 from perwatt.records.study import EngineKind
+from perwatt.system.prometheus import pattern_of, series_in
 
 LONGEST_LINE = 5000
 _SERIES = re.compile(
-    r"((?:vllm:|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?) +[-+\dN]\S{0,30}(?: \d+)?$"
+    r"((?:vllm:|perwatt_pace|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?)"
+    r" +[-+\dN]\S{0,30}(?: \d+)?$"
 )
 _BUCKET = re.compile(r'^\w+:time_to_first_token_seconds_bucket\{[^}\n]*?\ble="([^"]+)".*\} (\S+)', re.M)
+_RESPONSES = pattern_of(["http_requests_total"])
+_MODEL = re.compile(r'\bmodel_name="([^"]{1,200})"')
 _STARTED = re.compile(r"^process_start_time_seconds (\S+)", re.M)
 
 
@@ -58,19 +62,31 @@ class ScrapeReader(Reader):
             self._next_s = date_line(line) or self._next_s
             return False
         if series in self._lines:
-            self.close()
+            self._end_scrape()
         if not self._lines:
             self._t_s, self._next_s = self._next_s, 0.0
         self._lines[series] = line
         return True
 
     def close(self) -> None:
+        self._end_scrape()
+
+    def _end_scrape(self) -> None:
         text, self._lines = "\n".join(self._lines.values()), {}
         self.read(text, self._t_s)
 
 
 class Scrapes(ScrapeReader):
     kind = "/metrics"
+
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
+        self._responses: dict[tuple[str, str, int], int] = {}  # the latest count, by server, route and status
+
+    def close(self) -> None:
+        super().close()
+        for (_, _, status), count in self._responses.items():
+            self.gathered.responses[status] += count
 
     def series_of(self, line: str) -> str | None:
         return found[1] if (found := _SERIES.match(line)) else None
@@ -84,7 +100,13 @@ class Scrapes(ScrapeReader):
             gathered.scraped[server, rank].append(sample)
         if counts := ttft_counts(text):
             gathered.ttft_counts[server].append(counts)
-        if (samples or counts) and (launch := Launch(engine=engine_in(text), started=True)) not in gathered.launches:
+        for _, labels, count in series_in(text, _RESPONSES):
+            if labels.get("method") == "POST" and re.fullmatch(r"[2-5]xx", status := labels.get("status", "")):
+                self._responses[server, labels.get("handler", ""), int(status[0]) * 100] = int(count)
+        launch = Launch(
+            engine=engine_in(text), model=model[1] if (model := _MODEL.search(text)) else None, started=True
+        )
+        if (samples or counts) and launch not in gathered.launches:
             gathered.launches.append(launch)
         if not samples and not counts and re.search(r"^(python_|http_request)", text, re.M):
             gathered.metrics_hidden = True

@@ -47,7 +47,16 @@ _EVENTS = {
 _EVENT = re.compile(rf"(?:clocks(?:event|throttle)reasons?(?:counters)?)?(?:gpu)?({'|'.join(_EVENTS)})")
 _NOT_LETTERS = re.compile(r"[^a-z]")
 _CARD = re.compile(r"GPU ([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)", re.I)
-_PAIR = re.compile(r"([A-Za-z][\w .()/-]{0,70}): +(.*)")
+_PAIR = re.compile(r"([A-Za-z][\w .()/-]{0,70})\s*:\s+(.*)")
+_BULLETS = "•·*-– "
+LONGEST_LABEL = 60
+_TIME_OF_DAY = re.compile(r"(?<![\d:])\d\d?:\d\d:\d\d(?![\d:])")
+_RETYPED = [
+    ("power_w", "power(?: draw| usage| consumption)?", "W"),
+    ("utilization_pct", "(?:gpu[- ])?(?:util(?:i[sz]ation)?|usage|load)", "%"),
+    ("temperature_c", "temp(?:erature)?", "(?:°|C)"),
+    ("sm_clock_mhz", "(?:sm |core |graphics )?clock(?: speed)?", "MHz"),
+]
 _HEADING = re.compile(r"[A-Z][A-Za-z0-9 ]{2,50}")
 # Headings inside a power section, which do not end it.
 _INNER = ("gpuceilingpowerlimit", "gpubasepower")
@@ -56,6 +65,11 @@ _INNER = ("gpuceilingpowerlimit", "gpubasepower")
 def event_named(name: str) -> str | None:
     found = _EVENT.match(_NOT_LETTERS.sub("", name.lower()))
     return _EVENTS[found[1]] if found else None
+
+
+def is_active(text: str) -> bool | None:
+    state = re.match(r'[\s"]*(not )?active\b', text, re.I)
+    return state and not state[1]
 
 
 def active_events(states: dict[str, bool]) -> tuple[str, ...] | None:
@@ -103,9 +117,9 @@ class _Listing(Reader):
             place[field] = None if (mib := number(text)) is None else int(mib * MIB)
         elif name in _TEXTS:
             self.facts[_TEXTS[name]] = None if text == "N/A" else text
-        elif (event := event_named(name)) and text.lower() in ("active", "not active"):
-            self._set(self.active, event, text.lower() == "active")
-        elif event and text.endswith(("us", "µs")) and (micros := number(text, ",")) is not None:
+        elif (event := event_named(name)) and is_active(text) is not None:
+            self._set(self.active, event, is_active(text))
+        elif event and re.search(r"\d ?[uµ]s\b", text) and (micros := number(text, ",.")) is not None:
             self._set(self.totals, event, micros / 1e6)
         else:
             return False
@@ -132,23 +146,43 @@ class _Listing(Reader):
 
 class QueryText(_Listing):
     kind = "nvidia-smi -q"
-    _section = ""
+    _section = _label = ""
 
     def take(self, line: str) -> bool:
         if card := _CARD.fullmatch(line):
             self.start_card(card[1])
             self._section = ""
             return True
-        if pair := _PAIR.fullmatch(line):
+        if pair := _PAIR.fullmatch(line.lstrip(_BULLETS).replace("**", "").replace("`", "")):
             name = _NOT_LETTERS.sub("", pair[1].lower())
             if name == "timestamp":
                 self.start_listing(pair[2])
                 return False
-            return self.put(self._section, name, pair[2])
+            return self.put(self._section, name, pair[2]) or self._put_retyped(pair[1], pair[2])
+        self._label = line[:LONGEST_LABEL]
+        if len(line) < LONGEST_LABEL and (time := _TIME_OF_DAY.search(line)):  # "Second reading, at 15:15:14"
+            self.close()
+            self.t_s = moment(time[0]) or 0.0
         if not _HEADING.fullmatch(line):
             self._section = ""
         elif (name := _NOT_LETTERS.sub("", line.lower())) not in _INNER:
             self._section = name
+        return False
+
+    def _put_retyped(self, label: str, text: str) -> bool:
+        """A reading as people retype it, or copy it from a dashboard, where its name may stand on the line above."""
+        if "module" in self._section or "memorypower" in self._section:
+            return False
+        is_below = label.strip().lower() == "value"
+        for field, name, unit in _RETYPED:
+            if is_below:  # The copy may have run its unit into the next line.
+                fits = re.search(f"{name}\\W*$", self._label, re.I)
+            else:
+                fits = re.fullmatch(f"(?:gpu )?{name} ?", label, re.I) and re.match(rf"[\d.,]+ ?{unit}", text, re.I)
+            if fits and (value := number(text, ",." if unit == "MHz" else "")) is not None:
+                self._set(self.readings, field, value)
+                self._label = ""
+                return True
         return False
 
 

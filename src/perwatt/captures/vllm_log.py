@@ -13,9 +13,10 @@ from perwatt.records.engine import EngineSample
 
 INTERVAL_S = 10.0  # between statistics lines. None is printed while the engine is idle, so a longer gap is not one.
 _FIGURE = re.compile(r"([A-Z][A-Za-z ]{5,30}): (\d{1,12}(?:\.\d+)?)")
-_TIME = re.compile(r"\b(\d\d-\d\d \d\d:\d\d:\d\d)\b")
+_TIME = re.compile(r"\b(\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(?!\d)")
 _RANK = re.compile(r"Engine 0*(\d+):")
 _VERSION = re.compile(r"(?:LLM engine \(v|API server version |█  version )(\d+\.\d+[\w.+]*)")
+_PACE = re.compile(r"perwatt pace: (on|off)")
 _ARGUMENT = re.compile(r"[{(,] ?'?([a-z_]+)(?:': |=)(True|False|[\d.]+|'[^']*')(?=[,})])")
 # `args: Namespace(...)` lists every default too, which nobody typed.
 _FROM_NAMESPACE = (
@@ -25,6 +26,7 @@ _FROM_NAMESPACE = (
     "tensor-parallel-size",
     "scheduling-policy",
     "disable-log-stats",
+    "cpu-offload-gb",
 )
 
 
@@ -55,7 +57,7 @@ class VllmLog(Reader):
         samples = self._ranks[rank[1] if (rank := _RANK.search(line)) else "0"]
         last = samples[-1] if samples else EngineSample(t_s=0)
         # The log has no year. A leap year has every date.
-        t_s = (moment(f"2000-{time[1]}") if (time := _TIME.search(line)) else None) or 0.0
+        t_s = (moment(f"2000-{time[1]} {time[2]}") if (time := _TIME.search(line)) else None) or 0.0
         elapsed_s = t_s - last.t_s if 0 < t_s - last.t_s < 1.5 * INTERVAL_S else INTERVAL_S
         kv = figures.get("GPU KV cache usage", figures.get("CPU KV cache usage"))
         swapped, self._swapped = self._swapped, figures.get("Swapped", 0)
@@ -70,6 +72,7 @@ class VllmLog(Reader):
             preemptions=max(preempted, self._warned),
         )
         samples.append(sample)
+        self.gathered.signs_of_life += sample.output_tokens != (last.output_tokens or 0)
         return True
 
     def close(self) -> None:
@@ -81,17 +84,26 @@ class VllmLog(Reader):
             self.gathered.launches.append(Launch(engine="vllm", started=True))
 
 
+def flags_in(line: str) -> dict[str, Any]:
+    """From the arguments that an engine prints as it starts."""
+    switches = {"True": True, "False": False}
+    return {name.replace("_", "-"): switches.get(text, text.strip("'")) for name, text in _ARGUMENT.findall(line)}
+
+
 def _launch_in(line: str) -> Launch | None:
+    if pace := _PACE.search(line):
+        return Launch(engine="vllm", paced=pace[1] == "on" and "ms a token" in line, started=True)
     if "error: unrecognized arguments: " in line:
         refused = re.findall(r"(?<= )--([\w-]+)", line)
         return Launch(engine="vllm", flags=dict.fromkeys(refused, True), refused=refused)
     if "non-default args: " in line or "args: Namespace(" in line:
-        flags: dict[str, Any] = {
-            name.replace("_", "-"): {"True": True, "False": False}.get(value, value.strip("'"))
-            for name, value in _ARGUMENT.findall(line)
-        }
+        flags = flags_in(line)
         if "Namespace(" in line:
-            flags = {name: flags[name] for name in _FROM_NAMESPACE if flags.get(name, "fcfs") not in ("fcfs", "1")}
+            flags = {
+                name: flags[name]
+                for name in _FROM_NAMESPACE
+                if flags.get(name, "fcfs") not in ("fcfs", "1", "0", "0.0")
+            }
         return Launch(engine="vllm", flags=flags, model=flags.get("model-tag") or flags.get("model"), started=True)
     if ("version" in line or "LLM engine" in line) and (version := _VERSION.search(line)):
         return Launch(engine="vllm", version=version[1], started=True)

@@ -29,6 +29,7 @@ def doctor(
     ray: Annotated[Text, Option(metavar="ADDRESS", help="Watch the cards of every node of this Ray cluster.")] = None,
     probe: Annotated[bool, Option("--probe", help="Then send a small load, to test priority and blocking.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save what was seen, without secrets or prompts.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Exit with status 3 when a problem is found.")] = False,
     as_json: Json = False,
 ) -> None:
     """Say why a GPU or a server is slow, idle or drawing little power.
@@ -45,9 +46,11 @@ def doctor(
     from perwatt.report.doctor import show_diagnosis
 
     flags = {name: value for name, value in context.params.items() if value is not None}
-    del flags["as_json"]
+    del flags["as_json"], flags["strict"]
     diagnosis = api.doctor(flags.pop("paths", ()), **flags, progress=True)
     if as_json:
         print_json(diagnosis)
     else:
         show_diagnosis(diagnosis)
+    if strict and any(finding.severity == "problem" for finding in diagnosis.findings):
+        raise typer.Exit(3)

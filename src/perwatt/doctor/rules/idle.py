@@ -1,8 +1,10 @@
 """What doing nothing costs: a card or a core that spins, and the draw of a card that waits."""
 
 from collections.abc import Iterator
+from itertools import groupby
+from statistics import median
 
-from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, listed
+from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, is_working, listed
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
 from perwatt.captures.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
@@ -12,6 +14,7 @@ SPINNING_CORE = 0.8
 NO_WORK = 0.4  # of the limit: a card that only polls draws less
 # A GB10 idles at about 15 W, and draws 33 W or more when it decodes.
 GB10_NO_WORK_W = 25
+SETTLED_S = 3  # or readings, where they have no times
 HIGH_SHARE_OF_LIMIT = 0.25
 HIGH_SHARE_OF_DRAW = 0.6
 KWH_A_DAY_PER_W = 0.024
@@ -100,9 +103,22 @@ def idle_draw(evidence: Evidence) -> Iterator[Outcome]:
         )
 
 
+def idle_power_w(card: CardState) -> float | None:
+    """A gap between requests is not idleness: power is a mean over the last second, and falls for some more."""
+    if card.idle_power_w or card.is_idle:
+        return card.idle_power_w or median(card.column("power_w") or [0])
+    settled: list[GpuSample] = []
+    for works, group in groupby(card.samples, is_working):
+        if not works:
+            rest = list(group)
+            timed = rest[-1].t_s > rest[0].t_s
+            # The last may have caught the start of the next request.
+            settled += [s for s in rest[:-1] if s.t_s - rest[0].t_s >= SETTLED_S] if timed else rest[SETTLED_S:-1]
+    return median(column(settled, "power_w") or [0]) or None
+
+
 def _idle_sentence(card: CardState) -> str | None:
-    idle = card.idle_power_w or mean(column(card.at_utilization(0, IDLE_PCT), "power_w"))
-    if not idle:
+    if not (idle := idle_power_w(card)):
         return None
     limit = card.card.default_power_limit_w or card.card.power_limit_w
     text = f"{card.label} draws {idle:.0f} W when idle ({idle * KWH_A_DAY_PER_W:.1f} kWh a day)"

@@ -1,10 +1,12 @@
 """The KV cache is too small for the requests in flight."""
 
+import math
 from collections.abc import Iterator
 
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column
 from perwatt.captures.evidence import Evidence
+from perwatt.records.engine import EngineSample
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 # A long prompt is refused well before the cache is wholly full.
@@ -24,7 +26,7 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
     preempted, finished = engine.grown("preemptions"), engine.grown("finished")
     so_far = max(column(engine.samples, "preemptions"), default=0)
     if not preempted and blocked < SOMETIMES and not (preempted is None and so_far):
-        if engine.busy:
+        if engine.busy and not any(s.waiting and cache_is_full(s) for replica in replicas for s in replica.busy):
             text = f"The KV cache was at most {max(usage):.0%} full, and held no request back. {RESERVED}"
             yield RuledOut(code="kv-pressure", evidence=text)
         return
@@ -50,6 +52,12 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
         "Swapping to the CPU does not help. On vLLM, `perwatt tune --knob engine.max-num-seqs=16,64 "
         "--knob engine.kv-cache-dtype=fp8 -- COMMAND` tries both and checks the text.",
     )
+
+
+def cache_is_full(sample: EngineSample) -> bool:
+    """It has no room for one more request like those that run."""
+    usage = sample.kv_usage or 0
+    return usage >= FULL or usage + usage / (sample.running or math.inf) > 1
 
 
 def _blocked_share(replica: EngineState) -> float:

@@ -1,6 +1,7 @@
 """Whether the power limit holds the clock down. Low power is seldom its doing."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from perwatt.analysis.capping import CAP, clock_cost, is_capped
@@ -29,7 +30,7 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
         knee = " This far down, a cap often costs speed and saves no energy per token."
         advice = (
             f"The cap is a setting, not a fault.{knee if _share_of_default(card) < KNEE else ''} If speed matters more "
-            f"than energy, `sudo nvidia-smi -i {card.card.index or 0} -pl {default:.0f}` puts the default back, and "
+            f"than energy, {_restoring(capped)} puts the default back, and "
             "`perwatt tune --gpu-control` measures the trade."
         )
     elif all(0 < (each.share(CAP) or 0) < MOSTLY for each in capped):
@@ -43,9 +44,22 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
         code="power-capped",
         # Under a load that was sent to measure the card, reaching its limit is the expected result.
         severity="note" if evidence.own_load or all((clock_cost(c) or FELT) < FELT for c in capped) else "problem",
-        confidence="likely" if card.share(CAP) is None else "certain",
+        confidence="likely" if card.share(CAP) is None or clock_cost(card) is None else "certain",
         evidence=listed([_sentence(card) for card in capped]),
         advice=advice,
+    )
+
+
+def _restoring(cards: list[CardState]) -> str:
+    """A command for each host and default, which names all of its lowered cards."""
+    groups: defaultdict[tuple[str, float], list[str]] = defaultdict(list)
+    for each in (state.card for state in cards if _share_of_default(state) < 1):
+        name = str(each.index) if each.index is not None else each.uuid or "0"
+        groups[each.host, each.default_power_limit_w or 0].append(name)
+    several_hosts = len({host for host, _ in groups}) > 1
+    return " and ".join(
+        f"`sudo nvidia-smi -i {','.join(names)} -pl {watts:.0f}`" + (f" on {host}" if several_hosts else "")
+        for (host, watts), names in groups.items()
     )
 
 
@@ -62,7 +76,8 @@ def _sentence(card: CardState) -> str:
         + (f" (the default is {card.card.default_power_limit_w:.0f} W)" if _share_of_default(card) < 1 else "")
         + (f" {card.how_long(CAP)}" if card.share(CAP) else "")
         + (f", drawing {power:.0f} W{' on average' if len(card.samples) > 1 else ''}" if power else "")
-        + f"{card.clock_text()}."
+        + card.clock_text()
+        + (f", which costs {cost:.0%} of its clock." if (cost := clock_cost(card)) else ".")
     )
 
 
@@ -108,6 +123,8 @@ def _puzzling(evidence: Evidence, cards: list[CardState]) -> bool:
 def _reason(card: CardState) -> str | None:
     power, limit, clock = card.working_power_w, card.card.power_limit_w, card.working_clock_mhz
     drawn = f"it draws {power:.0f}{f' of {limit:.0f}' if limit else ''} W{card.clock_text()}" if power else ""
+    if drawn and card.working_utilization_pct:
+        drawn += f", while {card.working_utilization_pct:.0f}% busy"
     if card.share(CAP) is None:
         if is_capped(card) is False and drawn:
             return drawn

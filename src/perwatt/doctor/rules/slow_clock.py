@@ -5,12 +5,14 @@ from statistics import fmean
 
 from perwatt.analysis.capping import is_capped
 from perwatt.analysis.card_state import CardState, listed
-from perwatt.analysis.series import column, mean
+from perwatt.analysis.series import column, growth, mean
 from perwatt.captures.evidence import Evidence
+from perwatt.captures.rocm_smi import AMD
 from perwatt.doctor.commands import THROTTLES
 from perwatt.knobs.families import CLOCK
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
+from perwatt.records.units import format_seconds
 
 THERMAL = ("sw_thermal", "hw_thermal")
 COOL_C, HOT_C = 80, 85
@@ -19,6 +21,15 @@ CLOCK_FALL, LOWEST_TOP_MHZ = 0.02, 1500
 GB10_SLOW_MHZ, GB10_STUCK_MHZ, GB10_STUCK_W = 1500, 1000, 30
 # Shares of the top clock. People lock clocks as low as the first to save energy, and a lock can't be read back.
 LOW, TOO_LOW = 0.55, 0.35
+IDLE_MHZ = 500  # no card works this slowly by choice
+SUPPLY = (
+    "The power supply or the board asserts this, so no setting lifts it. Look for a failed supply, "
+    "a loose power cable or a chassis power policy: `sudo ipmitool sel elist`."
+)
+COOLING = (
+    "Cooling is the limit, so a higher power cap adds heat and no speed. Check fans, dust, spacing and "
+    "inlet temperature, then watch it under load: `nvidia-smi -q -d TEMPERATURE,PERFORMANCE -l 10`."
+)
 
 
 def power_brake(evidence: Evidence) -> Iterator[Outcome]:
@@ -34,9 +45,10 @@ def power_brake(evidence: Evidence) -> Iterator[Outcome]:
             confidence="certain" if named else "possible",
             evidence=f"{name} is active on {len(braked)} of {len(cards)} cards. "
             + listed([f"{card.label} was braked {card.how_long(event)}{card.clock_text()}." for card in braked]),
-            advice="The power supply or the board asserts this, so no setting lifts it. Look for a failed supply, "
-            "a loose power cable or a chassis power policy: `sudo ipmitool sel elist`.",
+            advice=SUPPLY,
         )
+    elif past := [sentence for card in cards if (sentence := _in_the_past(card, "braked", "power_brake"))]:
+        yield Finding(code="power-brake", severity="note", confidence="possible", evidence=listed(past), advice=SUPPLY)
     elif any(card.share("power_brake") is not None for card in cards):
         yield RuledOut(code="power-brake", evidence="No card reports a power brake.")
 
@@ -56,14 +68,32 @@ def thermal_throttle(evidence: Evidence) -> Iterator[Outcome]:
             severity="problem",
             confidence="certain" if named else "likely",
             evidence=listed(sentences),
-            advice="Cooling is the limit, so a higher power cap adds heat and no speed. Check fans, dust, spacing and "
-            "inlet temperature, then watch it under load: `nvidia-smi -q -d TEMPERATURE,PERFORMANCE -l 10`.",
+            advice=COOLING,
+        )
+    elif past := {card: text for card in cards if (text := _in_the_past(card, "slowed by heat", *THERMAL))}:
+        hot = [f"{card.label} is at {_peak_c(card):.0f} °C." for card in past if _peak_c(card) > COOL_C]
+        yield Finding(
+            code="thermal-throttle",
+            severity="problem" if hot and all(len(card.samples) == 1 for card in past) else "note",
+            confidence="possible",
+            evidence=" ".join([listed(list(past.values())), *hot[:1]]),
+            advice=COOLING,
         )
     elif warm := [card for card in unreported if _peak_c(card) > COOL_C]:
         missing = f"{warm[0].label} reached {_peak_c(warm[0]):.0f} °C, and these readings hold no clock events."
         yield Undecided(code="thermal-throttle", missing=missing, command=THROTTLES)
     elif peak := max((_peak_c(card) for card in cards if card.working), default=0):
         yield RuledOut(code="thermal-throttle", evidence=f"No sign of thermal slowdown, at up to {peak:.0f} °C.")
+
+
+def _in_the_past(card: CardState, what: str, *events: str) -> str | None:
+    """What the counters show that the flags do not. One that stood still between two readings is history."""
+    counters = [values for event in events if any(values := card.counter(event)[0])]
+    if grown := sum(growth(values) or 0 for values in counters):
+        return f"{card.label} was {what} for {format_seconds(grown)} between the readings."
+    if total := sum(values[0] for values in counters if len(values) == 1):
+        return f"{card.label} has been {what} for {format_seconds(total)} in all. One reading can't say when."
+    return None
 
 
 def _peak_c(card: CardState) -> float:
@@ -95,7 +125,10 @@ def stuck_clock(evidence: Evidence) -> Iterator[Outcome]:
     slow = [card for card in evidence.cards if is_slow(card) and not card.card.locked_clock_mhz]
     if slow:
         spark = any(map(_like_a_stuck_spark, slow))
-        stuck = spark or any(_low_clock(card) < TOO_LOW * (card.card.max_sm_clock_mhz or 0) for card in slow)
+        stuck = spark or any(map(_is_stuck, slow))
+        unlock = (
+            "rocm-smi --resetclocks --setperflevel auto" if slow[0].card.name.startswith(AMD) else "nvidia-smi -rgc"
+        )
         reported = all(card.events for card in slow)
         yield Finding(
             code="stuck-clock",
@@ -104,7 +137,7 @@ def stuck_clock(evidence: Evidence) -> Iterator[Outcome]:
             evidence=listed([_sentence(card) for card in slow])
             + (" No power cap, heat or brake explains it." if reported else "")
             + (" A healthy DGX Spark holds 2,280 to 2,530 MHz." if spark else ""),
-            advice="If nobody locked the clock on purpose, lift any lock: `sudo nvidia-smi -rgc`. "
+            advice=f"If nobody locked the clock on purpose, lift any lock: `sudo {unlock}`. "
             + (
                 "If it stays low, shut down and unplug the power supply for a few minutes: a reboot does not clear it."
                 if spark
@@ -122,6 +155,12 @@ def stuck_clock(evidence: Evidence) -> Iterator[Outcome]:
 def is_slow(card: CardState) -> bool:
     slow = _slow_samples(card)
     return bool(slow) and len(slow) >= len(card.column("sm_clock_mhz", card.busy)) / 4 and not _explained(card)
+
+
+def _is_stuck(card: CardState) -> bool:
+    """Under a lock the clock would be no higher at rest."""
+    low_mhz, top = _low_clock(card), card.card.max_sm_clock_mhz
+    return low_mhz < TOO_LOW * top if top else low_mhz < max(IDLE_MHZ, LOW * max(card.column("sm_clock_mhz")))
 
 
 def _explained(card: CardState) -> bool:
@@ -149,8 +188,10 @@ def _like_a_stuck_spark(card: CardState) -> bool:
 def _sentence(card: CardState) -> str:
     slow, top = _slow_samples(card), card.card.max_sm_clock_mhz
     power, utilization = mean(column(slow, "power_w")), card.working_utilization_pct
+    peak = max(card.column("sm_clock_mhz"))
+    fall = f", though it reached {peak:,.0f} MHz at other times" if _low_clock(card) < LOW * peak else ""
     return (
         f"{card.label} ran at {_low_clock(card):,.0f}{f' of {top:,}' if top else ''} MHz"
         + (f" and {power:.0f} W" if power else "")
-        + f" while {utilization:.0f}% busy."
+        + f" while {utilization:.0f}% busy{fall}."
     )

@@ -9,6 +9,7 @@ from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED
+from perwatt.doctor.rules.pacing import seems_paced
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 STEADY = 0.8  # of the readings have work, where the load does not come in bursts
@@ -16,6 +17,8 @@ ROOMY_CACHE = 0.3
 
 
 def underfed(evidence: Evidence) -> Iterator[Outcome]:
+    if evidence.is_paced or seems_paced(evidence):
+        return
     engine, utilization = evidence.engine, evidence.working_utilization_pct
     starved = utilization is not None and utilization < BUSY_PCT
     if engine is None:

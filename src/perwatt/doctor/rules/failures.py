@@ -1,0 +1,105 @@
+"""The engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+from perwatt.analysis.engine_state import in_flight
+from perwatt.analysis.series import MOSTLY
+from perwatt.captures.evidence import Evidence
+from perwatt.records.engine import EngineHistory
+from perwatt.records.finding import Finding, Outcome, RuledOut
+from perwatt.records.units import format_seconds
+
+HUNG_S = 120  # longer than the prefill of any prompt that a GPU is given
+MANY_FAILED = 0.01
+MAKE_ROOM = {
+    "vllm": "If it never started, raise `--gpu-memory-utilization`, lower `--max-model-len`, or free the card. If it "
+    "was serving, lower `--gpu-memory-utilization` or `--max-num-batched-tokens`.",
+    "sglang": "If it never started, raise `--mem-fraction-static`, or free the card. If it was serving, lower "
+    "`--mem-fraction-static` or `--chunked-prefill-size`.",
+}
+SMALLER = "Use a shorter context, fewer parallel requests or smaller weights, and see what else holds the memory."
+
+
+def engine_crashed(evidence: Evidence) -> Iterator[Outcome]:
+    if short := [crash for crash in evidence.crashes if crash.out_of_memory]:
+        yield Finding(
+            code="out-of-memory",
+            severity="problem",
+            evidence=f"Memory ran out: {short[-1].cause.rstrip('.')}.",
+            advice=MAKE_ROOM.get(evidence.launch.engine or "", SMALLER),
+        )
+    if deaths := [crash for crash in evidence.crashes if crash.died]:
+        last, times = deaths[-1], f" {len(deaths)} times" if len(deaths) > 1 else ""
+        fate = "started again" if last.restarted else "did not come back"
+        cause = "It ran out of memory" if last.out_of_memory else f"The log says: {last.cause.rstrip('.')}"
+        yield Finding(
+            code="engine-crashed",
+            severity="problem",
+            evidence=f"The engine died{times}, and {fate}. {cause}.",
+            advice="Give it room first."
+            if last.out_of_memory
+            else "Read the log from its first error on: later ones follow from it. "
+            "`sudo dmesg | grep -i -e xid -e oom` shows a fault of the card, or a kill for the host's memory.",
+        )
+    elif (hung_s := max(map(_hung_s, evidence.engines), default=0)) >= HUNG_S and not evidence.own_load:
+        yield Finding(
+            code="engine-crashed",
+            severity="problem",
+            confidence="likely",
+            evidence=f"For the last {format_seconds(hung_s)} the engine held requests and made no token: it has hung.",
+            advice="`py-spy dump --pid PID` on its workers shows where. Then restart it.",
+        )
+
+
+def _hung_s(replica: EngineHistory) -> float:
+    if not replica.samples:
+        return 0
+    last = replica.samples[-1]
+    if last.output_tokens is None or last.kv_usage is None:  # llama.cpp counts tokens only when a request ends
+        return 0
+    done = last.output_tokens, last.prompt_tokens
+    still = list(
+        takewhile(lambda s: in_flight(s) and (s.output_tokens, s.prompt_tokens) == done, replica.samples[::-1])
+    )
+    return last.t_s - still[-1].t_s if still and still[-1].t_s else 0
+
+
+def requests_failed(evidence: Evidence) -> Iterator[Outcome]:
+    if evidence.own_load:  # a run's own check has the errors themselves
+        return
+    advice = "Look for the cause in the server's log. Figures beside so many failures say little about its speed."
+    result = evidence.benchmark
+    if result and (result.requests_failed or result.requests_ok == 0 or result.output_tokens == 0):
+        failed = result.requests_failed or 0
+        text = f"{failed:,.0f} of the benchmark's {failed + (result.requests_ok or 0):,.0f} requests failed."
+        text = text if failed else "No request of the benchmark got a token."
+        yield Finding(code="requests-failed", severity="problem", evidence=text, advice=advice)
+    total = sum(evidence.responses.values())
+    by_server = sum(count for status, count in evidence.responses.items() if status >= 500)
+    by_client = sum(count for status, count in evidence.responses.items() if 400 <= status < 500)
+    # Every server meets some bad requests.
+    if by_server or by_client > MOSTLY * total:
+        serious = by_server >= MANY_FAILED * total or by_client > MOSTLY * total
+        yield Finding(
+            code="requests-failed",
+            severity="problem" if serious else "note",
+            evidence=f"The server failed {by_server:,} (5xx) and refused {by_client:,} (4xx) of {total:,} seen.",
+            advice=advice,
+        )
+
+
+def cpu_offload(evidence: Evidence) -> Iterator[Outcome]:
+    advice = (
+        "Each token then waits for the CPU's memory, which is many times slower, while the GPU idles. Use smaller "
+        "weights, a shorter context or fewer parallel requests until all of it fits, or check that the GPU is found."
+    )
+    if offloads := sorted(evidence.offloads, key=lambda offload: offload.gpu_share):
+        if offloads[0].gpu_share < 1:
+            text = f"{offloads[0].text}, and the rest runs on the CPU."
+            yield Finding(code="cpu-offload", severity="problem", evidence=text, advice=advice)
+        else:
+            yield RuledOut(code="cpu-offload", evidence=f"{offloads[0].text}.")
+    elif gb := evidence.launch.number("cpu-offload-gb"):
+        text = f"`--cpu-offload-gb` keeps {gb:g} GB of weights in the host's memory, and each step fetches them."
+        yield Finding(code="cpu-offload", severity="note", evidence=text, advice="Smaller weights would be far faster.")
