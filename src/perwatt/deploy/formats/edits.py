@@ -9,8 +9,8 @@ from perwatt.deploy.formats.definition import CannotChange, Definition, Written
 from perwatt.deploy.text.words import stands_alone, values_of, with_word, with_words_after, without_words
 from perwatt.engines.command import Command
 from perwatt.engines.flags import Flag, same_flag
-from perwatt.engines.layout import cards_each
 from perwatt.engines.pacing import is_paced
+from perwatt.engines.spec import cards_each
 from perwatt.records.errors import InputError
 
 D = TypeVar("D", bound=Definition)
@@ -25,8 +25,8 @@ def rewritten(found: Definition, deployment: Deployment) -> Written:
     old, new = found.command, deployment.replicas[0]
     chose_cards = len(deployment.replicas) == 1  # Among several replicas, the cards are the layout's business.
     edited = changed_to(found, old, new, with_cards=chose_cards)
-    if cards_each(new) != cards_each(old):
-        edited = edited.reread(edited.with_card_count(cards_each(new)))
+    if cards_each(new.flags) != cards_each(old.flags):
+        edited = edited.reread(edited.with_card_count(cards_each(new.flags)))
     edited = edited.reread(edited.as_before_elsewhere(found))
     parts = [Written(edited.text)]
     if is_paced(new) and not is_paced(old):

@@ -17,7 +17,7 @@ from perwatt.deploy.serve_script import names_relative_path
 from perwatt.deploy.text.yaml_spelling import block
 from perwatt.engines.address import engine_port, public_address
 from perwatt.engines.command import Command
-from perwatt.engines.layout import cards_each
+from perwatt.engines.spec import cards_each
 from perwatt.system.secrets import Secret, split_secrets
 
 _IMAGES = {
@@ -98,7 +98,7 @@ def fresh_kubernetes(command: Command, version: str | None) -> Fresh:
         "env": env,
         "ports": [{"containerPort": one.port}],
         "readinessProbe": {"httpGet": {"path": "/health", "port": one.port}},
-        "resources": {"limits": {GPU: cards_each(command)}},
+        "resources": {"limits": {GPU: cards_each(command.flags)}},
         "volumeMounts": mounts,
     }
     # A Service named vllm would set VLLM_PORT to a URL, on which vLLM stops.
