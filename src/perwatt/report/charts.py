@@ -1,10 +1,12 @@
 """A tune's charts, as the plain data that Plotly draws."""
 
 import html
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from perwatt.analysis.merit import from_share
+from perwatt.records.day import PEAK
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult
 from perwatt.report.phrases import each_setting, goal_figure, in_words, printable
@@ -13,6 +15,7 @@ from perwatt.report.tables import goal_value
 Chart = dict[str, Any]
 
 GREY, GREEN, BLUE, AMBER, RED = "#8a93a0", "#12a06a", "#3b82c4", "#dd9a1c", "#d6493e"
+_LEVEL_COLOURS = (GREY, BLUE, GREEN, AMBER, "#8e6bbf", "#2aa7b0", "#a8733f")
 MOST_CLASSES = 3
 LOG_AXIS = {"type": "log", "minorloglabels": "complete"}  # else 20 is written as a small 2
 _STATUS_MARKS = {
@@ -39,6 +42,24 @@ def frontiers(result: TuneResult, study: Study | None) -> Iterator[Chart]:
         for figure in ("ttft_p95", "tpot_p95"):
             if chart := _frontier(result, f"{name}.{figure}", cost, limits.get(figure)):
                 yield chart
+
+
+def day(result: TuneResult) -> Chart | None:
+    """The trace's rate over time, in the colour of each moment's level."""
+    if not (timeline := result.timeline):
+        return None
+    unit, unit_s = ("Hours", 3600) if timeline.step_s * len(timeline.levels) > 2 * 3600 else ("Minutes", 60)
+    data = []
+    for level, colour in zip(result.levels, itertools.cycle(_LEVEL_COLOURS)):
+        steps = [step for step, name in enumerate(timeline.levels) if name == level.name]
+        bars = {"type": "bar", "name": label(level.name), "width": timeline.step_s / unit_s, "offset": 0}
+        bars |= {
+            "x": [step * timeline.step_s / unit_s for step in steps],
+            "y": [timeline.rates_per_s[s] for s in steps],
+        }
+        data.append(bars | {"marker": {"color": RED if level.name == PEAK else colour, "line": {"width": 0}}})
+    axes = {"xaxis": {"title": {"text": f"{unit} since the trace begins"}}, "yaxis": {"title": {"text": "Requests/s"}}}
+    return {"data": data, "layout": axes | {"height": 280, "barmode": "overlay"}}
 
 
 def undominated(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:

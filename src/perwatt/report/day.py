@@ -10,6 +10,7 @@ from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
 from perwatt.report.phrases import LATENCY_NAMES, change, number, percent, seconds
 from perwatt.report.tables import Table
+from perwatt.workload.levels import long_traces
 
 LOST_REDUNDANCY = "One replica is left, so redundancy is lost: if it fails or restarts, nothing serves."
 
@@ -22,6 +23,8 @@ def day_notes(study: Study, goal: str, day: Day | None) -> Iterator[str]:
             f"{level.name} ({number(level.rate_per_s)}/s, {percent(level.share_of_time)})" for level in day.levels
         )
         yield f"The trace's {span} are played as these levels: {', '.join(levels)}."
+    elif goal != "throughput" and long_traces(study.load):
+        yield "This study was begun before tune planned for whole traces. For the whole day, give --out a new folder."
     elif study.requests and goal != "throughput" and any(kind.trace for kind in study.workload.values()):
         yield f"Only the trace's first {study.requests:,} rows are played. Without --requests, all of it counts."
     if study.peak_rate and not (day and day.levels[-1].scaled):

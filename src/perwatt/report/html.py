@@ -13,6 +13,7 @@ from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import charts, phrases, tables
 from perwatt.report.compare import Comparison, target_of
+from perwatt.report.day import bill_lines, levels_table
 from perwatt.report.folder import Saved, read_folder, recipe_files, shown_run
 from perwatt.report.timelines import timelines
 from perwatt.system.files import write_file
@@ -61,6 +62,9 @@ def _tune_parts(saved: Saved, result: TuneResult) -> dict[str, Any]:
     return {
         "tiles": tables.headlines(before, after, result.goal) if after else [],
         "figures": list(tables.of_tune(result)),
+        "bill": list(bill_lines(result)),
+        "levels": [levels_table(result)] if result.levels else [],
+        "day": charts.day(result),
         "frontiers": list(charts.frontiers(result, saved.study)),
         "interactions": [(found.text, charts.interaction(found, result.goal)) for found in result.interactions],
         "trials": tables.ranked(result.trials, result.baseline, result.goal),

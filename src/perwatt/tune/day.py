@@ -4,14 +4,16 @@ Its own figures are those of the usual level. Each other level adds its classes 
 that whatever holds a class to its limits holds it to them at every level.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from perwatt.analysis.merit import value
 from perwatt.records.day import IDLE, Day
+from perwatt.records.reasons import Breach
 from perwatt.records.summary import Summary
+from perwatt.tune.limits import Limit
 
 T = TypeVar("T")
 
@@ -25,6 +27,31 @@ def at_level(name: str, level: str, day: Day | None) -> str:
 def level_of(figure: str) -> str:
     """Empty for the usual level."""
     return figure.partition(".")[0].partition("@")[2]
+
+
+def in_order(day: Day | None) -> list[str]:
+    """The usual level first, then from the peak down. Without levels, one that has no name."""
+    return list(dict.fromkeys([day.usual, *(level.name for level in reversed(day.levels))])) if day else [""]
+
+
+def limits_at_levels(limits: Sequence[Limit], day: Day | None) -> list[Limit]:
+    """An open loop that falls behind shows it in its latencies, so throughput is held at the usual level only."""
+    return [
+        replace(limit, figure=at_level(limit.figure, level, day))
+        for place, level in enumerate(in_order(day))
+        for limit in limits
+        if level != IDLE and (place == 0 or limit.figure != "throughput")
+    ]
+
+
+def worth_searching(day: Day, limits: Sequence[Limit], broken: Sequence[Breach]) -> list[str]:
+    """The levels where a limit is likeliest to break, and any where one did, in a proof or under the baseline."""
+    wanted = {day.usual, *(level.name for level in day.levels if level.extreme)}
+    wanted |= {level_of(breach.figure) for breach in broken}
+    if any(limit.slo_s is None and limit.figure != "throughput" for limit in limits):
+        # A tolerance is at its tightest where the baseline is at its fastest.
+        wanted.add(next(level.name for level in day.levels if level.name != IDLE))
+    return [name for name in in_order(day) if name in wanted]
 
 
 def merged(by_level: Mapping[str, Mapping[str, T]], day: Day | None) -> dict[str, T]:

@@ -1,5 +1,7 @@
 """What a setting may not do: break an SLO, or worsen a class's p95 or the throughput past the tolerance."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from perwatt.analysis.intervals import percentile_bounds
@@ -45,6 +47,13 @@ def limits_of(study: Study) -> list[Limit]:
         limits += [Limit(f"{name}.{figure}", slo_s=bound) for figure, bound in kind.limits.items()]
         limits += [Limit(f"{name}.{tail}", tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
     return limits
+
+
+def breaches(limits: Sequence[Limit], summary: Summary, baseline: Summary) -> list[Breach]:
+    """The furthest past its limit first."""
+    broken = [limit for limit in limits if limit.broken(summary, baseline)]
+    broken.sort(key=lambda limit: limit.slack(summary, baseline) or 0.0)
+    return [limit.breach(summary, baseline) for limit in broken]
 
 
 def latency_bounds(run: Run, limits: list[Limit]) -> dict[str, tuple[float, float]]:

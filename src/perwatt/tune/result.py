@@ -19,7 +19,7 @@ from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
 from perwatt.report.folder import RECIPE_FILES
 from perwatt.report.offers import offer
 from perwatt.report.parts import blocked_note, interaction, knob_verdict
-from perwatt.report.reasons import budget_flag, conclusion_text, passed_over_note
+from perwatt.report.reasons import IDLE_PACE, budget_flag, conclusion_text, passed_over_note
 from perwatt.system.files import write_file
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
@@ -85,6 +85,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         offers=offers,
         notes=[
             *forgone,
+            *_unpaced(runner),
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
@@ -181,6 +182,11 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
         else:
             notes.append(blocked_note(each, runner.goal, recipe))
     return offers, notes
+
+
+def _unpaced(runner: TrialRunner) -> list[str]:
+    paced = [run for run in runner.runs if any(map(is_pace, run.settings))]
+    return [f"In every trial that had one, {IDLE_PACE}."] if paced and all(run.idle_pace for run in paced) else []
 
 
 def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:

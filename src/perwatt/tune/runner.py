@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 
 from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
-from perwatt.analysis.merit import lead, value
+from perwatt.analysis.merit import value
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
 from perwatt.analysis.summary import summarize
@@ -19,7 +18,7 @@ from perwatt.knobs.catalogue.rules import needs_gate
 from perwatt.knobs.families import POWER_LIMIT, restart_key, restart_part
 from perwatt.knobs.pace import pace_s, server_pace_s
 from perwatt.pace.file import NAME as PACE_FILE
-from perwatt.records.day import IDLE, Day
+from perwatt.records.day import Day
 from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
 from perwatt.records.load import DEFAULT_DURATION_S, Load
 from perwatt.records.reasons import Breach, Cut
@@ -30,14 +29,14 @@ from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
 from perwatt.report.listener import Listener
 from perwatt.report.phrases import goal_figure, number
-from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
 from perwatt.rigs.protocol import Rig
 from perwatt.system.signals import uninterrupted
-from perwatt.tune.day import at_level, level_of, merged, merged_summary
+from perwatt.tune.day import at_level, in_order, level_of, limits_at_levels, merged, merged_summary, worth_searching
 from perwatt.tune.gate import LONG_TOKENS, sample_output
-from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Look, Measured, Probed, Stage
-from perwatt.tune.limits import Limit, latency_bounds, limits_of
-from perwatt.tune.losses import losses, lost_requests
+from perwatt.tune.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
+from perwatt.tune.limits import Limit, breaches, latency_bounds, limits_of
+from perwatt.tune.losses import lost_requests
+from perwatt.tune.narration import line_for
 from perwatt.tune.paces import has_pace
 from perwatt.workload.levels import load_at
 
@@ -58,7 +57,8 @@ class TrialRunner:
     ) -> None:
         self.study, self.rig, self.journal, self.goal, self.plan, self.load = study, rig, journal, goal, plan, load
         self.day, self.peak_load = day, load_at(load, day.levels[-1]) if day else load
-        self.class_limits = limits_of(study)
+        self.class_limits, self.every_level = limits_of(study), in_order(day)
+        self.all_limits = limits_at_levels(self.class_limits, day)
         self.refine: Callable[[Sequence[Run]], Plan] = lambda baseline: self.plan
         self.listener = Listener()
         # Where several nodes search side by side: how many, and whether another has taken these settings.
@@ -72,34 +72,12 @@ class TrialRunner:
         rig.set_deadline(self._origin_s + self._usable_s)
 
     @property
-    def every_level(self) -> list[str]:
-        """The usual one first, then from the peak down. Without levels, one that has no name."""
-        names = [self.day.usual, *(level.name for level in reversed(self.day.levels))] if self.day else [""]
-        return list(dict.fromkeys(names))
-
-    @property
     def searched_levels(self) -> list[str]:
-        """Those where a limit is likeliest to break, and any where one broke in a proof."""
         if not self.day:
-            return [""]
-        wanted = {self.day.usual, *(level.name for level in self.day.levels if level.extreme)}
-        wanted |= {level_of(j.reason.figure) for j in self.journal.all(Judged) if isinstance(j.reason, Breach)}
-        if any(limit.slo_s is None and limit.figure != "throughput" for limit in self.class_limits):
-            # A tolerance is at its tightest where the baseline is at its fastest.
-            wanted.add(next(level.name for level in self.day.levels if level.name != IDLE))
-        if self.runs:  # An SLO that the baseline breaks must be mended wherever it does.
-            wanted |= {level_of(breach.figure) for breach in self.breaches(self.baseline, self.baseline)}
-        return [name for name in self.every_level if name in wanted]
-
-    @cached_property
-    def all_limits(self) -> list[Limit]:
-        """An open loop that falls behind shows it in its latencies, so throughput is held at the usual level only."""
-        return [
-            replace(limit, figure=at_level(limit.figure, level, self.day))
-            for place, level in enumerate(self.every_level)
-            for limit in self.class_limits
-            if level != IDLE and (place == 0 or limit.figure != "throughput")
-        ]
+            return self.every_level
+        broken = [judged.reason for judged in self.journal.all(Judged) if isinstance(judged.reason, Breach)]
+        broken += self.breaches(self.baseline, self.baseline) if self.runs else []
+        return worth_searching(self.day, self.class_limits, broken)
 
     @property
     def limits(self) -> list[Limit]:
@@ -171,10 +149,7 @@ class TrialRunner:
         return max(ADVICE_SLACK * (self.spent_s + more_s), 60 * (math.floor(self.study.budget_s / 60) + 1))
 
     def breaches(self, summary: Summary, baseline: Summary) -> list[Breach]:
-        """The furthest past its limit first."""
-        broken = [limit for limit in self.all_limits if limit.broken(summary, baseline)]
-        broken.sort(key=lambda limit: limit.slack(summary, baseline) or 0.0)
-        return [limit.breach(summary, baseline) for limit in broken]
+        return breaches(self.all_limits, summary, baseline)
 
     def cap_is_idle(self, settings: Settings) -> bool:
         return all(run.idle_cap for run in self.runs_of(settings))
@@ -186,7 +161,7 @@ class TrialRunner:
 
     def note(self, event: Event) -> None:
         self.journal.add(replace(event, spent_s=self.spent_s))
-        if line := self._line(event):
+        if line := line_for(event, self.journal, self.all_limits, self.study.tolerance):
             self.listener.say(line)
 
     def measure(
@@ -378,30 +353,3 @@ class TrialRunner:
             self.note(
                 Began(goal=self.goal, plan=self.plan, facts=self.rig.facts, day=self.day, paced_warmup_s=warmup_s)
             )
-
-    def _line(self, event: Event) -> str | None:
-        match event:
-            case Measured(stage="search") if event.settings:
-                return f"{self._first_sight(event)}{' (simulated)' if self.rig.facts.simulated else ''}"
-            case Crash():
-                return f"{format_settings(event.settings)}: crashed. {event.reason}".partition("\n")[0]
-            case Look():
-                recipe = format_settings(event.settings)
-                return f"Confirming {recipe} against the baseline on {event.pairs} fresh pairs of runs."
-            case Probed():
-                rate = number(event.rate_per_s, "requests/s")
-                return f"{format_settings(event.settings)} {'holds' if event.held else 'does not hold'} at {rate}."
-            case Judged():
-                return f"After {event.pairs} pairs, {event.outcome}: {reason_text(event.reason)}"
-        return None
-
-    def _first_sight(self, run: Measured) -> str:
-        if run.cut:
-            return f"{format_settings(run.settings)}: cut short, {reason_text(run.cut)}"
-        if run.idle_cap and len(run.settings) == 1:
-            return f"{format_settings(run.settings)}: the cap is not binding"
-        if run.idle_pace:
-            return f"{format_settings(run.settings)}: {IDLE_PACE}"
-        breaches = (breach for breach in self.breaches(run.summary, self.baseline) if breach.figure != self.goal)
-        fault = losses([run], self.runs[:1], self.study.tolerance) or next(breaches, None)
-        return trial_line(run.settings, self.goal, lead(self.goal, self.baseline, run.summary), fault)

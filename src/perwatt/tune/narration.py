@@ -1,0 +1,42 @@
+"""A line for each event of a study, for those who watch it."""
+
+from collections.abc import Sequence
+
+from perwatt.analysis.merit import lead
+from perwatt.records.settings import format_settings
+from perwatt.report.phrases import number
+from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
+from perwatt.tune.journal import Began, Crash, Event, Journal, Judged, Look, Measured, Probed
+from perwatt.tune.limits import Limit, breaches
+from perwatt.tune.losses import losses
+
+
+def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance: float) -> str | None:
+    match event:
+        case Measured(stage="search") if event.settings:
+            began = journal.all(Began)[0]
+            line = _first_sight(event, journal.all(Measured)[0], began.goal, limits, tolerance)
+            return f"{line} (simulated)" if began.facts.simulated else line
+        case Crash():
+            return f"{format_settings(event.settings)}: crashed. {event.reason}".partition("\n")[0]
+        case Look():
+            recipe = format_settings(event.settings)
+            return f"Confirming {recipe} against the baseline on {event.pairs} fresh pairs of runs."
+        case Probed():
+            rate = number(event.rate_per_s, "requests/s")
+            return f"{format_settings(event.settings)} {'holds' if event.held else 'does not hold'} at {rate}."
+        case Judged():
+            return f"After {event.pairs} pairs, {event.outcome}: {reason_text(event.reason)}"
+    return None
+
+
+def _first_sight(run: Measured, baseline: Measured, goal: str, limits: Sequence[Limit], tolerance: float) -> str:
+    if run.cut:
+        return f"{format_settings(run.settings)}: cut short, {reason_text(run.cut)}"
+    if run.idle_cap and len(run.settings) == 1:
+        return f"{format_settings(run.settings)}: the cap is not binding"
+    if run.idle_pace:
+        return f"{format_settings(run.settings)}: {IDLE_PACE}"
+    broken = (breach for breach in breaches(limits, run.summary, baseline.summary) if breach.figure != goal)
+    fault = losses([run], [baseline], tolerance) or next(broken, None)
+    return trial_line(run.settings, goal, lead(goal, baseline.summary, run.summary), fault)
