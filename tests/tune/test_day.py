@@ -148,7 +148,13 @@ def test_idle_replicas_are_set_free_and_the_loss_of_redundancy_is_said(tmp_path)
     slo = {"ttft_p95": "1s", "tpot_p95": "50ms", "e2e_p95": "none"}
     engine = {"simulate": "h100-sxm:4", "command": "vllm serve Qwen/Qwen3-8B --data-parallel-size 4"}
     workload = {"main": {"rate": 6, "prompt_tokens": 1000, "output_tokens": 200, "slo": slo}}
-    given = {"gpu_control": False, "duration": "10s", "budget": "20m", "price_per_gpu_hour": 1}
+    given = {
+        "gpu_control": False,
+        "duration": "10s",
+        "budget": "10m",
+        "knobs": {"engine.data-parallel-size": [1]},
+        "price_per_gpu_hour": 1,
+    }
     result = api.tune({"engine": engine, "workload": workload} | given, out=tmp_path)
     assert result.gain.estimate >= 0.55 and [gpu.index for gpu in result.freed_gpus] == [1, 2, 3]
     assert "redundancy is lost" in result.notes[0] and len(result.best.summary.gpus) == 4

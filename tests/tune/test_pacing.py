@@ -41,7 +41,7 @@ def test_with_slos_the_pace_goes_as_far_as_they_allow(tmp_path):
 
 def test_an_slo_on_the_whole_reply_bounds_the_pace(tmp_path):
     result = tune(study(LOOSE | {"e2e_p95": 3.2}), Rig(), tmp_path)
-    assert 0.027 < pace_s(result.best.settings, "main") < 0.03
+    assert 0.026 < pace_s(result.best.settings, "main") < 0.03
 
 
 def test_under_the_tolerance_it_keeps_every_p95_and_its_offer_can_be_taken(tmp_path):
@@ -56,7 +56,7 @@ def test_under_the_tolerance_it_keeps_every_p95_and_its_offer_can_be_taken(tmp_p
 
 def test_paces_come_before_any_restart_and_the_proof_is_as_deployed(tmp_path):
     rig = Rig(facts=FACTS)
-    tune(study(LOOSE), rig, tmp_path)
+    tune(replace(study(LOOSE), budget_s=1800), rig, tmp_path)
     (_, _, first_start), (settings, _, start) = rig.runs[:2]
     assert (settings, start) == ({PACE: "48.5ms"}, first_start) and rig.applied[0] == ({}, True)
     proof = [(run, live) for run, (_, live) in zip(rig.runs, rig.applied, strict=True) if run[1]]

@@ -1,12 +1,15 @@
 """What all the runs together say: each setting's gain, its chance of keeping the limits, and which one leads."""
 
+import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from perwatt.analysis.merit import from_share, merit, merit_of
+from perwatt.analysis.merit import from_share, merit, merit_of, value
 from perwatt.knobs.families import POWER_LIMIT
+from perwatt.knobs.pace import pace_s
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.tune.journal import Judged, Measured
 from perwatt.tune.limits import Limit
@@ -19,6 +22,7 @@ KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable,
 FAR_PAST = 0.5  # in merit: 65% past a limit
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
 MEAN_NOISE, TAIL_NOISE = 0.02, 0.03  # from run to run, until repeats show better
+PACED_SD = 0.01  # of a TPOT that a pace holds, from run to run
 MOST_SAMPLING_SD = 0.1  # A few requests leave a p95 so open that nothing would ever seem to hold.
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
 FAIR_CHANCE = 0.25  # Below this, a proof is likelier wasted than the search is to find better.
@@ -55,8 +59,20 @@ class Surrogate:
         for limit, (process, baseline_slack) in self._limits.items():
             mean, sd = process.predict(points, self._origin if limit.slo_s is None else None)
             sd = np.hypot(sd * doubt, np.hypot(self._sampling_sd(limit), process.noise_sd if in_proof else 0.0))
-            chance = np.minimum(chance, chance_above(mean + baseline_slack, sd))
+            slack = mean + baseline_slack
+            for point, seen in self._held_by_pace(limit):
+                same = (points == point).all(axis=1)
+                slack[same], sd[same] = seen, PACED_SD
+            chance = np.minimum(chance, chance_above(slack, sd))
         return chance
+
+    def _held_by_pace(self, limit: Limit) -> Iterator[tuple[Points, float]]:
+        """The settings whose TPOT was their pace, and their slack. Other requests will get that pace too."""
+        name, _, figure = limit.figure.rpartition(".")
+        for run, point in zip(self._runs, self._points, strict=True) if figure.startswith("tpot") else ():
+            period_s, seen_s = pace_s(run.settings, name.partition("@")[0]), value(run.summary, limit.figure)
+            if limit.slo_s and seen_s and seen_s <= period_s * (1 + 2 * PACED_SD):
+                yield point, math.log(limit.slo_s / seen_s)
 
     def _sampling_sd(self, limit: Limit) -> float:
         """The search sends one set of requests, and a percentile of other requests will differ."""
