@@ -18,6 +18,7 @@ from typer.testing import CliRunner
 
 from perwatt.cli.app import app
 from perwatt.engines.address import free_port
+from tests.captures.test_traffic import scrape
 from tests.standins.server import scripted
 
 ROOT = Path(__file__).parent.parent
@@ -28,6 +29,9 @@ POWER_LOG = (
 FILES = {
     "requests.csv": "timestamp,input_tokens,output_tokens\n0,30,2\n0.05,40,7\n",
     "requests.jsonl": json.dumps({"custom_id": "a", "prompt": "Say hello"}) + "\n",
+    "day.csv": "timestamp,input_tokens,output_tokens\n" + "".join(f"{n * 2},4000,40\n" for n in range(600)),
+    "before.prom": "2026-01-02 03:04:00\n" + scrape([], []),
+    "after.prom": "2026-01-02 03:05:00\n" + scrape([300] * 90, [20] * 90),
     "gpu.txt": POWER_LOG,
     "head/gpu.csv": POWER_LOG,
     "worker/gpu.csv": POWER_LOG,
@@ -54,6 +58,8 @@ def shortened(words):
         return ["--dry-run"]
     if words[0] == "tune":
         return ["--budget", "12m"] if simulated else ["--dry-run"]
+    if words[0] == "sweep":
+        return ["--duration", "5s"] if simulated else ["--duration", "0.3s", "--warmup", "0", "--rates", "20"]
     if words[0] == "bench" and not simulated:
         length = ["--requests", "4"] if "--requests" in words else ["--duration", "0.3s"]
         return [*length, "--warmup", "0", *["--rate", "20"] * ("auto" in words)]

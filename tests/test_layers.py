@@ -17,7 +17,8 @@ LAYERS = [
     ["captures"],
     ["doctor"],
     ["rigs", "feed"],
-    ["tune"],
+    ["tune", "sweep"],
+    ["check"],
     ["api"],
     ["cli"],
 ]

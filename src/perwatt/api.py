@@ -4,7 +4,7 @@ Each function imports what it needs, so that no command waits for another's libr
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.check_result import CheckResult
 from perwatt.records.diagnosis import Diagnosis
 from perwatt.records.errors import InputError
 from perwatt.records.errors import PerwattError as Error
 from perwatt.records.study import Study
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import parse_seconds
 from perwatt.report import terminal
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from perwatt.tune.side_by_side import SideBySide
     from perwatt.tune.tuner import Tuner
 
-__all__ = ["Error", "bench", "doctor", "load", "tune"]
+__all__ = ["Error", "bench", "doctor", "load", "sweep", "tune"]
 
 AnyPath = str | PathLike[str]
 AnyStudy = AnyPath | Mapping[str, Any] | Study
@@ -57,14 +59,11 @@ def bench(
     from perwatt.report.html import write_report
     from perwatt.rigs.bench import measure
     from perwatt.rigs.choose import open_rig
-    from perwatt.study.file import checked_settings, study_of
 
-    study = study_of(study)
-    settings = checked_settings({**study.settings, **(settings or {})}, study, "settings:")
-    study = replace(study, settings=settings, knobs={knob: [value] for knob, value in settings.items()})
+    study = _with_settings(_study(study, progress), settings or {})
     with unused_folder(Path(out or new_folder("bench"))) as folder:
         with _listening(progress) as listener, open_rig(study, folder, tuning=False, say=listener.say) as rig:
-            result = measure(study, settings, rig, folder, listener)
+            result = measure(study, study.settings, rig, folder, listener)
         write_report(folder)
     return result
 
@@ -74,11 +73,11 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     """Search for better settings, prove them, and write the recipe. The same study and `out` resume."""
     from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rigs
-    from perwatt.study.file import study_of
     from perwatt.tune.folder import claimed
     from perwatt.tune.side_by_side import tuner_for
 
-    study, folder = study_of(study), Path(out or new_folder("tune"))
+    folder = Path(out or new_folder("tune"))
+    study = _study(study, progress, resumed=folder)
     if unlisted := study.settings.keys() - study.knobs.keys():
         raise InputError(f"`settings` are for bench. To tune, put {min(unlisted)} under `knobs`, or in the command.")
     say = _say if progress else Listener().say
@@ -94,11 +93,53 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     return cast(TuneResult, without_secrets(result))
 
 
+@_redacted_errors()
+def sweep(
+    study: AnyStudy,
+    *,
+    out: AnyPath | None = None,
+    rates: str | Iterable[float] = (),
+    settings: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> SweepResult:
+    """Measure latency and energy at these requests a second, or else at those that find the capacity."""
+    from perwatt.report.html import write_report
+    from perwatt.rigs.choose import open_rig
+    from perwatt.sweep import run
+
+    study = _with_settings(_study(study, progress, needs_rate=False), settings or {})
+    asked = run.checked_rates(rates, study)
+    with unused_folder(Path(out or new_folder("sweep"))) as folder:
+        # It overloads the server on purpose, so it refuses a busy one as a tune does.
+        with _listening(progress) as listener, open_rig(study, folder, tuning=True, say=listener.say) as rig:
+            result = run.sweep(study, asked, rig, folder, listener)
+        write_report(folder)
+    return result
+
+
+def check(folder: Path, read_study: Callable[[Path], Study], tolerance: float) -> CheckResult:
+    """Run a stored result again. `read_study` reads its study, and may aim it at another target."""
+    from perwatt.check import run
+    from perwatt.report.folder import read_folder
+    from perwatt.rigs.choose import open_rig
+
+    saved = read_folder(folder)
+    study = read_study(saved.folder / "study.json")
+    study = _with_settings(replace(study, settings={}), run.settings_to_apply(saved, study))
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        live_progress() as listener,
+        open_rig(study, Path(logs), tuning=True, say=listener.say) as rig,
+    ):
+        return cast(CheckResult, without_secrets(run.check(saved, study, tolerance, rig, listener)))
+
+
 def dry_run(study: Study) -> dict[str, Any]:
     """What `tune` would try, and how long that would take."""
     from perwatt.rigs.choose import open_rigs
     from perwatt.tune.side_by_side import tuner_for
 
+    study = _study(study, progress=True)
     with tempfile.TemporaryDirectory() as unused, open_rigs(study, Path(unused), tuning=True, say=_say) as rigs:
         tuner = tuner_for(study, rigs, Path(unused))
         runner = tuner.runner
@@ -154,11 +195,31 @@ def doctor(
 
 
 @_redacted_errors()
-def load(folder: AnyPath) -> BenchResult | TuneResult:
-    """The result that `bench` or `tune` left in a folder."""
+def load(folder: AnyPath) -> BenchResult | TuneResult | SweepResult:
+    """The result that `bench`, `tune` or `sweep` left in a folder."""
     from perwatt.report.folder import read_folder
 
     return read_folder(Path(folder)).result
+
+
+def _study(given: AnyStudy, progress: bool, *, resumed: Path | None = None, needs_rate: bool = True) -> Study:
+    from perwatt.study.file import study_of
+
+    study = study_of(given)
+    if not any(kind.traffic_of for kind in study.workload.values()):
+        return study
+    from perwatt.captures.traffic_study import with_traffic
+
+    return with_traffic(study, _say if progress else Listener().say, resumed=resumed, needs_rate=needs_rate)
+
+
+def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
+    """For a command that measures one setting, and searches nothing."""
+    from perwatt.study.file import checked_settings
+
+    settings = checked_settings({**study.settings, **settings}, study, "settings:")
+    knobs = {knob: [value] for knob, value in settings.items()}
+    return replace(study, settings=settings, knobs=knobs, gpu_control=False if study.gpu_control is False else None)
 
 
 def _comma_separated(given: Words) -> list[str]:

@@ -1,4 +1,4 @@
-"""`rate: auto`: the highest rate of requests that meets the SLOs."""
+"""The highest rate of requests that meets the SLOs, for `rate: auto` and for a sweep."""
 
 import math
 from collections.abc import Callable
@@ -37,23 +37,31 @@ def highest_rate(
     def with_each(**how: Any) -> Load:
         return replace(load, classes=load.classes | {name: replace(load.classes[name], **how) for name in names})
 
-    runs = [run(with_each(rate=None, concurrency=FIRST_STREAMS))]
-    seconds = runs[0].window_end_s - runs[0].window_start_s
-    finished = max(window_totals(runs[0], name)[2] for name in names)
-    if runs[0].cut_short or not any(request.status == "ok" for request in runs[0].requests):
-        return None, runs[0], runs
+    closed = run(with_each(rate=None, concurrency=FIRST_STREAMS))
+    finished = max(window_totals(closed, name)[2] for name in names)
+    return bracket_rate(closed, finished, lambda rate: run(with_each(rate=rate)), say)
+
+
+def bracket_rate(
+    closed: Run, finished: int, run_at: Callable[[float], Run], say: Callable[[str], Any] | None
+) -> tuple[float | None, Run, list[Run]]:
+    """As `highest_rate`, from a closed loop's run and the number of requests that it finished."""
+    runs = [closed]
+    seconds = closed.window_end_s - closed.window_start_s
+    if closed.cut_short or not any(request.status == "ok" for request in closed.requests):
+        return None, closed, runs
     rate = max(finished, 1) / seconds
-    sparse = FEWEST_REQUESTS / (load.duration_s or math.inf)
+    sparse = FEWEST_REQUESTS / (closed.load.duration_s or math.inf)
     lowest = max(rate * LOWEST_SHARE, sparse)
     low, high, best = 0.0, math.inf, None
     while high > low * PRECISION and high > lowest * PRECISION and low < MAX_RATE and len(runs) < MAX_RUNS:
         rate = float(f"{min(max(rate, lowest), MAX_RATE):.3g}")
-        runs.append(run(with_each(rate=rate)))
+        runs.append(run_at(rate))
         if runs[-1].cut_short:
             break
-        problem = _shortfall(runs[-1])
+        problem = shortfall(runs[-1])
         if say:
-            say(f"{rate:g} requests/s: {problem or 'meets the SLOs'}")
+            say(f"{rate:g} requests/s: {problem or 'the server keeps up'}")
         low, high, best = (low, rate, best) if problem else (rate, high, runs[-1])
         rate = low * 2 if high == math.inf else math.sqrt(low * high) or high / 2
     if say and not low and high <= lowest * PRECISION:
@@ -63,7 +71,8 @@ def highest_rate(
     return low or None, best or runs[-1], runs
 
 
-def _shortfall(run: Run) -> str | None:
+def shortfall(run: Run) -> str | None:
+    """Why the server did not keep up inside the SLOs, if it did not."""
     summary = summarize(run)
     if summary.requests.failed > MAX_FAILED_SHARE * summary.requests.sent:
         return f"{summary.requests.failed:,} of {summary.requests.sent:,} requests failed"

@@ -35,14 +35,14 @@ def mean_difference(before: Sequence[float], after: Sequence[float], tail: float
     count = len(before)
     differences = [second - first for first, second in zip(before, after, strict=True)]
     spread = variance(differences) if paired else variance(before) + variance(after)
-    reach = _student(tail, (count - 1) * (1 if paired else 2)) * math.sqrt(spread / count)
+    reach = student(tail, (count - 1) * (1 if paired else 2)) * math.sqrt(spread / count)
     return Interval(fmean(differences), fmean(differences) - reach, fmean(differences) + reach)
 
 
 def can_show(difference: float, pair_sd: float, pairs: int, tail: float, *, paired: bool) -> bool:
     """Whether so many pairs put the interval of a true `difference` above zero about nine times in ten."""
     freedom = (pairs - 1) * (1 if paired else 2)
-    return (_student(tail, freedom) + _student(0.1, freedom)) * pair_sd / math.sqrt(pairs) <= difference
+    return (student(tail, freedom) + student(0.1, freedom)) * pair_sd / math.sqrt(pairs) <= difference
 
 
 # SciPy has these two, but would be a third of perwatt's install. The tests hold them to its figures.
@@ -55,7 +55,7 @@ def _rarely_at_most(count: int, chance: float) -> int:
 
 
 @functools.cache
-def _student(tail: float, freedom: int) -> float:
+def student(tail: float, freedom: int) -> float:
     """Written as `sqrt(freedom) / tan(angle)`, Student's t has the density `sin(angle) ** (freedom - 1)`."""
     angles = np.linspace(0, math.pi / 2, 20_001)
     mass = np.concatenate([[0], (np.sin((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)).cumsum()])

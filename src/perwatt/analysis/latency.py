@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from perwatt.analysis.intervals import percentile_bounds
 from perwatt.records.run import RequestRecord, Run
 
 Samples = NDArray[np.float64]
+SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 
 
 def measured(run: Run, class_name: str | None = None) -> list[RequestRecord]:
@@ -62,3 +64,12 @@ def latencies(requests: Iterable[RequestRecord], metric: str) -> Samples:
         longer_from = np.searchsorted(known, values[bounded])
         values[bounded] = np.maximum(values[bounded], known[(longer_from + known.size - 1) // 2])
     return values
+
+
+def latency_interval(run: Run, figure: str) -> tuple[float, float] | None:
+    """The 95% interval of a figure like `chat.ttft_p95`, from this run's requests alone."""
+    name, _, own = figure.rpartition(".")
+    metric, _, statistic = own.partition("_")
+    if not (samples := latencies(measured(run, name), metric).tolist()):
+        return None
+    return (max(samples),) * 2 if statistic == "max" else percentile_bounds(samples, SHARES[statistic])

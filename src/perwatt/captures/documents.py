@@ -44,7 +44,7 @@ class Documents(Reader):
         if MARK in document:
             self.kind = "saved evidence"
             self.gathered.whole += load_evidence(document)
-        elif "format" in document and ("baseline" in document or "requests" in document):
+        elif "format" in document and document.keys() & {"baseline", "requests", "points"}:
             self.kind = "perwatt result"
             self.gathered.whole.append(result_evidence(document, self._path))
         elif result := benchmark_in(document):

@@ -19,7 +19,17 @@ from perwatt.system.signals import interrupt_on_signals
 
 INTERRUPTED = 130
 _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")
-_SWITCHES = ("--json", "--dry-run", "--allow-live", "--gpu-control", "--fixed", "--unstreamed")
+_TAKE_ENGINE = ("bench", "tune", "sweep", "check", "pace")  # its command, after --
+_SWITCHES = (
+    "--json",
+    "--markdown",
+    "--no-gpu-control",
+    "--dry-run",
+    "--allow-live",
+    "--gpu-control",
+    "--fixed",
+    "--unstreamed",
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -48,24 +58,33 @@ def perwatt(
 
 
 def _refuse_command_without_dashes(words: list[str]) -> None:
-    for before, word in pairwise(words if words[:1] in (["bench"], ["tune"], ["pace"]) else []):
+    for before, word in pairwise(words if words and words[0] in _TAKE_ENGINE else []):
         takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
         if not takes_value and word.rpartition("/")[2] in _PROGRAMS:
             raise InputError(f"Put -- before the engine's command: perwatt {words[0]} [FLAGS] -- {word} ...")
+
+
+def _with_flag_for_each_scrape(words: list[str]) -> list[str]:
+    """`--traffic-of *.prom` gives several values, and Click takes one a flag."""
+    spread: list[str] = []
+    for word in words:
+        more = spread[-2:-1] == ["--traffic-of"] and not word.startswith("-")
+        spread += ["--traffic-of", word] if more and not word.endswith((".yaml", ".yml", ".json")) else [word]
+    return spread
 
 
 def main() -> None:
     interrupt_on_signals()
     # Click would hand over the engine's command as one more positional argument, not told apart from a study file.
     words = sys.argv[1:]
-    split = words.index("--") if "--" in words and words[0] in ("bench", "tune", "pace") else len(words)
+    split = words.index("--") if "--" in words and words[0] in _TAKE_ENGINE else len(words)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # ASCII only means that no locale was set
             stream.reconfigure(encoding="utf-8" if stream.encoding == "ascii" else None, errors="replace")
     try:
         try:
             _refuse_command_without_dashes(words[:split])
-            app(words[:split], prog_name="perwatt", obj=tuple(words[split + 1 :]))
+            app(_with_flag_for_each_scrape(words[:split]), prog_name="perwatt", obj=tuple(words[split + 1 :]))
         finally:
             print(end="", flush=True)
     except OSError as error:

@@ -1,8 +1,8 @@
-"""The flags that `bench` and `tune` share: the flag form of a study."""
+"""The flags that `bench`, `tune` and `sweep` share: the flag form of a study."""
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "rate": ("N|auto", "Requests a second, in an open loop. auto finds the highest that meets --slo."),
     "concurrency": ("N", "Streams in a closed loop. [default: 8]"),
     "trace": ("FILE", "Replay these arrival times and lengths."),
+    "traffic-of": ("URL|FILE...", "Send the lengths and the rate that a server's /metrics shows. It is only read."),
     "speedup": ("X", "Play the trace so many times faster."),
     "arrivals": ("KIND", "poisson, bursty or constant. [default: poisson]"),
     "prompt-tokens": ("N", "A length, or a distribution in YAML. [default: 256]"),
@@ -55,36 +56,70 @@ _TUNE_FLAGS: dict[str, tuple[str | None, str]] = {
     "trials-per-node": ("N", "With --ray: trials that may share a host's CPU. [default: 1]"),
     "gpu-control": (None, "Let perwatt pick power limits and clocks to try. [default: if simulated]"),
 }
+_TARGET_FLAGS = (
+    *("url", "simulate", "nodes", "model", "kind", "tokenizer", "start-timeout"),
+    *("trace", "prompts", "gpus", "dcgm", "allow-live"),
+)
 _KNOB = typer.Option("--knob", metavar="KNOB=A,B", help="A knob and the values to try. May be repeated.")
 
+Command = Callable[..., None]
 Out = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where results go. [default: a new one in perwatt-results/]")
 ]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change a knob. May be repeated.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else there.")]
 
 
-def takes_study(*, tuning: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def takes_study(*, tuning: bool) -> Callable[[Command], Command]:
     """Give a command the study's flags. Its first parameter gets the checked Study that they make."""
-    flags = _FLAGS | _TUNE_FLAGS if tuning else _FLAGS
     # Typer adds the outer brackets.
     shared: dict[str, Any] = {
         "file": Annotated[Path | None, typer.Argument(metavar="STUDY] [-- COMMAND...", hidden=True)]
     }
-    for flag, (metavar, help) in flags.items():
-        names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
-        option = typer.Option(names, metavar=metavar, help=help)
-        shared[flag.replace("-", "_")] = Annotated[list[str] | None if metavar else bool | None, option]
+    shared |= _options(_FLAGS | _TUNE_FLAGS if tuning else _FLAGS)
     if tuning:
         shared["knobs"] = Annotated[list[str] | None, _KNOB]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def study(command: Sequence[str], flags: dict[str, Any]) -> Any:
+        from perwatt.cli.study_flags import study_from
+
+        return study_from(flags.pop("file", None), command, flags.pop("knobs", []), flags)
+
+    return _adding(shared, study)
+
+
+def takes_target(command: Command) -> Command:
+    """Give a command the flags of a target. Its first parameter gets a function that reads a stored study with them."""
+
+    def reader(words: Sequence[str], flags: dict[str, Any]) -> Any:
+        from perwatt.cli.study_flags import retargeted
+
+        return lambda path: retargeted(path, words, flags)
+
+    flags = {flag: _FLAGS[flag] for flag in _TARGET_FLAGS}
+    flags["gpu-control"] = (None, "Whether to apply the stored power limit and clock. [default: if they were real]")
+    return _adding(_options(flags), reader)(command)
+
+
+def _options(flags: dict[str, tuple[str | None, str]]) -> dict[str, Any]:
+    options = {}
+    for flag, (metavar, help) in flags.items():
+        names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
+        option = typer.Option(names, metavar=metavar, help=help)
+        options[flag.replace("-", "_")] = Annotated[list[str] | None if metavar else bool | None, option]
+    return options
+
+
+def _adding(
+    shared: dict[str, Any], first: Callable[[Sequence[str], dict[str, Any]], Any]
+) -> Callable[[Command], Command]:
+    """`first` makes the command's first argument, from the words after `--` and the shared flags that were given."""
+
+    def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(context: typer.Context, **given: Any) -> None:
-            from perwatt.cli.study_flags import study_from
-
-            values = {name: value for name in shared if (value := given.pop(name)) is not None}
-            study = study_from(values.pop("file", None), context.obj or (), values.pop("knobs", []), values)
-            command(study, **given)
+            flags = {name: value for name in shared if (value := given.pop(name)) is not None}
+            command(first(context.obj or (), flags), **given)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [

@@ -10,7 +10,7 @@ from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
-from perwatt.study.file import checked_study, file_in, read_study
+from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
 from perwatt.system.yaml_values import convert_field, parse_yaml
 
 # `requests` is a key of a class too, but its flag sets the study's.
@@ -49,9 +49,17 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
     return checked_study(study, str(file or ""), flag_knobs)
 
 
-def _one_value(flag: str, given: list[str] | bool) -> str | bool:
+def retargeted(stored: Path, command: Sequence[str], flags: dict[str, Any]) -> Study:
+    """A stored study on the target that the flags name, if any. What was allowed for its own run is not allowed now."""
+    study = study_from(stored, command, [], flags)
+    own_model = "model" in flags or not (command or "url" in flags or "from" in flags)
+    engine = study.engine if own_model else replace(study.engine, model=None)
+    return replace(study, engine=engine, allow_live="allow_live" in flags, gpu_control=flags.get("gpu_control"))
+
+
+def _one_value(flag: str, given: list[str] | bool) -> list[str] | str | bool:
     """The last overrides, unless it would silently drop a part of the study."""
-    if isinstance(given, bool):
+    if isinstance(given, bool) or flag == "--traffic-of":
         return given
     if flag in _ONLY_ONE and len(set(given)) > 1:
         raise InputError(f"{flag} is given {len(given)} times. {_ONLY_ONE[flag]}")
@@ -61,6 +69,8 @@ def _one_value(flag: str, given: list[str] | bool) -> str | bool:
 def _plain(flag: str, value: Any) -> Any:
     if flag in ("--trace", "--prompts"):
         return file_in(Path(), value)
+    if flag == "--traffic-of":
+        return urls_or_files_in(Path(), value)
     if flag == "--dcgm":
         return value.split(",")
     if flag == "--slo":
@@ -83,7 +93,9 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
         flag = f"--{next(iter(given)).replace('_', '-')}"
         raise InputError(f"{flag} describes one class, but the study has {len(workload)}. Change it in the file.")
     name, kind = next(iter(workload.items()), ("main", RequestClass()))
-    if "rate" in given:
+    if "traffic_of" in given:
+        kind = replace(kind, rate=None, concurrency=None, trace=None, prompt_tokens=None, output_tokens=None)
+    elif "rate" in given:
         kind = replace(kind, concurrency=None, trace=None)
     elif "trace" in given:
         kind = replace(kind, rate=None, concurrency=None, prompt_tokens=None, output_tokens=None)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from perwatt.records.errors import InputError
 from perwatt.system.files import expanded
@@ -17,7 +18,7 @@ def load_tokenizer(name: str) -> Callable[[str], int]:
     path = expanded(name)
     try:
         file = path / "tokenizer.json" if path.is_dir() else path
-        tokenizer = Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
+        tokenizer: Any = Tokenizer.from_file(str(file) if path.exists() else hf_hub_download(name, "tokenizer.json"))
         if hasattr(tokenizer, "compile"):  # 1.0 and later. Engines still need an earlier one, for transformers.
             encode = functools.partial(tokenizer.compile().encode, padding=None, truncation=None)
         else:

@@ -30,13 +30,17 @@ DEFAULT_STALL_S = 300.0
 
 
 class Distribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Lengths that vary. `uniform` needs `min` and `max`; the others need `mean` and `stddev`, and may be clipped."""
+    """Lengths that vary. `uniform` needs `min` and `max`, and `histogram` needs `buckets`.
 
-    distribution: Literal["uniform", "normal", "lognormal"]
+    The others need `mean` and `stddev`, and may be clipped.
+    """
+
+    distribution: Literal["uniform", "normal", "lognormal", "histogram"]
     mean: Positive | None = None
     stddev: Annotated[float, Meta(ge=0)] | None = None
     min: Tokens | None = None
     max: Tokens | None = None
+    buckets: dict[Tokens, Annotated[float, Meta(ge=0)]] = {}  # the weight of each, by its longest length
 
 
 class Stretch(Struct, frozen=True, kw_only=True):
@@ -59,6 +63,7 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     rate: Rate | Literal["auto"] | None = None
     concurrency: Streams | None = None
     trace: str | None = None
+    traffic_of: tuple[str, ...] = ()  # URLs or saved scrapes, which fill in the rate and the lengths that are not given
     stretch: Stretch | None = None
     speedup: Positive = 1.0
     arrivals: Literal["poisson", "bursty", "constant"] = "poisson"

@@ -14,6 +14,7 @@ from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.system.files import read_json
 
@@ -21,14 +22,19 @@ RECIPE_FILES = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")
 MOST_NAMED = 3
 
 
+Result = BenchResult | TuneResult | SweepResult
+
+
 class Saved(Struct, frozen=True):
     folder: Path
-    result: BenchResult | TuneResult
+    result: Result
     study: Study | None
 
     @property
     def summary(self) -> Summary | None:
-        """Of a tune, the recipe's, or the baseline's where that stands."""
+        """Of a tune, the recipe's, or the baseline's where that stands. Of a sweep, that at its capacity."""
+        if isinstance(self.result, SweepResult):
+            return self.result.fullest.summary
         return self.result.best.summary if isinstance(self.result, TuneResult) else self.result
 
     @property
@@ -51,25 +57,27 @@ def read_folder(path: Path) -> Saved:
     return Saved(folder, result_in(read_json(path, object), str(path)), study)
 
 
-def result_in(document: Any, name: str) -> BenchResult | TuneResult:
+def result_in(document: Any, name: str) -> Result:
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
-        raise InputError(f"{name} was not written by `perwatt bench` or `perwatt tune`.")
+        raise InputError(f"{name} was not written by `perwatt bench`, `tune` or `sweep`.")
     if document["format"] != FORMAT:
         raise InputError(f"{name} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")
-    kind: type[BenchResult | TuneResult] = TuneResult if "verdict" in document else BenchResult
+    kind: type[Result] = SweepResult if "points" in document else TuneResult if "verdict" in document else BenchResult
     try:
         return msgspec.convert(document, kind)
     except msgspec.ValidationError as error:
-        raise InputError(f"{name} is not a whole result of `perwatt bench` or `perwatt tune`: {error}.") from None
+        raise InputError(f"{name} is not a whole result of `perwatt bench`, `tune` or `sweep`: {error}.") from None
 
 
 def shown_run(saved: Saved, trial: Trial | None = None) -> Run | None:
     """The run that the timelines draw: the trial's latest, or the one behind a bench's figures."""
     if isinstance(saved.result, TuneResult):
         names = (trial or saved.result.best).runs
-        return _read_run(saved.folder, saved.folder / names[-1]) if names else None
+        return read_run(saved.folder, saved.folder / names[-1]) if names else None
+    if isinstance(saved.result, SweepResult):
+        return read_run(saved.folder, saved.folder / saved.result.fullest.run)
     paths = sorted((saved.folder / "runs").glob("*.json.gz"), reverse=True)
-    for run in filter(None, (_read_run(saved.folder, path) for path in paths)):
+    for run in filter(None, (read_run(saved.folder, path) for path in paths)):
         if len(paths) == 1 or summarize(run).ttft_s == saved.result.ttft_s:
             return run
     return None
@@ -85,7 +93,7 @@ def _inside(folder: Path, path: Path) -> bool:
     return path.is_file() and path.resolve().is_relative_to(folder.resolve())
 
 
-def _read_run(folder: Path, path: Path) -> Run | None:
+def read_run(folder: Path, path: Path) -> Run | None:
     with suppress(InputError, OSError, ValueError):  # people delete the raw runs to save space
         return read_json(path, Run) if _inside(folder, path) else None
     return None
@@ -95,7 +103,7 @@ def _no_result(folder: Path) -> PerwattError:
     if not folder.exists():
         return InputError(f"{folder}: No such folder.")
     if not folder.is_dir():
-        return InputError(f"{folder} is a file. Give the folder that `perwatt bench` or `perwatt tune` wrote.")
+        return InputError(f"{folder} is a file. Give the folder that `perwatt bench`, `tune` or `sweep` wrote.")
     if (folder / "study.json").exists():
         return PerwattError(
             f"{folder} has no result yet: its study is still running, or was stopped. "

@@ -2,16 +2,19 @@
 
 import base64
 import hashlib
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from perwatt.records.settings import format_settings, format_value
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
-from perwatt.report import charts, phrases, tables
+from perwatt.report import charts, phrases, sweep, tables
 from perwatt.report.compare import Comparison, target_of
 from perwatt.report.day import bill_lines, levels_table
 from perwatt.report.folder import Saved, read_folder, recipe_files, shown_run
@@ -27,6 +30,8 @@ def write_report(folder: Path) -> None:
 
 def result_page(saved: Saved) -> str:
     result = saved.result
+    if isinstance(result, SweepResult):
+        return sweep_page({"": saved}, result.notes)
     shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": phrases.simulated_line(result)}
     shared |= {"study": _study_text(saved), "findings": result.findings}
     if isinstance(result, TuneResult):
@@ -38,6 +43,27 @@ def result_page(saved: Saved) -> str:
         tiles=tables.headlines(None, result, result.goal),
         figures=list(tables.measurement(result)),
         timeline=timelines({"": run}) if run else None,
+    )
+
+
+def sweep_page(named: Mapping[str, Saved], notes: Sequence[str]) -> str:
+    """Of one sweep, whose name is empty, or of two."""
+    results = {name: saved.result for name, saved in named.items() if isinstance(saved.result, SweepResult)}
+    sides = [
+        {"name": name, "target": target_of(named[name]), "settings": result.settings}
+        | {"capacity": sweep.capacity_line(result), "lines": sweep.answer_lines(result)}
+        for name, result in results.items()
+    ]
+    return _render(
+        "sweep.html",
+        sides=sides,
+        simulated=next(filter(None, map(phrases.simulated_line, results.values())), None),
+        tiles=[],
+        curves=list(sweep.curves(results)),
+        figures=[replace(sweep.points_table(result), title=name) for name, result in results.items()],
+        findings=results[""].findings if "" in results else [],
+        notes=notes,
+        study=_study_text(named[""]) if "" in named else None,
     )
 
 

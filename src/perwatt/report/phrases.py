@@ -5,7 +5,9 @@ import re
 
 from perwatt.analysis.merit import to_share
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.check_result import CheckResult
 from perwatt.records.settings import Settings, format_settings
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Gain, KnobVerdict, TuneResult
 from perwatt.records.units import format_seconds
 
@@ -109,7 +111,7 @@ def class_changes(verdict: KnobVerdict) -> list[str]:
     ]
 
 
-def simulated_line(result: BenchResult | TuneResult) -> str | None:
+def simulated_line(result: BenchResult | TuneResult | SweepResult | CheckResult) -> str | None:
     if not result.simulated:
         return None
     grade = f" (profile grade: {result.profile_grade})" if result.profile_grade else ""

@@ -50,8 +50,11 @@ class Shown(Struct, frozen=True):
 
 
 def goal_value(summary: Summary | None, goal: str) -> Figure:
+    return figure_of(goal, Goal(goal).value(summary) if summary else None)
+
+
+def figure_of(goal: str, value: float | None) -> Figure:
     unit = {"energy": "J", "throughput": "tokens/s"}.get(goal, "s")
-    value = Goal(goal).value(summary) if summary else None
     return Figure(goal_figure(goal), value, unit, "higher" if goal == "throughput" else "lower")
 
 

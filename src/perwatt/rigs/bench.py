@@ -16,6 +16,7 @@ from perwatt.records.run import Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
 from perwatt.report.listener import Listener
+from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
 from perwatt.system.files import write_file, write_json
@@ -52,7 +53,7 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
             goal=goal.name,
             settings=without_defaults(settings),
             findings=findings,
-            notes=list(dict.fromkeys(filter(None, [goal.note, how, *facts.notes, *run.notes]))),
+            notes=list(dict.fromkeys(filter(None, [goal.note, how, *traffic_notes(study), *facts.notes, *run.notes]))),
             profile_grade=facts.profile_grade,
             highest_rate_per_s=rate,
         )

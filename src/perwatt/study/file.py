@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -61,7 +61,12 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
         data[spelt] = tidy(data[spelt], where) if isinstance(data.get(spelt), dict) else data.get(spelt) or {}
     study = convert(data, Study, where)
     workload = {
-        name: replace(kind, trace=file_in(folder, kind.trace), prompts=file_in(folder, kind.prompts))
+        name: replace(
+            kind,
+            trace=file_in(folder, kind.trace),
+            prompts=file_in(folder, kind.prompts),
+            traffic_of=urls_or_files_in(folder, kind.traffic_of),
+        )
         for name, kind in study.workload.items()
     }
     engine = study.engine
@@ -95,6 +100,10 @@ def _workload(data: dict[str, Any], where: str) -> Any:
 
 def file_in(folder: Path, name: str | None) -> str | None:
     return str((folder / expanded(name)).absolute()) if name else None
+
+
+def urls_or_files_in(folder: Path, sources: Iterable[str]) -> tuple[str, ...]:
+    return tuple(source if "://" in source else file_in(folder, source) or "" for source in sources)
 
 
 def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | None = None) -> Study:
@@ -173,4 +182,7 @@ def _checked_class(name: str, kind: RequestClass, place: str) -> RequestClass:
         raise InputError(f"{place} has both a rate and a {other}, and each decides when requests are sent. Keep one.")
     if kind.trace and (kind.prompt_tokens or kind.output_tokens):
         raise InputError(f"{place} takes its lengths from its trace. Leave out the prompt and output tokens.")
-    return kind if kind.rate or kind.concurrency or kind.trace else replace(kind, concurrency=DEFAULT_STREAMS)
+    if kind.traffic_of and (kind.trace or kind.prompts):
+        raise InputError(f"{place} takes its lengths from --traffic-of, so it can't have a trace or prompts too.")
+    described = kind.rate or kind.concurrency or kind.trace or kind.traffic_of
+    return kind if described else replace(kind, concurrency=DEFAULT_STREAMS)

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from perwatt.analysis.intervals import percentile_bounds
-from perwatt.analysis.latency import latencies, measured
+from perwatt.analysis.latency import latency_interval
 from perwatt.analysis.merit import from_share, lead, merit, merit_of, value
 from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 
-SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
 
 
@@ -58,11 +56,5 @@ def breaches(limits: Sequence[Limit], summary: Summary, baseline: Summary) -> li
 
 def latency_bounds(run: Run, limits: list[Limit]) -> dict[str, tuple[float, float]]:
     """The 95% interval of each latency that has a limit, from this run's requests alone."""
-    bounds = {}
-    for limit in limits:
-        name, _, figure = limit.figure.rpartition(".")
-        metric, _, statistic = figure.partition("_")
-        if name and (samples := latencies(measured(run, name), metric).tolist()):
-            whole = statistic == "max"
-            bounds[limit.figure] = (max(samples),) * 2 if whole else percentile_bounds(samples, SHARES[statistic])
-    return bounds
+    latencies = [limit.figure for limit in limits if limit.figure != "throughput"]
+    return {figure: interval for figure in latencies if (interval := latency_interval(run, figure))}

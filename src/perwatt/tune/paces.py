@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.latency import latency_s, measured
+from perwatt.analysis.latency import SHARES, latency_s, measured
 from perwatt.analysis.merit import value
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.pacing import READING_PACE_S
@@ -16,7 +16,7 @@ from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
 from perwatt.knobs.pace import pace_s, pace_value
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
 from perwatt.records.run import Run
-from perwatt.tune.limits import SHARES, Limit
+from perwatt.tune.limits import Limit
 from perwatt.workload.lengths import conversations
 from perwatt.workload.levels import long_traces
 from perwatt.workload.scale import steady

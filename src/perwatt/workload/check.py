@@ -14,6 +14,7 @@ from perwatt.workload.trace import read_trace
 
 SAMPLED_REQUESTS = 2000  # of drawn lengths, to see whether they fit the model
 SAMPLED_ROWS = 100_000  # of a trace: about a second's work
+MOST_BUCKETS = 200
 LONG_REPLAY_S = 3600.0
 _OWN_FIELDS = ("messages", "prompt", "stream")
 _OWN_HEADERS = ("content-length", "transfer-encoding")
@@ -89,7 +90,12 @@ def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]
 
 def _check_lengths(kind: RequestClass, where: str) -> None:
     for key, length in (("prompt_tokens", kind.prompt_tokens), ("output_tokens", kind.output_tokens)):
-        if isinstance(length, Distribution):
+        if isinstance(length, Distribution) and length.distribution == "histogram":
+            if not any(length.buckets.values()) or len(length.buckets) > MOST_BUCKETS:
+                raise InputError(
+                    f"{where}.{key}: a histogram needs 1 to {MOST_BUCKETS} buckets, like {{100: 9, 500: 1}}."
+                )
+        elif isinstance(length, Distribution):
             needed = ("min", "max") if length.distribution == "uniform" else ("mean", "stddev")
             if any(getattr(length, part) is None for part in needed):
                 raise InputError(f"{where}.{key}: a {length.distribution} distribution needs {' and '.join(needed)}.")

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from random import Random
+from statistics import fmean
 
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, DEFAULT_PROMPT_TOKENS, MAX_TOKENS, Distribution, RequestClass
 from perwatt.workload.arrivals import rows_of
@@ -15,6 +16,8 @@ from perwatt.workload.trace import read_trace
 def draw(length: int | Distribution, rng: Random) -> int:
     if isinstance(length, int):
         return length
+    if length.distribution == "histogram":
+        return _from_histogram(length, rng)
     low, high = length.min or 1, length.max or MAX_TOKENS
     if length.distribution == "uniform":
         return rng.randint(low, high)
@@ -25,6 +28,17 @@ def draw(length: int | Distribution, rng: Random) -> int:
         variance = math.log1p((stddev / mean) ** 2)
         value = rng.lognormvariate(math.log(mean) - variance / 2, math.sqrt(variance))
     return round(min(max(value, low), high))
+
+
+def _from_histogram(length: Distribution, rng: Random) -> int:
+    """Where the mean is known, lengths lean to the side of their buckets that gives it."""
+    highs = sorted(length.buckets)
+    lows, weights = [1, *(high + 1 for high in highs[:-1])], [length.buckets[high] for high in highs]
+    least, most = (fmean(ends, weights) for ends in (lows, highs))
+    lean = min(max((length.mean - least) / (most - least), 0), 1) if length.mean and most > least else 0.5
+    (place,) = rng.choices(range(len(highs)), weights)
+    reach = min(lean, 1 - lean)
+    return round(lows[place] + (highs[place] - lows[place]) * rng.uniform(lean - reach, lean + reach))
 
 
 def conversations(

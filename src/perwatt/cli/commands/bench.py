@@ -1,11 +1,9 @@
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
-from perwatt.cli.options import Json, Out, print_json, takes_study
+from perwatt.cli.options import Json, Out, Set, print_json, takes_study
 from perwatt.system.folder import new_folder
-
-Set = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change a knob. May be repeated.")]
 
 
 @takes_study(tuning=False)

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -5,12 +6,13 @@ import typer
 
 from perwatt.cli.options import Json, print_json
 from perwatt.records.errors import InputError
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.system.files import write_file
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="What `bench` or `tune` wrote.")],
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="What `bench`, `tune` or `sweep` wrote.")],
     other: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A second one to compare with it.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the page to this .html file.")] = None,
     as_json: Json = False,
@@ -19,20 +21,33 @@ def report(
     from perwatt.report import terminal
     from perwatt.report.compare import compare
     from perwatt.report.folder import read_folder
-    from perwatt.report.html import comparison_page, result_page
+    from perwatt.report.html import comparison_page, result_page, sweep_page
+    from perwatt.report.sweep import compare_sweeps, show_sweep, show_sweeps
 
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {html}: give a file name that ends in .html.")
     first, second = read_folder(folder), read_folder(other) if other else None
+    if second and (sweeps := compare_sweeps(first, second)):
+        _write(html, lambda: sweep_page({"A": first, "B": second}, sweeps.notes))
+        return print_json(sweeps) if as_json else show_sweeps(sweeps, first, second)
     comparison = compare(first, second) if second else None
-    if html:
-        write_file(html, comparison_page(comparison, first, second) if comparison and second else result_page(first))
-        terminal.say(f"Wrote {html}", stderr=True)
+    _write(html, lambda: comparison_page(comparison, first, second) if comparison and second else result_page(first))
     if as_json:
         print_json(comparison or first.result)
     elif comparison:
         terminal.show_comparison(comparison)
     elif isinstance(first.result, TuneResult):
         terminal.show_tune(first.result, first.folder)
+    elif isinstance(first.result, SweepResult):
+        show_sweep(first.result, first.folder)
     else:
         terminal.show_bench(first.result, first.folder)
+    return None
+
+
+def _write(path: Path | None, page: Callable[[], str]) -> None:
+    from perwatt.report.terminal import say
+
+    if path:
+        write_file(path, page())
+        say(f"Wrote {path}", stderr=True)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from perwatt.analysis.latency import SHARES
 from perwatt.analysis.merit import value
 from perwatt.records.reasons import Cut
 from perwatt.records.run import Progress
 from perwatt.records.summary import Summary
-from perwatt.tune.limits import SHARES, Limit
+from perwatt.tune.limits import Limit
 
 WORTH_SAVING_S = 10.0  # With less to save, the whole run's figures are worth more.
 EARLIEST_SHARE = 0.25  # of the baseline's window

@@ -1,0 +1,83 @@
+"""Stored figures against fresh ones. Noise is proportional, so all arithmetic is on logarithms."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean, stdev
+
+from msgspec import Struct
+
+from perwatt.analysis.intervals import student
+from perwatt.records.check_result import CheckedFigure, CheckVerdict
+
+LEAST_NOISE = 0.05  # from one start of an engine to the next. A few runs that happen to agree don't show less.
+NOISY = 2 * LEAST_NOISE  # Past this the assumption is plainly wrong, and the noise is known only from the few runs.
+FALSE_ALARMS = 0.04  # of checks in which nothing has changed, shared out among the figures
+FEWEST_ROUNDS, MOST_ROUNDS = 2, 6
+ROUNDS_TO_FAIL = 3  # Two runs say too little of a noisy machine's spread.
+
+Key = tuple[str | None, str]  # a level of load, and a figure
+
+
+class Readings(Struct, frozen=True):
+    """One figure. Fresh run `n` sent the same requests as stored run `n`, and the stored ones repeat in turn."""
+
+    stored: Sequence[float]
+    stored_starts: int
+    now: Sequence[float | None]
+
+
+def judged(readings: Mapping[Key, Readings], tolerance: float) -> tuple[list[CheckedFigure], bool]:
+    """Each figure, and whether more runs are unlikely to change any figure's verdict."""
+    tail = FALSE_ALARMS / max(len(readings), 2)
+    outcomes = [_judge(key, each, tolerance, tail) for key, each in readings.items()]
+    return [figure for figure, _ in outcomes], all(settled for _, settled in outcomes)
+
+
+def overall(figures: Sequence[CheckedFigure]) -> CheckVerdict:
+    verdicts = {figure.verdict for figure in figures}
+    ranked: tuple[CheckVerdict, ...] = ("worse", "inconclusive", "better", "same")
+    return next((verdict for verdict in ranked if verdict in verdicts), "inconclusive")
+
+
+def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple[CheckedFigure, bool]:
+    level, figure = key
+    rounds = len(readings.now)
+    pairs = [(readings.stored[n % len(readings.stored)], now) for n, now in enumerate(readings.now) if now]
+    if not pairs:
+        unmeasured = CheckedFigure(
+            figure=figure, level=level, stored=fmean(readings.stored), now=None, verdict="inconclusive"
+        )
+        return unmeasured, rounds >= FEWEST_ROUNDS
+    ratios = [math.log(now / stored) for stored, now in pairs]
+    stored, shift = math.exp(fmean(math.log(stored) for stored, _ in pairs)), fmean(ratios)
+    stored_starts = min(readings.stored_starts, len(pairs))
+    # Against several stored starts, the ratios spread with the noise of both sides.
+    seen = stdev(ratios) / math.sqrt(2 if stored_starts > 1 else 1) if len(ratios) > 1 else 0.0
+    noise = max(LEAST_NOISE, seen)
+    sigmas = student(tail, len(ratios) - 1) if seen > NOISY else NormalDist().inv_cdf(1 - tail)
+    reach = sigmas * noise * math.sqrt(1 / stored_starts + 1 / len(pairs))
+    sign = -1 if figure == "throughput" else 1
+    loss, worse_by = sign * shift, sign * math.expm1(shift)
+    verdict: CheckVerdict = "same"
+    if worse_by > tolerance:
+        verdict = "worse" if loss > reach else "inconclusive"
+    elif -worse_by > tolerance and -loss > reach:
+        verdict = "better"
+    # The loss that the last round could call worse, and how far more rounds could still move the estimate.
+    last_reach = sigmas * noise * math.sqrt(1 / stored_starts + 1 / MOST_ROUNDS)
+    line, drift = max(last_reach, math.log1p(tolerance)), 2 * noise * math.sqrt(max(0, 1 / rounds - 1 / MOST_ROUNDS))
+    if verdict == "worse":
+        settled = rounds >= ROUNDS_TO_FAIL and loss - drift > line
+    else:
+        settled = rounds >= FEWEST_ROUNDS and verdict != "inconclusive" and loss + drift < line
+    checked = CheckedFigure(
+        figure=figure,
+        level=level,
+        stored=stored,
+        now=stored * math.exp(shift),
+        change=math.expm1(shift),
+        low=math.expm1(shift - reach),
+        high=math.expm1(shift + reach),
+        verdict=verdict,
+    )
+    return checked, settled or rounds >= MOST_ROUNDS

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from perwatt.cli.options import Json, print_json, takes_target
+from perwatt.records.errors import InputError
+from perwatt.records.units import parse_share
+
+WORSE = 3
+
+
+@takes_target
+def check(
+    retarget: Any,
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER [-- COMMAND...]", hidden=True)],
+    tolerance: Annotated[str, typer.Option(metavar="SHARE", help="How much worse a figure may get.")] = "10%",
+    as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a stored result again, and exit with 3 if it has got worse.
+
+    \b
+    perwatt check results/tuned
+    perwatt check results/tuned --markdown -- new-venv/bin/vllm serve MODEL
+    """
+    from perwatt import api
+    from perwatt.report.check import markdown, show_check
+
+    if as_json and as_markdown:
+        raise InputError("Give either --json or --markdown.")
+    result = api.check(folder, retarget, parse_share(tolerance, "--tolerance"))
+    if as_json:
+        print_json(result)
+    elif as_markdown:
+        typer.echo(markdown(result), nl=False)
+    else:
+        show_check(result)
+    raise typer.Exit(WORSE if result.verdict == "worse" else 0)

@@ -1,0 +1,31 @@
+from typing import Annotated, Any
+
+import typer
+
+from perwatt.cli.options import Json, Out, Set, print_json, takes_study
+from perwatt.system.folder import new_folder
+
+Rates = Annotated[
+    str | None, typer.Option(metavar="1,2,4", help="Measure just these requests a second. [default: find the capacity]")
+]
+
+
+@takes_study(tuning=False)
+def sweep(study: Any, rates: Rates = None, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
+    """Measure latency and energy against load, and find the capacity inside the SLOs.
+
+    \b
+    perwatt sweep --trace day.csv --slo ttft_p95=1s,tpot_p95=50ms -- vllm serve MODEL
+    perwatt sweep --url http://127.0.0.1:8000 --prompt-tokens 1000 --rates 1,2,4
+    """
+    from perwatt import api
+    from perwatt.cli.study_flags import settings_from
+    from perwatt.report.sweep import show_sweep
+
+    folder, settings = out or new_folder("sweep"), settings_from(assignments or [], study)
+    result = api.sweep(study, out=folder, rates=() if rates is None else rates, settings=settings, progress=True)
+    if as_json:
+        print_json(result)
+    else:
+        show_sweep(result, folder)
+    raise typer.Exit(0 if any(point.summary.requests.ok for point in result.points) else 1)

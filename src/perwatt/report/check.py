@@ -1,0 +1,75 @@
+"""A check's verdict and figures, for the terminal and for a pull request."""
+
+import re
+
+from perwatt.records.check_result import CheckedFigure, CheckResult
+from perwatt.report.console import draw_table, open_console, paragraph
+from perwatt.report.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
+from perwatt.report.tables import Table, Tone, figure_of
+from perwatt.report.terminal import show_findings, show_list
+
+MOST_ROWS = 12  # in the terminal
+_TONES: dict[str, Tone] = {"worse": "bad", "inconclusive": "", "better": "good", "same": ""}  # in order of urgency
+
+
+def show_check(result: CheckResult) -> None:
+    console = open_console()
+    paragraph(console, f"Verdict: {result.verdict}", "bold red" if result.verdict == "worse" else "bold")
+    paragraph(console, _reason(result))
+    if simulated := simulated_line(result):
+        paragraph(console, simulated, "yellow")
+    urgent = sorted(result.figures, key=lambda figure: list(_TONES).index(figure.verdict))[:MOST_ROWS]
+    draw_table(console, _table([figure for figure in result.figures if figure in urgent]))
+    show_findings(result.findings)
+    show_list(console, "Notes", result.notes)
+
+
+def markdown(result: CheckResult) -> str:
+    table = _table(result.figures)
+    rows = [table.headers, ["---", *["---:"] * (len(table.headers) - 1)], *([*map(_text, row)] for row in table.rows)]
+    remarks = [simulated_line(result), *(f"{f.code}: {f.evidence}" for f in result.findings), *result.notes]
+    parts = [
+        f"### perwatt check: {result.verdict}",
+        _text(_reason(result)),
+        "\n".join(f"| {' | '.join(row)} |" for row in rows),
+        "\n".join(f"- {_text(remark)}" for remark in remarks if remark),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _reason(result: CheckResult) -> str:
+    if any(finding.code == "bad-output" for finding in result.findings):
+        return "The text is broken."
+    basis = f"{result.rounds} rounds of runs"
+    named = [_name(figure) for figure in result.figures if figure.verdict == result.verdict]
+    first = f"{named[0]} and {len(named) - 1} more" if named[1:] else "".join(named)
+    if result.verdict == "same":
+        return f"No figure is more than {percent(result.tolerance)} worse than the stored one, in {basis}."
+    if result.verdict == "inconclusive":
+        return f"{basis} could not settle {first}." if named else "The requests that failed leave the figures in doubt."
+    return f"Clearly {result.verdict}, by more than {percent(result.tolerance)} in {basis}: {first}."
+
+
+def _table(figures: list[CheckedFigure]) -> Table:
+    rows = [
+        (
+            _name(each),
+            figure_of(each.figure, each.stored).text,
+            figure_of(each.figure, each.now).text,
+            change(each.stored, each.now),
+            NOT_MEASURED if each.low is None or each.high is None else f"{each.low:+.0%} to {each.high:+.0%}",
+            each.verdict,
+        )
+        for each in figures
+    ]
+    return Table("", ("", "stored", "now", "change", "interval", ""), rows, [_TONES[f.verdict] for f in figures])
+
+
+def _name(figure: CheckedFigure) -> str:
+    return f"{goal_figure(figure.figure)}{f' at {figure.level}' if figure.level else ''}"
+
+
+def _text(text: str) -> str:
+    """A model's reply in a finding must not become a link, a mention or a tag in the pull request."""
+    escaped = re.sub(r"[\\`*_\[\]<>|#~&!$]", r"\\\g<0>", " ".join(printable(text).split()))
+    return re.sub(r"@|://|(?<=www)\.", lambda found: f"\u200b{found[0]}\u200b", escaped)

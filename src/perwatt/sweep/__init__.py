@@ -1,0 +1,1 @@
+"""Latency and energy against load, and the capacity inside the SLOs."""

@@ -1,0 +1,40 @@
+"""The capacity that runs at several rates show, and how far it can be trusted."""
+
+from collections.abc import Mapping
+
+from perwatt.analysis.backlog import growing_backlog
+from perwatt.analysis.capacity import shortfall
+from perwatt.analysis.latency import latency_interval
+from perwatt.records.run import Run
+from perwatt.records.sweep_result import Capacity
+
+
+def capacity_of(runs: Mapping[float, Run]) -> Capacity | None:
+    """From runs by their rate. None unless the server kept up at one rate and fell short at a higher one."""
+    short = [rate for rate, run in runs.items() if shortfall(run)]
+    # A rate that passed above one that failed was lucky.
+    kept_up = [rate for rate in runs if rate < min(short, default=0)]
+    if not kept_up:
+        return None
+    clearly_kept_up = [rate for rate in kept_up if all(high <= 1 for _, high in _shares_of_limits(runs[rate]))]
+    above_all_passes = [rate for rate in short if all(other in short for other in runs if other > rate)]
+    clearly_short = [rate for rate in above_all_passes if _clearly_short(runs[rate])]
+    return Capacity(
+        rate_per_s=max(kept_up), low=max(clearly_kept_up, default=0.0), high=min(clearly_short, default=max(runs))
+    )
+
+
+def _clearly_short(run: Run) -> bool:
+    """Anything but a percentile that is past its limit by less than its own interval."""
+    shares = _shares_of_limits(run)
+    return bool(growing_backlog(run)) or any(low > 1 for low, _ in shares) or all(high <= 1 for _, high in shares)
+
+
+def _shares_of_limits(run: Run) -> list[tuple[float, float]]:
+    """Both ends of the 95% interval of each latency that has an SLO, as shares of that SLO."""
+    return [
+        (interval[0] / limit_s, interval[1] / limit_s)
+        for name, kind in run.load.classes.items()
+        for figure, limit_s in kind.limits.items()
+        if limit_s and (interval := latency_interval(run, f"{name}.{figure}"))
+    ]
