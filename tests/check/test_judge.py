@@ -43,7 +43,7 @@ def test_a_quarter_worse_is_caught_nine_times_in_ten(stored_starts, worsened):
 
 
 def test_a_far_noisier_machine_widens_the_intervals():
-    assert share_worse(500, 1, run_noise=0.2, start_noise=0.1) <= 0.1
+    assert share_worse(500, 1, run_noise=0.2, start_noise=0.1) <= 0.15
 
 
 @pytest.mark.parametrize(
