@@ -42,7 +42,7 @@ SPECULATION = """
 def register():
     from vllm.utils.cpu_triton_utils import rejection_greedy_sample_kernel
     from vllm.v1.sample import rejection_sampler
-    rejection_sampler._rejection_greedy_sample = rejection_greedy_sample_kernel.func
+    rejection_sampler._rejection_greedy_sample.kernel = rejection_greedy_sample_kernel
 """
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 EVEN_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}  # the model's nine can't be halved
