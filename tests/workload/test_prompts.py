@@ -26,6 +26,7 @@ def saved(tmp_path):
         ("p.txt", "Why\u2028é? "),
         ("p.jsonl", '"Why\u2028é?"'),
         ("p.jsonl", {"Prompt": "Why\u2028é?"}),
+        ("p.jsonl", {"messages": [ASKED[0] | {"role": "User "}, {"role": "Assistant", "content": "So."}]}),
         ("p", {"messages": [*ASKED, {"role": "assistant", "content": "So."}]}),
         ("p.jsonl", {"custom_id": "1", "body": {"model": "other", "messages": ASKED}}),
         ("p.jsonl", {"conversations": [{"from": "gpt", "value": "Hi"}, {"from": "Human", "value": "Why\u2028é?"}]}),

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,14 +33,6 @@ class _TooManyValues(Exception):
 
 class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values: `on`, `off`, `1:30` and dates stay text, as engines' flags need."""
-
-    values = 0
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        self.values += 1
-        if self.values > MAX_VALUES:
-            raise _TooManyValues
-        return super().compose_node(parent, index)
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -82,6 +75,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(f"{where} is larger than the limit of {MAX_BYTES >> 20} MB. Is it the right file?")
     try:
+        _count_values(text)
         root = yaml.compose(text, _Loader)
         _check_size(root, where)
         return None if root is None else _Loader("").construct_document(root)
@@ -95,6 +89,19 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         raise InputError(f"{where} holds more than the limit of {MAX_VALUES:,} values.") from None
     except RecursionError:
         raise InputError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.") from None
+
+
+def _count_values(text: str | bytes) -> None:
+    """libyaml counts in a moment what Python takes many seconds to load. Mistakes are left for the loading to name."""
+    depth = count = 0
+    with suppress(yaml.YAMLError, ValueError):
+        for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
+            count += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if count > MAX_VALUES:
+                raise _TooManyValues
+            if depth > MAX_DEPTH:
+                raise RecursionError
 
 
 def _check_size(root: yaml.Node | None, where: str) -> None:

@@ -1,6 +1,7 @@
 """Real prompts: one a line in a text file, or JSON Lines, ShareGPT or an OpenAI Batch file."""
 
 import itertools
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -142,7 +143,7 @@ def _tools(tools: Any, where: str) -> list[dict[str, Any]]:
 def _messages(plain: dict[str, Any], where: str) -> list[dict[str, Any]]:
     text = next((plain[key] for key in _TEXT_KEYS if plain.get(key)), None)
     if "messages" in plain or (isinstance(text, list) and isinstance(text[0], dict)):
-        messages = _listed(plain.get("messages", text), where)
+        messages = [_with_plain_role(message) for message in _listed(plain.get("messages", text), where)]
         while messages and messages[-1].get("role") == "assistant":  # a training file ends with the answer
             messages.pop()
         if not messages or not all("role" in message for message in messages):
@@ -155,6 +156,14 @@ def _messages(plain: dict[str, Any], where: str) -> list[dict[str, Any]]:
     if not isinstance(text, str) or not text.strip():
         raise InputError(f'{where} has no text under "prompt", "messages", "conversations" or "body".')
     return [{"role": "user", "content": text}]
+
+
+def _with_plain_role(message: dict[str, Any]) -> dict[str, Any]:
+    """A chat template refuses `User`, or leaves its message out."""
+    if not isinstance(role := message.get("role"), str):
+        return message
+    role = unicodedata.normalize("NFKC", role).strip(" .:").lower()
+    return message | {"role": {"human": "user", "gpt": "assistant"}.get(role, role)}
 
 
 def _is_asked(key: str, first: str, plain: dict[str, Any]) -> bool:
