@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from perwatt.deploy.deployment import deployment_of
+from perwatt.deploy.deployment import INSTALLED, deployment_of
 from perwatt.deploy.formats.edits import rewritten
 from perwatt.deploy.formats.find import definition_at
-from perwatt.deploy.places import INSTALLED
 from perwatt.records.gpu import Card
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target

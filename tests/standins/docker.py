@@ -27,7 +27,9 @@ def run(args):
     if args[image] == "vllm/missing":
         print(f"docker: Error response from daemon: pull access denied for {args[image]}", file=sys.stderr)
         sys.exit(125)
-    env = {"PATH": os.environ["PATH"]} | dict(value.split("=", 1) for flag, value in options if flag == "-e")
+    env = {"PATH": os.environ["PATH"]}
+    for name, equals, value in (value.partition("=") for flag, value in options if flag == "-e"):
+        env[name] = value if equals else os.environ[name]
     env |= {"PUBLISHED_PORT": dict(options)["-p"].split(":")[-2]} if "-p" in args[:image] else {}
     container = FOLDER / f"container-{secrets.token_hex(32)}"
     container.mkdir()

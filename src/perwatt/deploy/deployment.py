@@ -8,7 +8,7 @@ from msgspec import Struct
 from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.layout import replica_commands
-from perwatt.engines.pacing import is_paced, with_pace
+from perwatt.engines.pacing import CONTAINER_FOLDER, is_paced, with_pace
 from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import contract
@@ -16,11 +16,12 @@ from perwatt.pace import file
 from perwatt.records.gpu import Card
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings
+from perwatt.records.settings import UNSET, Settings
 from perwatt.records.study import EngineKind, Target
 from perwatt.router.config import router_settings
 
 RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
+INSTALLED = CONTAINER_FOLDER  # A unit can't run from a result folder, which people delete.
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -48,11 +49,14 @@ def deployment_of(
     classes: Iterable[RequestClass] = (),
 ) -> Deployment:
     """`folder` is where its `files` will be."""
-    command = _baseline_command(target, facts)
-    pace_s, files = server_pace_s(settings) if command else None, {}
+    command = baseline_command(target, facts)
+    pace_s = server_pace_s(settings) if command else None
+    command, files = _with_own_files(command, target, folder) if command else (None, {})
     # Where only classes have a pace, a server that is paced already keeps its own.
     if command and pace_s is not None and (PACE.part(settings) or not is_paced(command)):
-        command, files = with_pace(command, pace_s, folder), {file.NAME: file.source()}
+        if folder in (RECIPE_FOLDER, INSTALLED) and not command.docker and "PYTHONPATH" not in command.env:
+            command = command.with_env("PYTHONPATH", UNSET)  # That of this shell is no part of a recipe.
+        command, files = with_pace(command, pace_s, folder), files | {file.NAME: file.source()}
     # Cards that only a dcgm-exporter shows come after this host's own.
     own_cards = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
@@ -76,7 +80,16 @@ def deployment_of(
     )
 
 
-def _baseline_command(target: Target, facts: RigFacts) -> Command | None:
+def _with_own_files(command: Command, target: Target, folder: str) -> tuple[Command, dict[str, str]]:
+    """A manifest's ConfigMaps are mounted from the folder."""
+    if not target.files:
+        return command, {}
+    mounted = f"{RECIPE_FOLDER}/"
+    line = [folder + word.removeprefix(RECIPE_FOLDER) if word.startswith(mounted) else word for word in command.line]
+    return parse_command(line, command.spec.kind), dict(target.files)
+
+
+def baseline_command(target: Target, facts: RigFacts) -> Command | None:
     if target.url:
         return None
     if words := facts.command or target.command:

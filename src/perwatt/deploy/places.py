@@ -4,9 +4,6 @@ from collections import Counter
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.engines.address import engine_port
-from perwatt.engines.pacing import CONTAINER_FOLDER
-
-INSTALLED = CONTAINER_FOLDER  # A unit can't run from a result folder, which people delete.
 
 
 def inner_port(deployment: Deployment) -> int:

@@ -1,17 +1,34 @@
 """The recipe: a deployment as files, with one writer for each format."""
 
+from msgspec import Struct
+
+from perwatt.deploy.changed_file import changed_file
 from perwatt.deploy.contract import contract_md
 from perwatt.deploy.deployment import deployment_of
 from perwatt.deploy.gpu_script import gpu_sh
+from perwatt.deploy.readme import readme
 from perwatt.deploy.serve_script import serve_sh
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
-from perwatt.records.tune_result import Trial
+from perwatt.records.tune_result import TuneResult
 
 
-def recipe_of(study: Study, facts: RigFacts, best: Trial, unsent: Summary | None) -> dict[str, str | None]:
+class Recipe(Struct, frozen=True):
+    files: dict[str, str]
+    notes: list[str]
+
+
+def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary | None) -> Recipe:
     """`unsent` is the best trial as measured with no client sending priority."""
+    best = result.best
     deployment = deployment_of(study.engine, facts, best.settings, classes=study.workload.values())
-    contract = contract_md(study, facts, best, unsent)
-    return serve_sh(deployment, study.engine) | {"gpu.sh": gpu_sh(deployment), "contract.md": contract}
+    changed = changed_file(study, facts, best.settings)
+    files = {
+        **changed.files,  # Ours win where the user's file has the same name. The diff is then all there is.
+        **serve_sh(deployment, study.engine),
+        "gpu.sh": gpu_sh(deployment),
+        "contract.md": contract_md(study, facts, best, unsent),
+        "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary),
+    }
+    return Recipe({name: text for name, text in files.items() if text is not None}, changed.notes)

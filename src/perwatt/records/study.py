@@ -23,6 +23,8 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What serves the requests: exactly one of `command`, `url` and `simulate`."""
 
     command: tuple[str, ...] = ()  # with `simulate`, the command whose flags are the simulated baseline
+    file: str | None = None  # FILE[:NAME], the deployment file that `command` was read from
+    files: dict[str, str] = {}  # what that file holds for the command to mount, by name
     url: str | None = None
     simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
     nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's cards are spread over

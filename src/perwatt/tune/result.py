@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.deploy.recipe import recipe_of
+from perwatt.deploy.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.knobs.catalogue.fewer_cards import replicas_of
 from perwatt.knobs.families import POWER_LIMIT, is_pace
@@ -16,11 +17,9 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
 from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
-from perwatt.report.folder import RECIPE_FILES
 from perwatt.report.offers import offer
 from perwatt.report.parts import blocked_note, interaction, knob_verdict
 from perwatt.report.reasons import IDLE_PACE, budget_flag, conclusion_text, passed_over_note
-from perwatt.system.files import write_file
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
@@ -123,17 +122,12 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
 
 
 def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
-    """The files of `best`, which is the baseline unless it was beaten."""
+    """The files of `best`, which is the baseline unless it was beaten. The result gains the notes on them."""
     facts, settings = _facts(runner), result.best.settings
     unsent = settings_key(parts.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
-    files = recipe_of(replace(runner.study, goal=runner.goal), facts, result.best, not_sent)
-    for name in dict.fromkeys((*RECIPE_FILES, *files)):
-        path = runner.journal.folder / "recipe" / name
-        if text := files.get(name):
-            write_file(path, text, executable=name.endswith(".sh"))
-        else:
-            path.unlink(missing_ok=True)  # of an earlier winner
+    recipe = recipe_of(replace(runner.study, goal=runner.goal), facts, result, not_sent)
+    result.notes[:0] = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
 
 
 def _facts(runner: TrialRunner) -> RigFacts:

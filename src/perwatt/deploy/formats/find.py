@@ -47,10 +47,13 @@ def definitions_in(text: str, path: Path) -> list[Definition]:
 
 def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
     """How a trial differs from the file. Raises InputError for what a real one lacks."""
-    needs = [*found.needs, *(f"${name}, which is not set: export {name}=VALUE" for name in sorted(found.unset))]
+    unset = (name for name in sorted(found.unset) if f" {name}=" not in " ".join(found.needs))
+    needs = [*found.needs, *(f"${name}, which is not set: export {name}=VALUE" for name in unset)]
     if needs and not simulated:
         listed = "".join(f"\n  {need}" for need in needs)
-        raise InputError(f"{found.path}: a trial on this machine lacks{listed}\n--simulate needs none of it.")
+        raise InputError(
+            f"{found.path}: a trial on this machine lacks{listed}\nA value may be empty. --simulate needs none of this."
+        )
     one = f"{found.path.name} has {found.replicas} replicas, and a trial runs one: give the load that one of them gets."
     return [*found.notes, one] if found.replicas > 1 else found.notes
 

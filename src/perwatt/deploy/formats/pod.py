@@ -125,7 +125,7 @@ class PodDefinition(ContainerDefinition):
 
     def _supplied_variable(self, name: str, what: str, *, optional: bool) -> dict[str, str]:
         if name not in os.environ and not optional:
-            self.needs.append(f"{what}: export {name}=VALUE, which may be empty")
+            self.needs.append(f"{what}: export {name}=VALUE")
         return {name: os.environ[name]} if name in os.environ else {}
 
     def _supplied_variables(self, name: str, *, optional: bool) -> dict[str, str]:

@@ -61,12 +61,13 @@ def secrets_in_words(words: Sequence[str]) -> Iterator[str]:
 
 def secrets_in_lines(text: str) -> Iterator[str]:
     """Wherever they stand: in comments, in a ConfigMap's files and in keys that we don't know."""
-    for line in text.splitlines():
-        shown = [line[span.start : span.end] for span in secret_spans(line)]
-        yield from (value for value in shown if "$" not in value)
+    for line in _REFERENCE.sub("$X", _DEFAULT.sub(r"\1", text)).splitlines():
+        found = [line[span.start : span.end] for span in secret_spans(line)]
         for name, value in _PAIR.findall(line):
             if is_secret_name(name) and not _NAMES_A_SECRET.fullmatch(name) and value[0] not in "|>{[&*#":
-                yield from secrets_in_variable(name, value) if "$" not in value else ()
+                found += secrets_in_variable(name, value)
+        is_prose = line.lstrip().startswith("#")
+        yield from (value for value in found if "$" not in value and not (is_prose and value.isalpha()))
 
 
 def _words(text: str, depth: int = 2) -> list[str]:

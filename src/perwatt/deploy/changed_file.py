@@ -1,0 +1,124 @@
+"""The recipe's part for a study that came from a deployment file, and a new file for one that came from a command."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perwatt.deploy.deployment import INSTALLED, Deployment, baseline_command, deployment_of
+from perwatt.deploy.diff import diff_of, shows_any
+from perwatt.deploy.formats import fresh
+from perwatt.deploy.formats.compose import ComposeService
+from perwatt.deploy.formats.definition import CannotChange, Definition
+from perwatt.deploy.formats.edits import rewritten
+from perwatt.deploy.formats.find import definition_at, split_name
+from perwatt.deploy.formats.kubernetes import KubernetesContainer
+from perwatt.deploy.formats.secrets import secrets_in_lines
+from perwatt.deploy.formats.systemd import SystemdUnit
+from perwatt.deploy.gpu_script import GPU_UNIT, gpu_unit
+from perwatt.deploy.serve_script import router_file
+from perwatt.deploy.text.variables import read_text
+from perwatt.engines.command import Command
+from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings
+from perwatt.records.study import Study
+
+DIFF = "changes.diff"
+_NEW: dict[str, tuple[type[Definition], Callable[[Command, str | None], fresh.Fresh]]] = {
+    "compose": (ComposeService, fresh.fresh_compose),
+    "kubernetes": (KubernetesContainer, fresh.fresh_kubernetes),
+    "systemd": (SystemdUnit, fresh.fresh_systemd),
+}
+
+
+class Changed(Struct, frozen=True):
+    files: dict[str, str] = {}
+    steps: list[str] = []
+    notes: list[str] = []  # for the result: why the recipe holds less than the whole file
+
+
+def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
+    if not (given := study.engine.file):
+        return Changed()
+    path = split_name(given)[0]
+    try:
+        found, original = definition_at(given, study.engine.kind), read_text(path)
+        if found.line != study.engine.command:
+            raise CannotChange("it has changed since the study began")
+        deployment = _deployment(found, study, facts, settings)
+        written = rewritten(found, deployment)
+    except (CannotChange, InputError) as error:
+        why = str(error).removesuffix(".")
+        return Changed(notes=[f"The recipe has no changed {path.name}: {why}. recipe/serve.sh has the changes."])
+    text = original if written.text == found.text else _saved_like(original, written.text)
+    secrets = {*found.secrets(), *secrets_in_lines(found.text)}
+    beside = written.files | _files_beside(found, deployment)
+    diff, applies = diff_of(path.name, original, text, beside, secrets)
+    files = {name: body for name, body in written.files.items() if not shows_any(body, secrets)} | {DIFF: diff}
+    notes = [f"{path.name} holds a secret, so the recipe has only {DIFF}."] if secrets else []
+    if not applies:
+        notes = [f"{path.name} has a secret on a line that changes. Make the changes of {DIFF} by hand."]
+    apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
+    steps = [*([apply] if applies else notes), *written.steps] if diff else []
+    gpu = _gpu(found, deployment)
+    return Changed(files | gpu.files | ({} if secrets else {path.name: text}), [*steps, *gpu.steps], notes)
+
+
+def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tuple[str, list[str]]:
+    """Its text, and the steps that deploy it."""
+    if form not in _NEW:
+        raise InputError(f'--as does not take "{form}". {did_you_mean(form, _NEW)}')
+    if study.engine.file:
+        raise InputError(f"This study came from {study.engine.file}. Its recipe holds the changes to that file.")
+    if not (command := baseline_command(study.engine, facts)):
+        raise InputError("This study measured a running server, so perwatt does not know its command.")
+    reader, writer = _NEW[form]
+    made = writer(command, facts.version)
+    path = Path(made.name)
+    found = reader(made.text, path, next(iter(reader.names(made.text, path) or {})), command.spec.kind)
+    deployment = _deployment(found, study, facts, settings)
+    try:
+        written = rewritten(found, deployment)
+    except CannotChange as error:
+        raise InputError(f"This recipe can't be written for {form}: {error}. Use recipe/serve.sh.") from None
+    copied = [f"Copy {name} from the recipe to beside the file." for name in _files_beside(found, deployment)]
+    steps = [*made.steps, *written.steps, *(copied if reader is ComposeService else [])]
+    gpu = _gpu(found, deployment, as_unit=reader is SystemdUnit)
+    if others := written.files | gpu.files:  # Only systemd needs several files.
+        parts = ({made.name: written.text} | others).items()
+        steps.append("Save each unit under the name that stands above it.")
+        return "\n".join(f"# {name}\n{text}" for name, text in parts), [*steps, *gpu.steps]
+    return written.text, [*steps, *gpu.steps]
+
+
+def _deployment(found: Definition, study: Study, facts: RigFacts, settings: Settings) -> Deployment:
+    """From the file's own line: the rig's has the cards of its host in it."""
+    target, facts = replace(study.engine, command=found.line, kind=found.kind), replace(facts, command=found.line)
+    return deployment_of(target, facts, settings, INSTALLED, study.workload.values())
+
+
+def _files_beside(found: Definition, deployment: Deployment) -> dict[str, str]:
+    files = {name: text for name, text in deployment.files.items() if name not in found.files}
+    files |= {"router.yaml": router_file(deployment)} if deployment.router is not None else {}
+    return files if isinstance(found, ComposeService | SystemdUnit) else {}
+
+
+def _gpu(found: Definition, deployment: Deployment, *, as_unit: bool = True) -> Changed:
+    if not (unit := gpu_unit(deployment)):
+        return Changed()
+    cannot = "" if isinstance(found, SystemdUnit) else "This format can't set a clock or a power limit. "
+    if not as_unit:
+        return Changed(steps=[f"{cannot}Run the recipe's gpu.sh as root on the engine's host, at each boot."])
+    install = f"sudo cp {GPU_UNIT} /etc/systemd/system/ && sudo systemctl enable --now {GPU_UNIT}"
+    step = (
+        f"{cannot}On the engine's host, `sudo ./gpu.sh` sets the cards until a reboot, and this for good: `{install}`"
+    )
+    return Changed({GPU_UNIT: unit}, [step])
+
+
+def _saved_like(original: str, text: str) -> str:
+    """With the byte-order mark and the line ends that the file had."""
+    mark = "\ufeff" if original.startswith("\ufeff") else ""
+    return mark + (text.replace("\n", "\r\n") if 2 * original.count("\r\n") > original.count("\n") else text)
