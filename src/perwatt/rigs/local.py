@@ -17,9 +17,9 @@ from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
 from perwatt.engines.known import ENGINES
 from perwatt.engines.pacing import why_not_paceable
-from perwatt.knobs.families import GPU, family_of, is_client_priority, restart_part
-from perwatt.knobs.pace import is_pace
+from perwatt.knobs.families import GPU, PACE_TPOT, family_of, is_client_priority, is_pace, restart_part
 from perwatt.knobs.requests import with_client_settings
+from perwatt.knobs.values import pace_value
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
@@ -171,7 +171,8 @@ class LocalRig:
         self._stop()
         for name, text in deployment.files.items():
             write_file(self._files / name, text)
-        self._fleet.start_engines(deployment.replicas, deployment.port, deployment.changes)
+        pace = {} if deployment.pace_s is None else {PACE_TPOT: pace_value(deployment.pace_s)}
+        self._fleet.start_engines(deployment.replicas, deployment.port, {**deployment.changes, **pace})
         self._cards.engine_started(self._fleet.pids())
         if self._server is None or not deployment.changes:
             self._server = self._fleet.replicas[0]
