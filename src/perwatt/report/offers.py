@@ -16,6 +16,7 @@ from perwatt.report.phrases import percent, seconds
 
 # What a limit is set above the figure that was seen, so that other requests keep it too. A pace holds TPOT steady.
 MARGINS = {"tpot": 1.05, "ttft": 1.25, "e2e": 1.25}
+SLOWER = 1.25  # times the recipe's own pace: with less, the pace is not what the offer is about
 
 
 def offer(
@@ -30,10 +31,12 @@ def offer(
     flag = ",".join(f"{figure}={_written(limit_s)}" for figure, limit_s in slo.items())
     gain = to_share(goal, lead(goal, baseline, trial.summary) or 0.0)
     how = f"Add --slo {flag}" if len(classes) == 1 else f"Give each class the SLOs {flag}"
-    if (pace_s := server_pace_s(trial.settings)) and goal == "energy" and trial.summary:
+    pace_s = server_pace_s(trial.settings) or 0.0
+    if pace_s > SLOWER * (server_pace_s(recipe) or 0.0) and goal == "energy" and trial.summary:
         others = without(trial.settings, PACE_TPOT)
         text = f"At {1 / pace_s:.0f} tokens/s a stream{f' with {format_settings(others)}' if others else ''}: "
-        text += f"{percent(gain)} less energy, replies take {seconds(trial.summary.e2e_s.p95)} instead of "
+        where = " at a middling load" if len(baseline.classes) > len(classes) else ""  # The rest are other levels'.
+        text += f"{percent(gain)} less energy{where}, replies take {seconds(trial.summary.e2e_s.p95)} instead of "
         text += f"{seconds(baseline.e2e_s.p95)} (p95; not yet proved). {how}"
     else:
         text = f"{blocked_note(blocked, goal, recipe)} {how}"
