@@ -79,3 +79,9 @@ def test_gather_takes_the_tightest_of_a_studys_limits_into_its_file(tmp_path):
     text = router_yaml(router_settings({"router.policy": "gather"}, classes), ["http://a:1"], "::", 8000)
     (file := tmp_path / "router.yaml").write_text(text)
     assert load_config(file, {}).slo == {"ttft_p95": 0.5, "tpot_p99": 0.03}
+
+
+def test_a_pasted_no_break_space_is_named(tmp_path):
+    (file := tmp_path / "router.yaml").write_text("backends: [a:1]\npolicy:\xa0gather\nport: 1\n")
+    with pytest.raises(InputError, match="no-break space"):
+        load_config(file, {})

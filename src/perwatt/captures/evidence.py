@@ -110,6 +110,8 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     probed: bool = False  # the requests are our probe's, not the user's traffic
     in_flight: float | None = None  # the requests that the client says it kept open
     chosen: dict[str, Any] | None = None  # where perwatt sent the load, the settings in force; else None
+    # Of our own load's prompt tokens on several replicas, the shares that were cached and that could have been.
+    cache_use: tuple[float, float] | None = None
     open_loop: bool = False  # perwatt sent all of the load at a rate or from a trace
     carried: list[Finding] = []  # what was found when a result was measured
     simulated: bool = False

@@ -9,10 +9,12 @@ from perwatt.captures.evidence import Evidence, Launch, Request
 from perwatt.knobs.catalogue.defaults import flags_under
 from perwatt.knobs.families import ROUTER
 from perwatt.records.diagnosis import Benchmark
+from perwatt.records.errors import InputError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import RequestRecord, Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.summary import Summary
+from perwatt.workload.sharing import repeated_share
 
 
 def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> Evidence:
@@ -32,11 +34,22 @@ def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings
         ],
         in_flight=open_s / (end_s - start_s) if end_s > start_s and not held_back else None,
         chosen=without_defaults(settings),
+        cache_use=_cache_use(run, summary),
         open_loop=all(not kind.concurrency and (kind.rate or kind.trace) for kind in run.load.classes.values()),
         carried=check_run(run, summary) + check_gpus(run),
         simulated=run.simulated,
         same_time=True,
     )
+
+
+def _cache_use(run: Run, summary: Summary) -> tuple[float, float] | None:
+    if len(run.engines) < 2 or summary.cached_prompt_share is None:
+        return None
+    try:
+        repeated = repeated_share(run.load, {name: part.requests.sent for name, part in summary.classes.items()})
+    except InputError:  # a stored result's trace may be gone
+        return None
+    return None if repeated is None else (summary.cached_prompt_share, repeated)
 
 
 def benchmark_of(summary: Summary) -> Benchmark:

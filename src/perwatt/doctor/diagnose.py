@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from perwatt.captures.evidence import Evidence, joined
+from perwatt.doctor.rules.cache_missed import cache_missed
 from perwatt.doctor.rules.ceilings import ceilings, needless_split
 from perwatt.doctor.rules.connection_limit import connection_limit
 from perwatt.doctor.rules.failures import cpu_offload, engine_crashed, requests_failed
@@ -28,7 +29,7 @@ Rule = Callable[[Evidence], Iterable[Outcome]]
 # These compare cards or replicas with each other, or hold for cards wherever they are.
 ACROSS_MACHINES: list[Rule] = [
     power_brake, thermal_throttle, stuck_clock, power_capped, not_capped, node_imbalance, busy_wait, idle_draw,
-    sensor_missing, needless_split, ceilings, replica_imbalance, stale_flag,
+    sensor_missing, needless_split, ceilings, replica_imbalance, cache_missed, stale_flag,
 ]  # fmt: skip
 # These judge one server.
 EACH_MACHINE: list[Rule] = [
@@ -43,8 +44,9 @@ EACH_COMMAND: list[Rule] = [stale_flag, stats_disabled, cpu_offload]
 ORDER = """
     out-of-memory engine-crashed requests-failed bad-output client-bound cpu-offload power-brake thermal-throttle
     stuck-clock power-capped node-imbalance connection-limit frontend-bound replica-imbalance link-bound kv-pressure
-    priority-ignored head-of-line overloaded underfed standing-queue paced could-pace stats-disabled stale-flag
-    not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm few-samples sensor-missing
+    cache-missed priority-ignored head-of-line overloaded underfed standing-queue paced could-pace stats-disabled
+    stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm few-samples
+    sensor-missing
 """.split()  # noqa: SIM905
 # Where one of its causes is a problem, a finding is only a symptom.
 CAUSES = {

@@ -121,8 +121,8 @@ def _batch_request(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if not bytes(fields["body"]).startswith(b"{"):
         raise ValueError('"body" must be an object')
     body = decode_fields(fields["body"])
-    if "method" in fields and bytes(fields["method"]).upper() != b'"POST"':
-        raise ValueError('"method" must be POST')
+    if "method" in fields and (method := str(msgspec.json.decode(fields["method"]))).strip().upper() != "POST":
+        raise ValueError(f'"method" must be POST, not {method[:20]!r}')
     path = msgspec.json.decode(fields["url"]) if "url" in fields else _path_for(body)
     # A file of data must not be able to reach another host, nor /sleep or the like on this one.
     if not (isinstance(path, str) and _PATH.fullmatch(path) and runs_the_model(b"POST", path.encode())):

@@ -82,6 +82,8 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "".join(advice for sign, advice in _HINTS.items() if sign in str(error.problem))
+        if not hint and error.context_mark and "\xa0" in (error.context_mark.get_snippet() or ""):
+            hint = " Retype the no-break space (\\xa0) near it as a plain one."
         raise InputError(f"{where}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
