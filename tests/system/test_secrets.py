@@ -111,6 +111,7 @@ def test_a_secret_is_kept_out_and_its_variable_brings_it_back(words, variable, m
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True,max_split_size_mb:512 TORCH_CUDA_ARCH_LIST='8.0;9.0+PTX' x",
         "CUDA_VISIBLE_DEVICES=GPU-5f1c2a9e-77b3-4c1d-9e20-0a1b2c3d4e5f NCCL_IB_HCA=mlx5_0:1 SITE=prod-eu-west-1 x",
         "HF_ENDPOINT=https://mirror.example/hf TZ=Europe/Oslo no_proxy=localhost,.corp STORE=cache:6379 x",
+        "OTEL_RESOURCE_ATTRIBUTES=service.name=chat,env=prod vllm serve M",
         "GOOGLE_APPLICATION_CREDENTIALS=/etc/gcp.json HF_TOKEN='${HF_TOKEN}' WEIGHTS=org/M-8B-2507 x org/M-8B-2507",
         "vllm serve sk-learn-helper-for-beginners --served-model-name hf_model sk-hynix-assistant-large-v3",
         "vllm serve M --revision 3f2a9c41d07be55812aa6b0c9d1e7f3348c2b6aa --ssl-keyfile /k.pem --lora-modules a=org/b",

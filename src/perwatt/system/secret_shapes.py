@@ -9,7 +9,8 @@ REDACTED = "<redacted>"
 LONGEST_LABEL = 20  # `prod-eu-west-1` fits, and a passphrase of four words does not
 
 _SECRET_ENDINGS = re.compile(
-    r"(?:(?:^| )(?:token|pass|pw|pwd|pin|pat|auth|authorization|bearer|jwt|cookies?|creds?|dsn|sig|signature|sas|login)"
+    r"(?:(?:^| )(?:token|pass|pw|pwd|pin|pat|auth|authorization|bearer|jwt|cookies?|creds?|dsn|sig|signature|sas|login"
+    r"|access|licen[cs]e)"
     r"| keys?|(?:access|auth|api|secret|private|license) ?(?:keys?|token))$"
 )
 _SECRET_ANYWHERE = re.compile(r"passw(?:or)?d|passphrase|secret|credential|api ?key")
@@ -26,9 +27,10 @@ _LABEL = re.compile(r"(?:(?:[A-Z]?[a-z]{1,10}|[A-Z]{1,10}|v?\d{1,4}[a-zA-Z]{0,3}
 
 _LOGIN = re.compile(
     r"""(?<!ssh)(?<!abfs)(?<!abfss)://(?P<login>[^/\s:@"'\[]*+:(?!\d+[/,?])[^\s"']{1,200}|[^/\s"'?]+)@"""
-    r"""|(?<![^\s="'])(?P<bare>[\w.-]+:[^/\s@"']+)@(?!sha\d)"""
+    r"""|(?<![^\s="'])(?P<bare>[\w.-]++:[^/\s@"']{1,200}+)@(?!sha\d)"""
 )
 _QUERY = re.compile(r"""[?&](?P<name>[\w-]{1,60})=(?P<value>[^\s&#'"]+)""")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,80}+)\\?["']?\s{0,3}[=:]""")
 _PAIR = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,80}+)(?=(?P<joint>\\?["']?\s{0,3}(?:=(?!=)|:))\s{0,3}(?:SecretStr\()?\[?"""
     r"""(?:\\?(?P<quote>["'])(?:(?:Bearer|Basic|Token) )?(?P<quoted>[^\n]{1,4000}?)\\?(?P=quote)"""
@@ -110,10 +112,15 @@ def _by_place(text: str) -> Iterator[Span]:
 
 
 def _by_name(text: str) -> Iterator[Span]:
-    for match in _PAIR.finditer(text):
+    done = 0
+    for named in _NAME.finditer(text):
+        # Only a secret's value is looked at, and only once, so that the time is linear.
+        if named.start() < done or not is_secret_name(named[1]) or not (match := _PAIR.match(text, named.start())):
+            continue
+        done = max(match.end("value"), match.end("quoted"))
         part = "quoted" if match["quoted"] else "value"
         name, value = match["name"], match[part]
-        if not is_secret_name(name) or says_nothing(value) or value.startswith("$"):
+        if says_nothing(value) or value.startswith("$"):
             continue
         # "Never reveal a password: refuse." and "per token: `perwatt bench`" are prose. A key mixes letters and digits.
         is_prose = match["joint"] == ":" and name.isalpha() and name.lower() not in ("authorization", "cookie")

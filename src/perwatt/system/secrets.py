@@ -34,7 +34,8 @@ MIN_LENGTH = 6
 
 # Whatever these hold is public, however it looks: a commit, a card's UUID, a model.
 _PUBLIC_NAME = re.compile(
-    r"\b(?:revision|commit|digest|version|devices?|gpus|model|tokenizer|name|image|path|dir|home|cache|file|host|rm)$"
+    r"\b(?:revision|commit|digest|version|devices?|gpus|model|tokenizer|name|image|path|dir|home|cache|file|host|rm"
+    r"|engine id)$"
 )
 _PROSE_NAME = re.compile(r"\b(?:template|prompt|grammar|message)$")
 # The settings of engines and of the libraries under them, and settings by the look of their names.
@@ -73,7 +74,9 @@ def is_safe(name: str, value: str) -> bool:
         return True
     if _SETTING_NAME.search(words) or len(value.split()) > 2:  # a key is one word, after its scheme's
         return not looks_random(value)
-    return is_label(value) or bool(_NUMBERS.fullmatch(value))
+    if words.endswith(("attributes", "labels", "tags")) and "=" in value:
+        return all(is_safe(*pair.partition("=")[::2]) for pair in value.split(","))
+    return bool(_NUMBERS.fullmatch(value)) or (is_label(value) and not re.search(r"\d{4}", value))
 
 
 def split_secrets(command: Sequence[str]) -> list[list[str | Secret]]:
