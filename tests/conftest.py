@@ -9,6 +9,7 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+from perwatt.report.console import output
 from tests.standins import engine
 
 pytest_plugins = ["tests.standins.nvml"]
@@ -29,8 +30,14 @@ def own_machine_state(tmp_path, monkeypatch):
     """No test sees the machine's undo records, the user's key or another test's secrets."""
     monkeypatch.setattr("perwatt.system.secrets._known", set())
     monkeypatch.setenv("PERWATT_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setattr(output, "verbose", False)
     for name in ("OPENAI_API_KEY", "SUDO_UID", "SUDO_GID", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def verbose(monkeypatch):
+    monkeypatch.setattr(output, "verbose", True)
 
 
 @pytest.fixture

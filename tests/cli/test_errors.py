@@ -34,7 +34,7 @@ def test_output_to_a_full_disk_is_a_failed_write(tmp_path, flags):
 
 
 def test_it_works_where_python_takes_the_terminal_for_ascii(perwatt):
-    done = perwatt("bench", *SIMULATED, env={"LC_ALL": "C", "PYTHONUTF8": "0"})
+    done = perwatt("bench", *SIMULATED, "--verbose", env={"LC_ALL": "C", "PYTHONUTF8": "0"})
     assert (done.returncode, done.stdout.isascii()) == (0, False), done.stderr
 
 

@@ -28,7 +28,7 @@ def test_it_says_what_each_class_sends_and_the_measured_cost_of_not_sending_it()
     text = contract_md(STUDY, VLLM, BEST, samples.trial({}, ttft_p95=50.0).summary)
     assert '| chat | send `"priority": -1`' in text
     assert "| docs | change nothing |" in text
-    assert "| TTFT p95 | 2 s | 50 s | 25.0x higher |" in text
+    assert "| TTFT p95 | 2 s | 50 s | 25 times higher |" in text
     assert "http://localhost:81/v1/chat/completions" in text
 
 

@@ -10,7 +10,8 @@ from perwatt.records.run import Progress
 from perwatt.records.tune_result import Gain
 from perwatt.report.phrases import change, gain_line, number
 from perwatt.report.progress import LiveProgress
-from perwatt.report.terminal import show_bench, show_plan, show_tune
+from perwatt.report.terminal import show_bench, show_plan
+from perwatt.report.tune_answer import show_tune
 from tests.report import samples
 
 
@@ -47,20 +48,20 @@ def test_a_tune_leads_with_its_verdict_and_sets_the_recipe_beside_the_baseline(c
     show_tune(samples.tune())
     out = capsys.readouterr().out
     assert out.startswith("Verdict: improved")
-    assert re.search(r"GPU energy per token +2.00 J +1.50 J +-25%", out)
-    assert re.search(r"TTFT p95 +400 ms +100 ms +4.0x lower", out)
+    assert re.search(r"GPU energy per output token +2.00 J +1.50 J +-25%", out)
+    assert re.search(r"TTFT p95 of chat +400 ms +100 ms +-75%", out)
     assert 'chat: {"priority":-1}' in out
 
 
 def test_markup_and_escapes_in_a_models_text_stay_text(capsys):
     show_tune(samples.tune(samples.HOSTILE))
     out = capsys.readouterr().out
-    assert r"[bold red]x[/] :smile: \x1b[2J" in out
+    assert r"[bold red]x[/] :smile: \x1b[2J" in " ".join(out.split())
     assert "\x1b" not in out
 
 
 @pytest.mark.parametrize("columns", [30, 44, 60])
-def test_a_narrow_terminal_loses_no_figure(columns, capsys, monkeypatch):
+def test_a_narrow_terminal_loses_no_figure(columns, capsys, monkeypatch, verbose):
     monkeypatch.setenv("COLUMNS", str(columns))
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("FORCE_COLOR", "1")
@@ -68,30 +69,43 @@ def test_a_narrow_terminal_loses_no_figure(columns, capsys, monkeypatch):
     show_tune(samples.tune())
     out = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out)
     assert max(map(len, out.splitlines())) <= columns
-    assert all(figure in " ".join(out.split()) for figure in ("1.2 s", "1,695 MHz", "4.0x lower"))
+    assert all(figure in " ".join(out.split()) for figure in ("1.2 s", "1,695 MHz", "-75%"))
 
 
-def test_the_plan_gives_each_premise_and_what_was_left_out(capsys):
+def test_the_plan_gives_each_premise_and_what_was_left_out(capsys, verbose):
     plan = Plan(knobs=[Proposal("gpu.clock", [1200, 900], "Decode waits.")], left_out=[LeftOut("swap", "It is gone.")])
-    show_plan(plan, goal="chat.ttft_p95", lines=["About 20 min."])
+    show_plan(plan, goal="chat.ttft_p95", lines=["About 20 min."], dry_run=True)
     out, err = capsys.readouterr()
     assert out == ""
     for expected in ("TTFT p95 of chat", "gpu.clock = 1200, 900", "Decode waits.", "swap: It is gone.", "20 min"):
         assert expected in err
 
 
-def test_piped_progress_is_a_plain_line_now_and_then():
-    pipe, now = io.StringIO(), [0.0]
-    live = LiveProgress(Console(file=pipe, force_terminal=False), clock=lambda: now[0])
+def follow_a_trial(console, seconds):
+    now = [0.0]
+    live = LiveProgress(console, clock=lambda: now[0])
     live.budget(0, 600)
     live.step("Trial 1")
-    for second in range(1, 61):
+    for second in range(1, seconds + 1):
         now[0] = second
         counts = {"requests_ok": second, "requests_failed": 0, "output_tokens": 50.0 * second}
-        assert live.watch(Progress(elapsed_s=second, share_done=second / 60, ttft_s={}, **counts)) is False
-    lines = pipe.getvalue().splitlines()
-    assert len(lines) == 5
-    assert lines[-1] == "Trial 1, 100%, 60 ok, 50.0 tokens/s, at most 9 min left"
+        assert live.watch(Progress(elapsed_s=second, share_done=second / seconds, ttft_s={}, **counts)) is False
+    live.trial("It went well.")
+    return live
+
+
+@pytest.mark.parametrize(
+    ("seconds", "signs_of_life"), [(60, []), (120, ["at most 8 min left, Trial 1, 100%, 120 ok, 50.0 tokens/s"])]
+)
+def test_a_log_gets_a_line_a_trial_and_one_in_a_long_silence(seconds, signs_of_life):
+    follow_a_trial(Console(file=(pipe := io.StringIO()), force_terminal=False), seconds)
+    assert pipe.getvalue().splitlines() == [*signs_of_life, f"[at most {10 - seconds // 60} min left] It went well."]
+
+
+def test_a_terminal_gets_one_bar_with_the_time_left():
+    console = Console(file=(screen := io.StringIO()), force_interactive=True, width=60)
+    console.print(follow_a_trial(console, 150))
+    assert screen.getvalue() == "#####--------------- at most 7.5 min left, Trial 1, 100%, 1…\n"
 
 
 @pytest.mark.parametrize(
@@ -99,8 +113,8 @@ def test_piped_progress_is_a_plain_line_now_and_then():
     [
         ("energy", 0.25, "25% lower"),
         ("throughput", 0.25, "25% higher"),
-        ("throughput", -0.8, "80% lower"),
-        ("chat.ttft_p95", 0.96, "25.0 times lower"),
+        ("throughput", -0.75, "75% lower"),
+        ("chat.ttft_p95", 0.96, "25 times lower"),
         ("chat.ttft_p95", -0.05, "5.0% higher"),
     ],
 )
@@ -109,10 +123,10 @@ def test_a_gain_is_put_in_the_goals_own_direction(goal, estimate, expected):
 
 
 def test_a_large_gain_and_its_interval_are_both_in_times():
-    assert "4.0 times lower (95% interval of the gain: 2.0 to 10.0 times)" in gain_line(
-        Gain(estimate=0.75, low=0.5, high=0.9), "ttft_p95"
+    assert "8.0 times lower (95% interval: 2.0 to 10.0 times)" in gain_line(
+        Gain(estimate=0.875, low=0.5, high=0.9), "ttft_p95"
     )
-    assert "4.0 times higher (95% interval of the gain: 3.0 to 5.0 times)" in gain_line(
+    assert "4.0 times higher (95% interval: 3.0 to 5.0 times)" in gain_line(
         Gain(estimate=3, low=2, high=4), "throughput"
     )
 

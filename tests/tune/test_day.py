@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from perwatt import api
 from perwatt.records.load import RequestClass
 from perwatt.report.charts import day
-from perwatt.report.terminal import show_tune
+from perwatt.report.tune_answer import show_tune
 from perwatt.workload.scale import rate_of
 from tests.standins.server import scripted
 from tests.tune.scripted_rig import ScriptedRig, study_of, tune

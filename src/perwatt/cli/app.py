@@ -22,6 +22,7 @@ _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "py
 _TAKE_ENGINE = ("bench", "tune", "sweep", "check", "pace")  # its command, after --
 _SWITCHES = (
     "--json",
+    "--verbose",
     "--markdown",
     "--no-gpu-control",
     "--dry-run",

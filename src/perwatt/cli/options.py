@@ -62,11 +62,21 @@ _TARGET_FLAGS = (
 )
 _KNOB = typer.Option("--knob", metavar="KNOB=A,B", help="A knob and the values to try. May be repeated.")
 
+
+def _set_verbose(asked: bool) -> None:
+    from perwatt.report.console import output
+
+    output.verbose = asked
+
+
 Command = Callable[..., None]
 Out = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where results go. [default: a new one in perwatt-results/]")
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change a knob. May be repeated.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", callback=_set_verbose, help="Print all that there is, before the answer.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else there.")]
 
 

@@ -13,7 +13,8 @@ from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
 from perwatt.report.phrases import number
 from perwatt.report.progress import PIPED_EVERY_S
-from perwatt.report.terminal import say, show_findings, show_table
+from perwatt.report.screen import Rank, Screen
+from perwatt.report.tables import Table
 
 Show = Callable[[str], None]
 
@@ -39,20 +40,23 @@ def progress_line() -> Iterator[tuple[Show, Show]]:
 
 
 def show_feed(result: FeedResult, out: Path) -> None:
-    counts = result.requests
-    say(f"{out} has {result.rows_ok:,} ok and {result.rows_failed:,} failed.")
+    screen, counts = Screen(), result.requests
+    screen.text(f"{out} has {result.rows_ok:,} ok and {result.rows_failed:,} failed.")
     if counts.ok:
         rates = [(result.requests_per_s, "requests/s"), (result.output_tokens_per_s, "output tokens/s")]
         rates += [(result.joules_per_output_token, "J/token"), (result.gpu_utilization_pct, "% GPU utilisation")]
         shown = ", ".join(number(value, unit).replace(" %", "%") for value, unit in rates if value is not None)
-        say(f"This run: {counts.ok:,} ok in {format_seconds(result.duration_s)}, {counts.retries:,} retries, {shown}.")
+        screen.text(
+            f"This run: {counts.ok:,} ok in {format_seconds(result.duration_s)}, {counts.retries:,} retries, {shown}."
+        )
         rows = [(each.url, f"{each.ok:,}", f"{each.concurrency:,}") for each in result.replicas]
-        show_table("", ("Replica", "Ok", "Concurrency"), rows)
+        screen.table(Table("", ("Replica", "Ok", "Concurrency"), rows), Rank.SPARE)
+    screen.gap()
     for error in result.errors:
-        say(f"{error.count:,} failed with {error.code}, such as {error.example}")
+        screen.text(f"{error.count:,} failed with {error.code}, such as {error.example}", Rank.PROBLEM)
     if result.rows_failed:
-        mend = "Once the bad lines are mended, " if any(e.code == "invalid_line" for e in result.errors) else ""
-        say(f"{mend}--retry-failed sends the failed ones again.")
-    if result.limited_by:
-        say(result.limited_by)
-    show_findings(result.findings)
+        mend = "once the bad lines are mended, " if any(e.code == "invalid_line" for e in result.errors) else ""
+        screen.next(f"{mend}--retry-failed sends the failed ones again.")
+    screen.text(result.limited_by, Rank.USEFUL)
+    screen.findings(result.findings, notes=Rank.SPARE)
+    screen.show()

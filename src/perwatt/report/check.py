@@ -3,25 +3,25 @@
 import re
 
 from perwatt.records.check_result import CheckedFigure, CheckResult
-from perwatt.report.console import draw_table, open_console, paragraph
 from perwatt.report.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
+from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table, Tone, figure_of
-from perwatt.report.terminal import show_findings, show_list
 
-MOST_ROWS = 12  # in the terminal
-_TONES: dict[str, Tone] = {"worse": "bad", "inconclusive": "", "better": "good", "same": ""}  # in order of urgency
+_TONES: dict[str, Tone] = {"worse": "bad", "inconclusive": "", "better": "good", "same": ""}
 
 
 def show_check(result: CheckResult) -> None:
-    console = open_console()
-    paragraph(console, f"Verdict: {result.verdict}", "bold red" if result.verdict == "worse" else "bold")
-    paragraph(console, _reason(result))
-    if simulated := simulated_line(result):
-        paragraph(console, simulated, "yellow")
-    urgent = sorted(result.figures, key=lambda figure: list(_TONES).index(figure.verdict))[:MOST_ROWS]
-    draw_table(console, _table([figure for figure in result.figures if figure in urgent]))
-    show_findings(result.findings)
-    show_list(console, "Notes", result.notes)
+    screen = Screen()
+    screen.text(f"Verdict: {result.verdict}", style="bold red" if result.verdict == "worse" else "bold")
+    screen.text(_reason(result))
+    screen.text(simulated_line(result), style="yellow")
+    ranks = {"worse": Rank.PROBLEM, "inconclusive": Rank.ADVICE}
+    screen.findings(result.findings)
+    screen.items("Notes", result.notes, Rank.PROBLEM)
+    screen.table(_table(result.figures), [ranks.get(figure.verdict, Rank.USEFUL) for figure in result.figures])
+    if result.verdict == "worse":
+        screen.next("hold the change back, or run `perwatt tune` on the new target.")
+    screen.show()
 
 
 def markdown(result: CheckResult) -> str:

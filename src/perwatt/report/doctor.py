@@ -1,35 +1,43 @@
 """A diagnosis in the terminal: the verdict, what was read, and why."""
 
+from collections.abc import Iterator
+
 from perwatt.records.diagnosis import Diagnosis, GpuReading
-from perwatt.report.console import open_console, paragraph
-from perwatt.report.phrases import number, seconds
-from perwatt.report.terminal import show_findings, show_list, show_table
+from perwatt.report.phrases import SIMULATED, number, seconds
+from perwatt.report.screen import Rank, Screen
+from perwatt.report.tables import Table
+
+FEW_ROWS = 4  # More cards than this would crowd out the advice.
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
-    console = open_console()
+    screen = Screen()
     ill = any(finding.severity == "problem" for finding in diagnosis.findings)
-    paragraph(console, diagnosis.verdict, "bold red" if ill else "bold")
-    if diagnosis.simulated:
-        paragraph(console, "These figures are simulated. Confirm them on the real machine.", "yellow")
-    _show_readings(diagnosis)
-    show_findings(diagnosis.findings)
-    show_list(console, "Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out])
+    screen.text(diagnosis.verdict, style="bold red" if ill else "bold")
+    screen.text(SIMULATED.format(grade="") if diagnosis.simulated else None, style="yellow")
+    screen.findings(diagnosis.findings, notes=Rank.USEFUL)
+    for table in _readings(diagnosis):
+        screen.table(table, Rank.USEFUL if len(table.rows) <= FEW_ROWS else Rank.SPARE)
+    screen.items("Notes", diagnosis.notes, Rank.ADVICE)
     open_questions = [f"{each.code}: {each.missing} Run: {each.command}" for each in diagnosis.undecided]
-    show_list(console, "Can't tell", open_questions)
-    show_list(console, "Notes", diagnosis.notes)
-    show_list(console, "Read", diagnosis.sources)
+    screen.items("Can't tell", open_questions, Rank.DETAIL if ill else Rank.SPARE)
+    screen.gap()
+    ruled_out = ", ".join(dict.fromkeys(each.code for each in diagnosis.ruled_out))
+    screen.text(f"Ruled out: {ruled_out}." if ruled_out else None, Rank.SPARE)
+    screen.items("Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out], Rank.DETAIL)
+    screen.items("Read", diagnosis.sources, Rank.DETAIL)
+    screen.show()
 
 
-def _show_readings(diagnosis: Diagnosis) -> None:
+def _readings(diagnosis: Diagnosis) -> Iterator[Table]:
     several = len({each.host for each in diagnosis.gpus} | {each.host for each in diagnosis.engines}) > 1
     gpus = [_gpu_row(gpu, several) for gpu in diagnosis.gpus]
-    show_table("", ["GPU (means)", "power W", "SM MHz", "busy", "temp", "readings"], gpus)
+    yield Table("", ["GPU (means)", "power W", "SM MHz", "busy", "temp", "readings"], gpus)
     hosts = dict.fromkeys(gpu.host for gpu in diagnosis.gpus)
     if len(hosts) > 1 and all(gpu.power_w for gpu in diagnosis.gpus):
         power = {host: sum(gpu.power_w or 0 for gpu in diagnosis.gpus if gpu.host == host) for host in hosts}
         rows = [[str(host), number(watts)] for host, watts in [*power.items(), ("all", sum(power.values()))]]
-        show_table("", ["Machine", "power W"], rows)
+        yield Table("", ["Machine", "power W"], rows)
     engines = [
         [
             f"{engine.host} {engine.name}" if several and engine.host else engine.name,
@@ -41,12 +49,12 @@ def _show_readings(diagnosis: Diagnosis) -> None:
         ]
         for engine in diagnosis.engines
     ]
-    show_table("", ["Engine (means)", "running", "waiting", "KV cache", "tokens/s", "readings"], engines)
+    yield Table("", ["Engine (means)", "running", "waiting", "KV cache", "tokens/s", "readings"], engines)
     results = [
         [each.model or "result", number(each.output_tokens_per_s), *map(seconds, (each.ttft_p50_s, each.ttft_p99_s))]
         for each in diagnosis.benchmarks
     ]
-    show_table("", ["Benchmark", "tokens/s", "TTFT p50", "TTFT p99"], results)
+    yield Table("", ["Benchmark", "tokens/s", "TTFT p50", "TTFT p99"], results)
 
 
 def _gpu_row(gpu: GpuReading, several: bool) -> list[str]:

@@ -12,6 +12,9 @@ class Listener:
     def say(self, text: str) -> None:
         """A line that stays."""
 
+    def trial(self, text: str) -> None:
+        """How one run went: a line in a log, and on a terminal only with --verbose."""
+
     def budget(self, spent_s: float, total_s: float) -> None:
         """How much of a study's time is gone."""
 

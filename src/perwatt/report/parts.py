@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from perwatt.analysis.merit import lead, to_share, value
-from perwatt.records.reasons import Blocked, Contrast
+from perwatt.records.reasons import Blocked, Breach, Contrast
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import change, change_share, goal_figure, in_words
+from perwatt.report.phrases import change, change_share, goal_figure, in_words, percent
 from perwatt.report.reasons import IDLE_CAP, reason_text
 
 NOTABLE = 0.05  # a change in a class's figure that is worth a word
@@ -48,16 +48,27 @@ def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bo
         for figure, share in figures.items()
         if share and abs(share) >= NOTABLE and figure != "throughput" and f"{kind}.{figure}" != goal
     ]
-    text = f"{name}, {fate}: {_setting(contrast, other, recipe)}, {goal_figure(goal)} "
-    text += in_words(goal, lead(goal, other.summary, trial.summary))
-    text += " in confirmation" if contrast.confirmed else " in the search"
-    text += f" ({', '.join(notable)})." if notable else "."
+    effect = f"{goal_figure(goal)} {in_words(goal, lead(goal, other.summary, trial.summary))}"
+    where = "in confirmation" if contrast.confirmed else "in the search"
+    sentences = [f"{name}, {fate}: {effect}", f"Measured {where}, {_setting(contrast, other, recipe)}"]
+    if notable:
+        sentences.append(f"Also {', '.join(notable)}")
     if reason and not kept:
-        text += " In that trial " if trial.status == "ok" else f" That trial is {trial.status}: "
-        text += f"{reason.rstrip('.')}."
+        sentences.append(reason if trial.status == "ok" else f"That trial is {trial.status}: {reason}")
     elif kept and other.settings and other.reason:
-        text += f" Without it, {other.reason.splitlines()[0].rstrip('.')}."
+        sentences.append(f"Without it, {other.reason.splitlines()[0]}")
+    first, *rest = (f"{sentence.rstrip('.')}." for sentence in sentences)
+    text = " ".join([first, *(sentence[0].upper() + sentence[1:] for sentence in rest)])
     return KnobVerdict(knob=knob, kept=kept, text=text, classes=classes)
+
+
+def near_limit(breach: Breach) -> str:
+    """A figure beyond its limit by less than one short run can tell."""
+    if breach.slo_s is None:
+        seen, limit = in_words(breach.figure, breach.gained), f"a tolerance of {percent(breach.tolerance)}"
+    else:
+        seen, limit = format_seconds(breach.seen), f"an SLO of {format_seconds(breach.slo_s)}"
+    return f"{goal_figure(breach.figure)} is too near its limit for a short run to tell: {seen}, against {limit}"
 
 
 def blocked_note(blocked: Blocked, goal: str, recipe: Settings) -> str:

@@ -12,6 +12,9 @@ from perwatt.records.tune_result import Gain, KnobVerdict, TuneResult
 from perwatt.records.units import format_seconds
 
 NOT_MEASURED = "n/a"
+SIMULATED = "These figures are simulated{grade}. Confirm them on the real machine."
+NO_CHANGE = 0.0005  # It would be written as 0.0%.
+TIMES_UP, TIMES_DOWN = 3.0, 5.0  # "+200%" and "-80%" are where shares stop being easy.
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "End-to-end"}
 # Escape sequences and bidirectional overrides let a model's text, or a file's, redraw what is around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,13 +40,31 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if abs(share) < 0.0995 else f"{share:.0%}"
 
 
+def size_of(ratio: float) -> str:
+    """How far a figure moved, written one way everywhere: as a share, or in times where that is easier to grasp."""
+    if ratio >= TIMES_UP or 0 < ratio <= 1 / TIMES_DOWN:
+        times = max(ratio, 1 / ratio)
+        return f"{times:.{1 if times < 9.95 else 0}f} times"
+    return percent(abs(ratio - 1))
+
+
 def change(before: float | None, after: float | None) -> str:
     if before is None or after is None or before <= 0:
         return ""
-    if after >= 3 * before or 0 < after <= before / 3:
-        return f"{max(after / before, before / after):.1f}x {'higher' if after > before else 'lower'}"
-    share = after / before - 1
-    return "same" if abs(share) < 0.0005 else f"{'+' if share > 0 else '-'}{percent(abs(share))}"
+    if abs((ratio := after / before) - 1) < NO_CHANGE:
+        return "same"
+    if (size := size_of(ratio)).endswith("%"):
+        return f"{'+' if ratio > 1 else '-'}{size}"
+    return f"{size} {'higher' if ratio > 1 else 'lower'}"
+
+
+def gain_change(gain: Gain, goal: str) -> str:
+    return change(1, _ratio(gain.estimate, goal))
+
+
+def _ratio(gain: float, goal: str) -> float:
+    """A gain is positive where better, which is up for throughput and down for all else."""
+    return 1 + gain if goal == "throughput" else 1 - gain
 
 
 def change_share(before: float | None, after: float | None) -> float | None:
@@ -54,10 +75,9 @@ def in_words(figure: str, gained: float | None) -> str:
     """A difference in merit, such as "26% worse" or "25 times better"."""
     if gained is None:
         return "not measured"
-    share, side = to_share(figure, gained), "better" if gained > 0 else "worse"
-    if (times := math.exp(abs(gained))) >= 3:
-        return f"{times:.{1 if times < 10 else 0}f} times {side}"
-    return "no change" if abs(share) < 0.0005 else f"{percent(abs(share))} {side}"
+    if abs(share := to_share(figure, gained)) < NO_CHANGE:
+        return "unchanged"
+    return f"{size_of(_ratio(share, figure))} {'better' if share > 0 else 'worse'}"
 
 
 def goal_figure(goal: str) -> str:
@@ -80,16 +100,12 @@ def goal_line(goal: str) -> str:
 
 
 def gain_line(gain: Gain, goal: str) -> str:
-    """A gain is positive where better, which is up for throughput and down for all else."""
-    rose = (gain.estimate >= 0) == (goal == "throughput")
-    size, ends = percent(abs(gain.estimate)), f"{gain.low:.1%} to {gain.high:.1%}"
-    shares = gain.estimate, gain.low, gain.high
-    if goal == "throughput" or gain.high < 1:
-        times, least, most = (1 + share if goal == "throughput" else 1 / (1 - share) for share in shares)
-        if times >= 3:
-            size, ends = f"{times:.1f} times", f"{least:.1f} to {most:.1f} times"
-    figure, side = goal_figure(goal), "higher" if rose else "lower"
-    return f"{figure[0].upper()}{figure[1:]} is {size} {side} (95% interval of the gain: {ends})."
+    ratio, ends = _ratio(gain.estimate, goal), f"{percent(gain.low)} to {percent(gain.high)}"
+    least, most = (_ratio(end, goal) for end in (gain.low, gain.high))
+    if (size := size_of(ratio)).endswith("times") and min(least, most) > 0:
+        ends = " to ".join(f"{end if ratio > 1 else 1 / end:.1f}" for end in (least, most)) + " times"
+    figure, side = goal_figure(goal), "higher" if ratio > 1 else "lower"
+    return f"{figure[0].upper()}{figure[1:]} is {size} {side} (95% interval: {ends})."
 
 
 def verdict_line(result: TuneResult) -> str:
@@ -112,8 +128,5 @@ def class_changes(verdict: KnobVerdict) -> list[str]:
 
 
 def simulated_line(result: BenchResult | TuneResult | SweepResult | CheckResult) -> str | None:
-    if not result.simulated:
-        return None
     grade = f" (profile grade: {result.profile_grade})" if result.profile_grade else ""
-    narrow = ", and the interval leaves out the simulator's own error" if getattr(result, "gain", None) else ""
-    return f"These figures are simulated{grade}{narrow}. Confirm them on the real machine."
+    return SIMULATED.format(grade=grade) if result.simulated else None

@@ -1,4 +1,4 @@
-"""What is going on and how long it will take, on stderr: redrawn in a terminal, a line now and then in a pipe."""
+"""What is going on and how long it will take, on stderr: one live bar in a terminal, and a line a trial in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,62 +10,63 @@ from rich.text import Text
 
 from perwatt.records.run import Progress
 from perwatt.records.units import format_seconds
-from perwatt.report.console import open_console, paragraph, plain
+from perwatt.report.console import open_console, output, paragraph, plain
 from perwatt.report.listener import Listener
 from perwatt.report.phrases import number
 
-PIPED_EVERY_S = 15.0
-PIPED_STEP_EVERY_S = 1.0  # a simulated study takes hundreds of steps a second
-BAR_CELLS = 16
+PIPED_EVERY_S = 120.0  # A long silence in a log looks like a hang.
+BAR_CELLS = 20
 
 
 class LiveProgress(Listener):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console, self._clock = console, clock
         self._step = ""
-        self._step_began = clock()
-        self._printed_at: float | None = None
+        self._printed_at = clock()
         self._run: Progress | None = None
-        self._budget: tuple[float, float] | None = None  # the seconds left, and when that was so
+        self._budget: tuple[float, float, float] | None = None  # the seconds spent and allowed, and when that was so
 
     def step(self, text: str) -> None:
-        self._step, self._step_began, self._run = text, self._clock(), None
-        self._print_if_piped(PIPED_STEP_EVERY_S)
+        self._step, self._run = text, None
+        if output.verbose and not self._console.is_interactive:
+            self.say(self._status())
 
     def say(self, text: str) -> None:
+        self._printed_at = self._clock()
         paragraph(self._console, text, hang=2)
 
+    def trial(self, text: str) -> None:
+        if output.verbose or not self._console.is_interactive:
+            self.say(f"[{self._done_and_left()[1]}] {text}" if self._budget else text)
+
     def budget(self, spent_s: float, total_s: float) -> None:
-        self._budget = (total_s - spent_s, self._clock())
+        self._budget = (spent_s, total_s, self._clock())
 
     def watch(self, progress: Progress) -> bool:
         self._run = progress
-        self._print_if_piped(PIPED_EVERY_S)
+        if not self._console.is_interactive and self._clock() - self._printed_at >= PIPED_EVERY_S:
+            self.say(self._status())
         return False
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        run = self._run
-        lines = [plain(" ".join(self._step.split()), "bold")]
-        if run and options.max_width >= 70:
-            done = round(BAR_CELLS * min(1.0, max(0.0, run.share_done)))
-            lines.append(Text.assemble(("#" * done, "green"), ("-" * (BAR_CELLS - done), "dim"), " ", _describe(run)))
-        elif run:
-            lines.append(Text(_describe(run)))
-        lines.append(Text(", ".join([f"{self._clock() - self._step_began:.0f} s on this step", *self._left()]), "dim"))
-        yield from lines
+        done = round(BAR_CELLS * min(1.0, max(0.0, self._done_and_left()[0])))
+        line = Text.assemble(("#" * done, "green"), ("-" * (BAR_CELLS - done), "dim"), " ", plain(self._status()))
+        line.truncate(options.max_width, overflow="ellipsis")
+        yield line
 
-    def _left(self) -> list[str]:
-        if not self._budget:
-            return []
-        left_s, at = self._budget
-        return [f"at most {format_seconds(max(1, round(left_s - (self._clock() - at))))} left"]
+    def _done_and_left(self) -> tuple[float, str]:
+        """Of the study's budget, or else of the one run."""
+        if self._budget:
+            spent_s, total_s, at_s = self._budget
+            spent_s += self._clock() - at_s
+            return spent_s / total_s, f"at most {format_seconds(max(1, round(total_s - spent_s)))} left"
+        if (run := self._run) and run.share_done > 0 and run.elapsed_s > 0:
+            return run.share_done, f"{format_seconds(max(1, round(run.elapsed_s * (1 / run.share_done - 1))))} left"
+        return 0.0, ""
 
-    def _print_if_piped(self, every_s: float) -> None:
-        now = self._clock()
-        if self._console.is_interactive or (self._printed_at is not None and now - self._printed_at < every_s):
-            return
-        self._printed_at = now
-        self.say(", ".join(filter(None, [self._step, _describe(self._run) if self._run else "", *self._left()])))
+    def _status(self) -> str:
+        parts = [self._done_and_left()[1], " ".join(self._step.split()), _describe(self._run) if self._run else ""]
+        return ", ".join(filter(None, parts))
 
 
 def _describe(run: Progress) -> str:

@@ -4,33 +4,38 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_settings
 from perwatt.records.sweep_result import Point, SweepComparison, SweepResult
 from perwatt.report.charts import BLUE, GREEN, LOG_AXIS, RED, Chart, label
 from perwatt.report.compare import target_of
-from perwatt.report.console import draw_table, open_console, paragraph
 from perwatt.report.folder import Saved
 from perwatt.report.phrases import goal_figure, number, seconds, simulated_line
+from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table, Tone, goal_value
-from perwatt.report.terminal import show_findings, show_list
 
 MOST_ROWS = 10  # in the terminal
+DOUBTS = ("bad-output", "client-bound", "requests-failed")  # findings that bear on the curve itself
 CURVES = ("energy", "ttft_p95", "tpot_p95", "e2e_p95")
 
 
 def show_sweep(result: SweepResult, folder: Path | None = None) -> None:
-    console = open_console()
-    paragraph(console, capacity_line(result), "bold")
+    screen = Screen()
+    screen.text(capacity_line(result), style="bold")
     for line in answer_lines(result):
-        paragraph(console, line)
-    if simulated := simulated_line(result):
-        paragraph(console, simulated, "yellow")
-    draw_table(console, points_table(result, MOST_ROWS))
-    show_findings(finding for finding in result.findings if finding.code == "bad-output")
-    show_list(console, "Notes", result.notes)
+        screen.text(line)
+    screen.text(simulated_line(result), style="yellow")
+    shown = _thinned(result.points, MOST_ROWS)
+    screen.table(points_table(result), [Rank.ANSWER if point in shown else Rank.SPARE for point in result.points])
+    # The sweep asked for too much on purpose.
+    screen.findings(f if f.code in DOUBTS else replace(f, severity="note") for f in result.findings)
+    screen.items("Notes", result.notes, Rank.SPARE)
     if folder:
-        paragraph(console, f"Report: {folder / 'report.html'}")
+        screen.path("Report", folder / "report.html")
+        screen.next(["perwatt", "report", folder, "ANOTHER_SWEEP", "--html", "curves.html"])
+    screen.show()
 
 
 def compare_sweeps(first: Saved, second: Saved) -> SweepComparison | None:
@@ -50,13 +55,14 @@ def compare_sweeps(first: Saved, second: Saved) -> SweepComparison | None:
 
 
 def show_sweeps(comparison: SweepComparison, first: Saved, second: Saved) -> None:
-    console = open_console()
+    screen = Screen()
     for name, saved, result in (("A", first, comparison.a), ("B", second, comparison.b)):
         about = "; ".join(filter(None, [target_of(saved), format_settings(result.settings)]))
-        paragraph(console, f"{name} is {saved.folder}{' (simulated)' if result.simulated else ''}: {about}")
-        paragraph(console, capacity_line(result), "bold", indent=2)
-    draw_table(console, overlay_table(comparison.a, comparison.b))
-    show_list(console, "Notes", comparison.notes)
+        screen.text(f"{name} is {saved.folder}{' (simulated)' if result.simulated else ''}: {about}")
+        screen.text(capacity_line(result), style="bold", indent=2)
+    screen.table(overlay_table(comparison.a, comparison.b), Rank.ADVICE)
+    screen.items("Notes", comparison.notes, Rank.PROBLEM)
+    screen.show()
 
 
 def capacity_line(result: SweepResult) -> str:
@@ -86,8 +92,8 @@ def answer_lines(result: SweepResult) -> list[str]:
     return lines
 
 
-def points_table(result: SweepResult, most: int | None = None) -> Table:
-    points = _thinned(result.points, most) if most else result.points
+def points_table(result: SweepResult) -> Table:
+    points = result.points
     metered = any(point.summary.energy for point in points)
     rows = []
     for point in points:

@@ -8,13 +8,16 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.records.goal import Goal
+from perwatt.records.goal import Goal, latency
 from perwatt.records.summary import ClassSummary, Spread, Summary
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
 
 STATISTICS = ("mean", "p50", "p95", "p99", "max")
+TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
+TAIL_NAMES = ("TTFT", "TPOT", "End-to-end")
+KEY_ROWS = 8  # the goal, energy or throughput, and the tails of two classes
 NOTABLE_CHANGE = 0.02
 
 Tone = Literal["good", "bad", ""]
@@ -104,6 +107,14 @@ def latencies(summary: Summary) -> Iterator[Table]:
         yield Table(title if len(summary.classes) > 1 else "", ("", *STATISTICS), rows)
 
 
+def tails_by_class(summary: Summary) -> Table:
+    rows = [
+        (name, f"{part.requests.ok:,}", number(part.output_tokens_per_s), *(seconds(latency(part, t)) for t in TAILS))
+        for name, part in summary.classes.items()
+    ]
+    return Table("", ("Class", "ok", "tokens/s", *map(goal_figure, TAILS)), rows)
+
+
 def slos(summary: Summary, side: str = "measured") -> Table:
     results = [(name, *item) for name, part in summary.classes.items() for item in part.slo.items()]
     rows = [
@@ -166,6 +177,23 @@ def before_and_after(before: Summary, after: Summary, names: tuple[str, str], go
     yield replace(hosts(after), title=f"By host: {names[1]}")
 
 
+def key_figures(before: Summary, after: Summary, names: tuple[str, str], goal: str) -> Table:
+    """The goal's figure, then energy and throughput, then each class's tails and whatever else has an SLO."""
+    shared = {name: part for name, part in after.classes.items() if name in before.classes}
+    of_classes = [f"{name}.{figure}" for name, part in shared.items() for figure in (*TAILS, *part.slo)]
+    if len(after.classes) == 1 or not shared:  # A lone class needs no name.
+        goal, of_classes = goal.rpartition(".")[2], [figure.rpartition(".")[2] for figure in of_classes or TAILS]
+    figures = dict.fromkeys([goal, "energy", "throughput", *of_classes])
+    sides = (
+        [
+            *(_titled(goal_value(side, figure)) for figure in figures),
+            Figure("Failed requests", side.requests.failed, ""),
+        ]
+        for side in (before, after)
+    )
+    return _side_by_side("", names, *sides)
+
+
 def of_tune(result: TuneResult) -> Iterator[Table]:
     before, after = result.baseline.summary, result.best.summary
     if before and after and result.verdict == "improved":
@@ -191,21 +219,26 @@ def ranked(tried: Sequence[Trial], baseline: Trial, goal: str) -> list[tuple[Tri
     return [(trial, _shown(base, figure)) for figure, trial in valued]
 
 
+def _titled(figure: Figure) -> Figure:
+    name = figure.name
+    return replace(figure, name=f"GPU {name}" if figure.unit == "J" else f"{name[0].upper()}{name[1:]}")
+
+
 def _shown(old: Figure, new: Figure) -> Shown:
-    name = f"GPU {new.name}" if new.unit == "J" else f"{new.name[0].upper()}{new.name[1:]}"
+    name = _titled(new).name
     if old.value is None:
         return Shown(name, new.text)
     return Shown(name, new.text, old.text, change(old.value, new.value), _tone(old, new))
 
 
 def _spreads(part: ClassSummary) -> list[tuple[str, Spread]]:
-    return [(label, getattr(part, f"{latency}_s")) for latency, label in LATENCY_NAMES.items()]
+    return [(label, getattr(part, f"{metric}_s")) for metric, label in LATENCY_NAMES.items()]
 
 
 def _energy_figures(summary: Summary) -> list[Figure]:
     energy = summary.energy
     return [
-        Figure("GPU energy per token", energy.joules_per_output_token if energy else None, "J"),
+        Figure("GPU energy per output token", energy.joules_per_output_token if energy else None, "J"),
         Figure("GPU power", energy.mean_power_w if energy else None, "W", None),
     ]
 
@@ -215,10 +248,10 @@ def _class_figures(part: ClassSummary, goal: str, slo: Sequence[str] = (), *, br
     return [
         Figure("Output tokens/s", part.output_tokens_per_s, "", "higher"),
         *(
-            Figure(f"{label} {statistic}", getattr(getattr(part, f"{latency}_s"), statistic), "s")
-            for latency, label in LATENCY_NAMES.items()
+            Figure(f"{label} {statistic}", getattr(getattr(part, f"{metric}_s"), statistic), "s")
+            for metric, label in LATENCY_NAMES.items()
             for statistic in STATISTICS
-            if f"{latency}_{statistic}" in (*usual, goal, *slo)
+            if f"{metric}_{statistic}" in (*usual, goal, *slo)
         ),
         *(() if brief or part.itl_s.p99 is None else [Figure("Gap between chunks p99", part.itl_s.p99, "s")]),
         Figure("Failed requests", part.requests.failed, ""),

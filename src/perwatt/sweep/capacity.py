@@ -1,5 +1,6 @@
 """The capacity that runs at several rates show, and how far it can be trusted."""
 
+import math
 from collections.abc import Mapping
 
 from perwatt.analysis.backlog import growing_backlog
@@ -19,9 +20,16 @@ def capacity_of(runs: Mapping[float, Run]) -> Capacity | None:
     clearly_kept_up = [rate for rate in kept_up if all(high <= 1 for _, high in _shares_of_limits(runs[rate]))]
     above_all_passes = [rate for rate in short if all(other in short for other in runs if other > rate)]
     clearly_short = [rate for rate in above_all_passes if _clearly_short(runs[rate])]
-    return Capacity(
-        rate_per_s=max(kept_up), low=max(clearly_kept_up, default=0.0), high=min(clearly_short, default=max(runs))
-    )
+    # A short run hides a slight overload. A swamped server shows how many requests it can take up at all.
+    ceiling = max((_taken_up_per_s(run) for run in runs.values() if growing_backlog(run)), default=0) or math.inf
+    rate = min(max(kept_up), float(f"{ceiling:.3g}"))
+    low = min(max(clearly_kept_up, default=0.0), rate)
+    return Capacity(rate_per_s=rate, low=low, high=min(clearly_short, default=max(runs)))
+
+
+def _taken_up_per_s(run: Run) -> float:
+    start_s, end_s = run.window_start_s, run.window_end_s
+    return sum(start_s <= (r.first_token_s or -math.inf) < end_s for r in run.requests) / (end_s - start_s)
 
 
 def _clearly_short(run: Run) -> bool:

@@ -8,6 +8,7 @@ from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
+from perwatt.report.parts import near_limit
 from perwatt.report.reasons import IDLE_CAP, IDLE_PACE, reason_text
 from perwatt.tune.journal import Measured
 from perwatt.tune.limits import Limit
@@ -71,7 +72,7 @@ def _status(
     if all(run.idle_cap for run in runs):
         return "ok", IDLE_CAP
     if broken and settings:
-        return "ok", f"{reason_text(broken[0].breach(summary, baseline))}, though a short run leaves that in doubt"
+        return "ok", near_limit(broken[0].breach(summary, baseline))
     return "ok", None
 
 

@@ -2,12 +2,14 @@ from typing import Any
 
 import typer
 
-from perwatt.cli.options import Json, Out, Set, print_json, takes_study
+from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
 from perwatt.system.folder import new_folder
 
 
 @takes_study(tuning=False)
-def bench(study: Any, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
+def bench(
+    study: Any, assignments: Set = None, out: Out = None, verbose: Verbose = False, as_json: Json = False
+) -> None:
     """Measure latency, throughput and joules per token, once.
 
     \b

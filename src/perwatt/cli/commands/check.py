@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perwatt.cli.options import Json, print_json, takes_target
+from perwatt.cli.options import Json, Verbose, print_json, takes_target
 from perwatt.records.errors import InputError
 from perwatt.records.units import parse_share
 
@@ -16,6 +16,7 @@ def check(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER [-- COMMAND...]", hidden=True)],
     tolerance: Annotated[str, typer.Option(metavar="SHARE", help="How much worse a figure may get.")] = "10%",
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run a stored result again, and exit with 3 if it has got worse.

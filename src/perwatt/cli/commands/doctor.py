@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from perwatt.cli.options import Json, print_json
+from perwatt.cli.options import Json, Verbose, print_json
 
 Text = str | None
 Texts = list[str] | None
@@ -30,6 +30,7 @@ def doctor(
     probe: Annotated[bool, Option("--probe", help="Then send a small load, to test priority and blocking.")] = False,
     save: Annotated[Path | None, Option(metavar="FILE", help="Save what was seen, without secrets or prompts.")] = None,
     strict: Annotated[bool, Option("--strict", help="Exit with status 3 when a problem is found.")] = False,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Say why a GPU or a server is slow, idle or drawing little power.
@@ -47,6 +48,7 @@ def doctor(
 
     flags = {name: value for name, value in context.params.items() if value is not None}
     del flags["as_json"], flags["strict"]
+    flags.pop("verbose", None)
     diagnosis = api.doctor(flags.pop("paths", ()), **flags, progress=True)
     if as_json:
         print_json(diagnosis)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from perwatt.cli.options import Json, print_json, urls_and_files
+from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_seconds
 from perwatt.system.secrets import remember
@@ -28,6 +28,7 @@ def feed(
     processes: Annotated[int | None, Option(metavar="N", min=1, max=64, help="[default: as many as needed]")] = None,
     gpus: Annotated[str, Option(metavar="0,1|UUIDS|none", help="The cards to meter. [default: the servers']")] = "",
     dcgm: Annotated[str, Option(metavar="URL,...", help="dcgm-exporters that meter cards on other hosts.")] = "",
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Run a batch job as fast as the replicas allow. The input may be `-`, for stdin."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from perwatt.cli.options import Json, print_json
+from perwatt.cli.options import Json, Verbose, print_json
 from perwatt.records.errors import InputError
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
@@ -15,6 +15,7 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="What `bench`, `tune` or `sweep` wrote.")],
     other: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A second one to compare with it.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the page to this .html file.")] = None,
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Show one result, or compare two."""
@@ -23,6 +24,7 @@ def report(
     from perwatt.report.folder import read_folder
     from perwatt.report.html import comparison_page, result_page, sweep_page
     from perwatt.report.sweep import compare_sweeps, show_sweep, show_sweeps
+    from perwatt.report.tune_answer import show_tune
 
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {html}: give a file name that ends in .html.")
@@ -37,7 +39,7 @@ def report(
     elif comparison:
         terminal.show_comparison(comparison)
     elif isinstance(first.result, TuneResult):
-        terminal.show_tune(first.result, first.folder)
+        show_tune(first.result, first.folder)
     elif isinstance(first.result, SweepResult):
         show_sweep(first.result, first.folder)
     else:

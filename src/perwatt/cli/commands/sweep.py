@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perwatt.cli.options import Json, Out, Set, print_json, takes_study
+from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
 from perwatt.system.folder import new_folder
 
 Rates = Annotated[
@@ -11,7 +11,14 @@ Rates = Annotated[
 
 
 @takes_study(tuning=False)
-def sweep(study: Any, rates: Rates = None, assignments: Set = None, out: Out = None, as_json: Json = False) -> None:
+def sweep(
+    study: Any,
+    rates: Rates = None,
+    assignments: Set = None,
+    out: Out = None,
+    verbose: Verbose = False,
+    as_json: Json = False,
+) -> None:
     """Measure latency and energy against load, and find the capacity inside the SLOs.
 
     \b

@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from perwatt.cli.options import Json, Out, print_json, takes_study
+from perwatt.cli.options import Json, Out, Verbose, print_json, takes_study
 from perwatt.records.bench_result import FORMAT
 from perwatt.system.folder import new_folder
 
@@ -10,7 +10,7 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its t
 
 
 @takes_study(tuning=True)
-def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = False) -> None:
+def tune(study: Any, out: Out = None, verbose: Verbose = False, as_json: Json = False, dry_run: DryRun = False) -> None:
     """Search for better settings, prove them on fresh runs, and write the files to deploy.
 
     \b
@@ -18,11 +18,12 @@ def tune(study: Any, out: Out = None, as_json: Json = False, dry_run: DryRun = F
     perwatt tune --goal throughput --knob engine.max-num-seqs=64,256 --budget 30m -- vllm serve MODEL
     """
     from perwatt import api
-    from perwatt.report.terminal import say, show_plan, show_tune
+    from perwatt.report.terminal import say, show_plan
+    from perwatt.report.tune_answer import show_tune
 
     if dry_run:
         planned = api.dry_run(study)
-        show_plan(planned["plan"], goal=planned["goal"], lines=planned["notes"], stderr=as_json)
+        show_plan(planned["plan"], goal=planned["goal"], lines=planned["notes"], dry_run=True, stderr=as_json)
         if as_json:
             print_json({"format": FORMAT, **planned})
         return

@@ -1,0 +1,102 @@
+"""The answer of `tune`: the verdict, before and after, the best offer, and what to run next."""
+
+from collections import Counter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from perwatt.records.finding import Finding
+from perwatt.records.settings import format_settings, format_value
+from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.records.units import format_seconds
+from perwatt.report import tables
+from perwatt.report.advice import CURED
+from perwatt.report.console import plain
+from perwatt.report.day import LOST_REDUNDANCY, bill_lines, levels_table
+from perwatt.report.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
+from perwatt.report.screen import Rank, Screen
+from perwatt.report.terminal import add_before_and_after, add_measurement
+
+VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "infeasible": "bold red"}
+
+
+def show_tune(result: TuneResult, folder: Path | None = None) -> None:
+    screen, improved = Screen(), result.verdict == "improved"
+    screen.text(f"Verdict: {result.verdict}", style=VERDICT_STYLES.get(result.verdict, "bold"))
+    screen.text(verdict_line(result))
+    screen.text(simulated_line(result), style="yellow")
+    screen.text(goal_line(result.goal), Rank.DETAIL if improved else Rank.SPARE)
+    screen.gap()
+    if improved:
+        screen.text(
+            plain(f"Recipe{_place(result.best)}: ", "bold") + plain(format_settings(result.best.settings), "cyan")
+        )
+    for name, fields in result.contract.items():
+        screen.text(f"Clients must send, for {name}: {format_value(fields)}" if fields else None)
+    for line in bill_lines(result):
+        screen.text(line, Rank.ADVICE)
+    screen.text(LOST_REDUNDANCY if LOST_REDUNDANCY in result.notes else None, Rank.PROBLEM, "yellow")
+    _add_figures(screen, result)
+    screen.findings(map(_as_it_stands, result.findings))
+    offers = sorted(result.offers, key=lambda offer: -offer.gain)
+    screen.gap()
+    for offer in offers:
+        screen.text(f"Offer: {offer.text}", Rank.PROBLEM if offer is offers[0] else Rank.SPARE)
+    faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
+    reasons = (f"{t.status}{_place(t)}: {format_settings(t.settings)}. {t.reason or ''}" for t in faults)
+    screen.items("Failed trials", reasons, Rank.USEFUL)
+    screen.items("Alone and together", (interaction.text for interaction in result.interactions), Rank.SPARE)
+    screen.items("Knobs", map(knob_line, result.knobs), Rank.DETAIL if improved else Rank.SPARE)
+    said = {LOST_REDUNDANCY, *(offer.text for offer in offers)}
+    notes = [note for note in result.notes if note not in said]
+    screen.items("Notes", notes, Rank.DETAIL if result.simulated else Rank.SPARE)
+    screen.gap()
+    screen.text(_trials_line(result), Rank.DETAIL)
+    if folder:
+        screen.path("Report", folder / "report.html")
+        screen.next(_next(result, folder))
+    screen.show()
+
+
+def _add_figures(screen: Screen, result: TuneResult) -> None:
+    before, after = result.baseline.summary, result.best.summary
+    screen.table(levels_table(result), Rank.ANSWER)
+    if result.levels:
+        for table in tables.of_tune(result):
+            screen.table(replace(table, title=f"At the level {result.usual_level}. {table.title}"), Rank.DETAIL)
+    elif before and after and result.verdict == "improved":
+        key = tables.key_figures(before, after, ("baseline", "recipe"), result.goal)
+        # The proof's gain is a mean over pairs, and these figures pool the runs. Two sizes of one gain would confuse.
+        if result.gain and key.rows and key.rows[0][-1] != gain_change(result.gain, result.goal):
+            key = replace(key, rows=[(*key.rows[0][:-1], "(above)"), *key.rows[1:]])
+        add_before_and_after(screen, key, list(tables.of_tune(result)))
+    elif before:
+        add_measurement(screen, before)
+
+
+def _as_it_stands(finding: Finding) -> Finding:
+    """A problem of the baseline's that the recipe's runs don't show is one no longer."""
+    return replace(finding, severity="note") if finding.advice == CURED else finding
+
+
+def _next(result: TuneResult, folder: Path) -> str | list[object]:
+    recipe = folder / "recipe"
+    if result.verdict == "inconclusive":
+        return f"repeat the command as the verdict says, with --out {folder}"
+    if result.verdict != "improved":
+        best = max(result.offers, key=lambda offer: offer.gain, default=None)
+        if best and result.baseline.summary and len(result.baseline.summary.classes) == 1:
+            return f"to take the offer, repeat the command with --slo {best.slo}"
+        return ["perwatt", "doctor", folder]
+    to_read = [path for path in (recipe / "README.md", recipe / "changes.diff") if path.exists()]
+    return ["cat", *to_read] if to_read else ["sh", recipe / "serve.sh"]
+
+
+def _trials_line(result: TuneResult) -> str:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(t.status for t in result.trials).most_common())
+    spent = f"{format_seconds(result.spent_s)}{' of simulated time' if result.simulated else ''}"
+    return f"Trials: {counts or 'none'}, in {spent}"
+
+
+def _place(trial: Trial) -> str:
+    return f" (on {trial.node})" if trial.node else ""
