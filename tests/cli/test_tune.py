@@ -21,7 +21,7 @@ def test_an_slo_that_nothing_meets_is_status_1_with_one_json_document(perwatt, t
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"], result["simulated"]) == (1, "infeasible", True)
     assert result == json.loads((tmp_path / "out/result.json").read_text())
-    assert " left" in done.stderr
+    assert "budget of 2 h" in " ".join(done.stderr.split())
 
 
 def test_an_interrupt_is_status_130_and_the_same_command_goes_on(perwatt, tmp_path):

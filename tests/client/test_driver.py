@@ -248,7 +248,12 @@ def test_replies_that_stop_early_are_noted():
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "perwatt.client.workers" in child.cmdline()]
+    """`process_iter` gives no command for one that was killed a moment ago, where `cmdline` would raise."""
+    return [
+        c
+        for c in psutil.process_iter(["ppid", "cmdline"])
+        if c.info["ppid"] == os.getpid() and "perwatt.client.workers" in (c.info["cmdline"] or [])
+    ]
 
 
 def test_two_processes_keep_one_exact_count_and_are_gone_afterwards():
