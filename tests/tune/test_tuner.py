@@ -29,7 +29,7 @@ def test_a_true_gain_is_found_confirmed_and_written_down(tmp_path):
     result = tune(study_of({SEQS: [8, 16]}), ScriptedRig(when(SEQS, 16, energy=0.24), noise=0.01), tmp_path)
     assert (result.verdict, result.best.settings) == ("improved", {SEQS: 16})
     assert 0 < result.gain.low < 0.2 < result.gain.high
-    assert f"{result.gain.estimate:.0%} better in confirmation" in result.knobs[0].text
+    assert f"{result.gain.estimate:.0%} better. Measured in confirmation" in result.knobs[0].text
     assert json.loads((tmp_path / "result.json").read_text())["best"]["settings"] == {SEQS: 16}
     assert "--max-num-seqs 16" in (tmp_path / "recipe/serve.sh").read_text()
     assert [path.name for path in (tmp_path / "recipe").iterdir()] == ["serve.sh"]
