@@ -54,6 +54,8 @@ def shortened(words):
     simulated = "--simulate" in words or any(
         "simulate:" in Path(w).read_text() for w in words[1:2] if w.endswith(".yaml")
     )
+    if words[0] == "watch":
+        return ["--port", "0", "--period", "0.1s", "--duration", "0.1s"]
     if words[0] == "pace":  # or the server would take this process's place
         return ["--dry-run"]
     if words[0] == "tune":

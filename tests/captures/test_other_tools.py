@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
+from perwatt.captures.files import read_paths
 from perwatt.records.errors import InputError
 from tests.doctor.pastes import ask_about, codes, dmon, finding, log, metrics, problems, query, ruled_out
 
@@ -172,3 +173,15 @@ def test_pieces_that_were_cut_are_read_or_refused(tmp_path_factory, pieces):
         assert ask_about(tmp_path_factory.mktemp("cut"), text).verdict
     except InputError as error:
         assert "None of the files" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"completed": 3, "output_throughput": 9,}', "JSON is broken"),
+        ("services:\n\ta:\n\t\timage: vllm", "not valid YAML"),
+    ],
+)
+def test_a_known_format_that_is_broken_is_refused_with_the_cause(tmp_path, text, cause):
+    (tmp_path / "file").write_text(text)
+    assert cause in read_paths([tmp_path / "file"]).unreadable[0]

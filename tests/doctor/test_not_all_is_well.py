@@ -82,7 +82,7 @@ def test_a_crash_of_any_machine_counts_and_is_saved_without_its_text(tmp_path):
     "text",
     [
         json.dumps({"completed": 0, "num_prompts": 5, "output_throughput": 0.0}),
-        json.dumps({"completed": 70, "failed": 30, "output_throughput": 900.0}),
+        json.dumps({"completed": "70", "failed": "30", "output_throughput": 900.0}),
         json.dumps({"completed": 5, "total_output_tokens": 0, "output_throughput": 0.0}),
         "Successful requests:     0\nBenchmark duration (s):    0.02\n",
         SERVING + OK + 'INFO:     127.0.0.1:5 - "POST /v1/completions HTTP/1.1" 503 Service Unavailable\n',

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from perwatt.captures.gathered import Gathered, Reader
+from perwatt.captures.readings import number
 from perwatt.records.diagnosis import Benchmark
 
 # Field: its key in the JSON, its label in the summary, and the factor to our unit.
@@ -29,7 +30,7 @@ def benchmark_in(result: Mapping[str, Any]) -> Benchmark | None:
     figures = {
         field: value * factor
         for field, (key, _, factor) in _FIGURES.items()
-        if isinstance(value := result.get(key), int | float) and 0 <= value < 1e15
+        if (value := number(str(result.get(key)))) is not None and value < 1e15
     }
     if "output_tokens_per_s" not in figures and figures.get("requests_ok") != 0:
         return None

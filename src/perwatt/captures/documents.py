@@ -39,7 +39,8 @@ class Documents(Reader):
         text, self._lines = "".join(self._lines), []
         try:
             document = json.loads(text)
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError) as error:
+            self.gathered.broken = f"its JSON is broken: {str(error)[:100]}" if text else self.gathered.broken
             return
         if MARK in document:
             self.kind = "saved evidence"

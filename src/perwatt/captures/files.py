@@ -107,6 +107,7 @@ def _read_file(path: Path, gathered: Gathered) -> list[str]:
     if path.name.endswith(".json.gz") and path.absolute().parent.name == "runs":
         gathered.whole.append(run_file_evidence(path.absolute()))
         return ["perwatt run"]
+    gathered.broken = None
     with _open(path) as file:
         lines = _lines(file)
         head = list(islice(lines, DEPLOYMENT_LINES))
@@ -135,7 +136,7 @@ def _read_lines(lines: Iterable[str], path: Path, gathered: Gathered) -> list[st
         for reader in readers:
             reader.close()
     if gathered.size == size:
-        raise InputError(f"it holds no readings that perwatt knows. It reads {_FORMATS}.")
+        raise InputError(gathered.broken or f"it holds no readings that perwatt knows. It reads {_FORMATS}.")
     return list(dict.fromkeys(reader.kind for reader in used))
 
 

@@ -24,6 +24,7 @@ class Gathered:
         self.offloads: list[Offload] = []
         self.responses: Counter[int] = Counter()
         self.error_lines = 0
+        self.broken: str | None = None  # why the present file, whose format is known, could not be read
         self.signs_of_life = 0  # lines of statistics that show work
         self.metrics_hidden = False
         self.whole: list[Evidence] = []  # saved evidence and perwatt's results, each a machine of its own

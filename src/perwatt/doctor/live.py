@@ -140,6 +140,11 @@ def _scrape(url: str, key: str | None) -> str | None:
     return _first_scrapes([url], key, [], required=False).get(url)
 
 
+def launch_at(url: str, scrape: str, key: str | None) -> Launch:
+    """A server's make and version, and its flags if it runs on this machine."""
+    return _launch(_engines_behind(url), url, scrape, key, named=True)
+
+
 def _launch(engines: Sequence[Engine], url: str | None, scrape: str, key: str | None, *, named: bool) -> Launch:
     launch = engines[0].launch if engines else Launch(engine=engine_in(scrape), started=True)
     if url and named:

@@ -14,7 +14,8 @@ from perwatt.feed.job import Job, Options
 from perwatt.feed.pending import PendingRows
 from perwatt.feed.results import open_results
 from perwatt.feed.rows import Defaults
-from perwatt.feed.watch import Watch, cards_behind
+from perwatt.feed.watch import Watch
+from perwatt.gpu.metered import cards_behind
 from perwatt.records.engine import EngineHistory
 from perwatt.records.errors import InputError
 from perwatt.records.finding import Finding

@@ -1,6 +1,5 @@
 """Beside the job, on a thread: the cards' meter and the line of progress."""
 
-import os
 import threading
 import time
 from collections import deque
@@ -11,30 +10,14 @@ from msgspec.structs import replace
 
 from perwatt.analysis.gpu_series import card_energy
 from perwatt.feed.job import Job
-from perwatt.gpu.metered import MeteredCards
 from perwatt.gpu.sampler import CardReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
-from perwatt.records.study import Study, Target
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import number
 
 TICK_S = 1.0
 RATE_TICKS = 60
 STRETCH_S = 300.0  # a job can run for days, so only the samples of the last two stretches are kept
-
-
-def cards_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> tuple[list[CardReader], list[str]]:
-    """The sources that meter the servers' cards, each card once, and notes on the choice."""
-    sources: dict[tuple[str, ...], CardReader] = {}
-    notes: list[str] = []
-    for url in urls:
-        study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm))
-        metered = MeteredCards(study, os.environ, None)
-        sources |= {tuple(card.uuid for card in source.cards): source for source in metered.sources}
-        notes += metered.notes
-        if metered.guessed:
-            notes.append("A server was not seen on any card, so all of this machine's are metered: see --gpus.")
-    return list(sources.values()), list(dict.fromkeys(notes))
 
 
 class Watch:

@@ -1,5 +1,6 @@
 """Which cards a study is charged: `--gpus`, else the engine's processes', else CUDA_VISIBLE_DEVICES, else all."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 
 import psutil
@@ -12,7 +13,7 @@ from perwatt.gpu.server import local_server
 from perwatt.gpu.tenants import other_engines, with_descendants
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
-from perwatt.records.study import Study
+from perwatt.records.study import Study, Target
 
 
 class MeteredCards:
@@ -115,6 +116,20 @@ class MeteredCards:
 
     def _devices_of(self, cards: Sequence[Card]) -> list[Device]:
         return [device for card in cards for device in self.present if device.card.uuid == card.uuid]
+
+
+def cards_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> tuple[list[CardReader], list[str]]:
+    """The sources that meter the servers' cards, each card once, and notes on the choice."""
+    sources: dict[tuple[str, ...], CardReader] = {}
+    notes: list[str] = []
+    for url in urls:
+        study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm))
+        metered = MeteredCards(study, os.environ, None)
+        sources |= {tuple(card.uuid for card in source.cards): source for source in metered.sources}
+        notes += metered.notes
+        if metered.guessed:
+            notes.append("A server was not seen on any card, so all of this machine's are metered: see --gpus.")
+    return list(sources.values()), list(dict.fromkeys(notes))
 
 
 def _exporters(urls: Sequence[str], present: Sequence[Device]) -> list[Exporter]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import pynvml
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.records.gpu import Card, GpuSample
 
@@ -100,6 +101,10 @@ class Device:
 
     def power_limit_mw(self) -> int | None:
         return self._get(pynvml.nvmlDeviceGetPowerManagementLimit) or None
+
+    def refresh_limit(self) -> None:
+        """Others may change it while we watch."""
+        self.card = replace(self.card, power_limit_w=_from_milli(self.power_limit_mw()))
 
     def set_power_limit(self, milliwatts: int) -> None:
         """It is read back: a driver can answer success and change nothing."""

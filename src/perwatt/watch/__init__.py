@@ -1,0 +1,1 @@
+"""Watching a deployment for as long as it runs. It sends no load and sets nothing."""
