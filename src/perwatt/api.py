@@ -222,6 +222,18 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
     return replace(study, settings=settings, knobs=knobs, gpu_control=False if study.gpu_control is False else None)
 
 
+def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
+    """A tune's recipe as a new file in this format, and the steps that deploy it."""
+    from perwatt.deploy.changed_file import new_file
+    from perwatt.report.folder import read_folder
+    from perwatt.tune.result import stored_facts
+
+    saved = read_folder(folder)
+    if not isinstance(saved.result, TuneResult) or not saved.study:
+        raise InputError(f"{folder} holds no recipe. --as takes the folder of a `perwatt tune`, with its study.json.")
+    return new_file(form.strip().lower(), saved.study, stored_facts(saved.folder), saved.settings)
+
+
 def _comma_separated(given: Words) -> list[str]:
     return ",".join(map(str, _listed(given))).replace(",", " ").split()
 

@@ -14,6 +14,7 @@ from perwatt.system.secrets import without_secrets
 # A flag sets the study's key of the same name. Each has its value's name, None for a switch, and its help.
 _FLAGS: dict[str, tuple[str | None, str]] = {
     "url": ("URL", "A server that is running, with or without /v1."),
+    "from": ("FILE[:NAME]", "A Compose file, Kubernetes manifest, Helm values or systemd unit."),
     "simulate": ("GPU[:COUNT]", "Simulate vLLM on these cards, such as h100-sxm or a10:2."),
     "nodes": ("N", "One engine spans so many hosts: simulated, or with --ray."),
     "model": ("NAME", "The model to simulate (a name or a config.json), or to ask a server for."),
@@ -57,9 +58,10 @@ _TUNE_FLAGS: dict[str, tuple[str | None, str]] = {
     "gpu-control": (None, "Let perwatt pick power limits and clocks to try. [default: if simulated]"),
 }
 _TARGET_FLAGS = (
-    *("url", "simulate", "nodes", "model", "kind", "tokenizer", "start-timeout"),
+    *("url", "from", "simulate", "nodes", "model", "kind", "tokenizer", "start-timeout"),
     *("trace", "prompts", "gpus", "dcgm", "allow-live"),
 )
+FROM = "deployment_file"  # `from` can't name a parameter.
 _KNOB = typer.Option("--knob", metavar="KNOB=A,B", help="A knob and the values to try. May be repeated.")
 
 
@@ -116,7 +118,8 @@ def _options(flags: dict[str, tuple[str | None, str]]) -> dict[str, Any]:
     for flag, (metavar, help) in flags.items():
         names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
         option = typer.Option(names, metavar=metavar, help=help)
-        options[flag.replace("-", "_")] = Annotated[list[str] | None if metavar else bool | None, option]
+        name = FROM if flag == "from" else flag.replace("-", "_")
+        options[name] = Annotated[list[str] | None if metavar else bool | None, option]
     return options
 
 

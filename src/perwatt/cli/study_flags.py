@@ -6,9 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.cli.options import FROM
 from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
+from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
 from perwatt.system.yaml_values import convert_field, parse_yaml
@@ -34,7 +36,11 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
         RequestClass: {},
         Study: {},
     }
-    for key, value in flags.items():
+    if FROM in flags:
+        if command:
+            raise InputError("--from and the command after `--` both give the engine. Keep one.")
+        parts[Target]["file"] = file_in(Path(), flags[FROM][-1])
+    for key, value in without(flags, FROM).items():
         flag, field = f"--{key.replace('_', '-')}", key if key in _PART_WITH else f"{key}_s"
         parts[_PART_WITH[field]][field] = convert_field(
             _plain(flag, _one_value(flag, value)), _PART_WITH[field], field, flag
@@ -52,7 +58,7 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
 def retargeted(stored: Path, command: Sequence[str], flags: dict[str, Any]) -> Study:
     """A stored study on the target that the flags name, if any. What was allowed for its own run is not allowed now."""
     study = study_from(stored, command, [], flags)
-    own_model = "model" in flags or not (command or "url" in flags or "from" in flags)
+    own_model = "model" in flags or not (command or "url" in flags or FROM in flags)
     engine = study.engine if own_model else replace(study.engine, model=None)
     return replace(study, engine=engine, allow_live="allow_live" in flags, gpu_control=flags.get("gpu_control"))
 
@@ -80,9 +86,9 @@ def _plain(flag: str, value: Any) -> Any:
 
 def _target(target: Target, given: dict[str, Any]) -> Target:
     if "url" in given:
-        target = replace(target, command=(), simulate=None)
-    elif given.keys() & {"command", "simulate"}:
-        target = replace(target, url=None, simulate=None)
+        target = replace(target, command=(), file=None, simulate=None)
+    elif given.keys() & {"command", "file", "simulate"}:
+        target = replace(target, url=None, simulate=None, file=None if "command" in given else target.file)
     return replace(target, **given)
 
 

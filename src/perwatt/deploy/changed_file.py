@@ -84,7 +84,8 @@ def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tu
     except CannotChange as error:
         raise InputError(f"This recipe can't be written for {form}: {error}. Use recipe/serve.sh.") from None
     copied = [f"Copy {name} from the recipe to beside the file." for name in _files_beside(found, deployment)]
-    steps = [*made.steps, *written.steps, *(copied if reader is ComposeService else [])]
+    simulated = ["This comes from a simulated study. Measure it before you deploy it."] if facts.simulated else []
+    steps = [*simulated, *made.steps, *written.steps, *(copied if reader is ComposeService else [])]
     gpu = _gpu(found, deployment, as_unit=reader is SystemdUnit)
     if others := written.files | gpu.files:  # Only systemd needs several files.
         parts = ({made.name: written.text} | others).items()

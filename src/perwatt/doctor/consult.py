@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Evidence
+from perwatt.captures.evidence import Evidence, Launch
 from perwatt.captures.files import Reading, read_paths
-from perwatt.captures.launch import launch_of_text
+from perwatt.captures.launch import launch_of, launch_of_text
 from perwatt.hardware.cards import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.records.errors import InputError
@@ -30,6 +30,7 @@ class Question(Struct, frozen=True, kw_only=True):
     duration_s: float = 10.0
     probe: bool = False
     command: str | None = None
+    file: str | None = None  # FILE[:NAME], a deployment file that has the command
     model: str | None = None
     card: str | None = None
     tokens_per_s: float | None = None
@@ -41,12 +42,13 @@ class Question(Struct, frozen=True, kw_only=True):
 
     @property
     def is_live(self) -> bool:
-        return bool(self.urls or self.dcgm or self.gpus) or not (self.paths or self.card or self.command is not None)
+        has_evidence = self.paths or self.card or self.file or self.command is not None
+        return bool(self.urls or self.dcgm or self.gpus) or not has_evidence
 
 
 def gather(question: Question, say: Callable[[str], None], cards: "Cards | None" = None) -> Reading:
     """`cards` are those of a Ray cluster."""
-    launch = None if question.command is None else launch_of_text(question.command, "--command", here=True)
+    launch = _launch(question)
     reading = read_paths(question.paths)
     for problem in reading.unreadable:
         say(problem)
@@ -73,6 +75,16 @@ def gather(question: Question, say: Callable[[str], None], cards: "Cards | None"
         for machine in reading.machines or [Evidence()]
     ]
     return reading
+
+
+def _launch(question: Question) -> Launch | None:
+    if not question.file:
+        return None if question.command is None else launch_of_text(question.command, "--command", here=True)
+    if question.command is not None:
+        raise InputError("--from and --command both give the engine's command. Keep one.")
+    from perwatt.deploy.formats.find import definition_at
+
+    return launch_of(definition_at(question.file).line, here=False)
 
 
 def _check(question: Question) -> None:

@@ -18,7 +18,7 @@ from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.system.files import read_json
 
-RECIPE_FILES = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")
+RECIPE_FILES = ("README.md", "changes.diff", "serve.sh", "gpu.sh", "router.yaml", "contract.md")  # for the page
 MOST_NAMED = 3
 
 

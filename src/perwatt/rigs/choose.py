@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from perwatt.deploy.formats.find import definition_at, notes_for_trials
 from perwatt.engines.command import parse_command
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
@@ -27,6 +28,9 @@ def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator
     """
     for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
+    if (target := study.engine).file:
+        for note in notes_for_trials(definition_at(target.file, target.kind), simulated=bool(target.simulate)):
+            say(note)
     with ExitStack() as stack:
         rigs = _rigs_for(study, folder, tuning, say, stack)
         for rig in rigs.values():

@@ -16,6 +16,7 @@ from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.records.units import format_seconds
+from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
 from perwatt.study.stored import as_typed, settings_beside
@@ -69,7 +70,7 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
         )
         for name, kind in study.workload.items()
     }
-    engine = study.engine
+    engine = replace(study.engine, file=file_in(folder, study.engine.file))
     if engine.simulate:
         engine = replace(
             engine, simulate=_name_or_file(folder, engine.simulate), model=_name_or_file(folder, engine.model)
@@ -83,6 +84,9 @@ def _name_or_file(folder: Path, text: str | None) -> str | None:
 
 
 def _engine(data: dict[str, Any], where: str) -> Any:
+    if {"from", "command"} <= set(map(plain_key, data)):
+        raise InputError(f"{where}: engine has both from and command. Keep one.")
+    data = {"file" if plain_key(key) == "from" else key: value for key, value in data.items()}
     return {
         key: split_command(value, f"{where}: engine.command")
         if plain_key(key) == "command" and type(value) is str
@@ -110,7 +114,7 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
     """The study with its defaults filled in. `where` is its file's name, or empty where it came from flags."""
     at = f"{where}: " if where else ""
     _check_text([study, flag_knobs], at)
-    study = with_secrets_from_environment(study, at)
+    study = with_secrets_from_environment(replace(study, engine=with_command_of_file(study.engine, at)), at)
     remember_secrets(study)
     workload = {
         name: _checked_class(name, kind, f"{at}workload.{name}" if where else "The load")
@@ -157,7 +161,7 @@ def _checked_target(target: Target, at: str) -> Target:
     if not (target.command or target.url or target.simulate):
         raise InputError(
             f"{at}No engine is given. Name a running server with --url URL, put its command after `--`, "
-            "or try --simulate h100-sxm --model qwen3-8b."
+            "give its deployment file with --from FILE, or try --simulate h100-sxm --model qwen3-8b."
         )
     if target.url and (target.command or target.simulate):
         raise InputError(f"{at}A url can't go with a command or a simulation. Give one engine.")

@@ -18,6 +18,9 @@ def doctor(
     command: Annotated[
         Text, Option(metavar="TEXT", help="A launch command to check, in quotes. It is not run.")
     ] = None,
+    file: Annotated[
+        Text, Option("--from", metavar="FILE[:NAME]", help="A deployment file whose command to check. It is not run.")
+    ] = None,
     model: Annotated[Text, Option(metavar="NAME", help="For the ceilings: a model's name, or its config.json.")] = None,
     tokens_per_s: Annotated[Figure, Option(metavar="N", help="Output tokens a second, of all requests.")] = None,
     link_gbps: Annotated[Figure, Option(metavar="N", help="The link between the cards, in gigabits a second.")] = None,

@@ -16,6 +16,10 @@ def report(
     other: Annotated[Path | None, typer.Argument(metavar="[FOLDER]", help="A second one to compare with it.")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the page to this .html file.")] = None,
     verbose: Verbose = False,
+    form: Annotated[
+        str | None,
+        typer.Option("--as", metavar="FORMAT", help="Print a tune's recipe for compose, kubernetes or systemd."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show one result, or compare two."""
@@ -26,6 +30,10 @@ def report(
     from perwatt.report.sweep import compare_sweeps, show_sweep, show_sweeps
     from perwatt.report.tune_answer import show_tune
 
+    if form is not None:
+        if other or html or as_json:
+            raise InputError("--as prints one folder's recipe. Leave out the second folder, --html and --json.")
+        return _print_as(form, folder)
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {html}: give a file name that ends in .html.")
     first, second = read_folder(folder), read_folder(other) if other else None
@@ -45,6 +53,16 @@ def report(
     else:
         terminal.show_bench(first.result, first.folder)
     return None
+
+
+def _print_as(form: str, folder: Path) -> None:
+    from perwatt import api
+    from perwatt.report.terminal import say
+
+    text, steps = api.deployment_file(folder, form)
+    typer.echo(text, nl=False)
+    for step in steps:
+        say(step, stderr=True)
 
 
 def _write(path: Path | None, page: Callable[[], str]) -> None:

@@ -1,0 +1,18 @@
+"""A target that a deployment file names."""
+
+from msgspec.structs import replace
+
+from perwatt.records.errors import InputError
+from perwatt.records.study import Target
+
+
+def with_command_of_file(target: Target, at: str) -> Target:
+    """The file is read again each time, since a stored study holds its command without the secrets."""
+    if not target.file:
+        return replace(target, files={})
+    if target.url:
+        raise InputError(f"{at}A url can't go with a deployment file. Give one engine.")
+    from perwatt.deploy.formats.find import definition_at
+
+    found = definition_at(target.file, target.kind)
+    return replace(target, command=found.line, files=found.files)
