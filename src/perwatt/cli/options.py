@@ -61,7 +61,6 @@ _TARGET_FLAGS = (
     *("url", "from", "simulate", "nodes", "model", "kind", "tokenizer", "start-timeout"),
     *("trace", "prompts", "gpus", "dcgm", "allow-live"),
 )
-FROM = "deployment_file"  # `from` can't name a parameter.
 _KNOB = typer.Option("--knob", metavar="KNOB=A,B", help="A knob and the values to try. May be repeated.")
 
 
@@ -118,7 +117,7 @@ def _options(flags: dict[str, tuple[str | None, str]]) -> dict[str, Any]:
     for flag, (metavar, help) in flags.items():
         names = f"--{flag}/--no-{flag}" if flag == "gpu-control" else f"--{flag}"
         option = typer.Option(names, metavar=metavar, help=help)
-        name = FROM if flag == "from" else flag.replace("-", "_")
+        name = "from_" if flag == "from" else flag.replace("-", "_")  # A keyword can't name a parameter.
         options[name] = Annotated[list[str] | None if metavar else bool | None, option]
     return options
 

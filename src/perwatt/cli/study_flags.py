@@ -6,7 +6,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.cli.options import FROM
 from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
@@ -36,11 +35,11 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
         RequestClass: {},
         Study: {},
     }
-    if FROM in flags:
+    if "from_" in flags:
         if command:
             raise InputError("--from and the command after `--` both give the engine. Keep one.")
-        parts[Target]["file"] = file_in(Path(), flags[FROM][-1])
-    for key, value in without(flags, FROM).items():
+        parts[Target]["file"] = file_in(Path(), flags["from_"][-1])
+    for key, value in without(flags, "from_").items():
         flag, field = f"--{key.replace('_', '-')}", key if key in _PART_WITH else f"{key}_s"
         parts[_PART_WITH[field]][field] = convert_field(
             _plain(flag, _one_value(flag, value)), _PART_WITH[field], field, flag
@@ -58,7 +57,7 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
 def retargeted(stored: Path, command: Sequence[str], flags: dict[str, Any]) -> Study:
     """A stored study on the target that the flags name, if any. What was allowed for its own run is not allowed now."""
     study = study_from(stored, command, [], flags)
-    own_model = "model" in flags or not (command or "url" in flags or FROM in flags)
+    own_model = "model" in flags or not (command or "url" in flags or "from_" in flags)
     engine = study.engine if own_model else replace(study.engine, model=None)
     return replace(study, engine=engine, allow_live="allow_live" in flags, gpu_control=flags.get("gpu_control"))
 
