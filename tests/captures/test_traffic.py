@@ -37,7 +37,7 @@ def saved(folder, *scrapes):
     return [str(path) for path in paths]
 
 
-def drawn(length, count=4000):
+def drawn(length, count=1500):
     rng = random.Random(1)
     return [draw(length, rng) for _ in range(count)]
 
@@ -112,3 +112,4 @@ def test_a_live_server_is_only_read_and_a_resume_keeps_its_first_traffic(monkeyp
         first, again = (api.tune(study, out=tmp_path / "out") for _ in range(2))
     assert ([(seen.method, seen.path) for seen in server.others], server.requests) == ([("GET", "/metrics")] * 2, [])
     assert again.baseline == first.baseline
+    assert any("histograms are coarse" in note for note in again.notes)

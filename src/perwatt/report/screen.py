@@ -59,9 +59,11 @@ class Screen:
         """What follows stands apart, under this title."""
         self._groups.append(_Group(wrapped(plain(title, "bold"), self._width)))
 
-    def text(self, text: str | Text | None, rank: Rank = Rank.ANSWER, style: str = "", indent: int = 0) -> None:
+    def text(
+        self, text: str | Text | None, rank: Rank = Rank.ANSWER, style: str = "", indent: int = 0, hang: int = 0
+    ) -> None:
         if text:
-            self._add(plain(text, style) if isinstance(text, str) else text, rank, indent)
+            self._add(plain(text, style) if isinstance(text, str) else text, rank, indent, hang)
 
     def items(self, title: str, items: Iterable[str], rank: Rank) -> None:
         self.gap(title)

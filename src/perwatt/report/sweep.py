@@ -15,6 +15,7 @@ from perwatt.report.folder import Saved
 from perwatt.report.phrases import goal_figure, number, seconds, simulated_line
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table, Tone, goal_value
+from perwatt.report.terminal import add_notes
 
 MOST_ROWS = 10  # in the terminal
 DOUBTS = ("bad-output", "client-bound", "requests-failed")  # findings that bear on the curve itself
@@ -31,7 +32,7 @@ def show_sweep(result: SweepResult, folder: Path | None = None) -> None:
     screen.table(points_table(result), [Rank.ANSWER if point in shown else Rank.SPARE for point in result.points])
     # The sweep asked for too much on purpose.
     screen.findings(f if f.code in DOUBTS else replace(f, severity="note") for f in result.findings)
-    screen.items("Notes", result.notes, Rank.SPARE)
+    add_notes(screen, result.notes)
     if folder:
         screen.path("Report", folder / "report.html")
         screen.next(["perwatt", "report", folder, "ANOTHER_SWEEP", "--html", "curves.html"])

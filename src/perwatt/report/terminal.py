@@ -1,5 +1,6 @@
 """The answers of `bench` and `report`, and a study's plan."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from perwatt.report.compare import Comparison
 from perwatt.report.console import open_console, output, paragraph, plain
 from perwatt.report.phrases import goal_line, number, simulated_line
 from perwatt.report.screen import Rank, Screen
+
+# A stored note is only a sentence, so those that nearly every result has are known by their first words.
+ROUTINE = ("No goal was given", "The simulated ", "Output quality was not", "The trace's ", "Not tried, for lack")
+ABOUT_FILES = re.compile(r"recipe/|changes\.diff")
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -27,12 +32,19 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
     screen.text(f"Settings: {format_settings(result.settings)}" if result.settings else None)
     add_measurement(screen, result)
     screen.findings(result.findings, notes=Rank.SPARE)
-    screen.items("Notes", result.notes, Rank.SPARE)
+    add_notes(screen, result.notes)
     if folder:
         screen.path("Report", folder / "report.html")
         troubled = any(finding.severity == "problem" for finding in result.findings)
         screen.next(["perwatt", "doctor", folder] if troubled else ["perwatt", "tune", folder / "study.json"])
     screen.show()
+
+
+def add_notes(screen: Screen, notes: Sequence[str]) -> None:
+    screen.gap("Notes")
+    for note in notes:
+        rank = Rank.DETAIL if note.startswith(ROUTINE) else Rank.ADVICE if ABOUT_FILES.search(note) else Rank.SPARE
+        screen.text(note, rank, indent=2, hang=2)
 
 
 def add_measurement(screen: Screen, summary: Summary) -> None:

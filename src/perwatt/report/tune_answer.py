@@ -15,7 +15,7 @@ from perwatt.report.console import plain
 from perwatt.report.day import LOST_REDUNDANCY, bill_lines, levels_table
 from perwatt.report.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.terminal import add_before_and_after, add_measurement
+from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
 
 VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "infeasible": "bold red"}
 
@@ -49,11 +49,13 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     screen.items("Knobs", map(knob_line, result.knobs), Rank.DETAIL if improved else Rank.SPARE)
     said = {LOST_REDUNDANCY, *(offer.text for offer in offers)}
     notes = [note for note in result.notes if note not in said]
-    screen.items("Notes", notes, Rank.DETAIL if result.simulated else Rank.SPARE)
+    add_notes(screen, notes)
     screen.gap()
     screen.text(_trials_line(result), Rank.DETAIL)
     if folder:
         screen.path("Report", folder / "report.html")
+        if improved:
+            screen.path("Diff", folder / "recipe" / "changes.diff")
         screen.next(_next(result, folder))
     screen.show()
 
@@ -88,8 +90,7 @@ def _next(result: TuneResult, folder: Path) -> str | list[object]:
         if best and result.baseline.summary and len(result.baseline.summary.classes) == 1:
             return f"to take the offer, repeat the command with --slo {best.slo}"
         return ["perwatt", "doctor", folder]
-    to_read = [path for path in (recipe / "README.md", recipe / "changes.diff") if path.exists()]
-    return ["cat", *to_read] if to_read else ["sh", recipe / "serve.sh"]
+    return ["cat", recipe / "README.md"] if (recipe / "README.md").exists() else ["sh", recipe / "serve.sh"]
 
 
 def _trials_line(result: TuneResult) -> str:

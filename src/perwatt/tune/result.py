@@ -18,10 +18,12 @@ from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
+from perwatt.report.advice import CURED, advice_after_tune
 from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
 from perwatt.report.offers import offer
 from perwatt.report.parts import blocked_note, interaction, knob_verdict
 from perwatt.report.reasons import IDLE_PACE, budget_flag, conclusion_text, passed_over_note
+from perwatt.report.traffic import traffic_notes
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
@@ -90,6 +92,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
             *notes,
+            *traffic_notes(runner.study),
         ],
     )
     return _for_the_day(runner, facts, found)
@@ -151,6 +154,7 @@ def _facts(runner: TrialRunner) -> RigFacts:
 
 def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
     found: dict[tuple[str, str], Finding] = {}
+    tried = {knob for run in runner.runs for knob in run.settings}
     for trial in [best, baseline] if best.settings else [baseline]:
         measured = next(run for run in runner.runs if run.file == trial.runs[0])
         known = {code for code, _ in found}
@@ -158,8 +162,11 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
             runner.journal.run(measured.file), usual_only(measured.summary), facts, trial.settings
         ):
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
+            advice = advice_after_tune(finding.advice, tried) if trial is best else CURED
             if finding.code not in known:
-                found[finding.code, finding.evidence] = replace(finding, evidence=under + finding.evidence)
+                found[finding.code, finding.evidence] = replace(
+                    finding, evidence=under + finding.evidence, advice=advice
+                )
     # Beside settings that were not kept, an idle cap says nothing of the user's card.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
     capped = [run for run in runner.runs if run.idle_cap]
