@@ -1,7 +1,14 @@
+from itertools import pairwise
+
 import openai
 import pytest
 
+from perwatt.client.driver import run_load
 from perwatt.client.metrics import scrape
+from perwatt.client.server import probe
+from perwatt.records.load import Load, RequestClass
+from perwatt.workload.trace import read_trace
+from tests.real.conftest import running
 from tests.router.harness import router, until
 
 pytestmark = pytest.mark.engines
@@ -38,3 +45,19 @@ def test_vllm_stops_generating_when_the_client_leaves(client, vllm_url):
         until(lambda: scrape(vllm_url)["0"].running == 1)
     until(lambda: scrape(vllm_url)["0"].running == 0)
     assert scrape(vllm_url)["0"].output_tokens - before < 300
+
+
+def test_affinity_keeps_turns_in_llama_cpps_cache_and_the_recording_has_its_counts(llama_command, tmp_path):
+    command, path = [*llama_command, "-c", "4096", "-np", "4", "-t", "1"], tmp_path / "recorded.csv"
+    chat = RequestClass(concurrency=1, requests=6, turns=3, prompt_tokens=80, output_tokens=4)
+    with (
+        running(command, tmp_path / "a") as a,
+        running(command, tmp_path / "b") as b,
+        router(a, b, policy="affinity", record=path) as url,
+    ):
+        run = run_load(probe(url), Load(classes={"chat": chat}, duration_s=None, warmup_s=0))
+    later = [
+        (before, turn) for before, turn in pairwise(run.requests) if turn.prompt_tokens > before.prompt_tokens + 40
+    ]
+    assert [turn.cached_tokens >= before.prompt_tokens - 5 for before, turn in later] == [True] * 4
+    assert list(read_trace(str(path)).prompt_tokens[-6:]) == [request.prompt_tokens for request in run.requests]

@@ -68,7 +68,9 @@ def test_a_full_disk_fails_no_request_and_tears_no_row(tmp_path, monkeypatch):
         monkeypatch.setattr("perwatt.router.record.os.write", limited)
         assert [call(url, asking("a")).status for _ in range(3)] == [200] * 3
         until(lambda: metric(url, "unrecorded_total") == 3)
+        assert path.read_text().endswith("hash_ids\n")
         monkeypatch.undo()
+        path.write_text("")  # to make room
         call(url, asking("b", max_tokens=9))
     assert [row["output_tokens"] for row in rows_of(path)] == ["9"]
 

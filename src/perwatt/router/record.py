@@ -72,6 +72,8 @@ class Recorder:
 
     def _write(self, line: bytes) -> None:
         written = 0
+        if not os.fstat(self._descriptor).st_size:  # the disk was full at the start, or the file was emptied since
+            line = HEADER + line
         try:
             while written < len(line):
                 written += os.write(self._descriptor, line[written:])
