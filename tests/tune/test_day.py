@@ -112,6 +112,14 @@ def test_a_limit_that_breaks_at_a_level_outside_the_search_fails_the_proof(day_s
     assert result.per_day.best_kwh == result.per_day.baseline_kwh
 
 
+def test_where_the_baseline_stands_each_level_still_gets_its_replicas(day_study, tmp_path):
+    rig = Rig(lambda settings, rate: rate > 16)
+    rig.facts = replace(rig.facts, flags={"data-parallel-size": "4"}, permitted=())
+    result = tune(replace(day_study, knobs={}), rig, tmp_path)
+    # Each of the four takes 4 requests a second, of which a fifth is kept free.
+    assert (result.verdict, [level.replicas for level in result.levels]) == ("no-change", [1, 1, 2, 4])
+
+
 def test_a_day_resumes_to_the_same_result(day_study, tuned, tmp_path):
     first = Rig()
 

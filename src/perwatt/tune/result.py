@@ -101,14 +101,14 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
 def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> TuneResult:
     won, recipe, day = runner.winner, result.best.settings, runner.day
     pairs = pairs_of(runner, recipe)[: won.pairs] if won else [(runner.runs[0], runner.runs[0])]
-    room = headroom(runner, recipe) if won and runner.goal == "energy" else None
+    room = headroom(runner, recipe) if runner.goal == "energy" and (won or day) else None
     levels = level_results(runner, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
     findings, notes, capacity = list(result.findings), list(result.notes), None
     if room and room.held_per_s and room.baseline_per_s:
         capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s)
-    elif room:
+    elif room and won:
         notes.append(headroom_note(room))
-    if room and room.too_little:
+    if room and won and room.too_little:
         findings.append(headroom_finding(room, peak_given=bool(runner.study.peak_rate)))
     if replicas_of(recipe, facts) == 1 < replicas_of({}, facts):
         notes.insert(0, LOST_REDUNDANCY)

@@ -129,9 +129,10 @@ class Tuner:
             if (look := open_look(runner) or self._next_look()) is None:
                 break
             keep_look(runner, self.space, look)
-        if won := runner.winner:
-            if runner.goal == "energy":
-                measure_headroom(runner, won.settings)
+        # Where the baseline stands, its capacity still says how many replicas each level needs.
+        if runner.goal == "energy" and (won or runner.day):
+            measure_headroom(runner, won.settings if won else {})
+        if won:
             measure_parts(runner, self.space, won.settings)
 
     def _refined(self, baseline: Sequence[Run]) -> Plan:
