@@ -28,7 +28,7 @@ def test_a_study_of_a_compose_file_ends_in_a_diff_and_resumes_past_an_edit(tmp_p
     assert (tmp_path / "compose.yaml").read_text() == text
 
     (tmp_path / "o/recipe/serve.sh").write_text("mine")
-    assert "serve.sh has your edits" in json.loads(perwatt(command, tmp_path).stdout)["notes"][0]
+    assert "serve.sh has your edits" in perwatt(command.removesuffix(" --json"), tmp_path).stdout
     assert (tmp_path / "o/recipe/serve.sh").read_text() == "mine"
     assert "came from" in perwatt("report o --as compose", tmp_path, 2).stderr
 

@@ -51,15 +51,15 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
         written = rewritten(found, deployment)
     except (CannotChange, InputError) as error:
         why = str(error).removesuffix(".")
-        return Changed(notes=[f"The recipe has no changed {path.name}: {why}. recipe/serve.sh has the changes."])
+        return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."])
     text = original if written.text == found.text else _saved_like(original, written.text)
     secrets = {*found.secrets(), *secrets_in_lines(found.text)}
     beside = written.files | _files_beside(found, deployment)
     diff, applies = diff_of(path.name, original, text, beside, secrets)
     files = {name: body for name, body in written.files.items() if not shows_any(body, secrets)} | {DIFF: diff}
-    notes = [f"{path.name} holds a secret, so the recipe has only {DIFF}."] if secrets else []
+    notes = [f"recipe/ has only {DIFF} for {path.name}, which holds a secret."] if secrets else []
     if not applies:
-        notes = [f"{path.name} has a secret on a line that changes. Make the changes of {DIFF} by hand."]
+        notes = [f"recipe/{DIFF} hides a secret on a line that changes. Make its changes to {path.name} by hand."]
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
     steps = [*([apply] if applies else notes), *written.steps] if diff else []
     gpu = _gpu(found, deployment)

@@ -59,7 +59,7 @@ def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
 
 
 def plain_text(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _format_of(text: str, path: Path) -> tuple[type[Definition], dict[str, bool]] | None:

@@ -14,7 +14,7 @@ from perwatt.deploy.places import replica_ports, shares_cards
 from perwatt.deploy.text.quoting import SYSTEMD, split
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.variables import NAME, Variables, read_text, read_variables
-from perwatt.deploy.text.words import Text, Word, values_of, with_word, with_words_after, without_words
+from perwatt.deploy.text.words import Text, Word, checked_length, values_of, with_word, with_words_after, without_words
 from perwatt.engines.address import on_loopback
 from perwatt.engines.docker import split_docker
 from perwatt.pace.file import NAME as PACE_FILE
@@ -78,7 +78,7 @@ class SystemdUnit(Definition):
         for line in _LINE.finditer(self._whole):
             section = line[1] or section
             if section == "Service" and line[2] == key:
-                written = Text(line[3], [(at, at + 1) for at in range(*line.span(3))], str)
+                written = Text(checked_length(line[3]), [(at, at + 1) for at in range(*line.span(3))], str)
                 found = [*found, written.decoded(_CONTINUED, lambda _: " ")] if line[3].strip() else []
         return found
 

@@ -15,7 +15,7 @@ from perwatt.records.errors import InputError
 _OUTPUT = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
 _WORD = rf"""(?:\\[^\n]|'[^']*'|"(?:\\.|{_OUTPUT}|[^"\\])*+"|{_OUTPUT}|{REFERENCE}|[^\s;&|<>()'"\\])++"""
 _TOKEN = re.compile(
-    rf"""\\\n|\#[^\n]*|<<-?\s*['"]?(?P<mark>\w+).*?\n\s*(?P=mark)$|[\d&]?[<>]+&?[ \t]*{_WORD}"""
+    rf"""\\\n|\#[^\n]*|<<-?\s*['"]?(?P<mark>\w+).*?(?:\n[ \t]*(?P=mark)$|\Z)|[\d&]?[<>]+&?[ \t]*{_WORD}"""
     rf"""|(?P<word>{_WORD}(?:\\\n{_WORD})*)|(?P<end>[\n;&|()])|(?P<open>['"])""",
     re.S | re.M,
 )

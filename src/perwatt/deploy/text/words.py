@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from perwatt.records.errors import InputError
+
 Span = tuple[int, int]
 Escape = Callable[[str], str]
+
+LONGEST = 64_000  # characters of a command or a shell block; a long chat template has a quarter of that
 
 
 class Text(Struct, frozen=True):
@@ -48,9 +52,15 @@ class Word(Struct, frozen=True):
         return Word(text, self.start, self.end, lambda new: self.spell(escape(new)), self.gap, self.run)
 
 
+def checked_length(value: str) -> str:
+    if len(value) > LONGEST:
+        raise InputError(f"its command is longer than the limit of {LONGEST:,} characters")
+    return value
+
+
 def unplaced(value: str) -> Text:
     """Text that the file only refers to."""
-    return Text(value, [(0, 0) for _ in value], str)
+    return Text(value, [(0, 0) for _ in checked_length(value)], str)
 
 
 def fixed_word(value: str) -> Word:

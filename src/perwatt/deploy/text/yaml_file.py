@@ -1,6 +1,7 @@
 """A YAML file that is changed by splicing its text: a loader and a dumper would restyle lines that did not change."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -16,6 +17,13 @@ from perwatt.records.errors import InputError
 from perwatt.system.yaml_values import MAX_DEPTH, MAX_VALUES
 
 Place = tuple[Any, ...]  # the document's number, then keys and positions
+
+_HINTS = {
+    r"^ *\t": " Indent with spaces, not tabs.",
+    "^```": " Remove the ``` lines that came with a paste.",
+    "\xa0": " Retype its no-break space as a plain one.",
+    r"\{\{": " Render a Helm template first, with `helm template`.",
+}
 
 
 class _Alias(Node):
@@ -45,7 +53,8 @@ class YamlFile:
             self._root = SequenceNode("", list(yaml.compose_all(text, cast(Any, _Composer))))
             self.data: list[Any] = self._data(self._root, 0)
         except yaml.MarkedYAMLError as error:
-            hint = " Render a Helm template first, with `helm template`" if "{{" in text else ""
+            near = text.split("\n")[: error.problem_mark.line + 1][-2:] if error.problem_mark else []
+            hint = next((advice for sign, advice in _HINTS.items() if re.search(sign, "\n".join(near), re.M)), "")
             line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
             raise InputError(f"{line}{error.problem}.{hint}".removesuffix(".")) from None
         except (yaml.YAMLError, RecursionError) as error:

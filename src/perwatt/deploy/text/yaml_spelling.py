@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from perwatt.deploy.text.words import Escape, Span, Text
+from perwatt.deploy.text.words import Escape, Span, Text, checked_length
 
 _BLANK = " \t\r\n"
 _WRITTEN = {'"': r"\\(?:x..|u.{4}|U.{8}|\r?\n|.)|[^ \t\r\n]", "'": r"''|[^ \t\r\n]"}
@@ -70,7 +70,7 @@ def scalar_text(file: str, node: yaml.Node) -> Text:
     body = re.compile(_WRITTEN.get(style, r"[^ \t\r\n]")).finditer(file, opening.end() if opening else start, end)
     written = (m.span() for m in body if len(m[0]) == 1 or style == "'" or yaml.safe_load(f'"{m[0]}"').strip(_BLANK))
     spans: list[Span] = []
-    for character in node.value:
+    for character in checked_length(node.value):
         at = spans[-1][1] if spans else start
         spans.append((at, at) if character in _BLANK else next(written, (at, at)))
     escapes: dict[str, Escape] = {'"': lambda new: quoted(new)[1:-1], "'": lambda new: new.replace("'", "''")}
