@@ -13,6 +13,7 @@ from perwatt.system.yaml_values import convert, plain_key, read_yaml
 
 FOLDER = Path(__file__).parent / "profiles"
 MAX_CARDS = 512
+BATCH_SIZE_ERROR = 2.43  # of the effect of a batch size, on H100 and B200 runs that were left out of the fit
 
 Positive = Annotated[float, Meta(ge=0.001, le=1e6)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e6)]
@@ -67,12 +68,12 @@ class Coefficients(Struct, frozen=True, kw_only=True):
 class GainError(Struct, frozen=True, kw_only=True):
     """By what factor a simulated effect may be too large or too small. `python -m calibration` measures them.
 
-    The defaults are for a card that has no such measurement of its own.
+    Where a card has no measurement of its own, the widest that was measured stands in.
     """
 
-    gpu: Factor = 2.0  # of a limit or a clock: the H100 PCIe's sweep under the SXM's coefficients
-    pace: Factor | None = None  # None: as `other`
-    other: Factor = 1.5  # of batch sizes on the H100 and the B200
+    gpu: Factor = BATCH_SIZE_ERROR  # of a limit or a clock
+    pace: Factor = BATCH_SIZE_ERROR
+    other: Factor = BATCH_SIZE_ERROR
 
 
 class Profile(Struct, frozen=True, kw_only=True):

@@ -182,7 +182,7 @@ class SimulatedRig:
             makes_text=False,
             simulated=True,
             profile_grade=card.grade,
-            gain_errors={name: asdict(card.gain_error).get(name) or card.gain_error.other for name in FAMILIES},
+            gain_errors={name: asdict(card.gain_error).get(name, card.gain_error.other) for name in FAMILIES},
             restart_s=START_S,
             notes=notes,
         )

@@ -14,6 +14,7 @@ min_clock_mhz: 345
 max_clock_mhz: 1755
 link_gbs: 50
 network_gbs: 23.7
+gain_error: {gpu: 2.16}
 fit:
   weight_bandwidth: 0.8868
   kv_bandwidth: 0.6601

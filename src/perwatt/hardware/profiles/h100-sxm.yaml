@@ -13,7 +13,7 @@ min_clock_mhz: 345
 max_clock_mhz: 1980
 link_gbs: 450
 network_gbs: 50
-gain_error: {gpu: 1.4}
+gain_error: {gpu: 1.44}
 fit:
   weight_bandwidth: 0.826
   kv_bandwidth: 0.9459

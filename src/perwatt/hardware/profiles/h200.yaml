@@ -6,7 +6,7 @@ pattern: \bH200$
 memory_gib: 140.4
 bandwidth_gbs: 4800
 idle_w: 122
-gain_error: {pace: 1.15}
+gain_error: {pace: 1.18}
 fit:
   weight_bandwidth: 0.8673
   kv_bandwidth: 0.8425
