@@ -162,7 +162,11 @@ def main():
     parser.add_argument("--layout", choices=LAYOUTS)
     plugin, flags = LAYOUTS.get(parser.parse_args().layout, (None, []))
     with tempfile.TemporaryDirectory() as folder:
-        os.environ |= OFFLINE | {"XDG_DATA_HOME": folder, "OMP_NUM_THREADS": "1"}  # one thread keeps the steps even
+        os.environ |= OFFLINE | {
+            "XDG_DATA_HOME": folder,
+            "OMP_NUM_THREADS": "1",
+            "NUMBA_NUM_THREADS": "1",
+        }  # one thread keeps the steps even
         if plugin:
             install_plugin(plugin, Path(folder))
         command = [*VLLM, "--max-num-seqs", SLOTS, *flags]

@@ -88,7 +88,7 @@ def test_the_script_starts_every_replica_and_the_router_and_ends_them_all(standi
 
 
 def test_a_paced_script_loads_the_file_from_wherever_its_folder_is(standins, tmp_path, monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PYTHONPATH", "/of/the/shell/that/tuned")
     (first := tmp_path / "first").mkdir()
     recipe(
         first, 'sh -c \'echo "$PYTHONPATH $PERWATT_PACE_MS"; exec "$@"\' sh true vllm serve M', {"pace.tpot": "25ms"}

@@ -8,7 +8,7 @@ from msgspec import Struct
 from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.layout import replica_commands
-from perwatt.engines.pacing import CONTAINER_FOLDER, is_paced, with_pace
+from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER, is_paced, with_pace
 from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import contract
@@ -20,7 +20,6 @@ from perwatt.records.settings import UNSET, Settings
 from perwatt.records.study import EngineKind, Target
 from perwatt.router.config import router_settings
 
-RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
 INSTALLED = CONTAINER_FOLDER  # A unit can't run from a result folder, which people delete.
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.deploy.deployment import RECIPE_FOLDER, Deployment
+from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import public_port, replica_ports
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
+from perwatt.engines.pacing import RECIPE_FOLDER
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Target

@@ -12,6 +12,7 @@ from perwatt.pace.in_vllm import FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIA
 
 SCHEDULER, MIDDLEWARE = f"{MODULE}.scheduler", f"{MODULE}.Announce"
 CONTAINER_FOLDER = "/opt/perwatt"
+RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
 
 
 def is_paced(command: Command) -> bool:
@@ -62,4 +63,6 @@ def _with_file(command: Command, folder: str) -> Command:
     if command.docker:
         mount = f"{folder}/{NAME}:{CONTAINER_FOLDER}/{NAME}:ro"
         command, folder = replace(command, docker=command.docker.with_option("volume", mount)), CONTAINER_FOLDER
-    return command.with_env("PYTHONPATH", os.pathsep.join(filter(None, [folder, command.variable("PYTHONPATH")])))
+    # A script adds the path of the shell that runs it, so that of the shell that wrote it must stay out.
+    own = command.env.get("PYTHONPATH") if folder == RECIPE_FOLDER else command.variable("PYTHONPATH")
+    return command.with_env("PYTHONPATH", os.pathsep.join(filter(None, [folder, own])))

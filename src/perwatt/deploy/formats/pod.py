@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.deploy.deployment import RECIPE_FOLDER
 from perwatt.deploy.formats.container import ContainerDefinition
 from perwatt.deploy.formats.secrets import secrets_in_lines
 from perwatt.deploy.text.variables import read_variables
@@ -16,7 +15,7 @@ from perwatt.deploy.text.words import Text, Word, unplaced
 from perwatt.deploy.text.yaml_file import YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
 from perwatt.engines.flags import config_flags
-from perwatt.engines.pacing import CONTAINER_FOLDER
+from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.pace.file import source
 from perwatt.system.secrets import remember, variable_for
