@@ -7,14 +7,16 @@ engine:
     --data-parallel-size 8 --api-server-count 1 --max-num-seqs 4096 --max-num-batched-tokens 131072
     --gpu-memory-utilization 0.95
 workload:
-  corpus: {concurrency: 512, prompt_tokens: 1000, output_tokens: {distribution: uniform, min: 100, max: 300}}
+  corpus:
+    concurrency: 512
+    prompt_tokens: 2000
+    output_tokens: {distribution: uniform, min: 20, max: 60}
+    slo: {ttft_p95: none, tpot_p95: none, e2e_p95: none} # a batch job: nobody waits for one reply
 goal: throughput
-tolerance: 500% # a batch job: latency hardly matters
-warmup: 5s
-duration: 12s
+warmup: 4s
+duration: 5s
 budget: 40m
 knobs:
-  engine.api-server-count: [8, 16]
+  engine.api-server-count: [16]
   engine.stream-interval: [8]
   client.corpus.concurrency: [2048]
-  engine.max-num-batched-tokens: [16384]

@@ -3,7 +3,10 @@ import json
 import pytest
 
 from perwatt.captures.traffic import read_traffic
+from perwatt.client.server import probe
+from perwatt.rigs.guards import other_traffic
 from perwatt.system.http import address_of, call
+from tests.conftest import wait_until
 
 pytestmark = pytest.mark.engines
 
@@ -32,12 +35,14 @@ def test_vllm_is_swept_and_its_metrics_give_back_the_traffic(perwatt, vllm_url, 
     def scrape(name):
         (tmp_path / name).write_bytes(call(address_of(vllm_url), "/metrics")[1])
 
+    few = ["--requests", "4", "--prompt-tokens", "150", "--output-tokens", "4", "--warmup", "0", "--json"]
     scrape("before.prom")
-    sent = json.loads(perwatt("bench", "--url", vllm_url, *SHORT, "--prompt-tokens", "150", "--rate", "1").stdout)
+    sent = json.loads(perwatt("bench", "--url", vllm_url, *few).stdout)
     scrape("after.prom")
     found = read_traffic([str(tmp_path / "before.prom"), str(tmp_path / "after.prom")], print)
     # The client's few requests before a run, which measure the chat template, are among them.
     assert max(found.prompt_tokens.buckets, key=found.prompt_tokens.buckets.get) == 200
     assert found.prompt_tokens.buckets[200] >= sent["requests"]["ok"]
     limits = ["--slo", "ttft_p95=4s", "--rates", "0.2,30", "--peak-rate", "0.9"]
-    assert_brackets_the_capacity(perwatt("sweep", "--url", vllm_url, *SHORT, *limits, timeout=300))
+    assert_brackets_the_capacity(perwatt("sweep", "--url", vllm_url, *SHORT, *limits, "--allow-live", timeout=300))
+    wait_until(lambda: not other_traffic(probe(vllm_url)), timeout_s=120)  # It drops what the overload left.

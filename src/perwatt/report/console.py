@@ -16,7 +16,7 @@ from perwatt.system.secrets import redact
 GAP = "  "
 NARROWEST_COLUMN = 24
 TONES = {"good": "green", "bad": "red", "": ""}
-_KEPT_TOGETHER = re.compile(r"`[^`]*`|\d (?:ms|s|min|h|W|J|kWh|MHz)\b")  # a command, and a figure with its unit
+_KEPT_TOGETHER = re.compile(r"`[^`]*`|--slo \S|\d (?:ms|s|min|h|W|J|kWh|MHz)\b")  # commands, and figures with units
 _MEASURING = Console()  # Rich wraps only for a console.
 
 Lines = list[Text]

@@ -26,6 +26,8 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     screen.text(f"Ruled out: {ruled_out}." if ruled_out else None, Rank.SPARE)
     screen.items("Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out], Rank.DETAIL)
     screen.items("Read", diagnosis.sources, Rank.DETAIL)
+    if diagnosis.undecided and not ill:
+        screen.next(f"for {diagnosis.undecided[0].code}, run `{diagnosis.undecided[0].command}`")
     screen.show()
 
 

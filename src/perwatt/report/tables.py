@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import Literal
 
 from msgspec import Struct
@@ -90,6 +91,8 @@ def totals(summary: Summary) -> Table:
         ("Energy", f"{number(energy.joules_per_output_token, 'J')} per output token (GPUs only)"),
         ("Power", f"{number(energy.mean_power_w, 'W')} mean{idle}; {number(energy.joules, 'J')} in all"),
     ]
+    if busy := [gpu.utilization_pct for gpu in summary.gpus if gpu.utilization_pct is not None]:
+        rows.append(("Utilisation", f"{fmean(busy):.0f}%{f', the mean of {len(busy)} GPUs' if busy[1:] else ''}"))
     if (kwh := energy.kwh_per_million_output_tokens) is not None:
         cost = energy.cost_per_million_output_tokens
         rows.append(("Per 1M out", number(kwh, "kWh") + (f", costing {number(cost)}" if cost is not None else "")))

@@ -58,8 +58,8 @@ def add_measurement(screen: Screen, summary: Summary) -> None:
             screen.table(table, Rank.DETAIL)
     slos = tables.slos(summary)
     screen.table(slos, [Rank.USEFUL if tone == "good" else Rank.PROBLEM for tone in slos.tones])
-    screen.table(tables.gpus(summary), Rank.USEFUL if len(summary.gpus) <= 2 else Rank.DETAIL)
-    screen.table(tables.hosts(summary), Rank.USEFUL)
+    screen.table(tables.gpus(summary), Rank.SPARE if len(summary.gpus) <= 2 else Rank.DETAIL)
+    screen.table(tables.hosts(summary), Rank.SPARE)
 
 
 def add_before_and_after(screen: Screen, key: tables.Table, whole: Sequence[tables.Table]) -> None:
