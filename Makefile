@@ -8,10 +8,10 @@ READY := $(VENV)/.ready
 .PHONY: demo test test-engines test-lowest test-ray test-gpu lint pins
 
 demo: $(READY)
-	$(BIN)/perwatt tune --simulate h100-sxm --model qwen3-8b --concurrency 32 --prompt-tokens 200 --output-tokens 400
-	@echo
-	@echo 'That was simulated. The same on a real server, where caps and clock locks need root:'
-	@echo '  sudo env PATH="$$PATH" $(BIN)/perwatt tune --gpu-control --concurrency 32 --prompt-tokens 200 --output-tokens 400 -- vllm serve Qwen/Qwen3-8B'
+	@mkdir -p perwatt-results
+	$(BIN)/python examples/make_day.py > perwatt-results/day.csv
+	$(BIN)/perwatt tune --from examples/compose.yaml --trace perwatt-results/day.csv --simulate h200 --no-gpu-control \
+	    --slo ttft_p95=500ms,tpot_p95=25ms,e2e_p95=none
 
 # The tests mostly wait on other processes, so more workers than cores pay off.
 test: $(READY)

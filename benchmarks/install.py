@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent.parent
-DEMO = "tune --json --simulate h100-sxm --model qwen3-8b --concurrency 32 --prompt-tokens 200 --output-tokens 400"
+DEMO = "tune --json --simulate h200 --no-gpu-control --trace ../day.csv --slo ttft_p95=500ms,tpot_p95=25ms,e2e_p95=none"
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
@@ -28,18 +28,25 @@ def try_install(source: str, folder: Path) -> None:
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     run("venv/bin/pip", "install", "-q", source, cwd=folder)
     megabytes = sum(path.lstat().st_size for path in (folder / "venv").rglob("*")) / 1e6
-    output, demo_s = run("venv/bin/perwatt", *DEMO.split(), "--out", "out", cwd=folder)
+    output, demo_s = run(
+        "venv/bin/perwatt", *DEMO.split(), "--from", ROOT / "examples/compose.yaml", "--out", "out", cwd=folder
+    )
+    result = json.loads(output)
     help_s = statistics.median(run("venv/bin/perwatt", "--help", cwd=folder)[1] for _ in range(5))
+    run(sys.executable, "-I", "-S", "out/recipe/perwatt_pace.py", cwd=folder)  # It needs only Python to load.
+    run("venv/bin/perwatt", "pace", "25ms", "--dry-run", "--", "vllm", "serve", "MODEL", cwd=folder)
     report = "with" if (folder / "out" / "report.html").exists() else "WITHOUT"
     print(
         f"{folder.name}: {megabytes:.0f} MB (target 400), --help {help_s:.2f} s (target 0.5), "
-        f"the simulated demo {json.loads(output)['verdict']} in {demo_s:.1f} s, {report} a report"
+        f"the simulated demo {result['verdict']} with {result['best']['settings']} in {demo_s:.1f} s, {report} a report"
     )
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        ENV["XDG_DATA_HOME"] = name
+        (scratch / "day.csv").write_text(run(sys.executable, ROOT / "examples/make_day.py", cwd=scratch)[0])
         run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", ROOT, cwd=scratch)
         try_install(str(next(scratch.glob("*.whl"))), scratch / "wheel")
         try_install(f"git+{ROOT.as_uri()}", scratch / "git")

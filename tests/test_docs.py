@@ -4,6 +4,7 @@ A real measurement is shortened, and a real tune stops at its plan. A command th
 started (a Ray cluster, another host, any engine on this machine) only has its flags checked.
 """
 
+import importlib
 import json
 import re
 import shlex
@@ -23,6 +24,7 @@ from tests.standins.server import scripted
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+WHOLE = {"--verbose", "--json", "--as", "--markdown"}  # Any other answer fits one screen.
 POWER_LOG = (
     "timestamp, power.draw [W], clocks.current.sm [MHz], utilization.gpu [%]\n2026/01/02 03:04:05, 47, 2500, 96\n"
 )
@@ -76,6 +78,9 @@ def run(words, engine_command):
             router.terminate()
         return listening and router.returncode == 0, words
     result = CliRunner().invoke(app, [*words, *shortened(words)], obj=engine_command, catch_exceptions=False)
+    if not WHOLE & set(words) and words[0] not in ("pace", "watch"):
+        lines = result.stdout.splitlines()
+        assert len(lines) <= 25 and max(map(len, lines), default=0) <= 100, result.stdout
     return result.exit_code == 0, result.output
 
 
@@ -106,7 +111,14 @@ def test_a_pages_commands_run(page, standins, nvml, tmp_path, monkeypatch):
             for name in (word for word in words[1:2] if word.endswith(".yaml") and not Path(word).exists()):
                 Path(name).write_text(last_yaml)
             elsewhere = any("://" in word and word not in (one.url, two.url) for word in words)
-            looks_around = words[0] == "doctor" and not {"--url", "--command", "--card", *FILES, "head/"} & set(words)
+            looks_around = words[0] == "doctor" and not {
+                "--url",
+                "--command",
+                "--card",
+                *FILES,
+                "head/",
+                "sparks",
+            } & set(words)
             if elsewhere or looks_around or "--ray" in words:
                 assert typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
             else:
@@ -122,3 +134,29 @@ def test_a_pages_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_readmes_example_gives_the_recipe_that_it_shows_and_a_diff_that_applies(perwatt, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    with (tmp_path / "day.csv").open("w") as day:
+        subprocess.run([sys.executable, "examples/make_day.py"], cwd=tmp_path, stdout=day, check=True)
+    (words,) = (step for step in steps(readme) if "--from" in step)
+    lines = perwatt(*words).stdout.splitlines()
+    shown = [line for line in readme.splitlines() if line.startswith(("Verdict:", "Recipe:"))]
+    assert len(shown) == 2 and set(shown) <= set(lines)
+    assert len(lines) <= 25 and max(map(len, lines)) <= 100
+    with (tmp_path / "tuned/recipe/changes.diff").open() as diff:
+        subprocess.run(["patch", "-p1"], cwd=tmp_path / "examples", stdin=diff, check=True)
+    assert "PERWATT_PACE_MS" in (tmp_path / "examples/compose.yaml").read_text()
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "benchmarks").glob("*.py")), ids=lambda script: script.stem)
+def test_a_benchmark_still_finds_all_that_it_imports(script, monkeypatch):
+    monkeypatch.syspath_prepend(script.parent)
+    try:
+        assert importlib.import_module(f"benchmarks.{script.stem}").__doc__
+    except ModuleNotFoundError as missing:
+        if missing.name not in ("optuna", "aiohttp"):  # `make test-lowest` installs only what users get
+            raise
+        pytest.skip(f"{missing.name} is for development")
