@@ -1,129 +1,185 @@
-"""Four simulated studies, and for each a table of every setting's figures. Tables are kept in ~/.cache/perwatt."""
+"""Simulated studies drawn from a seed, each with a true rig that differs from the simulator that guides the search.
+
+A true rig has other coefficients, a variable that the simulator does not model, and one value of a flag with an effect
+of its own. Every setting is simulated once, into a table in ~/.cache/perwatt.
+"""
 
 import hashlib
 import itertools
 import json
+import random
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from perwatt.analysis.merit import value
 from perwatt.analysis.summary import summarize
+from perwatt.hardware.cards import find_cards
+from perwatt.knobs.catalogue.defaults import is_default
 from perwatt.knobs.catalogue.rules import inert
+from perwatt.knobs.families import ENGINE
 from perwatt.records.errors import Crashed
 from perwatt.records.load import Distribution, RequestClass
-from perwatt.records.settings import DEFAULT, settings_key, without_defaults
+from perwatt.records.settings import DEFAULT, settings_key, without, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
+from perwatt.sim.startup import Machine
 
 CACHE = Path("~/.cache/perwatt/tables").expanduser()
 STEP, SEQS = "engine.max-num-batched-tokens", "engine.max-num-seqs"
-THRESHOLD = "engine.long-prefill-token-threshold"
+THRESHOLD, GRAPH = "engine.long-prefill-token-threshold", "engine.max-cudagraph-capture-size"
+UNSEEN = "env.VLLM_ATTENTION_BACKEND"
+WITHIN = 0.03  # of the best
+LEAST_GAIN = 0.06  # A study with less to gain is drawn again: its baseline is all but the answer.
+CARD_SD, HOST_SD = 0.15, 0.35  # of the logarithm of a true coefficient
+UNSEEN_EFFECT = 0.08  # at most, either way
+PAIRS = {
+    "h100-sxm": ["qwen3-14b", "gemma-3-12b", "qwen3-30b-a3b"],
+    "h200": ["qwen3-32b", "mistral-nemo", "gpt-oss-20b"],
+    "a100": ["llama-3.1-8b", "phi-4"],
+    "l40s": ["mistral-7b", "qwen3-4b"],
+    "rtx-4090": ["qwen2.5-3b", "llama-3.2-3b"],
+}
 
 
 def varied(mean):
-    return Distribution(distribution="lognormal", mean=mean, stddev=mean / 2, max=4 * mean)
+    return Distribution(distribution="lognormal", mean=mean, stddev=mean / 2, max=3 * mean)
 
 
-def studies(azure_trace):
-    assistant = "vllm serve qwen3-8b --max-model-len auto --max-num-batched-tokens 2048"
-    batch_job = "vllm serve qwen2.5-0.5b --data-parallel-size 8 --api-server-count 1 --max-num-seqs 1024"
-    return {
-        "h100-azure": Study(
-            engine=Target(simulate="h100-sxm", model="llama-3.1-8b"),
-            workload={"main": RequestClass(trace=str(azure_trace), speedup=2)},
-            goal="energy",
-            duration_s=30,
-            knobs={
-                "gpu.clock": [1785, 1590, 1395, 1185, 990, 795],
-                "gpu.power-limit": [600, 500, 400, 300],
-                STEP: [1024, 2048, 4096, 16384],
-                SEQS: [16, 32, 128],
-                THRESHOLD: [256, 512],
-            },
-        ),
-        "a10-layouts": Study(
-            engine=Target(simulate="a10:2", model="qwen2.5-7b"),
-            workload={"main": RequestClass(concurrency=8, prompt_tokens=varied(1000), output_tokens=varied(200))},
-            goal="energy",
-            duration_s=120,
-            knobs={
-                "layout.tensor-parallel": [1],
-                "layout.replicas": [2, 4],
-                "gpu.clock": [1530, 1350, 1185, 1020, 840, 675],
-                "gpu.power-limit": [135, 120, 110, 100],
-                STEP: [256, 512, 1024, 4096],
-                SEQS: [4, 8],
-            },
-        ),
-        "gb10-chats": Study(
-            engine=Target(simulate="gb10", command=tuple(assistant.split())),
-            workload={
-                "docs": RequestClass(concurrency=6, prompt_tokens=varied(8000), output_tokens=varied(100)),
-                "chat": RequestClass(rate=0.3, prompt_tokens=varied(200), output_tokens=varied(100)),
-            },
-            goal="chat.ttft_p95",
-            tolerance=0.5,
-            duration_s=300,
-            knobs={
-                STEP: [256, 512, 1024, 4096, 8192],
-                THRESHOLD: [64, 128, 256, 512, 1024],
-                SEQS: [4, 8, 16, 32],
-                "engine.scheduling-policy": ["priority"],
-                "client.chat.priority": ["high"],
-                "client.docs.priority": ["low"],
-                "router.policy": ["length"],
-                "gpu.clock": [2100],
-            },
-        ),
-        "h100x8-batch": Study(
-            engine=Target(simulate="h100-sxm:8", command=tuple(batch_job.split())),
-            workload={"main": RequestClass(concurrency=256, prompt_tokens=varied(500), output_tokens=varied(300))},
-            goal="throughput",
-            tolerance=3.0,
-            duration_s=1,
-            warmup_s=1,
-            knobs={
-                "engine.api-server-count": [2, 4, 8, 16],
-                "engine.stream-interval": [4, 16],
-                "engine.async-scheduling": [False],
-                "engine.data-parallel-size": [4],
-                "client.main.concurrency": [512, 1024, 2048],
-                SEQS: [64, 256],
-                STEP: [1024, 32768],
-            },
-        ),
+def card_knobs(card):
+    caps = [max(card.min_power_limit_w, 5 * round(share * card.power_limit_w / 5)) for share in (0.8, 0.6)]
+    clocks = [15 * round(share * card.max_clock_mhz / 15) for share in (0.9, 0.8, 0.7, 0.6, 0.5)]
+    return {"gpu.clock": clocks, "gpu.power-limit": list(dict.fromkeys(map(int, caps)))}
+
+
+def chat(draw, card):
+    """Energy of an open loop, at a share of the rate that its prompts alone would allow."""
+    main = RequestClass(rate=1, prompt_tokens=varied(draw.choice([500, 1000, 2000])), output_tokens=varied(100))
+    knobs = card_knobs(card) | {STEP: [512, 1024, 4096], GRAPH: [1024, 2048], THRESHOLD: [512]}
+    return 1, "", {"goal": "energy", "tolerance": draw.choice([0.1, 0.2])}, {"main": main}, knobs
+
+
+def layouts(draw, card):
+    main = RequestClass(concurrency=draw.choice([8, 16]), prompt_tokens=varied(1000), output_tokens=varied(100))
+    knobs = {"layout.tensor-parallel": [1], "layout.replicas": [2], STEP: [512, 1024, 4096], GRAPH: [2048]}
+    return (
+        2,
+        "-tp 2",
+        {"goal": "energy", "tolerance": draw.choice([0.1, 0.3])},
+        {"main": main},
+        card_knobs(card) | knobs,
+    )
+
+
+def batch(draw, card):
+    main = RequestClass(concurrency=32, prompt_tokens=varied(draw.choice([300, 1000])), output_tokens=varied(100))
+    knobs = {SEQS: [8, 24, 32, 64], STEP: [256, 512, 1024, 4096], GRAPH: [512, 1024, 2048], THRESHOLD: [256]}
+    knobs |= {"engine.kv-cache-dtype": ["fp8"], "client.main.concurrency": [48]}
+    return 1, "--max-num-seqs 16", {"goal": "throughput", "tolerance": draw.choice([0.5, 1.0])}, {"main": main}, knobs
+
+
+def mixed(draw, card):
+    workload = {
+        "docs": RequestClass(concurrency=draw.choice([2, 4]), prompt_tokens=varied(5000), output_tokens=varied(50)),
+        "chat": RequestClass(rate=1, prompt_tokens=varied(200), output_tokens=varied(50)),
     }
+    knobs = {STEP: [256, 512, 1024, 4096], THRESHOLD: [128, 256, 512, 1024], GRAPH: [1024, 2048], SEQS: [8]}
+    knobs |= {"engine.scheduling-policy": ["priority"], "client.chat.priority": ["high"]}
+    return 1, "", {"goal": "chat.ttft_p95", "tolerance": draw.choice([0.2, 0.5])}, workload, knobs
+
+
+KINDS = [chat, layouts, batch, mixed]
+
+
+def tables(first):
+    """The studies from this seed on, the kinds in turn."""
+    seeds = itertools.count(first)
+    for kind in itertools.cycle(KINDS):
+        yield next(table for seed in seeds if (table := Table(kind, seed)).gain >= LEAST_GAIN)
 
 
 class Table:
     """Settings to figures, in the words of the scripted rig."""
 
-    def __init__(self, name, study):
-        rig = SimulatedRig(study)
-        self.study, self.facts = study, rig.facts
+    def __init__(self, kind, seed):
+        draw = random.Random(seed)
+        gpu = draw.choice(list(PAIRS))
+        card, model = find_cards(gpu)[0], draw.choice(PAIRS[gpu])
+        count, flags, keys, workload, knobs = kind(draw, card)
+        command = ("vllm", "serve", model, "--max-model-len", "16384", *flags.split())
+        study = _timed(
+            Study(engine=Target(simulate=f"{gpu}:{count}", command=command), workload=workload, **keys), draw
+        )
+        rig = SimulatedRig(study, Machine(card=replace(card, fit=_other(card.fit, draw)), count=count))
+        self.name = f"{seed}: {kind.__name__}, {count} x {gpu}, {model}"
+        self.facts = replace(rig.facts, simulated=False, permitted=("*",))
+        knobs = {knob: [v for v in values if not is_default(knob, v, self.facts)] for knob, values in knobs.items()}
+        self.study = replace(study, engine=Target(command=command), knobs=knobs | {UNSEEN: ["FLASHINFER"]})
+        flag = draw.choice([knob for knob in knobs if ENGINE.owns(knob)])
+        own = [(UNSEEN, "FLASHINFER"), (flag, draw.choice(knobs[flag]))]
+        self._effects = {pair: 1 + draw.uniform(-UNSEEN_EFFECT, UNSEEN_EFFECT) for pair in own}
         # A change to the study, or to what the simulator makes of its baseline, gives a new table.
-        digest = hashlib.sha256(msgspec.json.encode([study, _simulate(rig, study, {})]))
-        path = CACHE / f"{name}-{digest.hexdigest()[:12]}.json"
-        if not path.exists():
+        digest = hashlib.sha256(msgspec.json.encode([self.study, _simulate(rig, study, {})]))
+        self.path = CACHE / f"{seed}-{digest.hexdigest()[:12]}.json"
+        if not self.path.exists():
             CACHE.mkdir(parents=True, exist_ok=True)
-            distinct = {self._key(settings): settings for settings in self.grid()}
-            path.write_text(json.dumps({key: _simulate(rig, study, settings) for key, settings in distinct.items()}))
-        self.rows = json.loads(path.read_text())
+            distinct = {self._key(settings): without(settings, UNSEEN) for settings in self.grid()}
+            self.path.write_text(json.dumps({key: _simulate(rig, study, one) for key, one in distinct.items()}))
+        self._rows = json.loads(self.path.read_text())
+        self._baseline, self.medians = self({}), _simulate(rig, study, {}, "p50")
+        self.gain = max(map(self._gain, self.grid()))
 
     def grid(self):
         for values in itertools.product(*([DEFAULT, *values] for values in self.study.knobs.values())):
             yield without_defaults(dict(zip(self.study.knobs, values, strict=True)))
 
     def __call__(self, settings):
-        return self.rows[self._key(settings)]
+        row = self._rows[self._key(settings)]
+        for (knob, chosen), factor in self._effects.items():
+            if settings.get(knob) == chosen and "energy" in row:
+                row = {name: seen * factor if name == "throughput" else seen / factor for name, seen in row.items()}
+        return row
+
+    def near_best(self, settings):
+        """Whether they truly keep the limits, and lie within 3% of the best that do."""
+        return (1 + self._gain(settings)) * (1 + WITHIN) >= 1 + self.gain
+
+    def _gain(self, settings):
+        row, base, tolerance = self(settings), self._baseline, self.study.tolerance
+        if "energy" not in row or row["throughput"] < base["throughput"] * (1 - tolerance):
+            return -1
+        if any(row[figure] > base[figure] * (1 + tolerance) for figure in base if "." in figure):
+            return -1
+        goal = self.study.goal.removesuffix("_p95")
+        return (row[goal] / base[goal] if goal == "throughput" else base[goal] / row[goal]) - 1
 
     def _key(self, settings):
-        idle = inert(settings, self.facts, self.study.workload)
-        return settings_key({knob: chosen for knob, chosen in settings.items() if knob not in idle})
+        return settings_key(without(settings, UNSEEN, *inert(settings, self.facts, self.study.workload)))
 
 
-def _simulate(rig, study, settings):
+def _timed(study, draw):
+    """Rates that suit the card and the model, and a window of about 60 requests, which keeps the tables cheap."""
+    rig = SimulatedRig(study)
+    rig.apply({})
+    closed = {n: replace(k, rate=None, concurrency=k.concurrency or 4) for n, k in study.workload.items()}
+    probe = summarize(rig.run(replace(study, workload=closed, duration_s=10, warmup_s=2).load))
+    served = {name: part.requests.ok / part.duration_s for name, part in probe.classes.items()}
+    share = draw.uniform(0.5, 1.0)
+    workload = {n: replace(k, rate=round(share * served[n], 2)) if k.rate else k for n, k in study.workload.items()}
+    duration_s = round(60 / sum(kind.rate or served[name] for name, kind in workload.items()), 1)
+    return replace(study, workload=workload, duration_s=duration_s, warmup_s=round(duration_s / 4, 1))
+
+
+def _other(fit, draw):
+    def drawn(name, usual):
+        other = usual * draw.lognormvariate(0, HOST_SD if name.startswith(("host", "launch", "api")) else CARD_SD)
+        return min(other, 0.95) if usual < 0.95 and not name.endswith(("_us", "_pj", "curve")) else other
+
+    return replace(fit, **{name: drawn(name, usual) for name, usual in asdict(fit).items() if usual != 1})
+
+
+def _simulate(rig, study, settings, percentile="p95"):
     try:
         rig.apply(settings)
         summary = summarize(rig.run(study.load))
@@ -131,5 +187,5 @@ def _simulate(rig, study, settings):
         return {"refuses": str(crash)}
     row = {figure: value(summary, figure) for figure in ("energy", "throughput")}
     for name, metric in itertools.product(study.workload, ("ttft", "tpot", "e2e")):
-        row[f"{name}.{metric}"] = value(summary, f"{name}.{metric}_p95")
+        row[f"{name}.{metric}"] = value(summary, f"{name}.{metric}_{percentile}")
     return row if all(row.values()) and not summary.requests.failed else {"dies": "It did not serve every class."}

@@ -209,3 +209,20 @@ def test_whatever_is_proposed_is_permitted_new_and_valid(command, cards, goal, l
         assert all(value in values(plan)[knob] for knob, value in move.items())
         assert invalid(move, facts) is None
         assert not inert(move, facts)
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt_tokens", "sizes"),
+    [
+        ("", 1500, [2048, 1024]),
+        ("", 600, [1024]),
+        ("", 100, None),
+        ("", 8000, None),
+        ("--max-cudagraph-capture-size 1024", 1500, [2048]),
+        ("--max-num-batched-tokens 512", 1500, None),
+        ("--enforce-eager", 1500, None),
+    ],
+)
+def test_larger_cuda_graphs_are_proposed_where_steps_lie_just_above_the_largest(flags, prompt_tokens, sizes):
+    plan = plan_for(rig(f"vllm serve qwen3-8b {flags}", [H100]), "energy", concurrency=8, prompt_tokens=prompt_tokens)
+    assert {one.knob: one.values for one in plan.knobs}.get("engine.max-cudagraph-capture-size") == sizes

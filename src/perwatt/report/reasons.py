@@ -75,6 +75,13 @@ def _named(settings: list[Settings]) -> str:
     return f"{names} and {len(rest)} more" if rest else names
 
 
+def spared_note(knobs: list[str]) -> str:
+    return (
+        f"No start was spent on {', '.join(knobs)}: the simulator, scaled to the measured baseline, sees no gain there "
+        "within the limits. To measure a knob all the same, name it with --knob."
+    )
+
+
 def passed_over_note(better: reasons.Unproved, goal: str) -> str:
     return (
         f"{format_settings(better.recipe)} has {goal_figure(goal)} about {in_words(goal, better.gained)} "

@@ -53,10 +53,11 @@ _PLUMBING = """api-key chat-template config disable-log-requests disable-log-sta
 
 
 class SimulatedRig:
-    def __init__(self, study: Study) -> None:
+    def __init__(self, study: Study, machine: Machine | None = None) -> None:
+        """`machine` stands in for the cards that the study names."""
         target, self._price = study.engine, study.price_per_kwh
         self._gpu_control = study.gpu_control
-        self._machine = _machine(target)
+        self._machine = machine or _machine(target)
         self._command = command = parse_command(target.command, target.kind) if target.command else None
         name = _model_name(target, command)
         self._model = find_model(name)

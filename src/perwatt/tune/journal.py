@@ -99,11 +99,17 @@ class Probed(Event, frozen=True, kw_only=True):
     held: bool
 
 
+class Spared(Event, frozen=True, kw_only=True):
+    """The search stopped with these knobs untried, since the simulator sees no gain in them."""
+
+    knobs: list[str]
+
+
 class Ended(Event, frozen=True, kw_only=True):
     budget_s: float
 
 
-AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Probed | Ended
+AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Probed | Spared | Ended
 E = TypeVar("E", bound=Event)
 
 

@@ -38,13 +38,13 @@ from perwatt.tune.limits import Limit, breaches, latency_bounds, limits_of
 from perwatt.tune.losses import lost_requests
 from perwatt.tune.narration import line_for
 from perwatt.tune.paces import has_pace
+from perwatt.tune.starts import StartTimes
 from perwatt.workload.levels import load_at
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}
 SLACK = 1.05  # on estimates of time
 ADVICE_SLACK = 1.2  # on a budget that is suggested: being asked for more a second time costs far more than waiting
 STOPPING_S, STOPPING_SHARE = 10.0, 0.02  # The lesser is kept from the budget for stopping the engine.
-RECENT_STARTS = 4  # The first start may download and compile.
 HUNG_START, HUNG_SHARE = 10, 0.25  # A start has hung past both: so many usual starts, and this share of the budget.
 GATE_REPLIES = 1.5  # The gate takes about as long as so many of its long replies.
 
@@ -61,6 +61,7 @@ class TrialRunner:
         self.all_limits = limits_at_levels(self.class_limits, day)
         self.refine: Callable[[Sequence[Run]], Plan] = lambda baseline: self.plan
         self.listener = Listener()
+        self.starts = StartTimes(rig.facts, self.runs)
         # Where several nodes search side by side: how many, and whether another has taken these settings.
         self.lanes = 1
         self.elsewhere: Callable[[Settings], bool] = lambda settings: False
@@ -112,8 +113,8 @@ class TrialRunner:
 
     @property
     def start_s(self) -> float:
-        times = [run.start_s for run in self.runs if run.start_s is not None]
-        return fmean(times[-RECENT_STARTS:]) if times else self.rig.facts.restart_s
+        """Of settings that have not been compiled."""
+        return self.starts.cold_s
 
     @property
     def trial_s(self) -> float:
@@ -139,7 +140,7 @@ class TrialRunner:
         return bool(restart_part(recipe)) or server_pace_s(recipe) is not None
 
     def cost_s(self, settings: Settings) -> float:
-        return self.run_s(settings) + (0 if self.is_up(settings) else self.start_s)
+        return self.run_s(settings) + (0 if self.is_up(settings) else self.starts.of(settings))
 
     def fits(self, settings: Settings, within_s: float) -> bool:
         return SLACK * self.cost_s(settings) <= within_s
@@ -162,7 +163,7 @@ class TrialRunner:
     def note(self, event: Event) -> None:
         self.journal.add(replace(event, spent_s=self.spent_s))
         if line := line_for(event, self.journal, self.all_limits, self.study.tolerance):
-            self.listener.say(line)
+            self.listener.trial(line)
 
     def measure(
         self,
@@ -230,6 +231,7 @@ class TrialRunner:
                 idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
                 against=against,
             )
+            self.starts.add(measured)
             self.note(measured)
         return measured
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.day import day_notes
 from perwatt.report.listener import Listener
 from perwatt.report.outlook import Outlook, outlook_lines
+from perwatt.report.reasons import spared_note
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
 from perwatt.system.files import write_json
 from perwatt.system.secrets import without_secrets
-from perwatt.tune.journal import Began, Ended, Journal, Judged, Look
+from perwatt.tune.journal import Began, Ended, Journal, Judged, Look, Spared
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
@@ -33,6 +35,7 @@ from perwatt.tune.proof.prune import prune
 from perwatt.tune.result import result_of, write_recipe
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.choose_knobs import choose_knobs
+from perwatt.tune.search.guide import Guide, guide_for
 from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, next_trial, try_out
 from perwatt.workload.levels import find_day, load_at
 from perwatt.workload.saturate import saturating
@@ -106,7 +109,11 @@ class Tuner:
 
     def result(self, elsewhere: Mapping[str, Trial] | None = None) -> TuneResult:
         """`elsewhere` holds other lanes' trials: they count as tried, and are compared with nothing here."""
-        return result_of(self.runner, self.space, [*self.notes, *self.runner.rig.facts.notes], elsewhere or {})
+        runner = self.runner
+        tried = {knob for attempt in runner.journal.attempts() for knob in attempt.settings}
+        spared = [knob for event in runner.journal.all(Spared)[-1:] for knob in event.knobs if knob not in tried]
+        notes = [*self.notes, *([spared_note(spared)] if spared else []), *runner.rig.facts.notes]
+        return result_of(runner, self.space, notes, elsewhere or {})
 
     def write(self, result: TuneResult) -> None:
         write_recipe(self.runner, result)
@@ -142,6 +149,11 @@ class Tuner:
             "plan", fit_paces(runner.plan, runner.class_limits, baseline) if fits else runner.plan
         )
 
+    @cached_property
+    def guide(self) -> Guide | None:
+        """Only once the baseline has been measured."""
+        return guide_for(self.runner, self.space)
+
     def next_trial(self) -> dict[str, Any] | None:
         """None once only the time for the proof is left, or nothing is left to learn."""
         surrogate = Surrogate(self.runner, self.space)
@@ -151,7 +163,7 @@ class Tuner:
             new = all(map(is_pace, guess)) and surrogate.faults.open_to_try(guess) and not runner.elsewhere(guess)
             if new and runner.fits(guess, spare_s):
                 return guess
-        return next_trial(surrogate, for_grid_s, spare_s)
+        return next_trial(surrogate, for_grid_s, spare_s, self.guide)
 
     def _next_look(self) -> Look | None:
         runner, space = self.runner, self.space

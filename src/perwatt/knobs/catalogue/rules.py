@@ -8,10 +8,10 @@ import msgspec
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import cards_each
 from perwatt.knobs.catalogue.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
-from perwatt.knobs.families import ENGINE, ENV, REPLICAS, TENSOR_PARALLEL, family_of, is_client_priority
+from perwatt.knobs.families import ENGINE, ENV, REPLICAS, TENSOR_PARALLEL, family_of, is_client_priority, needs_restart
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, without_defaults
+from perwatt.records.settings import Settings, settings_key, without_defaults
 
 SPECULATION_FLAGS = ("spec-", "speculative-")  # how they begin
 PRIORITY_SWITCHES = ("engine.scheduling-policy", "engine.enable-priority-scheduling")
@@ -19,8 +19,8 @@ PRIORITY_SWITCHES = ("engine.scheduling-policy", "engine.enable-priority-schedul
 _KEEPS_TEXT = {
     "vllm": """api-server-count async-scheduling block-size data-parallel-size disable-log-stats enable-chunked-prefill
         enable-log-requests enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-memory-bytes
-        long-prefill-token-threshold max-model-len max-num-batched-tokens max-num-seqs performance-mode
-        pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size""",
+        long-prefill-token-threshold max-cudagraph-capture-size max-model-len max-num-batched-tokens max-num-seqs
+        performance-mode pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size""",
     "sglang": """attn-dp-size chunked-prefill-size cuda-graph-max-bs cuda-graph-max-bs-decode
         disable-overlap-schedule disable-radix-cache dp-size
         enable-mixed-chunk enable-priority-scheduling max-prefill-tokens max-running-requests mem-fraction-static
@@ -29,7 +29,11 @@ _KEEPS_TEXT = {
         poll threads threads-batch threads-http ubatch-size""",
 }
 _OTHER_KERNELS = """attn-dp-size block-size data-parallel-size disable-radix-cache dp-size enable-prefix-caching
-    enforce-eager gpu-layers pipeline-parallel-size tensor-parallel-size tp-size"""
+    enforce-eager gpu-layers max-cudagraph-capture-size pipeline-parallel-size tensor-parallel-size tp-size"""
+# They are in no `compute_hash` of vLLM 0.30's config.
+_KEEPS_GRAPHS = """api-server-count async-scheduling disable-log-stats enable-chunked-prefill enable-log-requests
+    enable-prefix-caching gpu-memory-utilization kv-cache-memory-bytes long-prefill-token-threshold scheduling-policy
+    stream-interval"""
 _HARMLESS_VARIABLES = ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGING_LEVEL")
 
 
@@ -44,6 +48,16 @@ def needs_gate(settings: Settings, facts: RigFacts) -> list[str]:
     other_kernels = [TENSOR_PARALLEL, *map(ENGINE.knob, _OTHER_KERNELS.split())]
     changing = changes_text(settings, facts)
     return [knob for knob in without_defaults(settings) if knob in changing or long_name(knob, facts) in other_kernels]
+
+
+def recompiles(knob: str, facts: RigFacts) -> bool:
+    """vLLM keeps its compiled graphs under a hash of nearly all its flags and variables."""
+    spared = [REPLICAS, *map(ENGINE.knob, _KEEPS_GRAPHS.split())]
+    return facts.engine == "vllm" and needs_restart(knob) and long_name(knob, facts) not in spared
+
+
+def compile_key(settings: Settings, facts: RigFacts) -> str:
+    return settings_key({knob: value for knob, value in settings.items() if recompiles(knob, facts)})
 
 
 def speculates(settings: Settings, facts: RigFacts) -> bool:

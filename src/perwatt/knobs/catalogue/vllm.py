@@ -10,6 +10,9 @@ from perwatt.knobs.catalogue.situation import LONG_PROMPT, Advice, Move, Situati
 STEP = "engine.max-num-batched-tokens"
 SLOTS = "engine.max-num-seqs"
 THRESHOLD = "engine.long-prefill-token-threshold"
+GRAPH = "engine.max-cudagraph-capture-size"
+USUAL_GRAPH = 512  # tokens
+GRAPH_SIZES = (1024, 2048)  # A larger step keeps the card busy for longer than its launches take.
 
 
 def tips(s: Situation) -> Iterator[Advice]:
@@ -20,6 +23,7 @@ def tips(s: Situation) -> Iterator[Advice]:
     yield from scheduling.batch_size(s, SLOTS, slots, most=step, engines=s.count("data-parallel-size", 1))
     yield from scheduling.priority(s, {"engine.scheduling-policy": "priority"}, {STEP: small} if small < step else {})
     yield from _threshold(s, step)
+    yield from _graph_size(s, step)
     yield from _frontend(s)
     yield from _switched_off(s)
     yield from _memory_share(s)
@@ -44,6 +48,22 @@ def _threshold(s: Situation, step: int) -> Iterator[Advice]:
     promise = s.promise(energy=20, throughput=15, ttft=95 if s.mixed else 20, tpot=75)
     premise = "Only with long prompts: it caps each one's share of a step, so others get in."
     yield from Tip(THRESHOLD, values, premise, promise).as_first_guess()
+
+
+def _graph_size(s: Situation, step: int) -> Iterator[Advice]:
+    if not s.facts.cards or s.flag("enforce-eager") or "compilation-config" in s.facts.flags:
+        return
+    largest = s.count("max-cudagraph-capture-size", min(USUAL_GRAPH, 2 * s.count("max-num-seqs", USUAL_GRAPH)))
+    # A step holds a prompt beside the streams that are decoding.
+    values = within(GRAPH_SIZES, largest + 1, min(step, 2 * (s.long + s.streams) - 1))
+    if not values or min(kind.short for kind in s.classes) > GRAPH_SIZES[-1] or not since(s.facts, 0, 11, 1):
+        yield LeftOut(GRAPH, f"Few steps lie just above the largest CUDA graph, of {largest} tokens.")
+        return
+    premise = (
+        f"A step of over {largest} tokens has no CUDA graph, and waits for the host to launch each kernel. Larger "
+        "graphs take memory and slow the start."
+    )
+    yield from Tip(GRAPH, values[::-1], premise, s.promise(energy=40, throughput=50, ttft=65, tpot=60)).as_first_guess()
 
 
 def _frontend(s: Situation) -> Iterator[Advice]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from perwatt.knobs.catalogue.defaults import default_value
 from perwatt.knobs.catalogue.plan import Plan
-from perwatt.knobs.catalogue.rules import inert, invalid
+from perwatt.knobs.catalogue.rules import inert, invalid, recompiles
 from perwatt.knobs.families import is_pace, needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -42,6 +42,7 @@ class Space:
         self.sizes = [len(values) for values in self.values.values()]
         self.size = math.prod(self.sizes)
         self.restarts = np.array([needs_restart(knob) for knob in self.knobs], dtype=bool)
+        self.recompiles = np.array([recompiles(knob, facts) for knob in self.knobs], dtype=bool)
         self.places = [
             _places(_as_numbers(knob, values), default_value(knob, facts)) for knob, values in self.values.items()
         ]

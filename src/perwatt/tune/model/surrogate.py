@@ -149,7 +149,7 @@ class Surrogate:
         models = {}
         for limit in self.runner.limits:
             baseline = merit_of(self.runner.baseline, limit.figure)
-            merits = [merit for run in self._runs if (merit := _merit(run, limit.figure)) is not None]
+            merits = [merit for run in self._runs if (merit := run_merit(run, limit.figure)) is not None]
             if not merits or (baseline is None and limit.slo_s is None):
                 continue
             floor = limit.floor(baseline or 0.0)
@@ -159,7 +159,7 @@ class Surrogate:
         return models
 
     def _fit(self, figure: str, zero: float, *, of_limit: bool) -> Process:
-        values = np.array([_merit(run, figure) for run in self._runs], dtype=float) - zero
+        values = np.array([run_merit(run, figure) for run in self._runs], dtype=float) - zero
         values = np.where(of_limit | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
         known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
@@ -167,7 +167,7 @@ class Surrogate:
         return fit(self.space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
 
 
-def _merit(run: Measured, figure: str) -> float | None:
+def run_merit(run: Measured, figure: str) -> float | None:
     if figure in run.at_least:
         return merit(figure, run.at_least[figure])
     return merit_of(run.summary, figure)

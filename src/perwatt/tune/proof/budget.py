@@ -35,7 +35,7 @@ def next_tail(runner: TrialRunner) -> float:
 
 def pair_s(runner: TrialRunner, recipe: Settings) -> float:
     runs_s = runner.run_s({}, in_proof=True) + runner.run_s(recipe, in_proof=True)
-    return SLACK * (runs_s + (2 * runner.start_s if runner.restarts(recipe) else 0))
+    return SLACK * (runs_s + (runner.starts.of({}) + runner.starts.of(recipe) if runner.restarts(recipe) else 0))
 
 
 def first_pairs(surrogate: Surrogate, recipe: Settings) -> tuple[int, bool]:
@@ -55,7 +55,7 @@ def proof_s(surrogate: Surrogate, recipe: Settings | None) -> float:
     if recipe is None:
         restarts = bool(surrogate.space.restarts.any())
         pairs = _pairs_for(surrogate, HOPED_GAIN, restarts)
-        each_s = 2 * SLACK * (runner.run_s({}, in_proof=True) + (runner.start_s if restarts else 0))
+        each_s = 2 * SLACK * (runner.run_s({}, in_proof=True) + (runner.starts.of({}) if restarts else 0))
     else:
         pairs, each_s = first_pairs(surrogate, recipe)[0], pair_s(runner, recipe)
     affordable = math.floor(MOST_FOR_PROOFS * runner.study.budget_s / max(each_s, 1e-9))

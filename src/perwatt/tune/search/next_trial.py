@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from perwatt.knobs.families import restart_part
 from perwatt.records.settings import Settings, settings_key
+from perwatt.tune.journal import Spared
 from perwatt.tune.model.faults import HOPELESS_RISK, Faults
 from perwatt.tune.model.gp import chance_above
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import FAIR_CHANCE, Surrogate
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.cutoff import hopeless
-from perwatt.tune.search.explore import Choice, explore
+from perwatt.tune.search.explore import Choice, explore, on_the_first_engine
+from perwatt.tune.search.guide import Guide
 
 LARGEST_GRID = 2000  # No budget holds more runs.
 MOST_REPEATS = 3  # What so many runs leave open is for the proof to settle.
@@ -27,8 +30,36 @@ def try_out(runner: TrialRunner, settings: Settings) -> None:
         runner.gate(settings)
 
 
-def next_trial(surrogate: Surrogate, for_grid_s: float, spare_s: float) -> Choice:
+def next_trial(surrogate: Surrogate, for_grid_s: float, spare_s: float, guide: Guide | None = None) -> Choice:
     """The grid's next cell if all of them fit `for_grid_s`, else a trial that fits `spare_s`, if any is worth it."""
+    runner = surrogate.runner
+    guided = guide and guide.choose(surrogate, spare_s)
+    # What the user named is measured whatever the simulator thinks of it.
+    spares = guide is not None and guide.sure and not runner.study.knobs
+    if not spares and (cell := _next_cell(surrogate, for_grid_s)):
+        return cell
+    repeat = _repeat(surrogate, spare_s)
+    ending = spare_s < REPEAT_TRIALS * runner.trial_s and len(runner.runs) > 3 * REPEAT_TRIALS
+    if repeat is not None and ending:
+        return repeat
+    # The simulator's word alone ends no study: one start puts it to the test.
+    spares = spares and any(restart_part(attempt.settings) for attempt in runner.journal.attempts())
+    choice = guided or (None if spares else explore(surrogate, spare_s))
+    if not (choice and runner.is_up(choice)):
+        choice = on_the_first_engine(surrogate, spare_s) or choice
+    if spares and not choice and runner.trial_s < spare_s:
+        _note_spared(runner, surrogate.space)
+    return choice or repeat
+
+
+def _note_spared(runner: TrialRunner, space: Space) -> None:
+    untried = space.untried(attempt.settings for attempt in runner.journal.attempts())
+    knobs = [knob for knob, values in untried.items() if len(values) == len(space.values[knob]) - 1]
+    if knobs and knobs not in [spared.knobs for spared in runner.journal.all(Spared)]:
+        runner.note(Spared(knobs=knobs))
+
+
+def _next_cell(surrogate: Surrogate, for_grid_s: float) -> Choice:
     runner, space = surrogate.runner, surrogate.space
     # Listing a grid is slow. Much of it may be idle or invalid, but hardly three quarters.
     fewest_runs = space.size / 4 / runner.lanes - len(runner.runs) - 10
@@ -36,11 +67,7 @@ def next_trial(surrogate: Surrogate, for_grid_s: float, spare_s: float) -> Choic
         grid, grid_s = grid_left(runner, space, surrogate.faults)
         if grid and grid_s <= for_grid_s:
             return grid[0]
-    repeat = _repeat(surrogate, spare_s)
-    ending = spare_s < REPEAT_TRIALS * runner.trial_s and len(runner.runs) > 3 * REPEAT_TRIALS
-    if repeat is not None and ending:
-        return repeat
-    return explore(surrogate, spare_s) or repeat
+    return None
 
 
 def grid_left(runner: TrialRunner, space: Space, faults: Faults) -> tuple[list[dict[str, Any]], float]:
