@@ -6,6 +6,7 @@ The cards are the stand-in library's or the simulator's, and the engines are scr
 import ctypes
 import math
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,6 +18,7 @@ import psutil
 from msgspec.structs import replace
 
 from perwatt import api
+from perwatt.engines.address import free_port
 from perwatt.records.gpu import GpuSample
 from perwatt.records.load import Stretch
 from perwatt.records.watch_status import Rates
@@ -28,10 +30,10 @@ from perwatt.watch.watcher import Round, Watcher
 from tests.standins.nvml import StandIn, build
 from tests.standins.server import Server, scripted
 from tests.watch.rounds import CARD, PERIOD_S, WINDOW_S, rounds_of, scrape
-from tests.watch.running import watching
+from tests.watch.running import Watch
 
 COUNT, DAY_S, STRETCH_S = 8, 86400, 900
-ENERGY_READ_S, EVENTS_READ_S = 0.0041, 0.0008  # on an H200
+ENERGY_READ_S = 0.0041  # on an H200
 # A real vLLM's /metrics is about 60 kB, mostly of histograms.
 BUCKETS = b"".join(
     b'vllm:other_seconds_bucket{engine="0",le="%d.0",model_name="qwen3-8b"} 1234.0\n' % n for n in range(800)
@@ -48,7 +50,10 @@ def cpu(folder, seconds=150):
     Server.metrics = lambda server: plain(server) + BUCKETS
     with ExitStack() as stack:
         urls = [word for _ in range(COUNT) for word in ("--url", stack.enter_context(scripted()).url)]
-        watch = stack.enter_context(watching(*urls, period="5s", window="30s"))
+        port = free_port()
+        command = [sys.executable, "-m", "perwatt", "watch", *urls, "--port", str(port)]
+        watch = Watch(subprocess.Popen(command, stdout=subprocess.DEVNULL), f"http://127.0.0.1:{port}/metrics")
+        stack.callback(watch.process.terminate)
         time.sleep(35)  # past the imports of the first diagnosis
         process = psutil.Process(watch.process.pid)
         before = sum(process.cpu_times()[:2])
@@ -56,7 +61,7 @@ def cpu(folder, seconds=150):
             time.sleep(15)
             assert watch.figures()["gpu_up"] == COUNT
         share = (sum(process.cpu_times()[:2]) - before) / seconds
-    driver = COUNT * (ENERGY_READ_S + EVENTS_READ_S) / PERIOD_S
+    driver = COUNT * ENERGY_READ_S / (2 * PERIOD_S)  # So many counters are read every other round.
     print(f"{share:.2%} of a core, and up to {driver:.2%} more if a real driver spins through its reads")
 
 

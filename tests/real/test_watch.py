@@ -50,6 +50,7 @@ def generate(server, lengths):
         return sum(pool.map(tokens, lengths))
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("engine", ["llama", "vllm"])
 def test_tokens_and_joules_stay_right_through_a_restart(request, nvml, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -4,11 +4,15 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+from msgspec.structs import replace
 from rich.console import Console
 
 from perwatt.report import watch as view
 from perwatt.system.http import address_of, call
+from perwatt.system.loop import run_to_end
+from perwatt.watch import sources
 from perwatt.watch.watcher import Watcher
+from tests.gpu.test_dcgm import exporter
 from tests.standins.server import scripted
 from tests.watch.rounds import CARD, round_of, scrape
 from tests.watch.running import watching
@@ -87,3 +91,29 @@ def test_a_terminal_gets_a_live_view_and_a_log_gets_each_change_once(monkeypatch
         assert "2.00 J/token, 80.0 W, 40.0 tokens/s" in shown and "here 0 A10" in shown
     else:
         assert shown.splitlines()[1:] == ["[red]a can't be read: nothing listens there.", "Cleared: [red]a is down."]
+
+
+def test_another_hosts_card_comes_from_its_exporter_until_that_stands_still(monkeypatch):
+    text = ['DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{UUID="GPU-far"} 5000\n']
+    with scripted() as server, exporter(lambda: text[0]) as far:
+        watched = sources.Sources([server.url], [], [far.url], 6)
+        assert run_to_end(watched.read()).samples["GPU-far"].energy_j == 5
+        monkeypatch.setattr(sources, "STALE_S", 1e-9)
+        assert run_to_end(watched.read()).samples == {}
+        text[0] = text[0].replace("5000", "9000")
+        assert run_to_end(watched.read()).samples["GPU-far"].energy_j == 9
+
+
+def test_of_many_cards_the_counters_are_read_every_other_round_and_only_those_rounds_give_rates(nvml):
+    for _ in range(8):
+        nvml.add()
+    with scripted() as server:
+        watched = sources.Sources([server.url], ["all"], [], 6)
+        rounds = [run_to_end(watched.read()) for _ in range(4)]
+    read = [(each.counted, {sample.energy_j is not None for sample in each.samples.values()}) for each in rounds]
+    assert read == [(True, {True}), (False, {False})] * 2
+    watcher = Watcher([CARD], ["a"], 5, 30, None)
+    for t_s in range(0, 50, 5):
+        reading = {"power_w": 130} if t_s % 10 else {"power_w": 70, "energy_j": 80.0 * t_s}
+        status = watcher.add(replace(round_of(t_s, {"a": scrape(40 * t_s)}, **reading), counted=not t_s % 10))
+    assert (status.window.joules_per_output_token, status.gpus[0].joules) == (2, 80 * 40 + 100 * 5)

@@ -71,9 +71,11 @@ class Device:
     def read(self, origin: float) -> dict[str, GpuSample]:
         return {self.card.uuid: self.sample(time.monotonic() - origin)}
 
-    def sample(self, t_s: float) -> GpuSample:
-        energy_mj = self._get(pynvml.nvmlDeviceGetTotalEnergyConsumption)  # first, so that it is nearest to t_s
-        fields = self._fields([_INSTANT_POWER, *_EVENT_FIELDS.values()])
+    def sample(self, t_s: float, *, energy: bool = True, event_counters: bool = True) -> GpuSample:
+        """On an H200 the energy counter takes 4 ms to read, the event counters 0.8 ms, and the rest next to nothing."""
+        # First, so that it is nearest to t_s.
+        energy_mj = self._get(pynvml.nvmlDeviceGetTotalEnergyConsumption) if energy else None
+        fields = self._fields([_INSTANT_POWER, *_EVENT_FIELDS.values()] if event_counters else [_INSTANT_POWER])
         # From Ampere on, the usual call gives the mean of the last second, which smears a window's edges.
         power_mw = fields.get(_INSTANT_POWER) or self._get(pynvml.nvmlDeviceGetPowerUsage)
         rates = self._get(pynvml.nvmlDeviceGetUtilizationRates)

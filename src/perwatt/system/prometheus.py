@@ -4,12 +4,18 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import groupby
 
 from prometheus_client.parser import text_string_to_metric_families
 
+SHARED_LETTERS = len("vllm:")
+
 
 def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(rf"\n({'|'.join(names)})(\{{.*\}}|)[ \t]+(\S+)")
+    """Grouped by their first letters, so that each line is tried against few of them."""
+    groups = groupby(sorted(names), lambda name: name[:SHARED_LETTERS])
+    choices = (f"{start}(?:{'|'.join(name[SHARED_LETTERS:] for name in group)})" for start, group in groups)
+    return re.compile(rf"\n({'|'.join(choices)})(\{{.*\}}|)[ \t]+(\S+)")
 
 
 def series_in(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, dict[str, str], float]]:

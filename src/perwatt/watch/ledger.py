@@ -86,12 +86,14 @@ class Ledger:
         self._marks: deque[_Mark] = deque()
         self._kept_s = kept_s
 
-    def add(self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape]) -> None:
-        """`samples` holds the cards that gave their power or their energy."""
+    def add(self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape], *, mark: bool) -> None:
+        """`samples` holds the cards that gave their power or their energy. Rates run from mark to mark."""
         for uuid, card in self.cards.items():
             card.add(samples.get(uuid))
         for name, engine in self.engines.items():
             engine.add(scrapes[name])
+        if not mark:
+            return
         all_cards = bool(self.cards) and len(samples) == len(self.cards)
         joules = sum(card.joules for card in self.cards.values()) if all_cards else None
         self._marks.append(_Mark(t_s, joules, self.counts() if all(s.ranks for s in scrapes.values()) else None))

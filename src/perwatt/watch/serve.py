@@ -64,7 +64,8 @@ def shipped_file(name: str) -> str:
 def watch(options: Options, show: Callable[[WatchStatus], None]) -> None:
     """Until the duration ends or SIGTERM comes. `show` gets every round's status."""
     proved = proved_in(options.against) if options.against else None
-    sources, latest, registry = Sources(options.urls, options.gpus, options.dcgm), _Latest(), CollectorRegistry()
+    sources = Sources(options.urls, options.gpus, options.dcgm, round(options.window_s / options.period_s))
+    latest, registry = _Latest(), CollectorRegistry()
     watcher = Watcher(sources.cards, sources.names, options.period_s, options.window_s, proved)
     watcher.notes += sources.notes
     if not sources.cards:

@@ -19,16 +19,19 @@ from perwatt.gpu.metered import cards_behind
 from perwatt.gpu.nvml import Device
 from perwatt.gpu.sampler import CardReader
 from perwatt.records.errors import InputError
-from perwatt.records.gpu import GpuSample
+from perwatt.records.gpu import Card, GpuSample
 from perwatt.system.http import address_of, fetch
 from perwatt.system.secrets import remember
 from perwatt.watch.ledger import Scrape
 from perwatt.watch.watcher import NO_METRICS, Round
 
 T = TypeVar("T")
+Samples = dict[str, GpuSample]  # by UUID
 
 PATIENCE_S = 3.0
 STALE_S = 120.0  # four of dcgm-exporter's default periods
+# Eight energy counters each 5 s would take 0.7% of a core, so past these they are read every other round.
+FEW_CARDS, MANY_ROUNDS = 4, 6
 ASKS = 3  # for an engine's version, which it may not know while it loads
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 
@@ -57,28 +60,21 @@ class _Errand(Generic[T]):
             future.set_exception(error)
 
 
-class _Cards:
-    def __init__(self, reader: CardReader, origin: float) -> None:
-        self.reader, self._origin, self._errand = reader, origin, _Errand(self._read)
-        self._changed: dict[str, GpuSample] = {}
+async def _patiently(errand: _Errand[Samples]) -> Samples:
+    future = errand.start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(future), PATIENCE_S) if future else {}
+    except TimeoutError:
+        return {}
 
-    async def read(self) -> dict[str, GpuSample]:
-        future = self._errand.start()
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), PATIENCE_S) if future else {}
-        except TimeoutError:
-            return {}
 
-    def _read(self) -> dict[str, GpuSample]:
-        if isinstance(self.reader, Device):
-            self.reader.refresh_limit()
-            return self.reader.read(self._origin)
-        # An exporter whose DCGM has died repeats its last readings for ever.
-        samples = self.reader.read(self._origin)
-        for uuid, sample in samples.items():
-            if uuid not in self._changed or replace(sample, t_s=self._changed[uuid].t_s) != self._changed[uuid]:
-                self._changed[uuid] = sample
-        return {uuid: sample for uuid, sample in samples.items() if sample.t_s - self._changed[uuid].t_s < STALE_S}
+def _read_exporter(exporter: CardReader, changed: Samples, origin: float) -> Samples:
+    """`changed` keeps each card's last new reading: an exporter whose DCGM has died repeats it for ever."""
+    samples = exporter.read(origin)
+    for uuid, sample in samples.items():
+        if uuid not in changed or replace(sample, t_s=changed[uuid].t_s) != changed[uuid]:
+            changed[uuid] = sample
+    return {uuid: sample for uuid, sample in samples.items() if sample.t_s - changed[uuid].t_s < STALE_S}
 
 
 class _Engine:
@@ -126,7 +122,7 @@ class _Engine:
 
 
 class Sources:
-    def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> None:
+    def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str], rounds_a_window: float) -> None:
         key = os.environ.get("OPENAI_API_KEY", "").strip() or None
         remember([key or ""])
         self._origin = time.monotonic()
@@ -134,19 +130,38 @@ class Sources:
         self.names = [engine.name for engine in self._engines]
         if len(set(self.names)) < len(urls):
             raise InputError("--url names one server twice, and its tokens would count twice.")
-        readers, self.notes = cards_behind(urls, gpus, dcgm)
-        self._cards = [_Cards(reader, self._origin) for reader in readers]
-        self.cards = [card for reader in readers for card in reader.cards]
+        self._readers, self.notes = cards_behind(urls, gpus, dcgm)
+        self._devices = [reader for reader in self._readers if isinstance(reader, Device)]
+        exporters = [reader for reader in self._readers if not isinstance(reader, Device)]
+        self._spares_counters = len(self._devices) > FEW_CARDS and rounds_a_window >= MANY_ROUNDS
+        self._counting = False
+        self._errands = [_Errand(self._read_devices)]
+        self._errands += [_Errand(partial(_read_exporter, exporter, {}, self._origin)) for exporter in exporters]
+
+    @property
+    def cards(self) -> list[Card]:
+        return [card for reader in self._readers for card in reader.cards]
+
+    def _read_devices(self) -> Samples:
+        """In one go, since a thread for each would cost more than all the rest of a round."""
+        samples = {}
+        for device in self._devices:
+            device.refresh_limit()
+            t_s = time.monotonic() - self._origin
+            samples[device.card.uuid] = device.sample(t_s, energy=self._counting, event_counters=False)
+        return samples
 
     async def read(self) -> Round:
+        self._counting = not (self._counting and self._spares_counters)
         scrapes, samples = await asyncio.gather(
             asyncio.gather(*(engine.read() for engine in self._engines)),
-            asyncio.gather(*(cards.read() for cards in self._cards)),
+            asyncio.gather(*map(_patiently, self._errands)),
         )
         return Round(
             t_s=time.monotonic() - self._origin,
-            cards=[card for each in self._cards for card in each.reader.cards],
+            cards=self.cards,
             samples={uuid: sample for some in samples for uuid, sample in some.items()},
             scrapes=dict(zip(self.names, scrapes, strict=True)),
+            counted=self._counting,
             launches={engine.name: engine.launch for engine in self._engines if engine.launch},
         )

@@ -28,6 +28,7 @@ class Round(Struct, frozen=True, kw_only=True):
     samples: Mapping[str, GpuSample]  # by UUID, of those that answered
     scrapes: Mapping[str, Scrape]  # by engine
     launches: Mapping[str, Launch] = {}
+    counted: bool = True  # the energy counters were read, so that a window may begin or end here
 
 
 class Watcher:
@@ -47,11 +48,11 @@ class Watcher:
 
     def add(self, now: Round) -> WatchStatus:
         metered = {uuid: s for uuid, s in now.samples.items() if s.power_w is not None or s.energy_j is not None}
-        self._ledger.add(now.t_s, metered, now.scrapes)
+        self._ledger.add(now.t_s, metered, now.scrapes, mark=now.counted)
         self._rounds.append(now)
         window = self._ledger.rates(self._window_s + self._slack_s)
         # Judging costs more than reading, and says little on less than a window.
-        if now.t_s - self._judged_s >= self._window_s - self._slack_s:
+        if now.counted and now.t_s - self._judged_s >= self._window_s - self._slack_s:
             evidence = self._evidence()
             self._findings = [_as_meant(finding, self._proved, now.cards) for finding in diagnose([evidence])[0]]
             if self._proved:
