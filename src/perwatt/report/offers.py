@@ -39,7 +39,7 @@ def offer(
         text += f"{percent(gain)} less energy{where}, replies take {seconds(trial.summary.e2e_s.p95)} instead of "
         text += f"{seconds(baseline.e2e_s.p95)} (p95; not yet proved). {how}"
     else:
-        text = f"{blocked_note(blocked, goal, recipe)} {how}"
+        text = blocked_note(blocked, goal, recipe, how)
     return Offer(settings=trial.settings, gain=gain, slo=flag, text=text)
 
 

@@ -71,16 +71,19 @@ def near_limit(breach: Breach) -> str:
     return f"{goal_figure(breach.figure)} is too near its limit for a short run to tell: {seen}, against {limit}"
 
 
-def blocked_note(blocked: Blocked, goal: str, recipe: Settings) -> str:
+def blocked_note(blocked: Blocked, goal: str, recipe: Settings, how: str = "") -> str:
+    """`how` gives the SLOs that would allow it, in place of a list of them."""
     slos = [breach for breach in blocked.breaches if breach.slo_s is not None]
     needs = [f"an SLO of {format_seconds(SLO_MARGIN * slo.seen)} for {goal_figure(slo.figure)}" for slo in slos]
     if worse := [-to_share(breach.figure, breach.gained or 0) for breach in blocked.breaches if breach not in slos]:
         needs.append(f"a tolerance of {math.ceil(100 * max(worse))}%")
     buys = f"has {goal_figure(goal)} {in_words(goal, blocked.gained)} than the {'recipe' if recipe else 'baseline'}"
+    remedy = how or f"It would take {' and '.join(needs)}."
+    if how and not slos:
+        remedy += f" or allow {needs[0]}."
     return (
-        f"{format_settings(blocked.trial.settings)} {'meets every SLO' if blocked.rescues else buys}, "
-        f"but {reason_text(blocked.breaches[0])}. It would take {' and '.join(needs)}. "
-        "These figures are from the search, and not confirmed."
+        f"{format_settings(blocked.trial.settings)} {'meets every SLO' if blocked.rescues else buys} (not yet proved), "
+        f"but {reason_text(blocked.breaches[0])}. {remedy}"
     )
 
 
