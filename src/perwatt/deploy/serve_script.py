@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
-from perwatt.system.secrets import redact, split_secrets
+from perwatt.system.secrets import Secret, redact, split_secrets
 
 _ROUTER_PORT = 8100  # in front of a server that keeps its own port
 _PYTHON = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)
@@ -43,7 +43,8 @@ trap 'kill $! 2>/dev/null && wait $!; exit 130' INT TERM HUP # The router drains
 wait $!"""
 
 
-def serve_sh(deployment: Deployment, target: Target) -> dict[str, str]:
+def serve_sh(deployment: Deployment, target: Target, unset: Collection[str] = ()) -> dict[str, str]:
+    """`unset` are the variables of a deployment file that had no value, which its command names as `${NAME}`."""
     unchanged = "none" if deployment.pace_s is None else "the pace"
     changes = " ".join(redact(format_settings(deployment.changes) if deployment.changes else unchanged).split())
     origin = ", from a simulated study" if deployment.simulated else ""
@@ -60,7 +61,7 @@ def serve_sh(deployment: Deployment, target: Target) -> dict[str, str]:
     lines.append("set -eu")
     if deployment.router is not None or deployment.files:
         lines.append('recipe=$(cd "$(dirname "$0")" && pwd)')
-    body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment)
+    body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment, unset)
     return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files, **deployment.files}
 
 
@@ -71,16 +72,16 @@ def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[s
     return [f"exec {_ROUTER}"], {"router.yaml": config}
 
 
-def _own_engine(deployment: Deployment) -> tuple[list[str], dict[str, str]]:
+def _own_engine(deployment: Deployment, unset: Collection[str]) -> tuple[list[str], dict[str, str]]:
     first = deployment.replicas[0]
     lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if names_relative_path(first) else []
     if deployment.router is None:
-        return [*lines, f"exec {_shell_line(first, deployment)}"], {}
+        return [*lines, f"exec {_shell_line(first, deployment, unset)}"], {}
     lines.append(_SUPERVISE)
     for port, command in zip(replica_ports(deployment), deployment.replicas, strict=True):
         replica = on_loopback(command, port)
         docker = replica.docker and replica.docker.unnamed().with_option("rm")  # A container ends with the script.
-        lines += [f"{_shell_line(replace(replica, docker=docker), deployment)} &", f"ready {port}", ""]
+        lines += [f"{_shell_line(replace(replica, docker=docker), deployment, unset)} &", f"ready {port}", ""]
     return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": router_file(deployment)}
 
 
@@ -95,11 +96,11 @@ def names_relative_path(command: Command) -> bool:
     return any(not part.startswith("/") and Path(part).exists() for part in parts)
 
 
-def _shell_line(command: Command, deployment: Deployment) -> str:
+def _shell_line(command: Command, deployment: Deployment, unset: Collection[str]) -> str:
     removed = [word for name, value in command.env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
     given = ["env", *removed, *assigned, *command.words] if command.env else list(command.words)
-    words = _quoted(given)
+    words = _quoted(given, unset)
     if deployment.files:
         words = [_in_recipe(word) or quoted for word, quoted in zip(given, words, strict=True)]
     return "".join(f" \\\n    {word}" if re.match("--?[a-zA-Z]", word) else f" {word}" for word in words).lstrip()
@@ -113,9 +114,14 @@ def _in_recipe(word: str) -> str | None:
     return match and f'{match[1] or ""}"$recipe"{shlex.quote(match[2])}'
 
 
-def _quoted(words: Sequence[str]) -> list[str]:
-    """Each word for the shell, with a variable in place of each secret."""
-    return [
-        "".join(shlex.quote(piece) if isinstance(piece, str) else f'"${{{piece.variable}:?}}"' for piece in pieces)
-        for pieces in split_secrets(words)
-    ]
+def _quoted(words: Sequence[str], unset: Collection[str]) -> list[str]:
+    """Each word for the shell, with a variable in place of each secret, and of each that is `unset`."""
+    references = {f"${{{name}}}": name for name in unset}
+
+    def quoted(piece: str | Secret) -> str:
+        if isinstance(piece, Secret):
+            return f'"${{{piece.variable}:?}}"'
+        parts = filter(None, re.split(r"(\$\{\w+\})", piece)) if any(each in piece for each in references) else [piece]
+        return "".join(f'"${{{references[p]}:?}}"' if p in references else shlex.quote(p) for p in parts)
+
+    return ["".join(map(quoted, pieces)) for pieces in split_secrets(words)]

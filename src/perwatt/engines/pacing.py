@@ -8,7 +8,14 @@ from msgspec.structs import replace
 from perwatt.engines.command import Command
 from perwatt.engines.flags import Flag
 from perwatt.pace.file import MODULE, NAME
-from perwatt.pace.in_vllm import FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
+from perwatt.pace.in_vllm import (
+    ANY_VERSION_VARIABLE,
+    FIXED_VARIABLE,
+    KNOWN_VERSIONS,
+    PACE_VARIABLE,
+    UNSTREAMED_VARIABLE,
+    known_version,
+)
 
 SCHEDULER, MIDDLEWARE = f"{MODULE}.scheduler", f"{MODULE}.Announce"
 CONTAINER_FOLDER = "/opt/perwatt"
@@ -30,7 +37,7 @@ def only_vllm(kind: str) -> str:
 
 
 def why_not_paceable(command: Command) -> str | None:
-    """What the command itself shows. The file checks the rest, such as vLLM's version, once it is loaded."""
+    """What the command itself shows. The file checks the rest, such as an installed version, once it is loaded."""
     flags = command.flags
     if command.spec.kind != "vllm":
         return only_vllm(command.spec.kind)
@@ -38,6 +45,9 @@ def why_not_paceable(command: Command) -> str | None:
         return "The command already runs under `perwatt pace`. Give vLLM's own command."
     if flags.get("scheduler-cls", SCHEDULER) != SCHEDULER:
         return f"Pacing needs --scheduler-cls, which the command already sets to {flags['scheduler-cls']}."
+    tag = command.docker.engine_version if command.docker else None
+    if tag and command.variable(ANY_VERSION_VARIABLE) != "1" and not known_version(tag):
+        return f"The image is of vLLM {tag}, and pacing knows {KNOWN_VERSIONS}."
     if flags.get("data-parallel-backend") == "ray":
         return "With --data-parallel-backend ray the engines run on other nodes, which lack the pacing file."
     return None

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from perwatt.pace.rule import REQUEST_FIELD, SLOWEST_S, Pacer, Stream, period_of, rest_s
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 26), (0, 36)  # whose engine loops were read
+KNOWN_VERSIONS = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_VLLM, NEWEST_VLLM))
 PACE_VARIABLE = "PERWATT_PACE_MS"
 FIXED_VARIABLE = "PERWATT_PACE_FIXED"
 UNSTREAMED_VARIABLE = "PERWATT_PACE_UNSTREAMED"
@@ -56,11 +57,14 @@ class Unsafe(Exception):
     """Why this server is left at full speed."""
 
 
+def known_version(version: str) -> bool:
+    return OLDEST_VLLM <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_VLLM
+
+
 def checked_options(config: Any, version: str, env: Mapping[str, str]) -> Options:
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
-    if not OLDEST_VLLM <= release <= NEWEST_VLLM and env.get(ANY_VERSION_VARIABLE) != "1":
-        known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST_VLLM, NEWEST_VLLM))
-        raise Unsafe(f"this file knows vLLM {known}, not {version}. Upgrade perwatt, or set {ANY_VERSION_VARIABLE}=1")
+    if not known_version(version) and env.get(ANY_VERSION_VARIABLE) != "1":
+        way_out = f"Upgrade perwatt, or set {ANY_VERSION_VARIABLE}=1"
+        raise Unsafe(f"this file knows vLLM {KNOWN_VERSIONS}, not {version}. {way_out}")
     if config.scheduler_config.scheduler_cls != f"{__name__}.scheduler":
         raise Unsafe(f"vLLM runs another scheduler, {config.scheduler_config.scheduler_cls}")
     if config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe:

@@ -25,6 +25,7 @@ class LiveProgress(Listener):
         self._printed_at = clock()
         self._run: Progress | None = None
         self._budget: tuple[float, float, float] | None = None  # the seconds spent and allowed, and when that was so
+        self._first_budget = self._budget
 
     def step(self, text: str) -> None:
         self._step, self._run = text, None
@@ -41,6 +42,7 @@ class LiveProgress(Listener):
 
     def budget(self, spent_s: float, total_s: float) -> None:
         self._budget = (spent_s, total_s, self._clock())
+        self._first_budget = self._first_budget or self._budget
 
     def watch(self, progress: Progress) -> bool:
         self._run = progress
@@ -58,8 +60,11 @@ class LiveProgress(Listener):
         """Of the study's budget, or else of the one run."""
         if self._budget:
             spent_s, total_s, at_s = self._budget
+            # A simulated study spends its budget far faster than the clock runs.
+            first_spent_s, _, first_at_s = self._first_budget or self._budget
+            speed = max(1.0, (spent_s - first_spent_s) / (at_s - first_at_s)) if at_s > first_at_s else 1.0
             spent_s += self._clock() - at_s
-            return spent_s / total_s, f"at most {format_seconds(max(1, round(total_s - spent_s)))} left"
+            return spent_s / total_s, f"at most {format_seconds(max(1, round((total_s - spent_s) / speed)))} left"
         if (run := self._run) and run.share_done > 0 and run.elapsed_s > 0:
             return run.share_done, f"{format_seconds(max(1, round(run.elapsed_s * (1 / run.share_done - 1))))} left"
         return 0.0, ""

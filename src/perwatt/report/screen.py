@@ -87,7 +87,7 @@ class Screen:
             evidence = self._add(
                 Text() + label + plain(f" {finding.evidence}"), Rank.PROBLEM if problem else notes, 0, 2
             )
-            evidence.name = f"the problem {finding.code}" if problem else finding.code
+            evidence.name = f"{finding.code}, a problem" if problem else finding.code
             advice = self._add(plain(finding.advice), Rank.ADVICE if problem else max(notes, Rank.SPARE), 2)
             advice.after = evidence
 
@@ -139,7 +139,7 @@ class Screen:
         if not left or output.verbose:
             return []
         names = ", ".join(dict.fromkeys(part.name for part in left if part.name and not part.shown))
-        line = plain(f"More with --verbose{f', such as {names}' if names else ''}.", "dim")
+        line = plain(f"More with --verbose{f' (findings: {names})' if names else ''}.", "dim")
         line.truncate(self._width, overflow="ellipsis")
         return [line]
 

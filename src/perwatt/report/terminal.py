@@ -16,7 +16,7 @@ from perwatt.report.screen import Rank, Screen
 
 # A stored note is only a sentence, so those that nearly every result has are known by their first words.
 ROUTINE = ("No goal was given", "The simulated ", "Output quality was not", "The trace's ", "Not tried, for lack")
-ABOUT_FILES = re.compile(r"recipe/|changes\.diff")
+URGENT = re.compile(r"recipe/|changes\.diff|^No pace was tried")
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -43,7 +43,7 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
 def add_notes(screen: Screen, notes: Sequence[str]) -> None:
     screen.gap("Notes")
     for note in notes:
-        rank = Rank.DETAIL if note.startswith(ROUTINE) else Rank.ADVICE if ABOUT_FILES.search(note) else Rank.SPARE
+        rank = Rank.DETAIL if note.startswith(ROUTINE) else Rank.ADVICE if URGENT.search(note) else Rank.SPARE
         screen.text(note, rank, indent=2, hang=2)
 
 

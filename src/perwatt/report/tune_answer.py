@@ -17,6 +17,7 @@ from perwatt.report.phrases import gain_change, goal_line, knob_line, simulated_
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
 
+NOTABLE_OFFER = 0.03  # beyond the recipe's own gain
 VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "infeasible": "bold red"}
 
 
@@ -41,7 +42,8 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
     screen.gap()
     for offer in offers:
-        screen.text(f"Offer: {offer.text}", Rank.PROBLEM if offer is offers[0] else Rank.SPARE)
+        worth_it = not result.gain or offer.gain - result.gain.estimate >= NOTABLE_OFFER
+        screen.text(f"Offer: {offer.text}", Rank.PROBLEM if offer is offers[0] and worth_it else Rank.DETAIL)
     faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
     reasons = (f"{t.status}{_place(t)}: {format_settings(t.settings)}. {t.reason or ''}" for t in faults)
     screen.items("Failed trials", reasons, Rank.USEFUL)

@@ -53,7 +53,9 @@ def start_up(
     """Raises Crashed where vLLM would not start."""
     width, ranks = args.tensor_parallel_size, args.data_parallel_size
     if width * ranks > machine.count:
-        raise Crashed(f"A replica needs {width * ranks} cards, and there are {machine.count}.")
+        raise Crashed(
+            f"A replica needs {width * ranks} cards, and there are {machine.count}. Give --simulate GPU:COUNT."
+        )
     if not model.splits_over(width):
         raise Crashed(
             f"{model.name} has {model.heads} attention heads and {model.kv_heads} KV heads, "

@@ -10,6 +10,8 @@ from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.deploy.recipe import recipe_of
 from perwatt.deploy.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.engines.command import parse_command
+from perwatt.engines.pacing import why_not_paceable
 from perwatt.knobs.catalogue.fewer_cards import replicas_of
 from perwatt.knobs.families import POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
@@ -196,6 +198,10 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
 
 
 def _unpaced(runner: TrialRunner) -> list[str]:
+    facts = runner.rig.facts
+    command = parse_command(facts.command, "vllm") if facts.command and facts.engine == "vllm" else None
+    if command and runner.goal == "energy" and (why_not := why_not_paceable(command)):
+        return [f"No pace was tried. {why_not}"]
     paced = [run for run in runner.runs if any(map(is_pace, run.settings))]
     return [f"In every trial that had one, {IDLE_PACE}."] if paced and all(run.idle_pace for run in paced) else []
 

@@ -1,0 +1,41 @@
+"""What a simulated study of a deployment file can't find out by running it."""
+
+import os
+import subprocess
+
+import pytest
+
+from perwatt import api
+
+COMPOSE = """services:
+  llm:
+    image: vllm/vllm-openai:{tag}
+    command: [--model, Qwen/Qwen3-8B, --served-model-name, "$${{KEPT}}"]
+    environment:
+      HF_TOKEN: ${{MY_HUB_TOKEN:?}}
+"""
+
+
+def tuned(folder, tag, **keys):
+    (folder / "compose.yaml").write_text(COMPOSE.format(tag=tag))
+    engine = {"from": str(folder / "compose.yaml"), "simulate": "h200"}
+    workload = {"main": {"rate": 2, "slo": {"ttft_p95": "1s", "tpot_p95": "25ms", "e2e_p95": "none"}}}
+    study = {"engine": engine, "workload": workload, "duration": "5s", "budget": "15m", "gpu_control": False}
+    return api.tune(study | keys, out=folder / "out")
+
+
+def test_an_image_that_can_not_be_paced_gets_no_pace_and_the_result_says_why(tmp_path):
+    with pytest.raises(api.Error, match=r"image is of vLLM 0\.11\.0"):
+        tuned(tmp_path, "v0.11.0", knobs={"pace.tpot": ["25ms"]})
+    result = tuned(tmp_path, "v0.11.0")
+    assert not any("pace.tpot" in trial.settings for trial in result.trials)
+    assert any("image is of vLLM 0.11.0" in note for note in result.notes)
+
+
+def test_serve_sh_takes_a_variable_that_had_no_value_from_its_own_environment(tmp_path):
+    tuned(tmp_path, "v0.30.0", knobs={"pace.tpot": ["24ms"]})
+    (tmp_path / "docker").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "docker").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MY_HUB_TOKEN": "a b"}
+    words = subprocess.run(["sh", tmp_path / "out/recipe/serve.sh"], env=env, capture_output=True, text=True).stdout
+    assert {"HF_TOKEN=a b", "${KEPT}"} <= set(words.splitlines())
