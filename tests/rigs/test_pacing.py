@@ -4,8 +4,10 @@ import shlex
 
 import pytest
 
+from perwatt import api
 from perwatt.knobs.parse import checked_knob
 from perwatt.pace import file
+from perwatt.records.engine import EngineSample
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
@@ -71,6 +73,16 @@ def test_an_engine_that_cannot_pace_refuses_the_knob(tmp_path, standins, knob, c
 def test_a_running_server_that_does_not_pace_refuses_the_knob(tmp_path):
     with scripted() as server, rig_for(tmp_path, url=server.url) as rig, pytest.raises(InputError, match="not pace"):
         rig.check("client.chat.pace", ["25ms"])
+
+
+def test_a_running_servers_pace_can_be_swept_and_not_tuned(tmp_path, monkeypatch):
+    monkeypatch.setattr("perwatt.rigs.pacing.scrape", lambda *_: {"0": EngineSample(t_s=0, pace_s=0)})
+    with scripted() as server:
+        study = {"engine": {"url": server.url}, "workload": {"chat": SHORT}, "requests": 4, "warmup": 0, "gpus": "none"}
+        swept = api.sweep(study, rates=[20], settings={"pace.tpot": "25ms"}, out=tmp_path / "swept")
+        assert swept.points[0].summary.requests.ok
+        with pytest.raises(InputError, match="is in the server's command"):
+            api.tune(study | {"knobs": {"pace.tpot": ["25ms"]}}, out=tmp_path / "tuned")
 
 
 def test_a_pace_has_one_spelling_and_a_bound():

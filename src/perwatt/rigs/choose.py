@@ -6,6 +6,7 @@ from pathlib import Path
 
 from perwatt.deploy.formats.find import definition_at, notes_for_trials
 from perwatt.engines.command import parse_command
+from perwatt.knobs.families import PACE
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig, Say
@@ -16,16 +17,23 @@ from perwatt.workload.levels import long_traces
 
 @contextmanager
 def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[Rig]:
-    with open_rigs(study, folder, tuning=tuning, say=say) as rigs:
+    with _checked_rigs(study, folder, tuning, say) as rigs:
         yield next(iter(rigs.values()))
 
 
 @contextmanager
 def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[dict[str, Rig]]:
-    """One rig with no name, or a named one for each trial that a Ray cluster can run at once.
+    """For a search: one rig with no name, or a named one for each trial that a Ray cluster can run at once."""
+    # Requests can stand in for a running server's pace in a measurement, but no recipe could deploy it.
+    if study.engine.url and (knob := next(filter(PACE.owns, study.knobs), None)):
+        raise InputError(f"{knob} is in the server's command. Tune client.CLASS.pace, or give the command after `--`.")
+    with _checked_rigs(study, folder, tuning, say) as rigs:
+        yield rigs
 
-    Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work.
-    """
+
+@contextmanager
+def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say) -> Iterator[dict[str, Rig]]:
+    """Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work."""
     for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
     if (target := study.engine).file:

@@ -118,7 +118,7 @@ class LocalRig:
         elif is_pace(knob) and self._command:
             pacing.check_command(knob, self._command)
         elif is_pace(knob):
-            pacing.check_running(knob, self._fleet.front, tuning=self._tuning)
+            pacing.check_running(knob, self._fleet.front)
         elif is_client_priority(knob) and not self.facts.priorities:
             if kind := self.facts.engine:
                 raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")

@@ -8,7 +8,7 @@ from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
 from perwatt.engines.command import Command
 from perwatt.engines.pacing import is_paced, only_vllm, why_not_paceable
-from perwatt.knobs.families import PACE, PACE_TPOT
+from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import as_requests, pace_s, server_pace_s
 from perwatt.records.errors import InputError
 from perwatt.records.run import Run
@@ -25,7 +25,7 @@ def check_command(knob: str, command: Command) -> None:
         raise InputError(f"{knob}: {reason}")
 
 
-def check_running(knob: str, server: Server, *, tuning: bool) -> None:
+def check_running(knob: str, server: Server) -> None:
     if server.kind not in ("vllm", None):
         raise InputError(f"{knob}: {only_vllm(server.kind)}")
     if all(sample.pace_s is None for sample in scrape(server.url, server.api_key).values()):
@@ -33,8 +33,6 @@ def check_running(knob: str, server: Server, *, tuning: bool) -> None:
             f"{knob}: this server does not pace. Start it with `perwatt pace 0 -- vllm serve ...`, or give its command "
             "after `--` in place of --url."
         )
-    if tuning and PACE.owns(knob):
-        raise InputError(f"{knob} is in the server's command. Tune client.CLASS.pace, or give the command after `--`.")
 
 
 def in_force(settings: Settings, command: Command | None, classes: Iterable[str], *, live: bool) -> Settings:
