@@ -3,11 +3,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from perwatt import api
+from perwatt.check.run import settings_to_apply
 from perwatt.cli.app import app
+from perwatt.records.study import Study, Target
 from perwatt.report.check import _text
+from perwatt.report.folder import read_folder
+from perwatt.system.secrets import without_secrets
 from tests.standins import server as standin
 
 STUDY = {"engine": {"simulate": "h100-sxm", "model": "qwen3-8b"}, "workload": {"main": {"rate": 4}}, "duration": "10s"}
@@ -81,3 +86,18 @@ def test_broken_text_fails_the_check_however_fast_it_comes(tmp_path, monkeypatch
 def test_a_models_text_stays_text_in_markdown():
     shown = _text("[a](http://x.example) @team <img> | `b`\n# c")
     assert not any(mark in shown for mark in ("[a]", "http://", "@team", "<img>", " | ", "\n", " `b"))
+
+
+def test_a_folder_that_is_named_after_its_engine_is_no_command(stored, perwatt):
+    assert perwatt("check", stored.rename(stored.with_name("vllm"))).returncode == 0
+
+
+def test_the_stored_server_is_the_same_one_when_its_login_is_given_again(stored):
+    def study_at(url):
+        return Study(engine=Target(url=url), workload={}, gpu_control=True)
+
+    given = study_at("http://me:a-long-password@127.0.0.1:8000")
+    saved = replace(read_folder(stored), study=without_secrets(given))
+    assert saved.study != given
+    assert settings_to_apply(saved, given) == {"gpu.clock": 1400}
+    assert settings_to_apply(saved, study_at("http://127.0.0.1:8001")) == {}

@@ -19,6 +19,7 @@ from perwatt.records.summary import Summary
 from perwatt.report.folder import Saved
 from perwatt.report.listener import Listener
 from perwatt.rigs.protocol import Rig
+from perwatt.system.secrets import alike
 from perwatt.tune.limits import TAILS
 
 MORE_FAILURES = 0.01  # of the requests. Past it, the figures are of other work than the stored ones.
@@ -28,7 +29,7 @@ DOUBTS = ("requests-failed", "client-bound", "tokens-estimated")  # findings tha
 def settings_to_apply(saved: Saved, study: Study) -> dict[str, Any]:
     """The stored ones, but for those that the target is taken to have already."""
     settings = dict(saved.settings)
-    if study.engine.url and saved.study and study.engine.url != saved.study.engine.url:
+    if study.engine.url and saved.study and not alike(saved.study.engine.url, study.engine.url):
         return CLIENT.part(settings)
     if not (cards := GPU.part(settings)) or study.gpu_control is False:
         return without(settings, *cards)

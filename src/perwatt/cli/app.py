@@ -7,6 +7,7 @@ import pkgutil
 import sys
 from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -61,7 +62,8 @@ def perwatt(
 def _refuse_command_without_dashes(words: list[str]) -> None:
     for before, word in pairwise(words if words and words[0] in _TAKE_ENGINE else []):
         takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
-        if not takes_value and word.rpartition("/")[2] in _PROGRAMS:
+        is_result = words[0] == "check" and Path(word).is_dir()  # such as results/vllm
+        if not takes_value and not is_result and word.rpartition("/")[2] in _PROGRAMS:
             raise InputError(f"Put -- before the engine's command: perwatt {words[0]} [FLAGS] -- {word} ...")
 
 
