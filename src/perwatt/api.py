@@ -226,7 +226,7 @@ def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     """A tune's recipe as a new file in this format, and the steps that deploy it."""
     from perwatt.deploy.changed_file import new_file
     from perwatt.report.folder import read_folder
-    from perwatt.tune.result import stored_facts
+    from perwatt.tune.journal import stored_facts
 
     saved = read_folder(folder)
     if not isinstance(saved.result, TuneResult) or not saved.study:

@@ -1,12 +1,18 @@
+import shutil
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 from pytest import approx
 
 from perwatt import api
 from perwatt.captures.evidence import Launch
+from perwatt.records.rig_facts import RigFacts
+from perwatt.report.folder import read_folder
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
-from perwatt.watch.proved import proved_in
+from perwatt.tune.journal import stored_facts
+from perwatt.watch.proved import _facts, proved_in
 from perwatt.watch.watcher import Watcher
 from tests.watch.rounds import CARD, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape
 
@@ -111,3 +117,19 @@ def test_two_replicas_of_the_studys_one_engine_are_each_compared_with_it(proved)
         last = watcher.add(replace(each, cards=cards, samples=samples, scrapes={"e": engine, "f": engine}))
     assert not drifted(last)
     assert last.estimated_saved_joules == approx(2 * watched(proved, run)[-1].estimated_saved_joules)
+
+
+def test_a_sweep_is_compared_at_each_rate_at_which_the_server_kept_up(tmp_path):
+    api.sweep(STUDY | {"duration": "30s"}, rates=[1, 3, 12], out=tmp_path / "swept")
+    last = watched(proved_in(tmp_path / "swept"), serve({}, 6))[-1]
+    assert not drifted(last)
+    assert {"ttft", "tpot", "joules_per_output_token"} <= {each.figure for each in last.drift}
+
+
+def test_a_tune_on_several_nodes_says_what_it_ran_on(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats/1/tune", tmp_path / "tune")
+    facts = stored_facts(folder)
+    lane = (folder / "journal").rename(tmp_path / "node-1")
+    (folder / "journal").mkdir()
+    lane.rename(folder / "journal" / lane.name)
+    assert _facts(read_folder(folder)) == facts != RigFacts(engine=None)

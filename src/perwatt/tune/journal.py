@@ -9,6 +9,7 @@ from perwatt.analysis.garbled import Garbled
 from perwatt.analysis.output_checks import OutputSample
 from perwatt.knobs.catalogue.plan import Plan
 from perwatt.records.day import Day
+from perwatt.records.errors import InputError
 from perwatt.records.reasons import Cut, Reason
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
@@ -147,3 +148,11 @@ class Journal:
 
     def run(self, file: str) -> Run:
         return read_json(self.folder / file, Run)
+
+
+def stored_facts(folder: Path) -> RigFacts:
+    """Those of the rig that a finished study ran on."""
+    lanes = sorted(path.name for path in (folder / "journal").glob("*") if path.is_dir())
+    for began in (began for lane in ("", *lanes) for began in Journal(folder, lane).all(Began)):
+        return began.facts
+    raise InputError(f"{folder} has lost its journal, which says what the study ran on.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,7 +14,6 @@ from perwatt.engines.pacing import why_not_paceable
 from perwatt.knobs.catalogue.fewer_cards import replicas_of
 from perwatt.knobs.families import POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
-from perwatt.records.errors import InputError
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
@@ -29,7 +27,7 @@ from perwatt.report.traffic import traffic_notes
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
-from perwatt.tune.journal import Began, Journal
+from perwatt.tune.journal import Began
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts
@@ -135,14 +133,6 @@ def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
     recipe = recipe_of(replace(runner.study, goal=runner.goal), facts, result, not_sent)
     result.notes[:0] = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
-
-
-def stored_facts(folder: Path) -> RigFacts:
-    """Those of the rig that a finished study ran on."""
-    lanes = sorted(path.name for path in (folder / "journal").glob("*") if path.is_dir())
-    for began in (began for lane in ("", *lanes) for began in Journal(folder, lane).all(Began)):
-        return began.facts
-    raise InputError(f"{folder} has lost its journal, which says what the study ran on.")
 
 
 def _facts(runner: TrialRunner) -> RigFacts:

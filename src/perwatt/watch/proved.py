@@ -13,10 +13,11 @@ from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.summary import Summary
+from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.watch_status import Rates
 from perwatt.report.folder import Saved, read_folder
-from perwatt.tune.journal import Began, Journal
+from perwatt.tune.journal import stored_facts
 from perwatt.workload.levels import OUTPUT_WORK
 
 
@@ -45,7 +46,10 @@ def proved_in(folder: Path) -> Proved:
     if summary is None or not summary.output_tokens:
         raise InputError(f"--against {folder}: its study measured no tokens, so there is nothing to compare with.")
     best, baseline = [summary], []
-    if isinstance(result, TuneResult):
+    if isinstance(result, SweepResult):
+        kept_up = [point.summary for point in result.points if not point.shortfall and point.summary.output_tokens]
+        best = kept_up or best
+    elif isinstance(result, TuneResult):
         best = [level.best for level in result.levels] or best
         if settings and result.baseline.summary:
             baseline = [level.baseline for level in result.levels] or [result.baseline.summary]
@@ -67,11 +71,9 @@ def proved_in(folder: Path) -> Proved:
 
 
 def _facts(saved: Saved) -> RigFacts:
-    """Only a tune's journal has them, and the engine's version only from its first start on."""
-    known = [RigFacts(engine=None)]
-    with suppress(PerwattError):
-        known += [began.facts for began in Journal(saved.folder).all(Began)]
-    return max(reversed(known), key=lambda facts: facts.version is not None)
+    with suppress(PerwattError):  # Only a tune has a journal.
+        return stored_facts(saved.folder)
+    return RigFacts(engine=None)
 
 
 def _deployed(saved: Saved, facts: RigFacts, settings: Settings) -> tuple[dict[str, Any] | None, int]:
