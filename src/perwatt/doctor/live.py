@@ -1,6 +1,5 @@
 """Watching cards, engines and their processes for a short time. Without a probe it only reads."""
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -24,7 +23,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuHistory
 from perwatt.records.study import Study, Target
 from perwatt.system.http import Unreachable, address_of, ask, call
-from perwatt.system.secrets import remember
+from perwatt.system.secrets import environment_key
 
 # Faults that the probe's load can bring out in a card that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")
@@ -64,8 +63,7 @@ def watch(urls: Sequence[str], duration_s: float, cards: Cards, *, probing: bool
     """The evidence, and notes on how it was got. Without a URL, the engines are those of this machine."""
     notes: list[str] = []
     # Only a server that the user named is given the key.
-    key = os.environ.get("OPENAI_API_KEY", "").strip() if urls else None
-    remember([key or ""])
+    key = environment_key() if urls else None
     engines = [engine for url in urls for engine in _engines_behind(url)] if urls else _find_engines(notes)
     before = _first_scrapes(urls or [engine.url for engine in engines], key, notes, required=bool(urls))
     if not (before or engines or cards.cards):

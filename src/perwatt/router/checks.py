@@ -1,7 +1,6 @@
 """What the router asks of a replica: whether it is up, and which engine it is."""
 
 import asyncio
-import os
 import re
 from contextlib import suppress
 
@@ -13,6 +12,7 @@ from perwatt.router.config import RouterConfig
 from perwatt.router.health import Backend, Schedule, fault_in
 from perwatt.router.proxy import Proxy, log
 from perwatt.system.http import WholeCall, fetch
+from perwatt.system.secrets import environment_key
 
 TIMEOUT_INTERVALS, LEAST_TIMEOUT_S = 2.5, 1.0
 UNKNOWN_TIMEOUT_S = 2.5  # It may be SGLang, whose /health takes a second or two.
@@ -85,7 +85,7 @@ async def _get(proxy: Proxy, backend: Backend, path: str, key: str = "", least_s
 
 async def _identify(proxy: Proxy, backend: Backend, *, has_rules: bool) -> None:
     by_owner = {spec.owned_by: spec for spec in ENGINES.values()}
-    key = os.environ.get("OPENAI_API_KEY", "").strip() if has_rules else ""
+    key = environment_key() if has_rules else ""
     spec = None
     for path, pattern in _OWNER_PATTERNS.items():
         with suppress(TimeoutError):

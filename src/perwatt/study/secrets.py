@@ -18,6 +18,7 @@ def remember_secrets(study: Study) -> None:
     secrets.remember_command(study.engine.command)
     secrets.remember_within([study.engine.url or "", *study.dcgm])
     for kind in study.workload.values():
+        secrets.remember_within(kind.traffic_of)
         secrets.remember_pairs(kind.headers)
         secrets.remember_command([format_value(kind.fields)])
 

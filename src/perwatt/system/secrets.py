@@ -191,6 +191,12 @@ def remember(values: Iterable[str]) -> None:
                 _known.update(spellings)
 
 
+def environment_key() -> str:
+    """The API key that servers are sent, or nothing. It is hidden from now on."""
+    remember([key := os.environ.get("OPENAI_API_KEY", "").strip()])
+    return key
+
+
 def remember_command(command: Sequence[str]) -> None:
     _remember_hidden([piece.value for word in split_secrets(command) for piece in word if isinstance(piece, Secret)])
     remember_within(word for word in command if "://" in word)

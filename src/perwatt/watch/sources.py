@@ -1,7 +1,6 @@
 """Reading the cards and the engines. A source that hangs or is gone delays a round only so long, and is left out."""
 
 import asyncio
-import os
 import re
 import threading
 import time
@@ -21,7 +20,7 @@ from perwatt.gpu.sampler import CardReader
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuSample
 from perwatt.system.http import address_of, fetch
-from perwatt.system.secrets import remember
+from perwatt.system.secrets import environment_key
 from perwatt.watch.ledger import Scrape
 from perwatt.watch.watcher import NO_METRICS, Round
 
@@ -123,8 +122,7 @@ class _Engine:
 
 class Sources:
     def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str], rounds_a_window: float) -> None:
-        key = os.environ.get("OPENAI_API_KEY", "").strip() or None
-        remember([key or ""])
+        key = environment_key() or None
         self._origin = time.monotonic()
         self._engines = [_Engine(url, key, self._origin) for url in urls]
         self.names = [engine.name for engine in self._engines]

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ from typer import Option
 from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_seconds
-from perwatt.system.secrets import remember
+from perwatt.system.secrets import environment_key
 
 
 def feed(
@@ -46,7 +45,7 @@ def feed(
         raise InputError(f'--api does not take "{api}". {did_you_mean(api, apis)}')
     if not (timeout_s := parse_seconds(timeout, "--timeout")):
         raise InputError("--timeout must be above 0.")
-    remember([key := os.environ.get("OPENAI_API_KEY", "").strip()])
+    key = environment_key()
     if not (key.isascii() and key.isprintable()):
         raise InputError("OPENAI_API_KEY holds a character that no header can carry.")
 
