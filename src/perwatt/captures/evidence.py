@@ -11,7 +11,7 @@ from perwatt.analysis.card_state import CardState, card_states
 from perwatt.analysis.engine_state import EngineState, engine_state
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.catalogue.defaults import typed
-from perwatt.knobs.pace import is_pace
+from perwatt.knobs.families import is_pace
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding

@@ -54,7 +54,7 @@ def check(saved: Saved, study: Study, tolerance: float, rig: Rig, listener: List
             run = rig.run(before.load, listener.watch)
             fresh[level].append(summary := summarize(run))
             if not summary.requests.ok:
-                error = next((request.error for request in run.requests if request.error), "none ended in time")
+                error = run.first_error or "none ended in time"
                 raise PerwattError(f"No request succeeded, so nothing could be checked: {error}")
             found = diagnose_run(run, summary, rig.facts, study.settings)
             findings |= {finding.code: finding for finding in found if finding.code in DOUBTS}

@@ -3,13 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from perwatt.knobs.families import CLIENT, PACE, PACE_TPOT, by_class, is_pace
-from perwatt.knobs.values import pace_value
+from perwatt.knobs.families import CLIENT, PACE, PACE_TPOT, by_class
 from perwatt.pace.rule import REQUEST_FIELD
 from perwatt.records.settings import Settings
 from perwatt.records.units import parse_seconds
-
-__all__ = ["as_requests", "is_pace", "pace_field", "pace_s", "pace_value", "server_pace_s"]
 
 
 def pace_s(settings: Settings, class_name: str) -> float:

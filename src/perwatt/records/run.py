@@ -47,6 +47,10 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     price_per_kwh: float | None = None
     notes: list[str] = []
 
+    @property
+    def first_error(self) -> str | None:
+        return next((request.error for request in self.requests if request.error), None)
+
 
 class Progress(Struct, frozen=True, kw_only=True):
     """A run so far, for showing it live and for ending a hopeless one early."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from perwatt.records import reasons
 from perwatt.records.reasons import Conclusion, Reason
+from perwatt.records.run import Run
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import gain_line, goal_figure, in_words, percent
@@ -129,3 +130,8 @@ def _unproved(leader: reasons.Unproved, goal: str) -> str:
         advice = f"About {leader.pairs_needed} pairs should settle it: repeat the command with "
         advice += budget_flag(leader.budget_s)
     return f"{seen.rstrip('.')}. {advice}."
+
+
+def why_none_succeeded(run: Run) -> str:
+    error = run.first_error
+    return f"The first error: {error}" if error else "None ended in time: give a longer --duration."

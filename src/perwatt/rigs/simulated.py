@@ -25,10 +25,11 @@ from perwatt.knobs.families import (
     POWER_LIMIT,
     ROUTER,
     family_of,
+    is_pace,
     restart_key,
     short_name,
 )
-from perwatt.knobs.pace import is_pace, server_pace_s
+from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import with_client_settings
 from perwatt.pace.in_vllm import PACE_VARIABLE
 from perwatt.pace.rule import period_of

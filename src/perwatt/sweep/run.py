@@ -17,6 +17,7 @@ from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import Point, SweepResult
 from perwatt.report.listener import Listener
+from perwatt.report.reasons import why_none_succeeded
 from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
 from perwatt.sweep.capacity import capacity_of
@@ -62,7 +63,7 @@ def sweep(study: Study, rates: Sequence[float], rig: Rig, folder: Path, listener
         finished = window_totals(closed)[2]
         highest, _, _ = bracket_rate(closed, finished, run_at, listener.trial)
         if not runs:
-            raise _nothing_finished(closed)
+            raise PerwattError(f"No request succeeded. {why_none_succeeded(closed)}")
         lighter = (float(f"{share * highest:.2g}") for share in CURVE if highest)
         rates = [rate for rate in lighter if rate * (load.duration_s or 0) >= FEWEST_REQUESTS and not _near(rate, runs)]
     for rate in sorted(set(rates)):  # Upward, so that no run begins behind what an overload left.
@@ -87,12 +88,6 @@ def _warmup_s(load: Load, runs: Iterable[Run]) -> float:
 
 def _near(rate: float, runs: dict[float, Run]) -> bool:
     return any(1 / NEAR < rate / other < NEAR for other in runs)
-
-
-def _nothing_finished(run: Run) -> PerwattError:
-    error = next((request.error for request in run.requests if request.error), None)
-    cause = f"The first error: {error}" if error else "None ended in time: give a longer --duration."
-    return PerwattError(f"No request succeeded. {cause}")
 
 
 def _result(

@@ -13,7 +13,8 @@ from perwatt.analysis.summary import summarize
 from perwatt.knobs.catalogue.pacing import READING_PACE_S
 from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
-from perwatt.knobs.pace import pace_s, pace_value
+from perwatt.knobs.pace import pace_s
+from perwatt.knobs.values import pace_value
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
 from perwatt.records.run import Run
 from perwatt.tune.limits import Limit

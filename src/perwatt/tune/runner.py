@@ -29,6 +29,7 @@ from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
 from perwatt.report.listener import Listener
 from perwatt.report.phrases import goal_figure, number
+from perwatt.report.reasons import why_none_succeeded
 from perwatt.rigs.protocol import Rig
 from perwatt.system.signals import uninterrupted
 from perwatt.tune.day import at_level, in_order, level_of, limits_at_levels, merged, merged_summary, worth_searching
@@ -343,9 +344,7 @@ class TrialRunner:
 
     def _begin(self, runs: Sequence[Run], summary: Summary) -> None:
         if not summary.requests.ok:
-            errors = [request.error for request in runs[0].requests if request.error]
-            cause = f"The first error: {errors[0]}" if errors else "None ended in time: give a longer --duration."
-            raise PerwattError(f"No request succeeded under the baseline. {cause}")
+            raise PerwattError(f"No request succeeded under the baseline. {why_none_succeeded(runs[0])}")
         if value(summary, self.goal) is None:
             raise PerwattError(
                 f"The baseline's run gave no {goal_figure(self.goal)}. Try a longer run or another goal."

@@ -6,6 +6,8 @@ from typer import Option
 
 from perwatt.cli.options import Json, Verbose, print_json
 
+PROBLEM_FOUND = 3
+
 Text = str | None
 Texts = list[str] | None
 Figure = float | None
@@ -58,4 +60,4 @@ def doctor(
     else:
         show_diagnosis(diagnosis)
     if strict and any(finding.severity == "problem" for finding in diagnosis.findings):
-        raise typer.Exit(3)
+        raise typer.Exit(PROBLEM_FOUND)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from perwatt.knobs.catalogue.plan import LeftOut
 from perwatt.knobs.catalogue.situation import Advice, Move, Situation, Tip
 from perwatt.knobs.families import PACE_TPOT
-from perwatt.knobs.pace import pace_value
+from perwatt.knobs.values import pace_value
 
 READING_PACE_S = 0.025  # 40 tokens a second: faster than anyone reads, and most of what pacing can save
 PROMISE = 100  # It needs neither root nor a restart.
