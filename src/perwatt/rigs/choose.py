@@ -17,7 +17,7 @@ from perwatt.workload.levels import long_traces
 
 @contextmanager
 def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[Rig]:
-    with _checked_rigs(study, folder, tuning, say) as rigs:
+    with _checked_rigs(study, folder, tuning, say, most=1) as rigs:
         yield next(iter(rigs.values()))
 
 
@@ -27,12 +27,12 @@ def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator
     # Requests can stand in for a running server's pace in a measurement, but no recipe could deploy it.
     if study.engine.url and (knob := next(filter(PACE.owns, study.knobs), None)):
         raise InputError(f"{knob} is in the server's command. Tune client.CLASS.pace, or give the command after `--`.")
-    with _checked_rigs(study, folder, tuning, say) as rigs:
+    with _checked_rigs(study, folder, tuning, say, most=None) as rigs:
         yield rigs
 
 
 @contextmanager
-def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say) -> Iterator[dict[str, Rig]]:
+def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say, most: int | None) -> Iterator[dict[str, Rig]]:
     """Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work."""
     for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
@@ -40,7 +40,7 @@ def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say) -> Iterato
         for note in notes_for_trials(definition_at(target.file, target.kind), simulated=bool(target.simulate)):
             say(note)
     with ExitStack() as stack:
-        rigs = _rigs_for(study, folder, tuning, say, stack)
+        rigs = _rigs_for(study, folder, tuning, say, most, stack)
         for rig in rigs.values():
             for knob, values in study.knobs.items():
                 rig.check(knob, values)
@@ -48,7 +48,7 @@ def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say) -> Iterato
         yield rigs
 
 
-def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitStack) -> dict[str, Rig]:
+def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, most: int | None, stack: ExitStack) -> dict[str, Rig]:
     if study.engine.simulate:
         from perwatt.rigs.simulated import SimulatedRig
 
@@ -68,7 +68,7 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, stack: ExitSta
         if study.engine.nodes > len(nodes):
             raise InputError(f"The engine is to span {study.engine.nodes} nodes, and the cluster has {len(nodes)}.")
         if not _spans_nodes(study):
-            remote = stack.enter_context(open_remote_rigs(nodes, study, folder, tuning=tuning, say=say))
+            remote = stack.enter_context(open_remote_rigs(nodes, study, folder, tuning=tuning, say=say, most=most))
             return {rig.name: rig for rig in remote}
         cards = stack.enter_context(closing(SpanCards(nodes, study, say)))
     return {"": stack.enter_context(closing(LocalRig(study, folder, tuning=tuning, say=say, cards=cards)))}

@@ -101,13 +101,13 @@ class RemoteRig:
 
 @contextmanager
 def open_remote_rigs(
-    nodes: Sequence[Node], study: Study, folder: Path, *, tuning: bool, say: Say
+    nodes: Sequence[Node], study: Study, folder: Path, *, tuning: bool, say: Say, most: int | None
 ) -> Iterator[list[RemoteRig]]:
     if study.gpus not in ((), ("none",)) or study.dcgm:
         raise InputError(
             "Ray hands each trial its cards. Leave out --gpus and --dcgm, or add --nodes for one engine across nodes."
         )
-    places = _places(nodes, study)[: None if tuning else 1]
+    places = _places(nodes, study)[:most]
     named = {name for kind in study.workload.values() for name in (kind.trace, kind.prompts) if name}
     files = {name: Path(name).read_bytes() for name in named}
     remotes = [Remote(node, cards, say) for node, cards, _ in places]
