@@ -101,3 +101,16 @@ def test_the_stored_server_is_the_same_one_when_its_login_is_given_again(stored)
     assert saved.study != given
     assert settings_to_apply(saved, given) == {"gpu.clock": 1400}
     assert settings_to_apply(saved, study_at("http://127.0.0.1:8001")) == {}
+
+
+def test_a_sweep_of_traffic_without_a_rate_stores_none_that_was_made_up(tmp_path):
+    lengths = {"prompt": 250, "generation": 25}
+    scrape = tmp_path / "one.prom"
+    scrape.write_text(
+        "".join(
+            f"vllm:request_{side}_tokens_count 1\nvllm:request_{side}_tokens_sum {n}\n" for side, n in lengths.items()
+        )
+    )
+    api.sweep(STUDY | {"workload": {"main": {"traffic_of": [scrape]}}}, rates=[2], out=tmp_path / "swept")
+    assert read_folder(tmp_path / "swept").study.workload["main"].rate == "auto"
+    assert document(tmp_path / "swept")[1]["verdict"] == "same"

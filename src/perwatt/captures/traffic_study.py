@@ -29,7 +29,7 @@ def with_traffic(study: Study, say: Callable[[str], None], *, resumed: Path | No
             )
         workload[name] = replace(
             kind,
-            rate=rate or (None if kind.concurrency else 1.0),
+            rate=rate or (None if kind.concurrency else "auto"),
             prompt_tokens=kind.prompt_tokens or traffic.prompt_tokens,
             output_tokens=kind.output_tokens or traffic.output_tokens,
         )
