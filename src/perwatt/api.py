@@ -20,7 +20,7 @@ from perwatt.records.errors import PerwattError as Error
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
-from perwatt.records.units import parse_seconds
+from perwatt.records.units import parse_list, parse_seconds
 from perwatt.report import terminal
 from perwatt.report.listener import Listener
 from perwatt.report.progress import live_progress
@@ -171,8 +171,8 @@ def doctor(
     question = Question(
         paths=[Path(path) for given in files for path in _listed(given)],
         urls=_listed(url),
-        dcgm=_comma_separated(dcgm),
-        gpus=_comma_separated(gpus),
+        dcgm=parse_list(*_listed(dcgm)),
+        gpus=parse_list(*_listed(gpus)),
         duration_s=parse_seconds(duration, "--duration"),
         **known,
     )
@@ -232,10 +232,6 @@ def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     if not isinstance(saved.result, TuneResult) or not saved.study:
         raise InputError(f"{folder} holds no recipe. --as takes the folder of a `perwatt tune`, with its study.json.")
     return new_file(form.strip().lower(), saved.study, stored_facts(saved.folder), saved.settings)
-
-
-def _comma_separated(given: Words) -> list[str]:
-    return ",".join(map(str, _listed(given))).replace(",", " ").split()
 
 
 def _listed(given: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
+from perwatt.records.units import parse_pairs
 from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
 from perwatt.system.yaml_values import convert_field, parse_yaml
 
@@ -79,7 +80,7 @@ def _plain(flag: str, value: Any) -> Any:
     if flag == "--dcgm":
         return value.split(",")
     if flag == "--slo":
-        return dict(pair.partition("=")[::2] for pair in value.split(","))
+        return parse_pairs(value)
     return parse_yaml(value, flag) if flag.endswith("-tokens") else value
 
 

@@ -1,4 +1,4 @@
-"""Times and shares as people type them."""
+"""Times, shares and lists as people type them."""
 
 import math
 import re
@@ -62,6 +62,16 @@ def _seconds_or_none(value: object, where: str) -> float | None:
 
 Share = Annotated[float, Meta(extra={"parse": parse_share})]
 SecondsOrNone = Annotated[float | None, Meta(extra={"parse": _seconds_or_none})]
+
+
+def parse_list(*texts: object) -> list[str]:
+    """Items with commas or spaces between them."""
+    return " ".join(map(str, texts)).replace(",", " ").split()
+
+
+def parse_pairs(text: str) -> dict[str, str]:
+    """Read `a=1,b=2`."""
+    return dict(pair.partition("=")[::2] for pair in text.split(","))
 
 
 def format_seconds(seconds: float) -> str:

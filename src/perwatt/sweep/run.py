@@ -16,6 +16,7 @@ from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import Point, SweepResult
+from perwatt.records.units import parse_list
 from perwatt.report.listener import Listener
 from perwatt.report.reasons import why_none_succeeded
 from perwatt.report.traffic import traffic_notes
@@ -34,7 +35,7 @@ NEAR = 1.2  # A rate that is within this factor of a measured one adds nothing t
 
 
 def checked_rates(given: str | Iterable[float], study: Study) -> list[float]:
-    listed = given.replace(",", " ").split() or [given] if isinstance(given, str) else list(given)
+    listed = parse_list(given) or [given] if isinstance(given, str) else list(given)
     if len(listed) > MOST_RATES:
         raise InputError(f"--rates has {len(listed):,} rates, above the limit of {MOST_RATES}.")
     # Any rate is written as a peak rate is.

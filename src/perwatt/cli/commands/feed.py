@@ -6,7 +6,7 @@ from typer import Option
 
 from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
 from perwatt.records.errors import InputError, did_you_mean
-from perwatt.records.units import parse_seconds
+from perwatt.records.units import parse_list, parse_seconds
 from perwatt.system.secrets import environment_key
 
 
@@ -51,7 +51,7 @@ def feed(
 
     options = Options(urls, key, timeout_s, concurrency, processes)
     defaults = Defaults(model, max_tokens, chat=api.lower() == "chat", text=files[0].suffix.lower() == ".txt")
-    cards, exporters = (text.replace(",", " ").split() for text in (gpus, dcgm))
+    cards, exporters = parse_list(gpus), parse_list(dcgm)
     with progress_line() as (say, show):
         try:
             result = run_feed(

@@ -9,6 +9,7 @@ import typer
 
 from perwatt.cli.options import Json, urls_and_files
 from perwatt.records.errors import InputError
+from perwatt.records.units import parse_pairs
 
 
 def _flag(metavar: str, help: str) -> Any:
@@ -43,7 +44,7 @@ def route(
     flags = {"backends": backends or None, "port": port, "host": host, "policy": policy, "window": window}
     flags |= {"max_in_flight": max_in_flight, "max_queue": max_queue, "max_body_mb": max_body_mb}
     flags |= {"priority_below": priority_below, "engine": engine}
-    limits = {"slo": dict(pair.partition("=")[::2] for pair in slo.split(","))} if slo else {}
+    limits = {"slo": parse_pairs(slo)} if slo else {}
     if reload and not files:
         raise InputError("--reload follows a file: give a router.yaml that lists the `backends`.")
     load = partial(load_config, files[0] if files else None, flags | limits)

@@ -30,7 +30,7 @@ def watch(
     """
     import msgspec
 
-    from perwatt.records.units import parse_seconds
+    from perwatt.records.units import parse_list, parse_seconds
     from perwatt.report.watch import watch_view
     from perwatt.system.secrets import without_secrets
     from perwatt.watch import serve
@@ -40,8 +40,8 @@ def watch(
         return
     options = serve.Options(
         urls=url or [],
-        gpus=gpus.replace(",", " ").split(),
-        dcgm=" ".join(dcgm or []).replace(",", " ").split(),
+        gpus=parse_list(gpus),
+        dcgm=parse_list(*dcgm or []),
         host=host,
         port=port,
         against=against,
