@@ -161,3 +161,50 @@ def test_a_gap_between_requests_is_not_taken_for_idleness(tmp_path):
     assert (
         "draws 45 W when idle" in finding(ask_about(tmp_path, dmon(work + rest + work), query()), "idle-draw").evidence
     )
+
+
+def test_a_shell_reports_a_kill_without_a_piece_of_the_pid(tmp_path):
+    diagnosis = ask_about(tmp_path, SERVING + "/start.sh: line 4:    71 Killed    python3 serve.py\n")
+    assert "The log says: Killed" in finding(diagnosis, "engine-crashed").evidence
+
+
+def card_rows(ecc="0", fan="N/A", temperature="61C"):
+    return (
+        f"|   1  NVIDIA H100 80GB HBM3          On  |   00000000:2A:00.0 Off | {ecc:>20} |\n"
+        f"| {fan}   {temperature}    P0            560W /  700W |   74000MiB /  81559MiB |     98%      Default |\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (card_rows(ecc="12"), "GPU 1 has had uncorrectable"),
+        (card_rows(temperature="ERR!") * 2, "GPU 1 shows ERR!"),
+        ("Unable to determine the device handle for GPU0000:18:00.0: Unknown Error\n" + card_rows(), "lost a card"),
+        ("Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 550.90\n", "versions"),
+    ],
+)
+def test_what_nvidia_smi_calls_broken_is_a_problem(tmp_path, text, said):
+    diagnosis = ask_about(tmp_path, text)
+    assert problems(diagnosis) == ["gpu-fault"] and diagnosis.findings[0].evidence.count(said) == 1
+
+
+@pytest.mark.parametrize("text", [card_rows(), card_rows(ecc="Off"), card_rows(ecc="N/A", fan="ERR!")])
+def test_a_sound_card_has_no_fault(tmp_path, text):
+    assert ask_about(tmp_path, text).verdict.startswith("All is well")
+
+
+def test_a_very_hot_card_is_a_doubt_even_without_its_clock(tmp_path):
+    assert "signs of thermal-throttle" in ask_about(tmp_path, card_rows(temperature="93C")).verdict
+
+
+def test_a_queue_that_is_growing_as_the_log_ends_is_not_ruled_out(tmp_path):
+    calm, burst = [(60, 0, 40, 2000)] * 36, [(60, waiting, 60, 2000) for waiting in (90, 250, 480, 900)]
+    assert problems(ask_about(tmp_path, log(*calm, *burst))) == ["standing-queue"]
+    assert "standing-queue" in ruled_out(ask_about(tmp_path, log(*calm, *burst, *calm)))
+    assert "standing-queue" in ruled_out(ask_about(tmp_path, log(*calm, *reversed(burst))))
+
+
+@pytest.mark.parametrize(("share", "found"), [("90", ["stale-flag"]), ("0.85", []), ("1", [])])
+def test_a_memory_share_given_in_percent(share, found):
+    assert problems(ask(command=f"vllm serve a/b --gpu-memory-utilization {share}")) == found

@@ -100,6 +100,7 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     launch: Launch = Launch()
     other_launches: dict[str, Launch] = {}  # by name, where a deployment file starts several engines
     crashes: list[Crash] = []
+    gpu_faults: list[str] = []  # what nvidia-smi says is broken, in our words
     offloads: list[Offload] = []
     responses: dict[int, int] = {}  # how many of each HTTP status the server gave
     error_lines: int = 0  # in its log, and of no kind that we know

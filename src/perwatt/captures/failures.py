@@ -23,7 +23,8 @@ _FATAL = _any_of(r"""
     runner (?:process )?(?:has )?(?:terminated|no longer running|unexpectedly stopped)|error loading (?:llama|model)
     GGML_ASSERT|failed to load model|(?:CUDA|HIP|ROCm|NCCL) error[: ]|fallen off the bus|CrashLoopBackOff
     Segmentation fault|core dumped|Fatal Python error|terminate called|SIG(?:SEGV|ABRT|BUS|ILL)\b|Illegal instruction
-    ^Killed$|\d Killed\b|exited with code (?!0|130|143)\d|Main process exited, code=(?:killed, status=9|dumped|exited)
+    ^Killed$|(?<=\d )Killed\b|exited with code (?!0|130|143)\d
+    Main process exited, code=(?:killed, status=9|dumped|exited)
     (?:vllm|serve|server\.py|sglang): error:
 """)
 _MEMORY = _any_of(r"""

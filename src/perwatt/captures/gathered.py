@@ -21,6 +21,7 @@ class Gathered:
         self.benchmarks: list[Benchmark] = []
         self.other_launches: dict[str, Launch] = {}
         self.crashes: list[Crash] = []
+        self.gpu_faults: list[str] = []
         self.offloads: list[Offload] = []
         self.responses: Counter[int] = Counter()
         self.error_lines = 0
@@ -36,6 +37,7 @@ class Gathered:
         others += (
             len(self.other_launches)
             + len(self.crashes)
+            + len(self.gpu_faults)
             + len(self.offloads)
             + self.responses.total()
             + self.error_lines
@@ -71,6 +73,7 @@ class Gathered:
             launch=self._launch(),
             other_launches=self.other_launches,
             crashes=self.crashes,
+            gpu_faults=list(dict.fromkeys(self.gpu_faults)),
             offloads=self.offloads,
             responses=dict(self.responses),
             error_lines=self.error_lines,

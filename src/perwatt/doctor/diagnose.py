@@ -8,7 +8,7 @@ from perwatt.captures.evidence import Evidence, joined
 from perwatt.doctor.rules.cache_missed import cache_missed
 from perwatt.doctor.rules.ceilings import ceilings, needless_split
 from perwatt.doctor.rules.connection_limit import connection_limit
-from perwatt.doctor.rules.failures import cpu_offload, engine_crashed, requests_failed
+from perwatt.doctor.rules.failures import cpu_offload, engine_crashed, gpu_fault, requests_failed
 from perwatt.doctor.rules.frontend_bound import frontend_bound
 from perwatt.doctor.rules.head_of_line import head_of_line
 from perwatt.doctor.rules.idle import busy_wait, idle_draw
@@ -37,11 +37,12 @@ EACH_MACHINE: list[Rule] = [
     standing_queue, paced, could_pace,
 ]  # fmt: skip
 # These need no readings, and so hold for a machine that has only a log or a command.
-EACH_LOG: list[Rule] = [engine_crashed, requests_failed, cpu_offload]
+EACH_LOG: list[Rule] = [gpu_fault, engine_crashed, requests_failed, cpu_offload]
 EACH_COMMAND: list[Rule] = [stale_flag, stats_disabled, cpu_offload]
 
 # Causes come before their symptoms: a measurement that is wrong, then the hardware, then what feeds the engine.
 ORDER = """
+    gpu-fault
     out-of-memory engine-crashed requests-failed bad-output client-bound cpu-offload power-brake thermal-throttle
     stuck-clock power-capped node-imbalance connection-limit frontend-bound replica-imbalance link-bound kv-pressure
     cache-missed priority-ignored head-of-line overloaded underfed standing-queue paced could-pace stats-disabled

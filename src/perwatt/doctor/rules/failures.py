@@ -1,4 +1,4 @@
-"""The engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
+"""A card is broken, or the engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -19,6 +19,17 @@ MAKE_ROOM = {
     "`--mem-fraction-static` or `--chunked-prefill-size`.",
 }
 SMALLER = "Use a shorter context, fewer parallel requests or smaller weights, and see what else holds the memory."
+
+
+def gpu_fault(evidence: Evidence) -> Iterator[Outcome]:
+    if evidence.gpu_faults:
+        yield Finding(
+            code="gpu-fault",
+            severity="problem",
+            evidence=" ".join(evidence.gpu_faults),
+            advice="`sudo dmesg | grep -i -e xid -e nvrm` shows the cause. If nvidia-smi fails only in a container, "
+            "restart that. Otherwise drain the machine and reboot it.",
+        )
 
 
 def engine_crashed(evidence: Evidence) -> Iterator[Outcome]:

@@ -16,6 +16,7 @@ from perwatt.records.units import format_seconds
 
 THERMAL = ("sw_thermal", "hw_thermal")
 COOL_C, HOT_C = 80, 85
+SLOWDOWN_C = 90  # about where NVIDIA's cards slow themselves down
 CLOCK_FALL, LOWEST_TOP_MHZ = 0.02, 1500
 # A stuck GB10 holds 500 to 800 MHz at 15 to 20 W.
 GB10_SLOW_MHZ, GB10_STUCK_MHZ, GB10_STUCK_W = 1500, 1000, 30
@@ -78,6 +79,14 @@ def thermal_throttle(evidence: Evidence) -> Iterator[Outcome]:
             confidence="possible",
             evidence=" ".join([listed(list(past.values())), *hot[:1]]),
             advice=COOLING,
+        )
+    elif hottest := [card for card in unreported if _peak_c(card) >= SLOWDOWN_C and not card.column("sm_clock_mhz")]:
+        yield Finding(
+            code="thermal-throttle",
+            severity="note",
+            confidence="possible",
+            evidence=f"{hottest[0].label} reached {_peak_c(hottest[0]):.0f} °C, at which most cards slow down.",
+            advice=f"These readings hold no clock. `{THROTTLES}` shows whether it fell.",
         )
     elif warm := [card for card in unreported if _peak_c(card) > COOL_C]:
         missing = f"{warm[0].label} reached {_peak_c(warm[0]):.0f} °C, and these readings hold no clock events."

@@ -31,6 +31,7 @@ INSTEAD = {
     "disable-cuda-graph": "Use `--disable-decode-cuda-graph --disable-prefill-cuda-graph`.",
     "enable-dp-attention": "Use `--attn-dp-size N` in place of it and `--dp-size N`.",
 }
+SHARES = ("gpu-memory-utilization", "mem-fraction-static")
 ON_BY_DEFAULT_SINCE = {"enable-chunked-prefill": (0, 8), "enable-prefix-caching": (0, 8), "async-scheduling": (0, 14)}
 
 
@@ -54,6 +55,9 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
     if conflict := None if launch.started else invalid(kept, facts) or _conflict(launch):
         advice = 'Change one of them, then check again with `perwatt doctor --command "..."`.'
         yield Finding(code="stale-flag", severity="problem", evidence=f"Flags conflict. {conflict}", advice=advice)
+    if percent := next((flag for flag in SHARES if (launch.number(flag) or 0) > 1), None):
+        text = f"`--{percent}` is a share of the card's memory, so it can't be {launch.number(percent):g}."
+        yield Finding(code="stale-flag", severity="problem", evidence=text, advice="Give at most 1, such as 0.9.")
     idle = {flag: text for flag, text in _needless(launch, facts) if ENGINE.knob(flag) not in (evidence.chosen or {})}
     if idle := {flag: text for flag, text in idle.items() if flag not in fatal}:
         yield Finding(
@@ -62,7 +66,7 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
             evidence=f"On {version}: {' '.join(idle.values())}",
             advice=f"The engine runs the same without {_listed(idle)}." if not launch.repeated else "Keep one of each.",
         )
-    if not (fatal or conflict or idle):
+    if not (fatal or conflict or percent or idle):
         yield RuledOut(
             code="stale-flag", evidence=f"No flag is known to be removed, redundant or in conflict on {version}."
         )

@@ -14,6 +14,7 @@ from perwatt.records.engine import EngineSample
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 STANDS_S = 60  # a queue that lasts this long is no burst, whatever the rest of a long log shows
+GROWS_S = 20  # enough for one that is still growing where the readings end
 SHORT, LONG = 2, 8  # requests
 
 
@@ -45,8 +46,14 @@ def _queued(replica: EngineState) -> list[EngineSample]:
     if replica.is_queueing:
         return list(filter(has_queue, replica.samples))
     stretches = (list(samples) for queue, samples in groupby(replica.samples, has_queue) if queue)
-    lasting = (s for s in stretches if len(s) >= FEWEST_READINGS and (span_s(column(s, "t_s")) or 0) >= STANDS_S)
-    return [sample for stretch in lasting for sample in stretch]
+    return [sample for stretch in stretches if _stands(stretch, replica.samples[-1]) for sample in stretch]
+
+
+def _stands(stretch: list[EngineSample], latest: EngineSample) -> bool:
+    waiting = column(stretch, "waiting")
+    growing = stretch[-1] is latest and waiting[-1] >= max(LONG, *waiting)
+    lasted_s = span_s(column(stretch, "t_s")) or 0
+    return len(stretch) >= FEWEST_READINGS and lasted_s >= (GROWS_S if growing else STANDS_S)
 
 
 def _limit(queued: list[EngineSample], launch: Launch) -> tuple[str, str]:
