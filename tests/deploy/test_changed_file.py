@@ -107,3 +107,8 @@ def test_a_new_compose_file_pins_the_measured_version_and_keeps_a_loopback_addre
     service = yaml.safe_load(new_file("compose", study, RigFacts(engine="vllm", version="0.30.0+cpu"), {})[0])
     assert service["services"]["vllm"]["image"] == "vllm/vllm-openai:v0.30.0"
     assert service["services"]["vllm"]["ports"] == ["127.0.0.1:81:81"]
+
+
+def test_with_no_change_no_note_sends_the_user_to_an_empty_diff(tmp_path):
+    _, same = recipe(tmp_path, files.COMPOSE_LIST.replace("${HF_TOKEN}", "pw-4242-x"), {})
+    assert same.files == {"changes.diff": ""} and not same.notes

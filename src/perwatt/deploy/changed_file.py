@@ -57,7 +57,7 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
     beside = written.files | _files_beside(found, deployment)
     diff, applies = diff_of(path.name, original, text, beside, secrets)
     files = {name: body for name, body in written.files.items() if not shows_any(body, secrets)} | {DIFF: diff}
-    notes = [f"recipe/ has only {DIFF} for {path.name}, which holds a secret."] if secrets else []
+    notes = [f"recipe/ has no copy of {path.name}, which holds a secret. Apply {DIFF}."] if secrets and diff else []
     if not applies:
         notes = [f"recipe/{DIFF} hides a secret on a line that changes. Make its changes to {path.name} by hand."]
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"

@@ -51,7 +51,8 @@ def _in_flight(summary: Summary | None) -> str | None:
     """The mean, by Little's law."""
     if not summary or not summary.e2e_s.mean or not summary.duration_s:
         return None
-    return number(summary.e2e_s.mean * summary.requests.ok / summary.duration_s)
+    served = summary.requests.ok + summary.requests.unfinished  # Slower replies leave more unfinished.
+    return number(summary.e2e_s.mean * served / summary.duration_s)
 
 
 def _utilisation(summary: Summary | None) -> str | None:

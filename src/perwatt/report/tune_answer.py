@@ -50,6 +50,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     screen.items("Alone and together", (interaction.text for interaction in result.interactions), Rank.SPARE)
     screen.items("Knobs", map(knob_line, result.knobs), Rank.DETAIL if improved else Rank.SPARE)
     of_files = [note for note in result.notes if note.startswith("recipe/")]  # Whoever deploys them must know.
+    screen.gap()
     for note in of_files:
         screen.text(note, Rank.PROBLEM, "yellow")
     said = {LOST_REDUNDANCY, *of_files, *(offer.text for offer in offers)}
