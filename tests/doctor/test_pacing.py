@@ -64,3 +64,12 @@ def test_resting_with_no_sign_may_be_a_pace_unless_the_command_or_the_log_denies
     refused = "vllm serve a/b --scheduler-cls perwatt_pace.scheduler\nperwatt pace: off, serving at full speed: no\n"
     for denial in ("vllm serve a/b\n", refused):
         assert problems(ask_about(tmp_path, metrics((13, 0, 0.01)) + denial, RESTING)) == ["underfed"]
+
+
+@pytest.mark.parametrize(("tokens", "code"), [(128, "could-pace"), (5, "idle-draw")])
+def test_a_finding_quotes_the_power_that_the_result_shows(tmp_path, tokens, code):
+    workload = {"chat": {"rate": 1, "output_tokens": tokens}}
+    study = {"engine": {"simulate": "h100-sxm", "model": "qwen3-8b"}, "workload": workload, "duration": "5s"}
+    result = api.bench(study, out=tmp_path)
+    quoted = re.search(r"(?:GPUs'|against) (\d+) W", finding(result, code).evidence)[1]
+    assert int(quoted) == pytest.approx(result.energy.mean_power_w, abs=1)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
+from perwatt.analysis.gpu_series import card_energy
 from perwatt.analysis.series import column, growth, mean, span_s
 from perwatt.records.gpu import GpuHistory, GpuSample
 
@@ -23,7 +24,7 @@ def is_working(sample: GpuSample) -> bool:
 class CardState:
     def __init__(self, history: GpuHistory, label: str) -> None:
         self.card, self.samples, self.label = history.card, history.samples, label
-        self.idle_power_w = history.idle_power_w
+        self._history, self.idle_power_w = history, history.idle_power_w
         self.is_gb10 = "GB10" in self.card.name.upper()
         self._columns: dict[str, list[float]] = {}
         self.utilization = self.column("utilization_pct")
@@ -61,6 +62,13 @@ class CardState:
     @cached_property
     def working_utilization_pct(self) -> float | None:
         return mean(self.column("utilization_pct", self.working))
+
+    @cached_property
+    def mean_power_w(self) -> float | None:
+        """From the joules, as a result's own figure is. Readings come unevenly, so their mean is the last resort."""
+        start, end = (self.samples[0].t_s, self.samples[-1].t_s) if self.samples else (0, 0)
+        joules = card_energy(self._history, (start, end)).joules if end > start else None
+        return joules / (end - start) if joules else mean(self.column("power_w"))
 
     @cached_property
     def working_power_w(self) -> float | None:

@@ -123,7 +123,7 @@ def _idle_sentence(card: CardState) -> str | None:
     limit = card.card.default_power_limit_w or card.card.power_limit_w
     text = f"{card.label} draws {idle:.0f} W when idle ({idle * KWH_A_DAY_PER_W:.1f} kWh a day)"
     if card.idle_power_w:
-        drawn = mean(card.column("power_w"))
+        drawn = card.mean_power_w
         high = drawn and idle >= HIGH_SHARE_OF_DRAW * drawn
         return f"{text}, against {drawn:.0f} W under this load." if high else None
     return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None

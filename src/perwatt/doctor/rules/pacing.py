@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from perwatt.analysis.series import FEWEST_READINGS, column, mean, rate
+from perwatt.analysis.series import FEWEST_READINGS, rate
 from perwatt.captures.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.connection_limit import plateau
@@ -163,7 +163,7 @@ def _saved_above_idle(evidence: Evidence, traffic: Traffic, pace_s: float) -> fl
 def _saving_text(evidence: Evidence, saved: float) -> str:
     profile, drawn, spare = card_of(evidence), 0.0, 0.0
     for card in evidence.cards:
-        power, idle = mean(column(card.samples, "power_w")), idle_power_w(card) or (profile and profile.idle_w)
+        power, idle = card.mean_power_w, idle_power_w(card) or (profile and profile.idle_w)
         if power and idle and not card.is_idle:
             drawn, spare = drawn + power, spare + saved * max(0, power - idle)
     # No more digits than the estimate has.
