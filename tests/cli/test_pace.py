@@ -62,7 +62,7 @@ def test_a_server_with_a_scheduler_of_its_own_runs_unchanged_after_a_warning(pac
         ("25 -- vllm serve M", "needs a unit"),
         ("2s -- vllm serve M", "from 0 (full speed) to 1s"),
         ("25ms", "Give the server's command after --"),
-        ("25ms vllm serve M", "Put -- before"),
+        ("25ms vllm serve M", "Put -- before the engine's command: perwatt pace TIME"),
         ("25ms -- llama-server -m m.gguf", "only with vLLM, and this is llama.cpp"),
         ("25ms -- /nowhere/vllm serve M", "Can't start `/nowhere/vllm`"),
     ],
@@ -71,3 +71,9 @@ def test_a_bad_line_starts_nothing_and_names_its_cause(pace, line, cause):
     done = pace(line)
     assert (done.returncode, done.out) == (2, "")
     assert cause in done.err
+
+
+@pytest.mark.parametrize(("stages", "paced"), [(1, True), (2, False)])
+def test_a_dry_run_warns_that_pipeline_parallelism_is_not_paced(pace, stages, paced):
+    done = pace(f"25ms --dry-run -- vllm serve M -pp {stages}")
+    assert ("--scheduler-cls" in done.out, "pipeline parallelism" in done.err) == (paced, not paced)

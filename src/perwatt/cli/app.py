@@ -64,7 +64,8 @@ def _refuse_command_without_dashes(words: list[str]) -> None:
         takes_value = before.startswith("--") and "=" not in before and before not in _SWITCHES
         is_result = words[0] == "check" and Path(word).is_dir()  # such as results/vllm
         if not takes_value and not is_result and word.rpartition("/")[2] in _PROGRAMS:
-            raise InputError(f"Put -- before the engine's command: perwatt {words[0]} [FLAGS] -- {word} ...")
+            own = "TIME [FLAGS]" if words[0] == "pace" else "[FLAGS]"
+            raise InputError(f"Put -- before the engine's command: perwatt {words[0]} {own} -- {word} ...")
 
 
 def _with_flag_for_each_scrape(words: list[str]) -> list[str]:

@@ -48,6 +48,8 @@ def why_not_paceable(command: Command) -> str | None:
     tag = command.docker.engine_version if command.docker else None
     if tag and command.variable(ANY_VERSION_VARIABLE) != "1" and not known_version(tag):
         return f"The image is of vLLM {tag}, and pacing knows {KNOWN_VERSIONS}."
+    if (stages := str(flags.get("pipeline-parallel-size"))).isdecimal() and int(stages) > 1:
+        return "Pacing does not work with pipeline parallelism, which keeps several steps in flight."
     if flags.get("data-parallel-backend") == "ray":
         return "With --data-parallel-backend ray the engines run on other nodes, which lack the pacing file."
     return None
