@@ -40,7 +40,9 @@ def bill_lines(result: TuneResult) -> Iterator[str]:
         yield f"{line} (GPUs only{'' if result.timeline else ', if this load lasts all day'})."
     if result.freed_gpus:
         names = (gpu.uuid if gpu.index is None else f"GPU {gpu.index}" for gpu in result.freed_gpus)
-        yield f"Cards set free: {', '.join(names)}. Their idle draw still counts."
+        priced = result.per_day and result.per_day.best_cost is not None
+        counted = "Their idle draw still counts" + (", but no price per GPU-hour" if priced else "")
+        yield f"Cards set free: {', '.join(names)}. {counted}."
     if room := result.capacity:
         both = f"{number(room.baseline_per_s)} -> {number(room.best_per_s)} requests/s"
         yield f"Capacity: about {both} ({change(room.baseline_per_s, room.best_per_s)})."
