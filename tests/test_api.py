@@ -88,3 +88,24 @@ def test_the_page_names_all_that_is_public_and_its_example_runs(capsys):
     assert sorted(re.findall(r"^\| `(\w+)", page, re.M)) == api.__all__
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     assert capsys.readouterr().out.split()[0] in ("improved", "no-change")
+
+
+@pytest.mark.parametrize("settings", ["gpu.clock=1200", ["gpu.clock=1200"]])
+def test_settings_written_as_the_flag_is_are_refused_with_an_example(settings):
+    with pytest.raises(api.Error, match="must map each knob to its value"):
+        api.bench(SIMULATED, settings=settings)
+
+
+def test_a_sweep_takes_one_rate_without_a_list():
+    assert [point.rate_per_s for point in api.sweep(SIMULATED, rates=2).points] == [2]
+
+
+def test_the_error_says_why_no_file_could_be_used():
+    with pytest.raises(api.Error, match=r"absent\.log: No such file"):
+        api.doctor("absent.log")
+
+
+def test_one_failed_row_of_a_recording_is_counted_in_the_singular(capfd):
+    Path("t.csv").write_text("timestamp,prompt_tokens,output_tokens,status\n0,9,2,ok\n1,9,0,404\n2,9,2,ok\n")
+    api.bench(SIMULATED | {"workload": {"main": {"trace": "t.csv"}}}, progress=True)
+    assert "1 row is left out" in " ".join(capfd.readouterr().err.split())

@@ -98,7 +98,7 @@ def sweep(
     study: AnyStudy,
     *,
     out: AnyPath | None = None,
-    rates: str | Iterable[float] = (),
+    rates: str | float | Iterable[float] = (),
     settings: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> SweepResult:
@@ -108,7 +108,7 @@ def sweep(
     from perwatt.sweep import run
 
     study = _with_settings(_study(study, progress, needs_rate=False), settings or {})
-    asked = run.checked_rates(rates, study)
+    asked = run.checked_rates(rates if isinstance(rates, str) else _listed(rates), study)
     with unused_folder(Path(out or new_folder("sweep"))) as folder:
         # It overloads the server on purpose, so it refuses a busy one as a tune does.
         with _listening(progress) as listener, open_rig(study, folder, tuning=True, say=listener.say) as rig:
@@ -217,6 +217,9 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
     """For a command that measures one setting, and searches nothing."""
     from perwatt.study.file import checked_settings
 
+    if not isinstance(settings, Mapping):
+        kind = type(settings).__name__
+        raise InputError(f'settings must map each knob to its value, as in {{"pace.tpot": "25ms"}}, not be a {kind}.')
     settings = checked_settings({**study.settings, **settings}, study, "settings:")
     knobs = {knob: [value] for knob, value in settings.items()}
     return replace(study, settings=settings, knobs=knobs, gpu_control=False if study.gpu_control is False else None)

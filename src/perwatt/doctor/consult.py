@@ -50,9 +50,12 @@ def gather(question: Question, say: Callable[[str], None], cards: "Cards | None"
     """`cards` are those of a Ray cluster."""
     launch = _launch(question)
     reading = read_paths(question.paths)
+    live = question.is_live or cards
+    if not (live or reading.machines or launch) and (question.paths or not question.card):
+        raise InputError("\n".join([*reading.unreadable, "None of the files could be used."]))
     for problem in reading.unreadable:
         say(problem)
-    if question.is_live or cards:
+    if live:
         from perwatt.doctor.live import NearCards, watch
 
         cards = cards or NearCards(question.urls, question.gpus, question.dcgm)
@@ -60,8 +63,6 @@ def gather(question: Question, say: Callable[[str], None], cards: "Cards | None"
         seen, notes = watch(question.urls, question.duration_s, cards, probing=question.probe)
         reading.machines.append(replace(seen, machine="live" if reading.machines else ""))
         reading.notes += notes
-    if not reading.machines and not launch and (question.paths or not question.card):
-        raise InputError("None of the files could be used.")
     reading.machines = [
         replace(
             machine,

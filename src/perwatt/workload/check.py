@@ -72,7 +72,8 @@ def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]
     if not rows_of(kind):
         raise InputError(f"workload.{name}.stretch holds no request: {path} spans {format_seconds(trace.span_s)}.")
     if trace.skipped:
-        notes.append(f"{path}: {trace.skipped:,} rows are left out: failed, cached, no chat, warm-up or of length 0.")
+        rows = "1 row is" if trace.skipped == 1 else f"{trace.skipped:,} rows are"
+        notes.append(f"{path}: {rows} left out: failed, cached, no chat, warm-up or of length 0.")
     if trace.in_milliseconds and not streams_of(kind):
         notes.append(f"{path} has Mooncake's columns, so its times are milliseconds. For seconds, write timestamp_s.")
     count, asked = count_of(load, name) or len(trace), kind.requests or load.requests or 0
