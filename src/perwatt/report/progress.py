@@ -25,7 +25,7 @@ class LiveProgress(Listener):
         self._printed_at = clock()
         self._run: Progress | None = None
         self._budget: tuple[float, float, float] | None = None  # the seconds spent and allowed, and when that was so
-        self._first_budget = self._budget
+        self._first_budget: tuple[float, float, float] | None = None
 
     def step(self, text: str) -> None:
         self._step, self._run = text, None
