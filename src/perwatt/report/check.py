@@ -44,7 +44,7 @@ def _reason(result: CheckResult) -> str:
     named = [_name(figure) for figure in result.figures if figure.verdict == result.verdict]
     first = f"{named[0]} and {len(named) - 1} more" if named[1:] else "".join(named)
     if result.verdict == "same":
-        return f"No figure is more than {percent(result.tolerance)} worse than the stored one, in {basis}."
+        return f"No figure came out more than {percent(result.tolerance)} worse than the stored one, in {basis}."
     if result.verdict == "inconclusive":
         return f"{basis} could not settle {first}." if named else "The requests that failed leave the figures in doubt."
     return f"Clearly {result.verdict}, by more than {percent(result.tolerance)} in {basis}: {first}."
