@@ -9,7 +9,7 @@ from pathlib import Path
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.system.files import read_json, to_json, write_file
 
-RECORD = ".written.json"  # the digest of each file as we wrote it
+RECORD = "journal/.recipe.json"  # the digest of each file as we wrote it. The recipe holds only what is deployed.
 _UNRECORDED = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")  # all that a folder without a record can hold
 
 
@@ -17,7 +17,7 @@ def write_files(folder: Path, files: Mapping[str, str]) -> list[str]:
     """Files of an earlier winner go. Returns a note on each that the user had edited."""
     written = dict.fromkeys(_UNRECORDED, "")
     with suppress(InputError):
-        written = read_json(folder / RECORD, dict[str, str])
+        written = read_json(folder.parent / RECORD, dict[str, str])
     wanted, notes = {name: _digest(text.encode()) for name, text in files.items()}, []
     for name in written | wanted:
         path = folder / name
@@ -37,7 +37,7 @@ def write_files(folder: Path, files: Mapping[str, str]) -> list[str]:
             raise PerwattError(f"Can't replace {path}: {error.strerror}.") from None
         if name in files:
             write_file(path, files[name], executable=name.endswith(".sh"))
-    write_file(folder / RECORD, to_json(wanted))
+    write_file(folder.parent / RECORD, to_json(wanted))
     return notes
 
 
