@@ -23,7 +23,7 @@ test-lowest:
 	grep -oE '"[a-z0-9.-]+>=[0-9.]+"' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(LOWEST)/pins.txt
 	grep -E '^(hypothesis|openai|pytest.*)==' constraints.txt >> $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/pins.txt -e . scipy
-	$(LOWEST)/bin/pytest -q -n 4 --dist worksteal
+	$(LOWEST)/bin/pytest -q -n 4 --dist worksteal --ignore tests/real
 
 # Needs vllm and llama-server, a GGUF model and the public data: see CONTRIBUTING.md.
 test-engines: $(READY)
