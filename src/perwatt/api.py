@@ -80,7 +80,7 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     study = _study(study, progress, resumed=folder)
     if unlisted := study.settings.keys() - study.knobs.keys():
         raise InputError(f"`settings` are for bench. To tune, put {min(unlisted)} under `knobs`, or in the command.")
-    say = _say if progress else Listener().say
+    say = _saying(progress)
     with claimed(folder, study):
         with open_rigs(study, folder, tuning=True, say=lambda line: say(line)) as rigs:
             tuner = tuner_for(study, rigs, folder)
@@ -178,7 +178,7 @@ def doctor(
     )
     if save:
         check_destination(Path(save))
-    say = _say if progress else Listener().say
+    say = _saying(progress)
     if ray:
         from perwatt.rigs.ray.span import watching_cards
 
@@ -210,7 +210,7 @@ def _study(given: AnyStudy, progress: bool, *, resumed: Path | None = None, need
         return study
     from perwatt.captures.traffic_study import with_traffic
 
-    return with_traffic(study, _say if progress else Listener().say, resumed=resumed, needs_rate=needs_rate)
+    return with_traffic(study, _saying(progress), resumed=resumed, needs_rate=needs_rate)
 
 
 def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
@@ -243,6 +243,10 @@ def _listed(given: Any) -> list[Any]:
 
 def _listening(progress: bool) -> AbstractContextManager[Listener]:
     return live_progress() if progress else nullcontext(Listener())
+
+
+def _saying(progress: bool) -> Callable[[str], None]:
+    return _say if progress else Listener().say
 
 
 def _say(line: str) -> None:
