@@ -125,3 +125,14 @@ def test_where_noise_hides_every_flag_each_value_gets_several_starts(tmp_path):
         try_out(tuner.runner, tuner.next_trial())
     counts = [sum(start.get(knob) == value for start in rig.starts) for knob in knobs for value in knobs[knob]]
     assert min(counts) >= 2
+
+
+def test_starts_under_noise_go_to_the_value_that_seems_to_gain_and_part_it_from_the_others(tmp_path):
+    knobs = FLAT | {SEQS: [32, 64, 128]}
+    rig = ScriptedRig(lambda settings: {"energy": 0.27} if settings.get(SEQS) == 64 else {}, noise=0.03, requests=3)
+    tuner = begun(study_of(knobs), rig, tmp_path)
+    for _ in range(14):
+        try_out(tuner.runner, tuner.next_trial())
+    lucky = [start for start in rig.starts if start.get(SEQS) == 64]
+    assert len(lucky) >= 3
+    assert all(len({start.get(knob) for start in lucky}) > 1 for knob in FLAT)

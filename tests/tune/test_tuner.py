@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from perwatt.records.errors import Crashed, InputError, PerwattError
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import settings_key
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof.prune import prune
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of, tune
 
@@ -382,3 +384,27 @@ def test_an_inconclusive_study_does_not_say_that_its_leader_was_left_out(tmp_pat
     assert result.verdict == "inconclusive"
     assert ", not proved: " in result.knobs[0].text
     assert any(note.startswith("Not tried") for note in result.notes)
+
+
+def test_noise_is_not_taken_for_flags_that_interact(tmp_path):
+    """A proof is sized by the noise, and one that is too small spends the study's best look."""
+    knobs, noises = {SEQS: [32, 64, 128], STEP: [512, 1024, 8192], "engine.stream-interval": [4, 16]}, []
+    for seed in range(5):
+        rig = ScriptedRig(lambda settings: {}, noise=0.03, start_noise=0.04, seed=seed, requests=3)
+        (tuner := Tuner(study_of(knobs), rig, tmp_path / str(seed))).begin()
+        for point in tuner.space.every_point()[1::3]:
+            tuner.runner.measure(tuner.space.settings(point), "search")
+        goal = Surrogate(tuner.runner, tuner.space).goal
+        noises.append((goal.noise_sd, goal.signal**0.5))
+    assert all(noise_sd > 0.025 and signal_sd < 0.01 for noise_sd, signal_sd in noises)
+
+
+def test_pruning_keeps_two_changes_where_no_run_tells_which_has_the_gain(tmp_path):
+    rig = ScriptedRig(when(SEQS, 64, energy=0.27), noise=0.03, start_noise=0.04, seed=1, requests=3)
+    (tuner := Tuner(study_of({SEQS: [64], STEP: [512]}), rig, tmp_path)).begin()
+    both = {SEQS: 64, STEP: 512}
+    for settings in (both, {}) * 3:
+        tuner.runner.measure(settings, "search", fresh=True)
+    rig.truth = lambda settings: {"energy": 0.285}  # The run of each alone falls halfway.
+    rig.noise = rig.start_noise = 0.0
+    assert prune(Surrogate(tuner.runner, tuner.space), both) == both

@@ -35,6 +35,7 @@ class Process:
     start_sd: float
     inverse: Floats
     pull: Floats
+    surprise: float  # how unlikely the runs are under it, as a logarithm
 
     @property
     def noise_sd(self) -> float:
@@ -51,6 +52,14 @@ class Process:
             prior = 2 * (self._variance - self._covariance(points, less)[:, 0])
         variance = prior - np.einsum("ij,ij->i", cross @ self.inverse, cross)
         return cross @ self.pull, np.sqrt(np.maximum(variance, 1e-12))
+
+    def learnt(self, points: Points, less: Points, trials: Points) -> Floats:
+        """By how much a run of each trial would cut the variance of each point's lead over the one in `less`."""
+        before = self._covariance(points, trials) - self._covariance(less, trials)
+        leads = self._covariance(points, self.points) - self._covariance(less, self.points)
+        left = before - leads @ self.inverse @ (self._covariance(self.points, trials) + LEVEL_VARIANCE)
+        cut: Floats = left**2 / (self.predict(trials)[1] ** 2 + self.noise_sd**2)
+        return cut
 
     def distance(self, rows: Points, columns: Points) -> Floats:
         """By how much each two settings would be expected to differ, before any run."""
@@ -85,6 +94,7 @@ def fit(
     seeds: Points,
     usual_noise: float,
     cliff_sd: float = 0.0,
+    signal_sd: float = SIGNAL,
 ) -> Process:
     """The most probable weights and noise, given the runs and what is usual."""
     count, knobs = len(points), len(likeness)
@@ -93,7 +103,7 @@ def fit(
     shared = np.array([np.eye(count), starts[:, None] == starts, seeds[:, None] == seeds])
     cliffs = cliff_sd**2 * _shared_values(points, points)
     # The parameters: each weight's logit, then the logarithms of the signal's and the three noises' deviations.
-    centre = np.array([WEIGHT] * knobs + [np.log(SIGNAL)] + [np.log(usual_noise)] * 3)
+    centre = np.array([WEIGHT] * knobs + [np.log(signal_sd)] + [np.log(usual_noise)] * 3)
     width = np.array([1.5] * knobs + [1.2, 1.0, 1.0, 1.0])
 
     def state(parameters: Floats) -> tuple[float, Floats, Floats]:
@@ -121,7 +131,8 @@ def fit(
         best, (surprise, inverse, slopes) = better
     weights, variances = _natural(best, knobs)
     run_sd, start_sd = np.sqrt(variances[1:3])
-    return Process(likeness, points, weights, variances[0], cliff_sd**2, run_sd, start_sd, inverse, inverse @ values)
+    pull = inverse @ values
+    return Process(likeness, points, weights, variances[0], cliff_sd**2, run_sd, start_sd, inverse, pull, surprise)
 
 
 def _natural(parameters: Floats, knobs: int) -> tuple[Floats, Floats]:

@@ -10,6 +10,8 @@ from perwatt.tune.proof.budget import proof_s
 from perwatt.tune.runner import TrialRunner
 
 WORTH_KEEPING = 0.5  # of min_gain
+STANDS_OUT = 2  # deviations
+MOST_AT_STAKE = 1 / 3  # of the recipe's gain: a change that may well carry more stays
 SAME = 0.003  # in merit
 SAFE_ENOUGH = 0.9  # Above this chance of keeping the limits, more of it is no reason to keep a change.
 RISKIER = 0.15  # by so much less of that chance, a recipe is worse without the change
@@ -47,12 +49,13 @@ def _twins(runner: TrialRunner, one: Settings, other: Settings) -> bool:
 
 def _buys_nothing(surrogate: Surrogate, leader: Settings, recipe: Settings, undone: Settings) -> bool:
     points = surrogate.space.points([leader, recipe, undone])
-    (whole, _, after), (_, held, holds) = surrogate.gain(points)[0], surrogate.holds(points)
+    (whole, now, after), (_, held, holds) = surrogate.gain(points)[0], surrogate.holds(points)
     if holds < min(held, SAFE_ENOUGH) - RISKIER:
         return False
     # What a change buys counts only as far as it stands out of the noise, or luck would keep half of the idle ones.
     mean, sd = surrogate.gain(points[:2], over=undone)
-    lost_in_all, lost_now = mean - sd
-    # Several changes that each buy little must not take the gain with them.
-    keeps_gain = surrogate.rescue or after >= min(whole, surrogate.min_gain)
+    lost_in_all, lost_now = mean - STANDS_OUT * sd
+    # Several changes that each buy little must not take the gain with them, nor must one that noise leaves in doubt.
+    small_share = now - after < max(surrogate.min_gain, MOST_AT_STAKE * now)
+    keeps_gain = surrogate.rescue or (after >= min(whole, surrogate.min_gain) and small_share)
     return bool(keeps_gain and lost_now < WORTH_KEEPING * surrogate.min_gain and lost_in_all < surrogate.min_gain)
