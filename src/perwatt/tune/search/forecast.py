@@ -1,7 +1,9 @@
 """What the simulator says of settings, corrected by the runs so far.
 
 A figure is its forecast, times a factor near one, plus an error for each knob's value and one for the setting as a
-whole. All are Gaussian, so the runs give each setting a mean and a deviation in closed form.
+whole. A value that makes the engine faster than forecast moves all the figures together, and so does a lucky start:
+each figure of a run is then evidence for the others. All errors are Gaussian, so the runs give each setting a mean and
+a deviation in closed form.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from perwatt.tune.model.gp import Floats, Points
 from perwatt.tune.model.space import Space
 
 LEVEL_SD = 0.05  # The baseline's own run is noisy too.
+TOGETHER = 0.7  # the share of the variance of a value's own effect that all figures have in common
 
 
 class Errors(NamedTuple):
@@ -20,62 +23,103 @@ class Errors(NamedTuple):
     factor: float
     smooth: float  # along each knob
     of_effect: float  # on top of that, of the largest effect that the knob has alone
-    seen: float  # of one value that the simulator models
+    seen: float  # of one value of a flag that the simulator models. Clocks, caps and paces have no such cliffs.
     unseen: float  # of one that it does not
     whole: float  # of the setting's forecast
 
 
 # The simulator's published errors on a change are a quarter to a half of it.
-TRUSTED = Errors(factor=0.25, smooth=0.01, of_effect=0.2, seen=0.015, unseen=0.05, whole=0.1)
+TRUSTED = Errors(factor=0.25, smooth=0.01, of_effect=0.2, seen=0.02, unseen=0.05, whole=0.1)
 IGNORED = Errors(factor=0.0, smooth=0.08, of_effect=0.5, seen=0.04, unseen=0.05, whole=0.5)
 
 
 class Forecasts(NamedTuple):
     points: Points
-    merits: Floats  # of one figure, over the baseline's
+    merits: Floats  # over the baseline's: a row for each setting, and a column for each figure
+
+    def at(self, places: list[int]) -> "Forecasts":
+        return Forecasts(self.points[places], self.merits[places])
+
+
+class Misses(NamedTuple):
+    places: list[int]  # of each run's settings among the forecasts
+    merits: Floats  # what each run gave, less what was expected; NaN where it gave no such figure
+    run_sd: Floats  # of each figure
+    luck: Floats  # the covariance that each two runs have from their starts
 
 
 class Corrected:
-    def __init__(
-        self,
-        space: Space,
-        unseen: list[Floats],
-        effects: Floats,
-        errors: Errors,
-        runs: Forecasts,
-        misses: Floats,
-        noise_sd: float,
-    ) -> None:
-        """`misses` holds what each run gave, less what was expected. `unseen` marks each knob's unmodelled values."""
-        self._errors, self._runs, self._misses = errors, runs, misses
-        self._by_knob = []
-        for alike, blind, effect in zip(space.likeness, unseen, effects, strict=True):
+    def __init__(self, space: Space, unseen: list[Floats], errors: Errors, every: Forecasts, misses: Misses) -> None:
+        """`unseen` marks each knob's unmodelled values."""
+        self._errors, self._every, self._runs = errors, every, every.at(misses.places)
+        self._common: list[Floats] = []  # for each knob, between each two of its values
+        self._apart: list[Floats] = []  # the same, for each figure by itself
+        alone = (every.points != 0).sum(axis=1) == 1
+        for alike, own_sd, column in zip(space.likeness, _own_sd(space, unseen, errors), every.points.T, strict=True):
+            effects = np.abs(every.merits[alone & (column != 0)]).max(axis=0, initial=0)
             from_default = (alike - alike[:, :1] - alike[:1] + 1) / 2
-            own = np.where(blind, errors.unseen, errors.seen) * (np.arange(len(alike)) > 0)
-            self._by_knob.append((errors.smooth + errors.of_effect * effect) ** 2 * from_default + np.diag(own**2))
-        whole = self._covariance(runs, runs) + LEVEL_SD**2 + noise_sd**2 * np.eye(len(misses))
-        self._inverse = np.linalg.inv(whole)
-        self.log_likelihood = -0.5 * float(misses @ self._inverse @ misses + np.linalg.slogdet(whole)[1])
+            own = np.diag(own_sd**2)
+            smooth = (errors.smooth + errors.of_effect * effects)[:, None, None] ** 2 * from_default
+            self._common.append(TOGETHER * own)
+            self._apart.append(smooth + (1 - TOGETHER) * own)
+        count, figures = misses.merits.shape
+        self._known = ~np.isnan(misses.merits.T.ravel())
+        noise = np.kron(np.eye(figures), np.full((count, count), LEVEL_SD**2))
+        noise += np.diag(np.repeat(misses.run_sd**2, count)) + np.tile(misses.luck, (figures, figures))
+        whole = (np.concatenate(self._with_runs(self._runs)) + noise[:, self._known])[self._known]
+        self._inverse, missed = np.linalg.inv(whole), misses.merits.T.ravel()[self._known]
+        self._pull = self._inverse @ missed
+        self.log_likelihood = -0.5 * float(missed @ self._pull + np.linalg.slogdet(whole)[1])
 
-    def predict(self, of: Forecasts, less: int) -> tuple[Floats, Floats]:
-        """The mean and deviation of each setting's lead over the one at this place among them."""
-        other = Forecasts(of.points[[less]], of.merits[[less]])
-        cross = self._covariance(of, self._runs) - self._covariance(other, self._runs)
-        own = self._variance(of)
-        prior = own + own[less] - 2 * self._covariance(of, other)[:, 0]
-        variance = prior - np.einsum("ij,ij->i", cross @ self._inverse, cross)
-        mean = of.merits - other.merits + cross @ self._inverse @ self._misses
-        return mean, np.sqrt(np.maximum(variance, 1e-12))
+    def predict(self, less: int) -> tuple[Floats, Floats]:
+        """For each figure, the mean and deviation of each setting's lead over the one at this place."""
+        every = self._every
+        cross = self._with_runs(every)
+        cross = cross - cross[:, [less]]
+        common, apart = self._covariance(every, every.at([less]))
+        own = self._variance()
+        prior = own + own[:, [less]] - 2 * (common + apart)[:, :, 0]
+        variance = prior - (cross @ self._inverse * cross).sum(axis=2)
+        return (every.merits - every.merits[less]).T + cross @ self._pull, np.sqrt(np.maximum(variance, 1e-12))
 
-    def _covariance(self, rows: Forecasts, columns: Forecasts) -> Floats:
-        same = rows.merits[:, None] == columns.merits  # Settings that the simulator can't tell apart share its error.
-        total: Floats = np.outer(rows.merits, columns.merits) * (self._errors.factor**2 + same * self._errors.whole**2)
-        for knob, between in enumerate(self._by_knob):
-            total += between[np.ix_(rows.points[:, knob], columns.points[:, knob])]
+    def apart_from_runs(self) -> Floats:
+        """By how much each setting could differ from the run that is most like it, in the figure that differs most."""
+        every, runs = self._every, self._runs
+        variance = np.abs(every.merits[:, None] - runs.merits).max(axis=2) ** 2
+        for own, other, shared in zip(every.points.T, runs.points.T, self._common, strict=True):
+            cliffs = shared.diagonal() / TOGETHER
+            variance += (own[:, None] != other) * (cliffs[own, None] + cliffs[other])
+        nearest: Floats = np.sqrt(variance.min(axis=1))
+        return nearest
+
+    def _with_runs(self, rows: Forecasts) -> Floats:
+        """For each figure, the covariance of each row with every figure of every run."""
+        common, apart = self._covariance(rows, self._runs)
+        blocks = common[:, None, :] + np.eye(len(apart))[:, None, :, None] * apart[:, :, None, :]
+        return blocks.reshape(len(apart), len(common), -1)[:, :, self._known]
+
+    def _covariance(self, rows: Forecasts, columns: Forecasts) -> tuple[Floats, Floats]:
+        """What all figures share, and what each has by itself."""
+        own, other = rows.merits.T[:, :, None], columns.merits.T[:, None, :]
+        same = own == other  # Settings that the simulator can't tell apart share its error.
+        apart = own * other * (self._errors.factor**2 + same * self._errors.whole**2)
+        common = np.zeros(apart.shape[1:])
+        for knob, (shared, single) in enumerate(zip(self._common, self._apart, strict=True)):
+            here, there = np.ix_(rows.points[:, knob], columns.points[:, knob])
+            common += shared[here, there]
+            apart += single[:, here, there]
+        return common, apart
+
+    def _variance(self) -> Floats:
+        total: Floats = self._every.merits.T**2 * (self._errors.factor**2 + self._errors.whole**2)
+        for values, shared, single in zip(self._every.points.T, self._common, self._apart, strict=True):
+            total += (shared + single)[:, values, values]
         return total
 
-    def _variance(self, of: Forecasts) -> Floats:
-        total: Floats = of.merits**2 * (self._errors.factor**2 + self._errors.whole**2)
-        for knob, between in enumerate(self._by_knob):
-            total += between.diagonal()[of.points[:, knob]]
-        return total
+
+def _own_sd(space: Space, unseen: list[Floats], errors: Errors) -> list[Floats]:
+    """For each knob, of the effect that each value has by itself. The default is what the others are measured from."""
+    return [
+        np.where(blind, errors.unseen, errors.seen if restarts else 0.0) * (np.arange(len(blind)) > 0)
+        for blind, restarts in zip(unseen, space.restarts, strict=True)
+    ]

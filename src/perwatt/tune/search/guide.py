@@ -14,7 +14,7 @@ from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import KNEE, TAIL_NOISE, Surrogate, run_merit
 from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.tune.search.explore import CHANGE_COST, Choice, is_new, trial_costs_s
-from perwatt.tune.search.forecast import IGNORED, TRUSTED, Corrected, Errors, Forecasts
+from perwatt.tune.search.forecast import IGNORED, TRUSTED, Corrected, Errors, Forecasts, Misses
 from perwatt.tune.search.twin import CLOSE, Twin, twin_of
 
 THINKING_SHARE = 0.1  # of a start and a run, for the forecasts before each trial
@@ -34,6 +34,7 @@ class Prospects(NamedTuple):
     promise: Floats  # the expected gain within the limits; the chance of keeping them, while nothing does
     holds: Floats
     slack: Floats  # of the tightest limit
+    novelty: Floats  # near zero where it would repeat a run, as a cap that does not bind would
 
 
 class Guide:
@@ -60,7 +61,7 @@ class Guide:
         until_s = runner.rig.now_s() + THINKING_SHARE * runner.trial_s
         self._learn()
         self._widen({}, until_s)
-        trusted, ignored = (self._corrected(surrogate, runner.goal, errors) for errors in (TRUSTED, IGNORED))
+        trusted, ignored = (self._corrected(surrogate, errors, [runner.goal]) for errors in (TRUSTED, IGNORED))
         self.trusted = trusted.log_likelihood + BENEFIT_OF_DOUBT > ignored.log_likelihood
         if not self.trusted:
             return None
@@ -75,11 +76,14 @@ class Guide:
         blind = [unseen[points[:, k]] & ~np.isin(points[:, k], tried[:, k]) for k, unseen in enumerate(self._unseen)]
         sees_gain = (seen.gain >= WORTH_A_START * surrogate.min_gain) | surrogate.rescue
         for_a_start = sees_gain | np.any(blind, axis=0)
-        worthwhile = np.where(is_up, seen.promise >= WORTH_A_RUN * surrogate.min_gain, for_a_start)
+        for_a_run = seen.promise * seen.novelty >= WORTH_A_RUN * surrogate.min_gain
+        if runner.study.knobs:  # They will get starts in any case, and are best tried beside what has helped.
+            for_a_start |= seen.promise >= WORTH_A_RUN * surrogate.min_gain
+        worthwhile = np.where(is_up, for_a_run, for_a_start)
         risk = surrogate.faults.risk(points)
         hopeful = (seen.holds >= FAIR_HOPE) & (risk < HOPELESS_RISK)
         (places,) = np.nonzero(worthwhile & hopeful & (SLACK * cost_s <= spare_s))
-        score = (seen.promise * (1 - risk) / np.maximum(cost_s, 1e-9))[places]
+        score = (seen.promise * seen.novelty * (1 - risk) / np.maximum(cost_s, 1e-9))[places]
         ranked = (pool[place] for place in places[np.argsort(-score, kind="stable")])
         return next((settings for settings in ranked if is_new(surrogate, settings)), None)
 
@@ -125,47 +129,45 @@ class Guide:
             if not settings or not np.isnan(merits[0]):
                 self._pool.setdefault(settings_key(settings), (dict(settings), np.nan_to_num(merits)))
 
-    def _forecasts(self, keys: Iterable[str], figure: str) -> Forecasts:
-        rows, column = [self._pool[key] for key in keys], self._figures.index(figure)
-        points = self._space.points(settings for settings, _ in rows)
-        return Forecasts(points, self._squeezed(np.array([merits[column] for _, merits in rows]), figure))
-
-    def _squeezed(self, merits: Floats, figure: str) -> Floats:
-        """How far a disaster goes says little, and no more does the room under a limit."""
-        squeezed: Floats = KNEE * np.arcsinh(merits / KNEE)
-        return np.where(merits > 0, merits, squeezed) if figure == self._runner.goal else squeezed
-
-    def _corrected(self, surrogate: Surrogate, figure: str, errors: Errors) -> Corrected:
-        runner = self._runner
-        zero = merit_of(runner.baseline, figure) or 0.0
-        known = {i: run_merit(run, figure) for i, run in enumerate(runner.runs) if run.key in self._pool}
-        known = {i: merit for i, merit in known.items() if merit is not None}
-        runs = self._forecasts((runner.runs[i].key for i in known), figure)
-        measured = self._squeezed(np.array(list(known.values()), dtype=float) - zero, figure)
-        every = self._forecasts(self._pool, figure)
-        alone = (every.points != 0).sum(axis=1) == 1
-        effects = np.array([np.abs(every.merits[alone & (column != 0)]).max(initial=0) for column in every.points.T])
-        noise_sd = surrogate.goal.noise_sd if figure == runner.goal else max(surrogate.goal.noise_sd, TAIL_NOISE)
-        misses = measured - runs.merits if errors is TRUSTED else measured
-        return Corrected(self._space, self._unseen, effects, errors, runs, misses, noise_sd)
+    def _corrected(self, surrogate: Surrogate, errors: Errors, figures: list[str]) -> Corrected:
+        """Of these figures, which are the first of all."""
+        runner, keys, noise = self._runner, list(self._pool), surrogate.goal
+        merits = _squeezed(np.array([merits[: len(figures)] for _, merits in self._pool.values()]))
+        every = Forecasts(self._space.points(settings for settings, _ in self._pool.values()), merits)
+        runs = [run for run in runner.runs if run.key in self._pool]
+        places, starts = [keys.index(run.key) for run in runs], np.array([run.start for run in runs])
+        measured = np.array([[run_merit(run, figure) for figure in figures] for run in runs], dtype=float)
+        measured = _squeezed(measured - [merit_of(runner.baseline, figure) or 0.0 for figure in figures])
+        run_sd = np.array([noise.run_sd] + [max(noise.run_sd, TAIL_NOISE)] * len(figures[1:]))
+        missed = measured - merits[places] if errors is TRUSTED else measured
+        misses = Misses(places, missed, run_sd, noise.start_sd**2 * (starts[:, None] == starts))
+        return Corrected(self._space, self._unseen, errors, every, misses)
 
     def _prospects(self, surrogate: Surrogate) -> Prospects:
         runner, keys = self._runner, list(self._pool)
+        model = self._corrected(surrogate, TRUSTED, self._figures)
+        means, sds = model.predict(less=0)
         holds, slack = np.ones(len(keys)), np.full(len(keys), np.inf)
         for limit in runner.limits:
             if (baseline := merit_of(runner.baseline, limit.figure)) is None:
                 continue
-            model = self._corrected(surrogate, limit.figure, TRUSTED)
-            mean, sd = model.predict(self._forecasts(keys, limit.figure), less=0)
-            room = mean - self._squeezed(np.array(limit.floor(baseline) - baseline), limit.figure)
-            holds, slack = np.minimum(holds, chance_above(room, sd)), np.minimum(slack, room)
-        model, every = self._corrected(surrogate, runner.goal, TRUSTED), self._forecasts(keys, runner.goal)
+            row = self._figures.index(limit.figure)
+            room = means[row] - _squeezed(np.full(len(means), limit.floor(baseline) - baseline))[row]
+            holds, slack = np.minimum(holds, chance_above(room, sds[row])), np.minimum(slack, room)
         sound = np.isin(keys, [settings_key(settings) for settings in ({}, *surrogate.candidates)]) & (holds >= 0.5)
-        best = int(np.argmax(np.where(sound, model.predict(every, less=0)[0], -np.inf)))
-        gain, sd = model.predict(every, less=best)
-        changes = (every.points != 0).sum(axis=1)
+        best = int(np.argmax(np.where(sound, means[0], -np.inf)))
+        gain, sd = (rows[0] for rows in model.predict(less=best))
+        changes = np.array([len(settings) for settings, _ in self._pool.values()])
         promise = expected_excess(gain - CHANGE_COST * (changes - changes[best]), sd) if sound.any() else 1.0
-        return Prospects(gain, promise * holds, holds, slack)
+        apart = model.apart_from_runs()
+        return Prospects(gain, promise * holds, holds, slack, apart**2 / (apart**2 + TAIL_NOISE**2))
+
+
+def _squeezed(merits: Floats) -> Floats:
+    """How far a disaster goes says little, and no more does the room under a limit. The first figure is the goal."""
+    squeezed: Floats = KNEE * np.arcsinh(merits / KNEE)
+    squeezed[..., 0] = np.where(merits > 0, merits, squeezed)[..., 0]
+    return squeezed
 
 
 def guide_for(runner: TrialRunner, space: Space) -> Guide | None:
