@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from benchmarks.tune_rivals import MOST_S, TableRig, rival_s
 from benchmarks.tune_tables import tables
+from perwatt.analysis.merit import merit
 from perwatt.records.settings import settings_key
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.search.twin import Twin
@@ -31,10 +32,17 @@ BUDGET_S = 2 * MOST_S  # The search keeps up to half of it for a proof.
 
 
 def perwatt_s(table, seed, guide):
-    """`guide` is `right`, `none` or `wrong`: one that gives the baseline, and calls each gain a loss of that size."""
+    """`guide` is `right`, `none`, `wrong` or `exact`.
+
+    A wrong one gives the baseline, and calls each gain a loss of that size. An exact one is the best that a simulator
+    could be: the true rig, less the two effects that no model knows.
+    """
     rig, simulate = TableRig(table, seed), Twin.merits
 
     def merits(twin, settings, figures):
+        if guide == "exact":
+            row = table.modelled(settings)
+            return np.array([merit(f, row.get(f.removesuffix("_p95"), np.nan)) for f in figures])
         if (key := f"{twin.scales} {settings_key(settings)} {figures}") not in kept:
             began_s = time.process_time()
             kept[key] = simulate(twin, settings, figures), time.process_time() - began_s
@@ -67,13 +75,13 @@ def main():
     print(f"Simulated. Minutes of machine time, the median of {args.seeds} seeds, and at most {MOST_S / 60:.0f}.")
     rows = []
     for table in itertools.islice(tables(args.first_study), args.studies):
-        searches = {guide: partial(perwatt_s, table, guide=guide) for guide in ("right", "none", "wrong")}
+        searches = {guide: partial(perwatt_s, table, guide=guide) for guide in ("right", "none", "wrong", "exact")}
         searches |= {name: partial(rival_s, table, name) for name in ("TPE", "GP")}
         row = {name: median(map(search, range(args.seeds))) / 60 for name, search in searches.items()}
         grid, times = list(table.grid()), ", ".join(f"{name} {minutes:.0f}" for name, minutes in row.items())
         print(f"{table.name}; {sum(map(table.near_best, grid))} of {len(grid)} near the best: {times}", flush=True)
         rows.append(row)
-    for guide in ("right", "none"):
+    for guide in ("right", "none", "exact"):
         share = median(row[guide] / min(row["TPE"], row["GP"]) for row in rows)
         print(f"Guide {guide}: {share:.2f} of the better sampler's time, in the median study.")
     print(f"Guide wrong: {median(row['wrong'] / row['none'] for row in rows):.2f} of the time with none.")

@@ -134,8 +134,11 @@ class Table:
         for values in itertools.product(*([DEFAULT, *values] for values in self.study.knobs.values())):
             yield without_defaults(dict(zip(self.study.knobs, values, strict=True)))
 
+    def modelled(self, settings):
+        return self._rows[self._key(settings)]
+
     def __call__(self, settings):
-        row = self._rows[self._key(settings)]
+        row = self.modelled(settings)
         for (knob, chosen), factor in self._effects.items():
             if settings.get(knob) == chosen and "energy" in row:
                 row = {name: seen * factor if name == "throughput" else seen / factor for name, seen in row.items()}
