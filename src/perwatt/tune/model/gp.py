@@ -53,14 +53,6 @@ class Process:
         variance = prior - np.einsum("ij,ij->i", cross @ self.inverse, cross)
         return cross @ self.pull, np.sqrt(np.maximum(variance, 1e-12))
 
-    def learnt(self, points: Points, less: Points, trials: Points) -> Floats:
-        """By how much a run of each trial would cut the variance of each point's lead over the one in `less`."""
-        before = self._covariance(points, trials) - self._covariance(less, trials)
-        leads = self._covariance(points, self.points) - self._covariance(less, self.points)
-        left = before - leads @ self.inverse @ (self._covariance(self.points, trials) + LEVEL_VARIANCE)
-        cut: Floats = left**2 / (self.predict(trials)[1] ** 2 + self.noise_sd**2)
-        return cut
-
     def distance(self, rows: Points, columns: Points) -> Floats:
         """By how much each two settings would be expected to differ, before any run."""
         variance: Floats = 2 * np.maximum(self._variance - self._covariance(rows, columns), 0)

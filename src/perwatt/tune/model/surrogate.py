@@ -28,6 +28,7 @@ PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides ge
 FAIR_CHANCE = 0.25  # Below this, a proof is likelier wasted than the search is to find better.
 SAFE_IN_PROOF = 0.9  # the chance of keeping the limits that a fallback needs
 CLIFF_SD = 0.04  # in merit. Without it, a few flat runs would close the search with values untried.
+MOST_NOISE = 0.1  # Runs that differ by more show real effects, as do simulated ones, which repeat exactly.
 NO_SIGNAL = 0.003  # Then only each value's own effect is left, and effects add up.
 OCCAM = 4.0  # as a logarithm: how much better the full model must fit. It can take any noise for knobs that interact.
 REFUTED = ("no-gain", "over-limit", "faulty")
@@ -167,7 +168,7 @@ class Surrogate:
         known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
         runs = self._points[known], values[known], starts[known], seeds[known]
         process = fit(self.space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
-        if of_limit or self.runner.rig.facts.simulated:  # Simulated runs repeat exactly.
+        if of_limit or self.runner.rig.facts.simulated or np.std(values[known]) > MOST_NOISE:
             return process
         additive = fit(self.space.likeness, *runs, usual_noise, CLIFF_SD, NO_SIGNAL)
         return additive if additive.surprise < process.surprise + OCCAM else process
