@@ -145,7 +145,7 @@ def test_what_vllm_refuses_crashes_and_the_rig_goes_on(knobs, cause):
     [
         ("a10", "engine.disable-cascade-attn", True, "does not model engine.disable-cascade-attn"),
         ("a10", "env.OMP_NUM_THREADS", 4, "does not model env.OMP_NUM_THREADS"),
-        ("a10", "engine.max-num-seq", 4, 'Did you mean "max-num-seqs"'),
+        ("a10", "engine.max-num-seq", 4, 'Did you mean "engine.max-num-seqs"'),
         ("a10", "engine.max-num-seqs", True, "whole number"),
         ("a10", "engine.kv-cache-dtype", "nvfp4", "does not model this value"),
         ("a10", "engine.speculative-config", "{", "write it like"),

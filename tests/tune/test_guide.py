@@ -81,9 +81,11 @@ def test_a_guide_that_is_wrong_is_dropped_and_the_true_gain_is_still_found(tmp_p
 
     study = study_with(FLAT | {"engine.max-model-len": [8192, 16384], SEQS: [8]}, tolerance=3.0)
     tuner = begun(study, Disguised(study, instead), tmp_path)
+    tuner.runner.listener.say = (said := []).append
     try_out(tuner.runner, tuner.next_trial())
     tuner.next_trial()
     assert not tuner.guide.trusted
+    assert ["set aside" in line for line in said] == [False, True]
     result = tuner.run()
     assert (result.verdict, result.best.settings) == ("improved", {"engine.stream-interval": 4})
 

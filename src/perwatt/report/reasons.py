@@ -48,10 +48,12 @@ def reason_text(reason: Reason) -> str:
     assert_never(reason)
 
 
-def conclusion_text(conclusion: Conclusion, goal: str) -> str:
+def conclusion_text(conclusion: Conclusion, goal: str, *, simulated: bool = False) -> str:
     match conclusion:
         case reasons.Proved(reason, pairs):
-            return f"{reason_text(reason)} This is from {pairs} fresh pairs of runs, on which every limit held."
+            text = f"{reason_text(reason)} This is from {pairs} fresh pairs of runs, on which every limit held."
+            widened = simulated and isinstance(reason, reasons.Gained)
+            return f"{text} The interval includes the simulator's own error." if widened else text
         case reasons.Unproved():
             return _unproved(conclusion, goal)
         case reasons.Untried(settings, budget_s):
@@ -76,10 +78,22 @@ def _named(settings: list[Settings]) -> str:
     return f"{names} and {len(rest)} more" if rest else names
 
 
+UNCHECKED_CLOCKS = (
+    "On this card and model, no measurement has checked what the simulator makes of a lower clock or limit."
+)
+
+
 def spared_note(knobs: list[str]) -> str:
     return (
         f"No start was spent on {', '.join(knobs)}: the simulator, scaled to the measured baseline, sees no gain there "
         "within the limits. To measure a knob all the same, name it with --knob."
+    )
+
+
+def untried_note(left: reasons.Untried) -> str:
+    return (
+        f"The budget left no room for {_named(left.settings)}, which you named. "
+        f"To search on, repeat the command with {budget_flag(left.budget_s)}."
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
+from shlex import quote
 
 from msgspec.structs import replace
 
@@ -76,7 +77,7 @@ def _add_figures(screen: Screen, result: TuneResult) -> None:
         key = tables.key_figures(before, after, ("baseline", "recipe"), result.goal)
         # The proof's gain is a mean over pairs, and these figures pool the runs. Two sizes of one gain would confuse.
         if result.gain and key.rows and key.rows[0][-1] != gain_change(result.gain, result.goal):
-            key = replace(key, rows=[(*key.rows[0][:-1], "(above)"), *key.rows[1:]])
+            key = replace(key, rows=[(*key.rows[0][:-1], "(see verdict)"), *key.rows[1:]])
         add_before_and_after(screen, key, list(tables.of_tune(result)))
     elif before:
         add_measurement(screen, before)
@@ -96,7 +97,11 @@ def _next(result: TuneResult, folder: Path) -> str | list[object]:
         if best and result.baseline.summary and len(result.baseline.summary.classes) == 1:
             return f"to take the offer, repeat the command with --slo {best.slo}"
         return ["perwatt", "doctor", folder]
-    return ["cat", recipe / "README.md"] if (recipe / "README.md").exists() else ["sh", recipe / "serve.sh"]
+    if (recipe / "README.md").exists():
+        return ["cat", recipe / "README.md"]
+    if (recipe / "gpu.sh").exists():
+        return f"sudo sh {quote(str(recipe / 'gpu.sh'))} && sh {quote(str(recipe / 'serve.sh'))}"
+    return ["sh", recipe / "serve.sh"]
 
 
 def _trials_line(result: TuneResult) -> str:

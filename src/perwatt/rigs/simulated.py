@@ -12,7 +12,7 @@ from perwatt.engines.flags import flag_name
 from perwatt.engines.pacing import is_paced, why_not_paceable
 from perwatt.engines.vllm import VLLM
 from perwatt.gpu import knobs as gpu_knobs
-from perwatt.hardware.cards import find_cards
+from perwatt.hardware.cards import GainError, find_cards
 from perwatt.hardware.models import find_model
 from perwatt.hardware.shape import ModelShape
 from perwatt.knobs.catalogue.defaults import flags_under
@@ -46,6 +46,7 @@ from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
 
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
+SMALLEST_FITTED = 6.5e9  # parameters
 # A command's flags that have no bearing on time or power.
 _PLUMBING = """api-key chat-template config disable-log-requests disable-log-stats download-dir enable-auto-tool-choice
     enable-log-requests host model port reasoning-parser revision seed served-model-name swap-space tokenizer
@@ -88,7 +89,9 @@ class SimulatedRig:
                 raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
         elif family.acts_on == "engine":
             modelled = ", ".join(map(ENGINE.knob, FLAGS))
-            near = did_you_mean(name, FLAGS) if family is ENGINE else f"Its engine knobs are {modelled}."
+            near = (
+                did_you_mean(knob, map(ENGINE.knob, FLAGS)) if family is ENGINE else f"Its engine knobs are {modelled}."
+            )
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
 
     def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
@@ -171,6 +174,8 @@ class SimulatedRig:
             notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
         gpu = () if self._gpu_control is False else gpu_knobs.supported(cards)
         modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
+        # A card's own errors were measured almost wholly on large dense models.
+        errors = GainError() if self._model.experts or self._model.parameters < SMALLEST_FITTED else card.gain_error
         return RigFacts(
             engine="vllm",
             version=(command.docker.engine_version if command and command.docker else None) or VERSION,
@@ -184,7 +189,7 @@ class SimulatedRig:
             makes_text=False,
             simulated=True,
             profile_grade=card.grade,
-            gain_errors={name: asdict(card.gain_error).get(name, card.gain_error.other) for name in FAMILIES},
+            gain_errors={name: asdict(errors).get(name, errors.other) for name in FAMILIES},
             restart_s=START_S,
             notes=notes,
         )

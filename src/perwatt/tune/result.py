@@ -11,8 +11,9 @@ from perwatt.deploy.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import why_not_paceable
+from perwatt.hardware.cards import BATCH_SIZE_ERROR
 from perwatt.knobs.catalogue.fewer_cards import replicas_of
-from perwatt.knobs.families import POWER_LIMIT, is_pace
+from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
 from perwatt.records.rig_facts import RigFacts
@@ -22,7 +23,14 @@ from perwatt.report.advice import CURED, advice_after_tune
 from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
 from perwatt.report.offers import offer
 from perwatt.report.parts import blocked_note, interaction, knob_verdict
-from perwatt.report.reasons import IDLE_PACE, budget_flag, conclusion_text, passed_over_note
+from perwatt.report.reasons import (
+    IDLE_PACE,
+    UNCHECKED_CLOCKS,
+    budget_flag,
+    conclusion_text,
+    passed_over_note,
+    untried_note,
+)
 from perwatt.report.traffic import traffic_notes
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
@@ -31,11 +39,11 @@ from perwatt.tune.journal import Began
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts
-from perwatt.tune.proof.budget import FEWEST_PAIRS
+from perwatt.tune.proof.budget import FEWEST_PAIRS, search_time_s
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
-from perwatt.tune.proof.verdict import conclude, passed_over
-from perwatt.tune.runner import TrialRunner
+from perwatt.tune.proof.verdict import conclude, passed_over, untried
+from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.tune.trials import trials_of
 
 NO_BASELINE = "the budget ended before the baseline was measured"
@@ -77,7 +85,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
     offers, forgone = _forgone(surrogate, at_levels, recipe)
     found = result(
         verdict=verdict,
-        reason=conclusion_text(conclusion, runner.goal),
+        reason=conclusion_text(conclusion, runner.goal, simulated=facts.simulated),
         findings=_findings(runner, facts, baseline, best),
         baseline=baseline,
         best=best,
@@ -88,6 +96,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         offers=offers,
         notes=[
             *forgone,
+            *_doubts(surrogate, {**elsewhere, **at_levels}, recipe),
             *_unpaced(runner),
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
@@ -185,6 +194,16 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
         else:
             notes.append(blocked_note(each, runner.goal, recipe))
     return offers, notes
+
+
+def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
+    """What a win may hide: values that the user named and that had no run, and a clock that rests on other cards."""
+    runner, notes = surrogate.runner, []
+    if recipe and runner.study.knobs and search_time_s(surrogate)[1] < SLACK * runner.trial_s:
+        notes += [untried_note(left)] if (left := untried(surrogate, trials)) else []
+    if any(map(GPU.owns, recipe)) and runner.rig.facts.gain_errors.get(GPU.name) == BATCH_SIZE_ERROR:
+        notes.append(UNCHECKED_CLOCKS)
+    return notes
 
 
 def _unpaced(runner: TrialRunner) -> list[str]:

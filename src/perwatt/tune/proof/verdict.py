@@ -16,7 +16,8 @@ def conclude(surrogate: Surrogate, trials: Mapping[str, Trial]) -> tuple[Verdict
     runner = surrogate.runner
     if won := runner.winner:
         return "improved", Proved(won.reason, won.pairs)
-    if unsettled := _unproved(surrogate) or _untried(surrogate, trials):
+    out_of_time = runner.left_s < SLACK * runner.trial_s
+    if unsettled := _unproved(surrogate) or (untried(surrogate, trials) if out_of_time else None):
         return "inconclusive", unsettled
     bad_output: list[Settings] = [trial.settings for trial in trials.values() if trial.status == "bad-output"]
     if surrogate.rescue:
@@ -55,11 +56,9 @@ def _unproved(surrogate: Surrogate) -> Unproved | None:
     return Unproved(recipe, surrogate.gain_of(recipe)[0], have, reason, pairs, budget_s if done < MOST_PAIRS else None)
 
 
-def _untried(surrogate: Surrogate, trials: Mapping[str, Trial]) -> Untried | None:
+def untried(surrogate: Surrogate, trials: Mapping[str, Trial]) -> Untried | None:
     """Each value that the user named should have had a try, and each knob that the catalogue picked."""
     runner, space = surrogate.runner, surrogate.space
-    if runner.left_s >= SLACK * runner.trial_s:
-        return None
     missed: list[Settings] = []
     for knob, values in space.untried([trial.settings for trial in trials.values()]).items():
         singles = [{knob: value} for value in values]

@@ -17,6 +17,7 @@ from perwatt.tune.search.explore import CHANGE_COST, Choice, is_new, trial_costs
 from perwatt.tune.search.forecast import IGNORED, TRUSTED, Corrected, Errors, Forecasts, Misses
 from perwatt.tune.search.twin import CLOSE, Twin, twin_of
 
+GUIDED = "The simulator, scaled to the runs so far, orders the trials."
 THINKING_SHARE = 0.1  # of a start and a run, for the forecasts before each trial
 BENEFIT_OF_DOUBT = 1.5  # the logarithm of the odds that the simulator is of use, before any trial
 WORTH_A_START = 0.5  # of min_gain: the least gain that it must see, where it can see
@@ -62,7 +63,9 @@ class Guide:
         self._learn()
         self._widen({}, until_s)
         trusted, ignored = (self._corrected(surrogate, errors, [runner.goal]) for errors in (TRUSTED, IGNORED))
-        self.trusted = trusted.log_likelihood + BENEFIT_OF_DOUBT > ignored.log_likelihood
+        before, self.trusted = self.trusted, trusted.log_likelihood + BENEFIT_OF_DOUBT > ignored.log_likelihood
+        if before != self.trusted:
+            runner.listener.say(GUIDED if self.trusted else "The runs contradict the simulator, so it is set aside.")
         if not self.trusted:
             return None
         while True:
@@ -172,4 +175,7 @@ def _squeezed(merits: Floats) -> Floats:
 
 def guide_for(runner: TrialRunner, space: Space) -> Guide | None:
     twin = twin_of(runner) if space.knobs else None
-    return Guide(runner, space, twin) if twin else None
+    if twin is None:
+        return None
+    runner.listener.say(GUIDED)
+    return Guide(runner, space, twin)
