@@ -32,7 +32,7 @@ def test_a_win_names_the_users_values_that_had_no_run_and_a_budget_that_reaches_
         assert result.verdict == "improved"
         counts.append(len({pair for trial in result.trials for pair in trial.settings.items()}))
         if advice := re.search(r"The budget left no room for .* --budget (\d+)m", shown(result, capsys)):
-            assert len(budgets_s) < 3
+            assert len(budgets_s) == 1
             budgets_s.append(60 * int(advice[1]))
     assert counts[0] < counts[-1] == 9
 

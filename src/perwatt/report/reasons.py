@@ -93,7 +93,7 @@ def spared_note(knobs: list[str]) -> str:
 def untried_note(left: reasons.Untried) -> str:
     return (
         f"The budget left no room for {_named(left.settings)}, which you named. "
-        f"To search on, repeat the command with {budget_flag(left.budget_s)}."
+        f"To try them, repeat the command with {budget_flag(left.budget_s)}."
     )
 
 

@@ -199,7 +199,7 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
 def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
     """What a win may hide: values that the user named and that had no run, and a clock that rests on other cards."""
     runner, notes = surrogate.runner, []
-    if recipe and runner.study.knobs and search_time_s(surrogate)[1] < SLACK * runner.trial_s:
+    if recipe and runner.study.knobs and search_time_s(surrogate)[0] < SLACK * runner.trial_s:
         notes += [untried_note(left)] if (left := untried(surrogate, trials)) else []
     if any(map(GPU.owns, recipe)) and runner.rig.facts.gain_errors.get(GPU.name) == BATCH_SIZE_ERROR:
         notes.append(UNCHECKED_CLOCKS)

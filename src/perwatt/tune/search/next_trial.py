@@ -13,7 +13,7 @@ from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import FAIR_CHANCE, Surrogate
 from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.cutoff import hopeless
-from perwatt.tune.search.explore import Choice, explore, on_the_first_engine
+from perwatt.tune.search.explore import Choice, explore, is_new, on_the_first_engine
 from perwatt.tune.search.guide import Guide
 
 LARGEST_GRID = 2000  # No budget holds more runs.
@@ -38,6 +38,8 @@ def next_trial(surrogate: Surrogate, for_grid_s: float, spare_s: float, guide: G
     spares = guide is not None and guide.sure and not runner.study.knobs
     if not spares and (cell := _next_cell(surrogate, for_grid_s)):
         return cell
+    if owed := _named_but_untried(surrogate, spare_s):
+        return owed
     repeat = _repeat(surrogate, spare_s)
     ending = spare_s < REPEAT_TRIALS * runner.trial_s and len(runner.runs) > 3 * REPEAT_TRIALS
     if repeat is not None and ending:
@@ -50,6 +52,18 @@ def next_trial(surrogate: Surrogate, for_grid_s: float, spare_s: float, guide: G
     if spares and not choice and runner.trial_s < spare_s:
         _note_spared(runner, surrogate.space)
     return choice or repeat
+
+
+def _named_but_untried(surrogate: Surrogate, spare_s: float) -> Choice:
+    """A larger budget after a win goes first to the user's values that had no run, each beside the recipe."""
+    runner, space = surrogate.runner, surrogate.space
+    if not (won := runner.winner) or not runner.study.knobs:
+        return None
+    untried = space.untried(attempt.settings for attempt in runner.journal.attempts())
+    beside = ({**won.settings, knob: value} for knob, values in untried.items() for value in values)
+    return next(
+        (settings for settings in beside if is_new(surrogate, settings) and runner.fits(settings, spare_s)), None
+    )
 
 
 def _note_spared(runner: TrialRunner, space: Space) -> None:
