@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
 from perwatt.records.errors import Crashed, InputError, OutOfTime
+from perwatt.records.load import RequestClass
+from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import read_study
 from tests.sim.studies import run_of, study_of, summary_of
@@ -177,3 +179,19 @@ def test_an_example_runs_and_its_twin_sends_the_same_traffic(name):
     for knob, values in twin.knobs.items():
         rig.check(knob, values)
     assert summary_of(replace(study, duration_s=min(study.duration_s, 30))).output_tokens > 0
+
+
+def with_config(path):
+    target = Target(simulate="h200", command=("vllm", "serve", "qwen3-8b", "--config", str(path)))
+    return SimulatedRig(Study(engine=target, workload={"main": RequestClass(rate=1)}))
+
+
+@pytest.mark.parametrize("text", ["```\nmax-num-seqs: 2\n```\n", "max-num-seqs 2\n", "a: 1\n\tb: 2\n"])
+def test_a_broken_config_file_is_refused_and_not_simulated_as_empty(tmp_path, text):
+    (path := tmp_path / "vllm.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"vllm\.yaml"):
+        with_config(path)
+
+
+def test_a_config_file_that_is_not_here_is_named(tmp_path):
+    assert "its flags are not simulated" in with_config(tmp_path / "vllm.yaml").facts.notes[-1]

@@ -53,12 +53,16 @@ class Command(Struct, frozen=True, kw_only=True):
                 given[flag.name] = " ".join(flag.values) if flag.values else True
         return given
 
-    def _config(self) -> tuple[Flag, ...]:
+    @property
+    def config_path(self) -> Path | None:
+        """Of vLLM's `--config` file, on this host."""
         named = next((flag.values[0] for flag in self.args[1:] if flag.name == "config" and flag.values), None)
         folder = self.program[2] if self.program[:2] == ("env", "-C") else ""
-        path = named and (self.docker.host_path(named) if self.docker else Path(folder, named))
+        return (self.docker.host_path(named) if self.docker else Path(folder, named)) if named else None
+
+    def _config(self) -> tuple[Flag, ...]:
         with suppress(InputError):  # The engine will say what is wrong with its own file.
-            return config_flags(self.spec, read_yaml(path)) if path else ()
+            return config_flags(self.spec, read_yaml(self.config_path)) if self.config_path else ()
         return ()
 
     def with_config_spelt_out(self, config: tuple[Flag, ...]) -> "Command":

@@ -44,6 +44,7 @@ from perwatt.sim.cluster import cards_of
 from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
+from perwatt.system.yaml_values import read_yaml
 
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 SMALLEST_FITTED = 6.5e9  # parameters
@@ -61,12 +62,14 @@ class SimulatedRig:
         self._gpu_control = study.gpu_control
         self._machine = machine or _machine(target)
         self._command = command = parse_command(target.command, target.kind) if target.command else None
+        config_notes = _check_config(command) if command else []
         name = _model_name(target, command)
         self._model = find_model(name)
         self._clock_s, self._deadline_s = 0.0, math.inf
         self._settings: Settings = {}
         self._started: tuple[object, ClusterConfig] | None = None
         self.facts = self._facts(target, name, command.flags if command else _usual_flags(self._machine, self._model))
+        self.facts.notes.extend(config_notes)
         with suppress(Crashed):  # `apply` will say why
             self.facts = replace(self.facts, restart_s=self._start_up({}).start_s)
 
@@ -201,6 +204,16 @@ def _machine(target: Target) -> Machine:
         raise InputError(f"engine.nodes: {count} cards can't be spread evenly over {target.nodes} nodes.")
     # A GB10 is a whole computer.
     return Machine(card=card, count=count, hosts=count if card.unified_memory else target.nodes)
+
+
+def _check_config(command: Command) -> list[str]:
+    """No engine will read the `--config` file and complain. Returns a note where this host does not have it."""
+    if (path := command.config_path) and path.exists():
+        if not isinstance(read_yaml(path), dict):
+            raise InputError(f"{path}: vLLM's --config file must hold flags, as in `max-num-seqs: 64`.")
+    elif "config" in command.flags:
+        return [f"The --config file {command.flags['config']} is not on this host, so its flags are not simulated."]
+    return []
 
 
 def _model_name(target: Target, command: Command | None) -> str:
