@@ -62,7 +62,7 @@ class Command(Struct, frozen=True, kw_only=True):
 
     def _config(self) -> tuple[Flag, ...]:
         with suppress(InputError):  # The engine will say what is wrong with its own file.
-            return config_flags(self.spec, read_yaml(self.config_path)) if self.config_path else ()
+            return config_flags(self.spec, read_yaml(path)) if (path := self.config_path) else ()
         return ()
 
     def with_config_spelt_out(self, config: tuple[Flag, ...]) -> "Command":

@@ -91,10 +91,8 @@ class SimulatedRig:
             if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
                 raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
         elif family.acts_on == "engine":
-            modelled = ", ".join(map(ENGINE.knob, FLAGS))
-            near = (
-                did_you_mean(knob, map(ENGINE.knob, FLAGS)) if family is ENGINE else f"Its engine knobs are {modelled}."
-            )
+            modelled = list(map(ENGINE.knob, FLAGS))
+            near = did_you_mean(knob, modelled) if family is ENGINE else f"Its engine knobs are {', '.join(modelled)}."
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
 
     def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:

@@ -77,7 +77,8 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=usual_only(summary), runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    verdict, conclusion = conclude(surrogate, {**elsewhere, **at_levels})
+    all_lanes = {**elsewhere, **at_levels}
+    verdict, conclusion = conclude(surrogate, all_lanes)
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
@@ -96,7 +97,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         offers=offers,
         notes=[
             *forgone,
-            *_doubts(surrogate, {**elsewhere, **at_levels}, recipe),
+            *_doubts(surrogate, all_lanes, recipe),
             *_unpaced(runner),
             *_never_started(space, {**elsewhere, **searched}),
             *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
@@ -199,8 +200,9 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
 def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
     """What a win may hide: values that the user named and that had no run, and a clock that rests on other cards."""
     runner, notes = surrogate.runner, []
-    if recipe and runner.study.knobs and search_time_s(surrogate)[0] < SLACK * runner.trial_s:
-        notes += [untried_note(left)] if (left := untried(surrogate, trials)) else []
+    left = untried(surrogate, trials) if recipe and runner.study.knobs else None
+    if left and search_time_s(surrogate)[0] < SLACK * runner.trial_s:
+        notes.append(untried_note(left))
     if any(map(GPU.owns, recipe)) and runner.rig.facts.gain_errors.get(GPU.name) == BATCH_SIZE_ERROR:
         notes.append(UNCHECKED_CLOCKS)
     return notes

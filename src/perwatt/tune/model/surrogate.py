@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from perwatt.analysis.merit import from_share, merit, merit_of, value
 from perwatt.knobs.families import POWER_LIMIT
@@ -157,13 +158,13 @@ class Surrogate:
                 continue
             floor = limit.floor(baseline or 0.0)
             if min(merits) < floor + NEAR + 2 * self._sampling_sd(limit):
-                slack = 0.0 if limit.slo_s is not None else KNEE * np.arcsinh(((baseline or 0.0) - floor) / KNEE)
+                slack = 0.0 if limit.slo_s is not None else float(squeezed((baseline or 0.0) - floor, of_limit=True))
                 models[limit] = self._fit(limit.figure, floor, of_limit=True), slack
         return models
 
     def _fit(self, figure: str, zero: float, *, of_limit: bool) -> Process:
         values = np.array([run_merit(run, figure) for run in self._runs], dtype=float) - zero
-        values = np.where(of_limit | (values < 0), KNEE * np.arcsinh(values / KNEE), values)
+        values = squeezed(values, of_limit)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
         known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
         runs = self._points[known], values[known], starts[known], seeds[known]
@@ -172,6 +173,11 @@ class Surrogate:
             return process
         additive = fit(self.space.likeness, *runs, usual_noise, CLIFF_SD, NO_SIGNAL)
         return additive if additive.surprise < process.surprise + OCCAM else process
+
+
+def squeezed(merits: Floats | float, of_limit: bool | NDArray[np.bool_]) -> Floats:
+    """How far a disaster goes says little, and no more does the room under a limit. A gain in the goal stays whole."""
+    return np.where(of_limit | (merits < 0), KNEE * np.arcsinh(merits / KNEE), merits)
 
 
 def run_merit(run: Measured, figure: str) -> float | None:

@@ -52,10 +52,11 @@ class Corrected:
     def __init__(self, space: Space, unseen: list[Floats], errors: Errors, every: Forecasts, misses: Misses) -> None:
         """`unseen` marks each knob's unmodelled values."""
         self._errors, self._every, self._runs = errors, every, every.at(misses.places)
+        self._own_sd = _own_sd(space, unseen, errors)
         self._common: list[Floats] = []  # for each knob, between each two of its values
         self._apart: list[Floats] = []  # the same, for each figure by itself
         alone = (every.points != 0).sum(axis=1) == 1
-        for alike, own_sd, column in zip(space.likeness, _own_sd(space, unseen, errors), every.points.T, strict=True):
+        for alike, own_sd, column in zip(space.likeness, self._own_sd, every.points.T, strict=True):
             effects = np.abs(every.merits[alone & (column != 0)]).max(axis=0, initial=0)
             from_default = (alike - alike[:, :1] - alike[:1] + 1) / 2
             own = np.diag(own_sd**2)
@@ -86,9 +87,8 @@ class Corrected:
         """By how much each setting could differ from the run that is most like it, in the figure that differs most."""
         every, runs = self._every, self._runs
         variance = np.abs(every.merits[:, None] - runs.merits).max(axis=2) ** 2
-        for own, other, shared in zip(every.points.T, runs.points.T, self._common, strict=True):
-            cliffs = shared.diagonal() / TOGETHER
-            variance += (own[:, None] != other) * (cliffs[own, None] + cliffs[other])
+        for own, other, sd in zip(every.points.T, runs.points.T, self._own_sd, strict=True):
+            variance += (own[:, None] != other) * (sd[own, None] ** 2 + sd[other] ** 2)
         nearest: Floats = np.sqrt(variance.min(axis=1))
         return nearest
 

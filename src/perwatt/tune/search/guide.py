@@ -11,7 +11,7 @@ from perwatt.records.settings import Settings, settings_key, without_defaults
 from perwatt.tune.model.faults import HOPELESS_RISK
 from perwatt.tune.model.gp import Floats, chance_above, expected_excess
 from perwatt.tune.model.space import Space
-from perwatt.tune.model.surrogate import KNEE, TAIL_NOISE, Surrogate, run_merit
+from perwatt.tune.model.surrogate import TAIL_NOISE, Surrogate, run_merit, squeezed
 from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.tune.search.explore import CHANGE_COST, Choice, is_new, trial_costs_s
 from perwatt.tune.search.forecast import IGNORED, TRUSTED, Corrected, Errors, Forecasts, Misses
@@ -135,13 +135,14 @@ class Guide:
     def _corrected(self, surrogate: Surrogate, errors: Errors, figures: list[str]) -> Corrected:
         """Of these figures, which are the first of all."""
         runner, keys, noise = self._runner, list(self._pool), surrogate.goal
-        merits = _squeezed(np.array([merits[: len(figures)] for _, merits in self._pool.values()]))
+        of_limit = np.array(figures) != runner.goal
+        merits = squeezed(np.array([merits[: len(figures)] for _, merits in self._pool.values()]), of_limit)
         every = Forecasts(self._space.points(settings for settings, _ in self._pool.values()), merits)
         runs = [run for run in runner.runs if run.key in self._pool]
         places, starts = [keys.index(run.key) for run in runs], np.array([run.start for run in runs])
         measured = np.array([[run_merit(run, figure) for figure in figures] for run in runs], dtype=float)
-        measured = _squeezed(measured - [merit_of(runner.baseline, figure) or 0.0 for figure in figures])
-        run_sd = np.array([noise.run_sd] + [max(noise.run_sd, TAIL_NOISE)] * len(figures[1:]))
+        measured = squeezed(measured - [merit_of(runner.baseline, figure) or 0.0 for figure in figures], of_limit)
+        run_sd = np.where(of_limit, max(noise.run_sd, TAIL_NOISE), noise.run_sd)
         missed = measured - merits[places] if errors is TRUSTED else measured
         misses = Misses(places, missed, run_sd, noise.start_sd**2 * (starts[:, None] == starts))
         return Corrected(self._space, self._unseen, errors, every, misses)
@@ -155,7 +156,7 @@ class Guide:
             if (baseline := merit_of(runner.baseline, limit.figure)) is None:
                 continue
             row = self._figures.index(limit.figure)
-            room = means[row] - _squeezed(np.full(len(means), limit.floor(baseline) - baseline))[row]
+            room = means[row] - squeezed(limit.floor(baseline) - baseline, of_limit=limit.figure != runner.goal)
             holds, slack = np.minimum(holds, chance_above(room, sds[row])), np.minimum(slack, room)
         sound = np.isin(keys, [settings_key(settings) for settings in ({}, *surrogate.candidates)]) & (holds >= 0.5)
         best = int(np.argmax(np.where(sound, means[0], -np.inf)))
@@ -164,13 +165,6 @@ class Guide:
         promise = expected_excess(gain - CHANGE_COST * (changes - changes[best]), sd) if sound.any() else 1.0
         apart = model.apart_from_runs()
         return Prospects(gain, promise * holds, holds, slack, apart**2 / (apart**2 + TAIL_NOISE**2))
-
-
-def _squeezed(merits: Floats) -> Floats:
-    """How far a disaster goes says little, and no more does the room under a limit. The first figure is the goal."""
-    squeezed: Floats = KNEE * np.arcsinh(merits / KNEE)
-    squeezed[..., 0] = np.where(merits > 0, merits, squeezed)[..., 0]
-    return squeezed
 
 
 def guide_for(runner: TrialRunner, space: Space) -> Guide | None:
