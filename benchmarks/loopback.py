@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from perwatt.system.http import Unreachable, address_of, call
+from perwatt.net.http import Unreachable, address_of, call
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended then too
 

@@ -13,7 +13,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
-from perwatt.system.files import read_json, write_json
+from perwatt.host.files import read_json, write_json
 from perwatt.tune.gate import sample_output
 
 CASES = {

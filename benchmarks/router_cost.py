@@ -17,7 +17,7 @@ import psutil
 import uvloop
 
 from benchmarks.loopback import free_port, route, scripted, started
-from perwatt.system.open_files import allow_many_open_files
+from perwatt.host.open_files import allow_many_open_files
 
 STREAMS = TOKENS = 256
 

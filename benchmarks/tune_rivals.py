@@ -4,9 +4,9 @@ import json
 
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import merit_of
+from perwatt.analysis.score import merit_of
 from perwatt.analysis.summary import summarize
-from perwatt.knobs.catalogue.defaults import default_value
+from perwatt.engines.defaults import default_value
 from perwatt.records.errors import Crashed
 from perwatt.records.settings import DEFAULT, without_defaults
 from perwatt.tune.limits import limits_of

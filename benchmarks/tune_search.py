@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from benchmarks.tune_rivals import MOST_S, TableRig, rival_s
 from benchmarks.tune_tables import tables
-from perwatt.analysis.merit import merit
+from perwatt.analysis.score import merit
 from perwatt.records.settings import settings_key
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.search.twin import Twin

@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from perwatt.analysis.merit import value
+from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.cards import find_cards
-from perwatt.knobs.catalogue.defaults import is_default
-from perwatt.knobs.catalogue.rules import inert
+from perwatt.hardware.gpus import find_cards
+from perwatt.engines.defaults import is_default
+from perwatt.tune.catalogue.rules import inert
 from perwatt.knobs.families import ENGINE
 from perwatt.records.errors import Crashed
 from perwatt.records.load import Distribution, RequestClass

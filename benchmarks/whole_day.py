@@ -19,7 +19,7 @@ from perwatt.analysis.summary import summarize
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
 from perwatt.tune.day import mean_power_w
-from perwatt.tune.journal import Began, Journal
+from perwatt.results.journal import Began, Journal
 from perwatt.tune.limits import limits_of
 from perwatt.workload.levels import load_at, stretched
 from perwatt.workload.trace import read_trace

@@ -19,7 +19,7 @@ from calibration.fit import FREE, fit_card
 from calibration.h200 import fit_h200, fit_steps, read_runs, simulated
 from calibration.holdout import Result, changes_by, gain_error, leave_out, median_and_worst, replay, run_point
 from calibration.measurements import Point, read_points
-from perwatt.hardware.cards import FOLDER, Coefficients, find_profile
+from perwatt.hardware.gpus import FOLDER, Coefficients, find_profile
 
 NAMES = {"tokens_per_s": "tokens/s", "joules": "J/token", "step_s": "TPOT", "watts": "power"}
 

@@ -8,7 +8,7 @@ from scipy.optimize import least_squares
 
 from calibration.measurements import Point
 from calibration.steady import Unknowns, predict
-from perwatt.hardware.cards import Coefficients, Profile, find_profile
+from perwatt.hardware.gpus import Coefficients, Profile, find_profile
 
 EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us", "routing_passes"]
 QUANTIZED = ["quantized_bandwidth", "quantized_compute"]

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from calibration.fit import EXPERTS, POWER, TIME, solve
 from calibration.measurements import grouped, rows
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.cards import Coefficients, Profile, find_profile
+from perwatt.hardware.gpus import Coefficients, Profile, find_profile
 from perwatt.hardware.models import MODELS
 from perwatt.records.load import Load, RequestClass
 from perwatt.sim.engine_args import EngineArgs

@@ -15,7 +15,7 @@ from calibration.fit import fit_card
 from calibration.measurements import Point, rows
 from calibration.steady import Unknowns, card_for, lengths, predict
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.cards import Coefficients, Profile
+from perwatt.hardware.gpus import Coefficients, Profile
 from perwatt.hardware.models import find_model
 from perwatt.records.load import Distribution, Load, RequestClass
 from perwatt.sim.engine_args import EngineArgs

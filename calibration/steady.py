@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from calibration.measurements import Point
-from perwatt.hardware.cards import Profile
+from perwatt.hardware.gpus import Profile
 from perwatt.sim.engine_args import EngineArgs
 from perwatt.sim.frontend import intake_s
 from perwatt.sim.startup import graph_tokens

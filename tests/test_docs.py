@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 
 from perwatt.cli.app import app
 from perwatt.engines.address import free_port
-from tests.captures.test_traffic import scrape
+from tests.study.test_traffic import scrape
 from tests.standins.server import scripted
 
 ROOT = Path(__file__).parent.parent

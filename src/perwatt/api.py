@@ -22,11 +22,11 @@ from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import parse_list, parse_seconds
 from perwatt.report import terminal
-from perwatt.report.listener import Listener
+from perwatt.records.listener import Listener
 from perwatt.report.progress import live_progress
-from perwatt.system.files import error_of
-from perwatt.system.folder import new_folder, unused_folder
-from perwatt.system.secrets import redact, without_secrets
+from perwatt.host.files import error_of
+from perwatt.results.new_folder import new_folder, unused_folder
+from perwatt.host.secrets import redact, without_secrets
 
 if TYPE_CHECKING:
     from perwatt.tune.side_by_side import SideBySide
@@ -57,7 +57,7 @@ def bench(
 ) -> BenchResult:
     """Measure latency, throughput and joules per token once, with a value for each knob in `settings`."""
     from perwatt.report.html import write_report
-    from perwatt.rigs.bench import measure
+    from perwatt.measure.bench import measure
     from perwatt.rigs.choose import open_rig
 
     study = _with_settings(_study(study, progress), settings or {})
@@ -73,7 +73,7 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     """Search for better settings, prove them, and write the recipe. The same study and `out` resume."""
     from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rigs
-    from perwatt.tune.folder import claimed
+    from perwatt.results.study_folder import claimed
     from perwatt.tune.side_by_side import tuner_for
 
     folder = Path(out or new_folder("tune"))
@@ -105,7 +105,7 @@ def sweep(
     """Measure latency and energy at these requests a second, or else at those that find the capacity."""
     from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rig
-    from perwatt.sweep import run
+    from perwatt.measure.sweep import run
 
     study = _with_settings(_study(study, progress, needs_rate=False), settings or {})
     asked = run.checked_rates(rates if isinstance(rates, str) else _listed(rates), study)
@@ -119,8 +119,8 @@ def sweep(
 
 def check(folder: Path, read_study: Callable[[Path], Study], tolerance: float) -> CheckResult:
     """Run a stored result again. `read_study` reads its study, and may aim it at another target."""
-    from perwatt.check import run
-    from perwatt.report.folder import read_folder
+    from perwatt.measure.check import run
+    from perwatt.results.read import read_folder
     from perwatt.rigs.choose import open_rig
 
     saved = read_folder(folder)
@@ -164,7 +164,7 @@ def doctor(
     **known: Any,
 ) -> Diagnosis:
     """Say why a GPU or a server is slow or idle. The keywords are the command's flags, with `_` for `-`."""
-    from perwatt.captures.saved import check_destination, save_evidence
+    from perwatt.doctor.saved import check_destination, save_evidence
     from perwatt.doctor.consult import Question, gather
     from perwatt.doctor.diagnosis import diagnosis_of
 
@@ -197,7 +197,7 @@ def doctor(
 @_redacted_errors()
 def load(folder: AnyPath) -> BenchResult | TuneResult | SweepResult:
     """The result that `bench`, `tune` or `sweep` left in a folder."""
-    from perwatt.report.folder import read_folder
+    from perwatt.results.read import read_folder
 
     return read_folder(Path(folder)).result
 
@@ -208,7 +208,7 @@ def _study(given: AnyStudy, progress: bool, *, resumed: Path | None = None, need
     study = study_of(given)
     if not any(kind.traffic_of for kind in study.workload.values()):
         return study
-    from perwatt.captures.traffic_study import with_traffic
+    from perwatt.study.traffic_study import with_traffic
 
     return with_traffic(study, _saying(progress), resumed=resumed, needs_rate=needs_rate)
 
@@ -228,8 +228,8 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
 def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     """A tune's recipe as a new file in this format, and the steps that deploy it."""
     from perwatt.deploy.changed_file import new_file
-    from perwatt.report.folder import read_folder
-    from perwatt.tune.journal import stored_facts
+    from perwatt.results.read import read_folder
+    from perwatt.results.journal import stored_facts
 
     saved = read_folder(folder)
     if not isinstance(saved.result, TuneResult) or not saved.study:

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.analysis.capping import clock_cost, is_capped
-from perwatt.analysis.card_state import CardState
+from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.gpu_checks import cap_not_binding
 from tests.analysis.test_energy import CARD, history, run_of
 

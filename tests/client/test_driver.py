@@ -18,7 +18,7 @@ from perwatt.client.driver import run_load
 from perwatt.client.server import Server, probe
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import Load, RequestClass
-from perwatt.system.connection import tls
+from perwatt.net.connection import tls
 from tests.standins.server import GENERATING, Fault, scripted
 
 

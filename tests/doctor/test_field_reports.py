@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from perwatt.captures.evidence import Evidence, Launch, ProcessUse
+from perwatt.doctor.evidence import Evidence, Launch, ProcessUse
 from perwatt.doctor.diagnose import diagnose
 from perwatt.records.engine import EngineHistory, EngineSample
 from tests.doctor.pastes import (

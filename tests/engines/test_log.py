@@ -3,7 +3,7 @@ import os
 import pytest
 
 from perwatt.engines.log import EngineLog, cause_in
-from perwatt.system.secrets import remember
+from perwatt.host.secrets import remember
 
 WORKER = "(Worker pid=7) ERROR 01-02 03:04:05 [executor.py:10] "
 

@@ -11,8 +11,8 @@ from perwatt.engines import process
 from perwatt.engines.leftovers import end_leftovers
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Family, Process
-from perwatt.system import undo
-from perwatt.system.undo import ProcessId
+from perwatt.host import undo
+from perwatt.host.undo import ProcessId
 from tests.conftest import gone
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

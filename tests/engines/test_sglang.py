@@ -7,7 +7,7 @@ import pytest
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.feed import replica as feed_replica
-from perwatt.knobs.catalogue.rules import cards_needed, invalid
+from perwatt.tune.catalogue.rules import cards_needed, invalid
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
 from perwatt.records.rig_facts import RigFacts

@@ -16,8 +16,8 @@ from perwatt.gpu.nvml import devices
 from perwatt.gpu.restore import CardChange, restore_cards
 from perwatt.knobs.families import CLOCK, POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
-from perwatt.system import undo
-from perwatt.system.signals import ENDING, interrupt_on_signals
+from perwatt.host import undo
+from perwatt.host.signals import ENDING, interrupt_on_signals
 from tests.standins.nvml import GB10, NO_PERMISSION
 
 FOUND = (140, 0)

@@ -9,7 +9,7 @@ import time
 import pytest
 from pytest import approx
 
-from perwatt.analysis.card_state import CardState
+from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.analysis.gpu_series import card_energy

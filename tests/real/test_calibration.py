@@ -9,7 +9,7 @@ from calibration.fit import fit_card
 from calibration.h200 import read_runs, simulated
 from calibration.holdout import Result, replay, run_point
 from calibration.measurements import read_points
-from perwatt.hardware.cards import find_profile
+from perwatt.hardware.gpus import find_profile
 
 pytestmark = pytest.mark.engines
 

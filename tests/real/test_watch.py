@@ -19,7 +19,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.records.watch_status import Rates
 from perwatt.rigs.fleet import Fleet
-from perwatt.system.http import address_of, ask
+from perwatt.net.http import address_of, ask
 from perwatt.watch.proved import Proved
 from perwatt.watch.series import series_of
 from perwatt.watch.serve import shipped_file

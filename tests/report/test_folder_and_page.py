@@ -13,10 +13,10 @@ from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord, Run
 from perwatt.records.study import Study, Target
 from perwatt.report.charts import undominated
-from perwatt.report.folder import read_folder
+from perwatt.results.read import read_folder
 from perwatt.report.html import write_report
 from perwatt.report.timelines import timelines
-from perwatt.system.files import write_file, write_json
+from perwatt.host.files import write_file, write_json
 from tests.report import samples
 
 

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
+from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Progress
 from perwatt.records.tune_result import Gain
 from perwatt.report.phrases import change, gain_line, number

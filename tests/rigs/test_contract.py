@@ -11,7 +11,8 @@ from perwatt.knobs.families import FAMILIES, family_of, needs_restart
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
-from perwatt.rigs import card_waits, guards
+from perwatt.rigs import gpu_waits as card_waits
+from perwatt.rigs import guards
 from perwatt.rigs.choose import open_rig
 from tests.standins.cluster import ray_cluster
 from tests.standins.engine import starts

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from perwatt.hardware.cards import find_profile
+from perwatt.hardware.gpus import find_profile
 from tests.sim.studies import run_of, study_of, summary_of
 
 SMALL_STEP = {"engine.max-num-batched-tokens": 512}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from perwatt.hardware.cards import find_profile
+from perwatt.hardware.gpus import find_profile
 from perwatt.hardware.models import MODELS
 from perwatt.pace.rule import Stream, rest_s
 from perwatt.sim.engine import Device, Engine

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perwatt.hardware.cards import find_profile, profile_names
+from perwatt.hardware.gpus import find_profile, profile_names
 from perwatt.hardware.ceilings import compute_step_s, memory_step_s
 from perwatt.hardware.models import MODELS
 from perwatt.sim.step import StepConfig, StepModel

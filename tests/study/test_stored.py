@@ -7,7 +7,7 @@ import pytest
 
 from perwatt import api
 from perwatt.study.file import study_of
-from perwatt.system.files import write_json
+from perwatt.host.files import write_json
 from tests.standins.server import scripted
 
 STUDY = {

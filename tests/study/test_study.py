@@ -13,7 +13,7 @@ from perwatt.cli.options import takes_study
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
 from perwatt.study.goal import resolve_goal
-from perwatt.system.yaml_values import convert, parse_yaml
+from perwatt.inputs.yaml_values import convert, parse_yaml
 
 STUDY = """
 engine:
@@ -204,6 +204,6 @@ def test_a_list_may_be_given_in_several_flags():
 
 
 def test_too_many_values_are_refused_before_the_rest_is_read(monkeypatch):
-    monkeypatch.setattr("perwatt.system.yaml_values.MAX_VALUES", 10)
+    monkeypatch.setattr("perwatt.inputs.yaml_values.MAX_VALUES", 10)
     with pytest.raises(InputError, match="limit of 10 values"):
         parse_yaml("- 1\n" * 20 + "]: what would be an error", "many.yaml")

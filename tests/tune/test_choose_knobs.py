@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.engines.command import parse_command
-from perwatt.knobs.catalogue.defaults import is_default
-from perwatt.knobs.catalogue.rules import changes_text, inert, invalid
+from perwatt.engines.defaults import is_default
+from perwatt.tune.catalogue.rules import changes_text, inert, invalid
 from perwatt.records.gpu import Card
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts

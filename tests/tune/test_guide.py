@@ -5,7 +5,7 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from perwatt.hardware.cards import find_profile
+from perwatt.hardware.gpus import find_profile
 from perwatt.knobs.families import restart_part
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import without

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from rich.console import Console
 
 from perwatt.report import watch as view
-from perwatt.system.http import address_of, call
-from perwatt.system.loop import run_to_end
+from perwatt.net.http import address_of, call
+from perwatt.net.loop import run_to_end
 from perwatt.watch import sources
 from perwatt.watch.watcher import Watcher
 from tests.gpu.test_dcgm import exporter

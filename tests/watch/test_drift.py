@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt import api
-from perwatt.captures.evidence import Launch
+from perwatt.doctor.evidence import Launch
 from perwatt.records.rig_facts import RigFacts
-from perwatt.report.folder import read_folder
+from perwatt.results.read import read_folder
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
-from perwatt.tune.journal import stored_facts
+from perwatt.results.journal import stored_facts
 from perwatt.watch.proved import _facts, proved_in
 from perwatt.watch.watcher import Watcher
 from tests.watch.rounds import CARD, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape

@@ -3,7 +3,7 @@
 from itertools import islice, pairwise
 from statistics import fmean, median
 
-from perwatt.analysis.card_state import NOTABLE_SHARE, CardState, is_working
+from perwatt.analysis.gpu_state import NOTABLE_SHARE, CardState, is_working
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, column
 from perwatt.records.gpu import GpuSample
 

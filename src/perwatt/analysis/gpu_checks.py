@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from perwatt.analysis.capping import costs_nothing
-from perwatt.analysis.card_state import card_states
+from perwatt.analysis.gpu_state import card_states
 from perwatt.analysis.energy import window_of
 from perwatt.analysis.gpu_series import Window, card_energy, mean, rise, within
 from perwatt.records.finding import Finding

@@ -14,9 +14,9 @@ import typer
 
 from perwatt.cli import commands
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.system.files import error_of
-from perwatt.system.secrets import redact
-from perwatt.system.signals import interrupt_on_signals
+from perwatt.host.files import error_of
+from perwatt.host.secrets import redact
+from perwatt.host.signals import interrupt_on_signals
 
 INTERRUPTED = 130
 _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from perwatt.system.files import to_json
-from perwatt.system.secrets import without_secrets
+from perwatt.host.files import to_json
+from perwatt.host.secrets import without_secrets
 
 # A flag sets the study's key of the same name. Each has its value's name, None for a switch, and its help.
 _FLAGS: dict[str, tuple[str | None, str]] = {

@@ -13,7 +13,7 @@ from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.records.units import parse_pairs
 from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
-from perwatt.system.yaml_values import convert_field, parse_yaml
+from perwatt.inputs.yaml_values import convert_field, parse_yaml
 
 # `requests` is a key of a class too, but its flag sets the study's.
 _PART_WITH = {field: part for part in (RequestClass, Target, Study) for field in part.__struct_fields__}

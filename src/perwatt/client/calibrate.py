@@ -11,7 +11,7 @@ from perwatt.client.filler import WORDS
 from perwatt.client.once import negotiate
 from perwatt.client.server import Dialect, Scale, Server
 from perwatt.records.load import RequestClass
-from perwatt.system.http import ask
+from perwatt.net.http import ask
 
 FEW_WORDS = 4
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")

@@ -8,9 +8,9 @@ from time import monotonic
 
 from perwatt.client.reply import Reply
 from perwatt.records.run import CLIENT_LIMIT
-from perwatt.system.connection import NOT_HTTP, Call, Connection, Pool
-from perwatt.system.http import Address
-from perwatt.system.open_files import allow_many_open_files
+from perwatt.net.connection import NOT_HTTP, Call, Connection, Pool
+from perwatt.net.http import Address
+from perwatt.host.open_files import allow_many_open_files
 
 _OUR_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from perwatt.client.server import Server
 from perwatt.client.tokenizer import load_tokenizer, tokenizer_at_hand
-from perwatt.system.http import ask
+from perwatt.net.http import ask
 
 TIMEOUT_S = 5.0
 

@@ -16,7 +16,7 @@ from perwatt.client.server import Server
 from perwatt.client.workers import Worker
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
-from perwatt.system.loop import run_to_end
+from perwatt.net.loop import run_to_end
 from perwatt.workload.request import Request
 from perwatt.workload.source import RequestSource
 

@@ -7,7 +7,7 @@ from time import monotonic
 
 from perwatt.engines.metrics import parse_metrics
 from perwatt.records.engine import EngineHistory, EngineSample
-from perwatt.system.http import Unreachable, address_of, call
+from perwatt.net.http import Unreachable, address_of, call
 
 EVERY_S = 0.5
 TIMEOUT_S = 2.0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.records.errors import InputError
-from perwatt.system.files import expanded
+from perwatt.host.files import expanded
 
 
 @functools.cache

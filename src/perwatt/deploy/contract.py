@@ -15,8 +15,8 @@ from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
 from perwatt.report.phrases import printable
 from perwatt.report.tables import before_and_after
-from perwatt.system.http import address_of
-from perwatt.system.secrets import redact
+from perwatt.net.http import address_of
+from perwatt.host.secrets import redact
 
 SIGNS = {
     "vllm": "vLLM serves the lowest number first, and a request without one counts as 0.",

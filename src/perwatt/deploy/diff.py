@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from perwatt.pace.file import source
-from perwatt.system.secret_shapes import REDACTED
+from perwatt.host.secret_shapes import REDACTED
 
 CONTEXT_LINES = 3
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perwatt.captures.evidence import Evidence, Launch
-from perwatt.captures.own_run import run_evidence
+from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.own_run import run_evidence
 from perwatt.doctor.diagnose import diagnose
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding

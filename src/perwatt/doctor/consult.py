@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Evidence, Launch
-from perwatt.captures.files import Reading, read_paths
-from perwatt.captures.launch import launch_of, launch_of_text
-from perwatt.hardware.cards import find_cards
+from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.files import Reading, read_paths
+from perwatt.doctor.launch import launch_of, launch_of_text
+from perwatt.hardware.gpus import find_cards
 from perwatt.hardware.models import find_model
 from perwatt.records.errors import InputError
 from perwatt.records.units import format_seconds
-from perwatt.system.http import address_of
+from perwatt.net.http import address_of
 
 if TYPE_CHECKING:
     from perwatt.doctor.live import Cards

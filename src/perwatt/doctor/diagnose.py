@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Evidence, joined
+from perwatt.doctor.evidence import Evidence, joined
 from perwatt.doctor.rules.cache_missed import cache_missed
 from perwatt.doctor.rules.ceilings import ceilings, needless_split
 from perwatt.doctor.rules.connection_limit import connection_limit

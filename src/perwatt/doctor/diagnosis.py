@@ -1,9 +1,9 @@
 """Evidence and its findings, as the document that `perwatt doctor` prints."""
 
-from perwatt.analysis.card_state import CardState
+from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column, mean
-from perwatt.captures.files import Reading
+from perwatt.doctor.files import Reading
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.verdict import too_little_evidence, verdict
 from perwatt.records.diagnosis import Diagnosis, EngineReading, GpuReading

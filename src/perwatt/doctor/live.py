@@ -8,9 +8,9 @@ from typing import Protocol
 import psutil
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Evidence, Launch
-from perwatt.captures.gathered import recent_counts
-from perwatt.captures.scrapes import engine_in, ttft_counts
+from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.parsers.gathered import recent_counts
+from perwatt.doctor.parsers.scrapes import engine_in, ttft_counts
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
 from perwatt.doctor.diagnose import diagnose
@@ -22,8 +22,8 @@ from perwatt.gpu.server import local_server
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuHistory
 from perwatt.records.study import Study, Target
-from perwatt.system.http import Unreachable, address_of, ask, call
-from perwatt.system.secrets import environment_key
+from perwatt.net.http import Unreachable, address_of, ask, call
+from perwatt.host.secrets import environment_key
 
 # Faults that the probe's load can bring out in a card that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")

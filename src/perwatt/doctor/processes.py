@@ -10,8 +10,8 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Launch, ProcessUse
-from perwatt.captures.launch import launch_of
+from perwatt.doctor.evidence import Launch, ProcessUse
+from perwatt.doctor.launch import launch_of
 from perwatt.engines.known import ENGINES
 from perwatt.records.errors import InputError
 

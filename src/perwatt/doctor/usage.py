@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import CEILINGS
-from perwatt.hardware.cards import Profile, find_cards, profile_of
+from perwatt.hardware.gpus import Profile, find_cards, profile_of
 from perwatt.hardware.ceilings import all_reduces, compute_step_s, link_bytes, memory_step_s
 from perwatt.hardware.models import known_model
 from perwatt.hardware.shape import ModelShape

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES, WATCH
 from perwatt.records.finding import Finding
 

@@ -19,7 +19,7 @@ from perwatt.knobs.families import ENGINE, ENV, LAYOUT, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET, Settings, format_value
 from perwatt.records.study import EngineKind
-from perwatt.system.yaml_values import read_yaml
+from perwatt.inputs.yaml_values import read_yaml
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from perwatt.engines.command import Command
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Process
-from perwatt.system import undo
-from perwatt.system.signals import uninterrupted
+from perwatt.host import undo
+from perwatt.host.signals import uninterrupted
 
 _ID = re.compile(r"[0-9a-f]{12,64}")
 

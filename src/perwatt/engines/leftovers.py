@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from perwatt.engines.container import Created, remove
 from perwatt.engines.process import Family, end_family, members
-from perwatt.system import undo
+from perwatt.host import undo
 
 
 def end_leftovers() -> Iterator[tuple[bool, str]]:

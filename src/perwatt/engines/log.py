@@ -8,8 +8,8 @@ from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
 
-from perwatt.system.files import hand_over, make_folder
-from perwatt.system.secrets import redact
+from perwatt.host.files import hand_over, make_folder
+from perwatt.host.secrets import redact
 
 KEPT_LINES = 2000
 _LONGEST_LINE = 1 << 16

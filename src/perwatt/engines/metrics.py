@@ -6,7 +6,7 @@ from perwatt.engines.known import ENGINES
 from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS
 from perwatt.pace.in_vllm import GAUGE
 from perwatt.records.engine import EngineSample
-from perwatt.system.prometheus import pattern_of, series_in
+from perwatt.net.prometheus import pattern_of, series_in
 
 _OF_ALL_RANKS = {"process_cpu_seconds_total": "frontend_cpu_s", GAUGE: "pace_s"}
 _FIELDS = {series: field for spec in ENGINES.values() for series, field in spec.metrics.items()}

@@ -14,8 +14,8 @@ from perwatt.pace import file
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 from perwatt.records.units import parse_seconds
-from perwatt.system.files import write_file
-from perwatt.system.secrets import redact
+from perwatt.host.files import write_file
+from perwatt.host.secrets import redact
 
 
 def paced_command(

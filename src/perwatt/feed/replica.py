@@ -13,7 +13,7 @@ from perwatt.feed.concurrency import ConcurrencySearch
 from perwatt.records.engine import EngineSample
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.router.health import Backend, Schedule, fault_in
-from perwatt.system.http import NO_REPLY, WholeCall, as_object, fetch
+from perwatt.net.http import NO_REPLY, WholeCall, as_object, fetch
 
 CHECK_UP_S, CHECK_DOWN_S, CHECK_GAP_S = 10.0, 0.5, 0.1
 PATIENCE_S = 10.0

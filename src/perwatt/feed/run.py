@@ -19,7 +19,7 @@ from perwatt.gpu.metered import cards_behind
 from perwatt.records.engine import EngineHistory
 from perwatt.records.errors import InputError
 from perwatt.records.finding import Finding
-from perwatt.system.loop import run_to_end
+from perwatt.net.loop import run_to_end
 
 RAMP_S = 10.0
 

@@ -11,8 +11,8 @@ import msgspec
 
 from perwatt.client.reply import cause_in
 from perwatt.router.health import Backend
-from perwatt.system.http import WholeCall
-from perwatt.system.secrets import redact
+from perwatt.net.http import WholeCall
+from perwatt.host.secrets import redact
 
 MAX_RETRY_AFTER_S = 3600.0
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from perwatt.feed.sender import Answer, Sender
 from perwatt.records.errors import PerwattError
 from perwatt.router.health import Backend
-from perwatt.system.loop import run_to_end, spawn
-from perwatt.system.open_files import allow_many_open_files
-from perwatt.system.worker import child, parent
+from perwatt.net.loop import run_to_end, spawn
+from perwatt.host.open_files import allow_many_open_files
+from perwatt.net.worker import child, parent
 
 
 class Worker:

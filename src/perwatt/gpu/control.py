@@ -10,8 +10,8 @@ from perwatt.gpu.nvml import Device, Refused
 from perwatt.gpu.restore import KIND, CardChange, cannot_restore, card_lock, restore_card
 from perwatt.knobs.families import CLOCK, POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
-from perwatt.system import undo
-from perwatt.system.signals import uninterrupted
+from perwatt.host import undo
+from perwatt.host.signals import uninterrupted
 
 
 class Control:

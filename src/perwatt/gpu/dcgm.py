@@ -8,8 +8,8 @@ from urllib.parse import quote, urlsplit
 from perwatt.gpu.nvml import event_names
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.gpu import Card, GpuSample
-from perwatt.system.http import Unreachable, address_of, call
-from perwatt.system.prometheus import pattern_of, series_in
+from perwatt.net.http import Unreachable, address_of, call
+from perwatt.net.prometheus import pattern_of, series_in
 
 TIMEOUT_S = 2.0
 DEFAULT_PORT = 9400

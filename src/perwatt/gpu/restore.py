@@ -9,8 +9,8 @@ from msgspec import Struct
 from perwatt.gpu.nvml import READ_BACK_MW, Device, Refused, devices
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card
-from perwatt.system import undo
-from perwatt.system.signals import uninterrupted
+from perwatt.host import undo
+from perwatt.host.signals import uninterrupted
 
 KIND = "gpu"
 

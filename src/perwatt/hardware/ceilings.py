@@ -1,6 +1,6 @@
 """What arithmetic allows, from datasheet figures alone. No engine beats these."""
 
-from perwatt.hardware.cards import Profile
+from perwatt.hardware.gpus import Profile
 from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from perwatt.analysis.merit import from_share
+from perwatt.analysis.score import from_share
 from perwatt.records.day import PEAK
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult

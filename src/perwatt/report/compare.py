@@ -6,14 +6,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import value
+from perwatt.analysis.score import value
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.errors import PerwattError
 from perwatt.records.finding import Finding
 from perwatt.records.goal import LATENCIES, latency
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
-from perwatt.report.folder import Saved
+from perwatt.results.read import Saved
 from perwatt.report.phrases import change_share
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from perwatt.report.phrases import printable
 from perwatt.report.tables import Table
-from perwatt.system.secrets import redact
+from perwatt.host.secrets import redact
 
 GAP = "  "
 NARROWEST_COLUMN = 24

@@ -17,9 +17,9 @@ from perwatt.records.units import format_seconds
 from perwatt.report import charts, phrases, sweep, tables
 from perwatt.report.compare import Comparison, target_of
 from perwatt.report.day import bill_lines, levels_table
-from perwatt.report.folder import Saved, read_folder, recipe_files, shown_run
+from perwatt.results.read import Saved, read_folder, recipe_files, shown_run
 from perwatt.report.timelines import timelines
-from perwatt.system.files import write_file
+from perwatt.host.files import write_file
 
 PAGE = files("perwatt.report") / "page"
 

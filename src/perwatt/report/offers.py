@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from perwatt.analysis.merit import lead, to_share
+from perwatt.analysis.score import lead, to_share
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import RequestClass

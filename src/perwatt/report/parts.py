@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from perwatt.analysis.merit import lead, to_share, value
+from perwatt.analysis.score import lead, to_share, value
 from perwatt.records.reasons import Blocked, Breach, Contrast
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary

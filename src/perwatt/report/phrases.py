@@ -3,7 +3,7 @@
 import math
 import re
 
-from perwatt.analysis.merit import to_share
+from perwatt.analysis.score import to_share
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.check_result import CheckResult
 from perwatt.records.settings import Settings, format_settings

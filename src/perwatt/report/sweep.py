@@ -11,7 +11,7 @@ from perwatt.records.settings import format_settings
 from perwatt.records.sweep_result import Point, SweepComparison, SweepResult
 from perwatt.report.charts import BLUE, GREEN, LOG_AXIS, RED, Chart, label
 from perwatt.report.compare import target_of
-from perwatt.report.folder import Saved
+from perwatt.results.read import Saved
 from perwatt.report.phrases import goal_figure, number, seconds, simulated_line
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table, Tone, goal_value

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from perwatt.knobs.catalogue.plan import Plan
+from perwatt.records.plan import Plan
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.summary import Summary

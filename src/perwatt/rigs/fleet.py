@@ -19,9 +19,9 @@ from perwatt.records.settings import Settings, format_settings
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
 from perwatt.router.config import backend_url, router_yaml
-from perwatt.system.files import write_file
-from perwatt.system.http import Unreachable
-from perwatt.system.signals import uninterrupted
+from perwatt.host.files import write_file
+from perwatt.net.http import Unreachable
+from perwatt.host.signals import uninterrupted
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels
 ROUTER_START_S = 60.0

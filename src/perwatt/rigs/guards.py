@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import PurePath
 
-from perwatt.captures.launch import installed_version
+from perwatt.doctor.launch import installed_version
 from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
 from perwatt.engines.address import port_in_use, public_address

@@ -27,7 +27,7 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.rigs import pacing
-from perwatt.rigs.cards import Cards
+from perwatt.rigs.gpus import Cards
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.guards import check_port_free, check_startable, cookbook_doubt, other_traffic
 from perwatt.rigs.outages import Outages
@@ -35,9 +35,9 @@ from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanCards
 from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
-from perwatt.system.files import write_file
-from perwatt.system.secrets import remember
-from perwatt.system.signals import uninterrupted
+from perwatt.host.files import write_file
+from perwatt.host.secrets import remember
+from perwatt.host.signals import uninterrupted
 from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes

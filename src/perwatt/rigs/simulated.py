@@ -12,10 +12,10 @@ from perwatt.engines.flags import flag_name
 from perwatt.engines.pacing import is_paced, why_not_paceable
 from perwatt.engines.vllm import VLLM
 from perwatt.gpu import knobs as gpu_knobs
-from perwatt.hardware.cards import GainError, find_cards
+from perwatt.hardware.gpus import GainError, find_cards
 from perwatt.hardware.models import find_model
 from perwatt.hardware.shape import ModelShape
-from perwatt.knobs.catalogue.defaults import flags_under
+from perwatt.engines.defaults import flags_under
 from perwatt.knobs.families import (
     CLOCK,
     ENGINE,
@@ -44,7 +44,7 @@ from perwatt.sim.cluster import cards_of
 from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
-from perwatt.system.yaml_values import read_yaml
+from perwatt.inputs.yaml_values import read_yaml
 
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 SMALLEST_FITTED = 6.5e9  # parameters

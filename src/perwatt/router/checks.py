@@ -11,8 +11,8 @@ from perwatt.engines.vllm import VLLM
 from perwatt.router.config import RouterConfig
 from perwatt.router.health import Backend, Schedule, fault_in
 from perwatt.router.proxy import Proxy, log
-from perwatt.system.http import WholeCall, fetch
-from perwatt.system.secrets import environment_key
+from perwatt.net.http import WholeCall, fetch
+from perwatt.host.secrets import environment_key
 
 TIMEOUT_INTERVALS, LEAST_TIMEOUT_S = 2.5, 1.0
 UNKNOWN_TIMEOUT_S = 2.5  # It may be SGLang, whose /health takes a second or two.

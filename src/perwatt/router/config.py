@@ -18,9 +18,9 @@ from perwatt.records.load import LatencyFigure, RequestClass, Streams, Tokens
 from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import EngineKind
 from perwatt.records.units import SecondsOrNone, format_seconds
-from perwatt.system.http import server_root
-from perwatt.system.secrets import redact
-from perwatt.system.yaml_values import convert, plain_key, read_yaml
+from perwatt.net.http import server_root
+from perwatt.host.secrets import redact
+from perwatt.inputs.yaml_values import convert, plain_key, read_yaml
 
 Policy = Literal["least-load", "round-robin", "length", "affinity", "gather"]
 

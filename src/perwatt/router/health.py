@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from perwatt.engines.spec import EngineSpec
-from perwatt.system.connection import Pool
-from perwatt.system.http import WholeCall, address_of, is_server_error
+from perwatt.net.connection import Pool
+from perwatt.net.http import WholeCall, address_of, is_server_error
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from perwatt.records.errors import InputError
 from perwatt.router.prefixes import Prefix, Recent
-from perwatt.system.files import hand_over, make_folder
+from perwatt.host.files import hand_over, make_folder
 
 log = logging.getLogger("perwatt.router")
 

@@ -6,7 +6,7 @@ from perwatt.router.downstream import Downstream
 from perwatt.router.exchange import Exchange
 from perwatt.router.proxy import Proxy
 from perwatt.router.wire import Refusal, Request
-from perwatt.system.connection import Headers
+from perwatt.net.connection import Headers
 
 
 def handle(proxy: Proxy, client: Downstream, request: Request) -> None:

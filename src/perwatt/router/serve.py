@@ -19,8 +19,8 @@ from perwatt.router.proxy import Proxy, log
 from perwatt.router.record import Recorder
 from perwatt.router.reload import follow
 from perwatt.router.routes import handle
-from perwatt.system.open_files import allow_many_open_files
-from perwatt.system.signals import ENDING
+from perwatt.host.open_files import allow_many_open_files
+from perwatt.host.signals import ENDING
 
 BACKLOG = 8192  # a connection beyond it waits a second for its SYN to be sent again
 

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from perwatt.system.connection import Headers
+from perwatt.net.connection import Headers
 
 LAST_CHUNK = b"0\r\n\r\n"
 _HOP_BY_HOP = frozenset(

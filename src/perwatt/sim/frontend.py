@@ -1,6 +1,6 @@
 """The API server: CPU that every request and every streamed token must pass through, first come, first served."""
 
-from perwatt.hardware.cards import Coefficients
+from perwatt.hardware.gpus import Coefficients
 
 INTAKE_SLICE_S = 0.05  # its event loop takes in so much new work at a time, and then serves the open streams
 

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.hardware.cards import Profile
+from perwatt.hardware.gpus import Profile
 from perwatt.hardware.ceilings import kv_room_bytes
 from perwatt.hardware.models import precision_in
 from perwatt.hardware.shape import ModelShape

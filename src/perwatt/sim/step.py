@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from perwatt.hardware.cards import Profile
+from perwatt.hardware.gpus import Profile
 from perwatt.hardware.ceilings import all_reduces, link_bytes, peak_flops
 from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
 

@@ -20,9 +20,9 @@ from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
 from perwatt.study.stored import as_typed, settings_beside
-from perwatt.system.files import expanded
-from perwatt.system.shell import split_command
-from perwatt.system.yaml_values import convert, plain_data, plain_key, read_yaml
+from perwatt.host.files import expanded
+from perwatt.inputs.shell import split_command
+from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 
 LONGEST_SIMULATION_S = 10 * 86400  # more than a week's trace, and some minutes of real time
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
-from perwatt.system import secrets
-from perwatt.system.secret_shapes import REDACTED
+from perwatt.host import secrets
+from perwatt.host.secret_shapes import REDACTED
 
 
 def remember_secrets(study: Study) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.records.errors import InputError
-from perwatt.system.files import read_json
+from perwatt.host.files import read_json
 
 _USERS_OWN = ("knobs", "settings", "fields", "headers")  # whose keys are not ours
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from perwatt.analysis.summary import pool
-from perwatt.knobs.catalogue.fewer_cards import cards_in_use, replicas_of
+from perwatt.tune.catalogue.fewer_gpus import cards_in_use, replicas_of
 from perwatt.records.day import Day
 from perwatt.records.reasons import Headroom
 from perwatt.records.rig_facts import RigFacts
@@ -12,7 +12,7 @@ from perwatt.records.settings import Settings
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import FreedGpu, LevelResult, PerDay, Trial
 from perwatt.tune.day import mean_power_w
-from perwatt.tune.journal import Measured
+from perwatt.results.journal import Measured
 from perwatt.tune.proof.headroom import ENOUGH
 from perwatt.tune.runner import TrialRunner
 from perwatt.workload.source import streams_of

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import value
+from perwatt.analysis.score import value
 from perwatt.records.day import IDLE, Day
 from perwatt.records.reasons import Breach
 from perwatt.records.summary import Summary

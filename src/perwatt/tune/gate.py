@@ -5,7 +5,7 @@ from typing import Any
 
 from perwatt.analysis.output_checks import OutputSample, Recall
 from perwatt.analysis.output_probes import FOLLOW_UPS, LONG_PROMPTS, needles
-from perwatt.knobs.catalogue.rules import changes_text, speculates
+from perwatt.tune.catalogue.rules import changes_text, speculates
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from perwatt.analysis.latency import latency_interval
-from perwatt.analysis.merit import from_share, lead, merit, merit_of, value
+from perwatt.analysis.score import from_share, lead, merit, merit_of, value
 from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from perwatt.analysis.latency import measured
 from perwatt.records.reasons import Loss, Starved
 from perwatt.records.run import Run
-from perwatt.tune.journal import Measured
+from perwatt.results.journal import Measured
 
 STRAY = 0.001  # the share of requests that may be lost by chance: too few to move a p99
 VARIES = 1.25  # Where the baseline loses some too, the count varies from run to run.

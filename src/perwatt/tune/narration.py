@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from perwatt.analysis.merit import lead
+from perwatt.analysis.score import lead
 from perwatt.records.settings import format_settings
 from perwatt.report.phrases import number
 from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
-from perwatt.tune.journal import Began, Crash, Event, Journal, Judged, Look, Measured, Probed
+from perwatt.results.journal import Began, Crash, Event, Journal, Judged, Look, Measured, Probed
 from perwatt.tune.limits import Limit, breaches
 from perwatt.tune.losses import losses
 

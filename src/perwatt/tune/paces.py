@@ -8,10 +8,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from perwatt.analysis.latency import SHARES, latency_s, measured
-from perwatt.analysis.merit import value
+from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
-from perwatt.knobs.catalogue.pacing import READING_PACE_S
-from perwatt.knobs.catalogue.plan import LeftOut, Plan, Proposal
+from perwatt.tune.catalogue.pacing import READING_PACE_S
+from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
 from perwatt.knobs.pace import pace_s
 from perwatt.knobs.values import pace_value

@@ -11,8 +11,8 @@ from perwatt.deploy.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import why_not_paceable
-from perwatt.hardware.cards import BATCH_SIZE_ERROR
-from perwatt.knobs.catalogue.fewer_cards import replicas_of
+from perwatt.hardware.gpus import BATCH_SIZE_ERROR
+from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
@@ -35,7 +35,7 @@ from perwatt.report.traffic import traffic_notes
 from perwatt.tune.bill import freed_cards, level_results, per_day
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
-from perwatt.tune.journal import Began
+from perwatt.results.journal import Began
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts

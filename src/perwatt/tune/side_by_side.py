@@ -20,9 +20,9 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import TuneResult
-from perwatt.report.listener import Listener
+from perwatt.records.listener import Listener
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.journal import Began, Crash, Ended, Journal, Look
+from perwatt.results.journal import Began, Crash, Ended, Journal, Look
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.tuner import Tuner

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from perwatt.analysis.merit import merit, merit_of
+from perwatt.analysis.score import merit, merit_of
 from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
 from perwatt.report.parts import near_limit
 from perwatt.report.reasons import IDLE_CAP, IDLE_PACE, reason_text
-from perwatt.tune.journal import Measured
+from perwatt.results.journal import Measured
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import judgements

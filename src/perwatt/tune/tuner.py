@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perwatt.knobs.catalogue.plan import Plan
+from perwatt.records.plan import Plan
 from perwatt.knobs.families import is_pace
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.run import Run
@@ -15,14 +15,14 @@ from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.day import day_notes
-from perwatt.report.listener import Listener
+from perwatt.records.listener import Listener
 from perwatt.report.outlook import Outlook, outlook_lines
 from perwatt.report.reasons import spared_note
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
-from perwatt.system.files import write_json
-from perwatt.system.secrets import without_secrets
-from perwatt.tune.journal import Began, Ended, Journal, Judged, Look, Spared
+from perwatt.host.files import write_json
+from perwatt.host.secrets import without_secrets
+from perwatt.results.journal import Began, Ended, Journal, Judged, Look, Spared
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from perwatt.analysis.gpu_checks import LOCK_SLACK_MHZ
 from perwatt.analysis.series import MOSTLY, column
-from perwatt.captures.evidence import Launch
+from perwatt.doctor.evidence import Launch
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.units import format_seconds
 from perwatt.records.watch_status import Drift, Rates
-from perwatt.system.secret_shapes import REDACTED
+from perwatt.host.secret_shapes import REDACTED
 from perwatt.watch.proved import Proved, work
 
 LIKE = 1.25  # times a load that the study measured: further off, its figures say too little

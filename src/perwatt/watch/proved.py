@@ -16,8 +16,8 @@ from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.watch_status import Rates
-from perwatt.report.folder import Saved, read_folder
-from perwatt.tune.journal import stored_facts
+from perwatt.results.read import Saved, read_folder
+from perwatt.results.journal import stored_facts
 from perwatt.workload.levels import OUTPUT_WORK
 
 

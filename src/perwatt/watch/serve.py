@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 
 from perwatt.records.errors import InputError
 from perwatt.records.watch_status import WatchStatus
-from perwatt.system.loop import run_to_end
+from perwatt.net.loop import run_to_end
 from perwatt.watch.proved import proved_in
 from perwatt.watch.series import series_of
 from perwatt.watch.sources import Sources

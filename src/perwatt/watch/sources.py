@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from perwatt.captures.evidence import Launch
+from perwatt.doctor.evidence import Launch
 from perwatt.doctor.live import launch_at
 from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.metered import cards_behind
@@ -19,8 +19,8 @@ from perwatt.gpu.nvml import Device
 from perwatt.gpu.sampler import CardReader
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuSample
-from perwatt.system.http import address_of, fetch
-from perwatt.system.secrets import environment_key
+from perwatt.net.http import address_of, fetch
+from perwatt.host.secrets import environment_key
 from perwatt.watch.ledger import Scrape
 from perwatt.watch.watcher import NO_METRICS, Round
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.analysis.series import column, mean
-from perwatt.captures.evidence import Evidence, Launch
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.diagnose import diagnose
 from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.records.finding import Finding

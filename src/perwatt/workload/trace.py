@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perwatt.records.errors import InputError
-from perwatt.system.cells import DAY_S, BadCell
+from perwatt.inputs.cells import DAY_S, BadCell
 from perwatt.workload import files, trace_columns
 from perwatt.workload.trace_columns import Column, Numbers
 from perwatt.workload.trace_rows import Batch, Rows

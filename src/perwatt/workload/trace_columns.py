@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perwatt.records.load import MAX_TOKENS
-from perwatt.system import cells
-from perwatt.system.cells import DAY_S, BadCell
+from perwatt.inputs import cells
+from perwatt.inputs.cells import DAY_S, BadCell
 from perwatt.workload.trace_header import UNIT_OF
 
 Numbers = NDArray[np.float64]

@@ -3,7 +3,7 @@ from typing import Any
 import typer
 
 from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
-from perwatt.system.folder import new_folder
+from perwatt.results.new_folder import new_folder
 
 
 @takes_study(tuning=False)

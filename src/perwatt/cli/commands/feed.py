@@ -7,7 +7,7 @@ from typer import Option
 from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_list, parse_seconds
-from perwatt.system.secrets import environment_key
+from perwatt.host.secrets import environment_key
 
 
 def feed(

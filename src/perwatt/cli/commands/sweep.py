@@ -3,7 +3,7 @@ from typing import Annotated, Any
 import typer
 
 from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
-from perwatt.system.folder import new_folder
+from perwatt.results.new_folder import new_folder
 
 Rates = Annotated[
     str | None, typer.Option(metavar="1,2,4", help="Measure just these requests a second. [default: find the capacity]")

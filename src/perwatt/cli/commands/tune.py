@@ -4,7 +4,7 @@ import typer
 
 from perwatt.cli.options import Json, Out, Verbose, print_json, takes_study
 from perwatt.records.bench_result import FORMAT
-from perwatt.system.folder import new_folder
+from perwatt.results.new_folder import new_folder
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its time, and start nothing.")]
 

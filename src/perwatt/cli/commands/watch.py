@@ -32,7 +32,7 @@ def watch(
 
     from perwatt.records.units import parse_list, parse_seconds
     from perwatt.report.watch import watch_view
-    from perwatt.system.secrets import without_secrets
+    from perwatt.host.secrets import without_secrets
     from perwatt.watch import serve
 
     if file is not None:

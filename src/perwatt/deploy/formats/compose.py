@@ -23,7 +23,7 @@ from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.engines.pacing import CONTAINER_FOLDER
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
-from perwatt.system.yaml_values import MAX_DEPTH
+from perwatt.inputs.yaml_values import MAX_DEPTH
 
 _DEVICES = ("deploy", "resources", "reservations", "devices")
 _ROUTER_STOP = "5m"  # as long as the router drains

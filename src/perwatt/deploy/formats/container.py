@@ -16,7 +16,7 @@ from perwatt.deploy.text.variables import Variables
 from perwatt.deploy.text.words import Word, values_of
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.records.errors import InputError
-from perwatt.system.secrets import is_safe
+from perwatt.host.secrets import is_safe
 
 ROUTER_IMAGE = f"perwatt:{version('perwatt')}"
 ROUTER_FILE = "/etc/perwatt/router.yaml"

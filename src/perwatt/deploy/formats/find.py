@@ -13,7 +13,7 @@ from perwatt.deploy.formats.systemd import SystemdUnit
 from perwatt.deploy.text.variables import read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
-from perwatt.system.secrets import remember_command
+from perwatt.host.secrets import remember_command
 
 FORMATS: tuple[type[Definition], ...] = (SystemdUnit, ComposeService, KubernetesContainer, HelmModel)
 

@@ -18,7 +18,7 @@ from perwatt.deploy.text.yaml_spelling import block
 from perwatt.engines.address import engine_port, public_address
 from perwatt.engines.command import Command
 from perwatt.engines.spec import cards_each
-from perwatt.system.secrets import Secret, split_secrets
+from perwatt.host.secrets import Secret, split_secrets
 
 _IMAGES = {
     "vllm": ("vllm/vllm-openai:{tag}", ["vllm", "serve"]),

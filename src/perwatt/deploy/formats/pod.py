@@ -18,8 +18,8 @@ from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.pace.file import source
-from perwatt.system.secrets import remember, variable_for
-from perwatt.system.yaml_values import parse_yaml
+from perwatt.host.secrets import remember, variable_for
+from perwatt.inputs.yaml_values import parse_yaml
 
 GPU = "nvidia.com/gpu"
 PACE_MAP = "perwatt-pace"

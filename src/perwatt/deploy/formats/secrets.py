@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from perwatt.system.secret_shapes import is_secret_name, secret_spans
-from perwatt.system.secrets import Secret, is_safe, split_secrets
+from perwatt.host.secret_shapes import is_secret_name, secret_spans
+from perwatt.host.secrets import Secret, is_safe, split_secrets
 
 _REFERENCE = re.compile(r"\$+(?:\w+|\(\w+\)|\{\w+(?::?\?[^{}]*|:?-)?\})")
 _DEFAULT = re.compile(r"\$+\{\w+:?[-=]([^{}]+)\}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from perwatt.records.errors import InputError
-from perwatt.system.yaml_values import MAX_BYTES
+from perwatt.inputs.yaml_values import MAX_BYTES
 
 NAME = r"[A-Za-z_]\w*"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"  # defaults may nest three deep

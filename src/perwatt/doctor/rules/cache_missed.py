@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from perwatt.analysis.cache import looked_up
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 MISSED, BADLY_MISSED = 0.1, 0.25  # of all prompt tokens, that a cache could have held and did not

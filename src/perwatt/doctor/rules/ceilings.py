@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from perwatt.analysis.card_state import BUSY_PCT
-from perwatt.captures.evidence import Evidence
+from perwatt.analysis.gpu_state import BUSY_PCT
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.usage import Usage, card_of, model_of, usage_of
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from perwatt.analysis.engine_state import EngineState, in_flight
 from perwatt.analysis.series import rate
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.frontend_bound import FULL_CORE, frontend_share
 from perwatt.records.finding import Finding, Outcome, RuledOut
 

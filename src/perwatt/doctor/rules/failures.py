@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from perwatt.analysis.engine_state import in_flight
 from perwatt.analysis.series import MOSTLY
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.units import format_seconds

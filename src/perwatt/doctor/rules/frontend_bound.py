@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from perwatt.analysis.card_state import BUSY_PCT
+from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.series import rate
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 

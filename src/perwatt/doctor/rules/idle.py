@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from statistics import median
 
-from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, is_working, listed
+from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, is_working, listed
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from perwatt.analysis.engine_state import EngineState, in_flight
 from perwatt.analysis.series import column, mean
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.idle import workless
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided

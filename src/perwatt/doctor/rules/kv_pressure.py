@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.engine import EngineSample
 from perwatt.records.finding import Finding, Outcome, RuledOut
 

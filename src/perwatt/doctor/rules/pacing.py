@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from perwatt.analysis.series import FEWEST_READINGS, rate
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.idle import idle_power_w

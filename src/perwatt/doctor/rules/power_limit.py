@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from perwatt.analysis.capping import CAP, clock_cost, is_capped
-from perwatt.analysis.card_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
 from perwatt.analysis.series import MOSTLY, growth
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.rules.slow_clock import is_slow, too_hot
 from perwatt.knobs.families import GPU

@@ -3,9 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from perwatt.captures.evidence import Evidence, Launch, Request
+from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.doctor.commands import PROBE
-from perwatt.knobs.catalogue.rules import heeds_priority
+from perwatt.tune.catalogue.rules import heeds_priority
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from perwatt.analysis.capping import is_capped
-from perwatt.analysis.card_state import CardState, listed
+from perwatt.analysis.gpu_state import CardState, listed
 from perwatt.analysis.series import column, growth, mean
-from perwatt.captures.evidence import Evidence
-from perwatt.captures.rocm_smi import AMD
+from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.parsers.rocm_smi import AMD
 from perwatt.doctor.commands import THROTTLES
 from perwatt.knobs.families import CLOCK
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perwatt.captures.evidence import Evidence, Launch
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.engines.known import ENGINES
-from perwatt.knobs.catalogue.defaults import engine_default, since, typed
-from perwatt.knobs.catalogue.rules import invalid
+from perwatt.engines.defaults import engine_default, since, typed
+from perwatt.tune.catalogue.rules import invalid
 from perwatt.knobs.families import ENGINE
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.rig_facts import RigFacts

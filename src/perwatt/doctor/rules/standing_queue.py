@@ -6,7 +6,7 @@ from statistics import fmean
 
 from perwatt.analysis.engine_state import EngineState, has_queue
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, NEARLY_ALL, column, span_s
-from perwatt.captures.evidence import Evidence, Launch
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.kv_pressure import cache_is_full
 from perwatt.engines.known import ENGINES

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perwatt.analysis.card_state import BUSY_PCT
+from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column
-from perwatt.captures.evidence import Evidence
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from perwatt.analysis.card_state import CardState
-from perwatt.captures.evidence import Evidence
+from perwatt.analysis.gpu_state import CardState
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.rules.underfed import underfed
 from perwatt.engines.known import ENGINES

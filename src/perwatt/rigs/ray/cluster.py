@@ -17,7 +17,7 @@ from perwatt.records.errors import InputError, NodeLost, PerwattError
 from perwatt.records.gpu import Card
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.host import Host
-from perwatt.system.signals import ENDING
+from perwatt.host.signals import ENDING
 
 POLL_S = 1.0  # as often as a local rig reports progress
 PLACING_S = 120.0  # a busy node is slow to start a worker and import perwatt

@@ -20,7 +20,7 @@ from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
 from perwatt.rigs.protocol import Say
-from perwatt.system.secrets import remember, remember_command
+from perwatt.host.secrets import remember, remember_command
 
 
 class NodeRig(LocalRig):

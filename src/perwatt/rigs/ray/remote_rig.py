@@ -22,8 +22,8 @@ from perwatt.records.study import Study
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.cluster import Node, Remote
 from perwatt.rigs.ray.node_rig import NodeRig
-from perwatt.system.files import hand_over, make_folder
-from perwatt.system.signals import uninterrupted
+from perwatt.host.files import hand_over, make_folder
+from perwatt.host.signals import uninterrupted
 
 
 class RemoteRig:

@@ -14,11 +14,11 @@ from perwatt.records.errors import InputError
 from perwatt.records.gpu import Card, GpuHistory
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study, Target
-from perwatt.rigs.card_waits import levelled_off
-from perwatt.rigs.cards import Cards
+from perwatt.rigs.gpu_waits import levelled_off
+from perwatt.rigs.gpus import Cards
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.cluster import Node, Remote, connected
-from perwatt.system.signals import uninterrupted
+from perwatt.host.signals import uninterrupted
 
 
 class NodeCards(Cards):

@@ -8,7 +8,7 @@ import numpy as np
 from perwatt.analysis.output_checks import judge_output
 from perwatt.knobs.families import restart_key, restart_part, short_name
 from perwatt.records.settings import Settings, settings_key
-from perwatt.tune.journal import Crash, Gated
+from perwatt.results.journal import Crash, Gated
 from perwatt.tune.losses import losses
 from perwatt.tune.model.gp import Floats, Points
 from perwatt.tune.model.space import Space

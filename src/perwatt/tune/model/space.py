@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perwatt.knobs.catalogue.defaults import default_value
-from perwatt.knobs.catalogue.plan import Plan
-from perwatt.knobs.catalogue.rules import inert, invalid, recompiles
+from perwatt.engines.defaults import default_value
+from perwatt.records.plan import Plan
+from perwatt.tune.catalogue.rules import inert, invalid, recompiles
 from perwatt.knobs.families import is_pace, needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perwatt.analysis.merit import from_share, merit, merit_of, value
+from perwatt.analysis.score import from_share, merit, merit_of, value
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.knobs.pace import pace_s
 from perwatt.records.settings import DEFAULT, Settings, settings_key
-from perwatt.tune.journal import Judged, Measured
+from perwatt.results.journal import Judged, Measured
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.gp import Floats, Points, Process, chance_above, fit

@@ -6,7 +6,7 @@ from typing import Any
 from perwatt.analysis.intervals import can_show
 from perwatt.knobs.families import needs_restart
 from perwatt.records.settings import Settings, settings_key, without
-from perwatt.tune.journal import Look
+from perwatt.results.journal import Look
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.headroom import headroom_s
 from perwatt.tune.runner import SLACK, TrialRunner

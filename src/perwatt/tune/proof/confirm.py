@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
-from perwatt.analysis.merit import from_share, merit, merit_of, to_gain
+from perwatt.analysis.score import from_share, merit, merit_of, to_gain
 from perwatt.analysis.summary import pool
 from perwatt.knobs.families import family_of
 from perwatt.records.day import Day
@@ -18,7 +18,7 @@ from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
 from perwatt.tune.day import merged_summary, weighted
-from perwatt.tune.journal import Judged, Look, Measured, Outcome
+from perwatt.results.journal import Judged, Look, Measured, Outcome
 from perwatt.tune.limits import Limit
 from perwatt.tune.losses import losses
 from perwatt.tune.model.faults import Faults

@@ -11,7 +11,7 @@ from perwatt.analysis.summary import summarize
 from perwatt.records.reasons import Headroom
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
-from perwatt.tune.journal import Probed
+from perwatt.results.journal import Probed
 from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.workload.scale import at_rate, rate_of, steady
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import lead, value
+from perwatt.analysis.score import lead, value
 from perwatt.knobs.families import POWER_LIMIT, is_client_priority
 from perwatt.records.reasons import Blocked, Contrast
 from perwatt.records.settings import Settings, settings_key, without

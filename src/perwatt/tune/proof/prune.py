@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from perwatt.analysis.merit import lead
+from perwatt.analysis.score import lead
 from perwatt.knobs.families import POWER_LIMIT, needs_restart
 from perwatt.records.settings import Settings, settings_key
 from perwatt.tune.model.surrogate import Surrogate

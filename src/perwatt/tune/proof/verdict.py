@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from perwatt.records.reasons import Conclusion, Infeasible, NoGain, Proved, Unproved, Untried
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.tune_result import Trial, Verdict
-from perwatt.tune.journal import Judged
+from perwatt.results.journal import Judged
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.budget import first_pairs, pair_s, reserve_s
 from perwatt.tune.proof.confirm import MOST_PAIRS, judgements, open_look, pairs_of, pairs_to_settle

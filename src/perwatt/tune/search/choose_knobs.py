@@ -7,10 +7,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from perwatt.hardware.models import known_model
-from perwatt.knobs.catalogue.plan import LeftOut, Plan
-from perwatt.knobs.catalogue.propose import arrange, propose
-from perwatt.knobs.catalogue.rules import cards_needed, inert
-from perwatt.knobs.catalogue.situation import Model, Situation, Traffic
+from perwatt.records.plan import LeftOut, Plan
+from perwatt.tune.catalogue.propose import arrange, propose
+from perwatt.tune.catalogue.rules import cards_needed, inert
+from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from perwatt.analysis.latency import SHARES
-from perwatt.analysis.merit import value
+from perwatt.analysis.score import value
 from perwatt.records.reasons import Cut
 from perwatt.records.run import Progress
 from perwatt.records.summary import Summary

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import lead, merit_of
+from perwatt.analysis.score import lead, merit_of
 from perwatt.records.settings import Settings, settings_key, without_defaults
 from perwatt.tune.model.faults import HOPELESS_RISK
 from perwatt.tune.model.gp import Floats, chance_above, expected_excess

@@ -6,7 +6,7 @@ import numpy as np
 
 from perwatt.knobs.families import restart_part
 from perwatt.records.settings import Settings, settings_key
-from perwatt.tune.journal import Spared
+from perwatt.results.journal import Spared
 from perwatt.tune.model.faults import HOPELESS_RISK, Faults
 from perwatt.tune.model.gp import chance_above
 from perwatt.tune.model.space import Space

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.merit import merit_of
+from perwatt.analysis.score import merit_of
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.cards import Coefficients, profile_of
-from perwatt.knobs.catalogue.defaults import knows_flags
+from perwatt.hardware.gpus import Coefficients, profile_of
+from perwatt.engines.defaults import knows_flags
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.load import Load
@@ -21,7 +21,7 @@ from perwatt.records.summary import Summary
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.sim.startup import Machine
 from perwatt.tune.day import merged_summary
-from perwatt.tune.journal import Measured
+from perwatt.results.journal import Measured
 from perwatt.tune.model.gp import Floats
 from perwatt.tune.runner import TrialRunner
 

@@ -1,1 +1,0 @@
-"""Evidence of a machine, and the readers of pasted and saved output that yield it."""

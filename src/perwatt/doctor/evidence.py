@@ -1,0 +1,173 @@
+"""All that was seen of one machine. It holds no prompts, so it can be shared."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perwatt.analysis.gpu_state import CardState, card_states
+from perwatt.analysis.engine_state import EngineState, engine_state
+from perwatt.engines.known import ENGINES
+from perwatt.engines.defaults import typed
+from perwatt.knobs.families import is_pace
+from perwatt.records.diagnosis import Benchmark
+from perwatt.records.engine import EngineHistory
+from perwatt.records.finding import Finding
+from perwatt.records.gpu import GpuHistory
+from perwatt.records.study import EngineKind
+from perwatt.records.units import parse_seconds
+
+
+class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How an engine is started."""
+
+    engine: EngineKind | None = None
+    version: str | None = None
+    model: str | None = None
+    flags: dict[str, Any] | None = None  # None where the command is unknown
+    repeated: list[str] = []  # flags given twice, with different values
+    refused: list[str] = []  # flags that its log says it does not know
+    started: bool = False  # the engine is known to have accepted these flags
+    paced: bool | None = None  # by its command or its log
+
+    def updated(self, other: "Launch") -> "Launch":
+        """What `other` knows comes first, but the version of an engine that ran outranks a guess."""
+        flagged = self if other.flags is None and self.engine else other
+        version = (self.version if self.started else None) or other.version or self.version
+        paced = self.paced if other.paced is None or (self.started and self.paced is not None) else other.paced
+        return replace(
+            flagged, engine=other.engine or self.engine, version=version, model=other.model or self.model, paced=paced
+        )
+
+    def number(self, flag: str | None) -> float | None:
+        value = typed((self.flags or {}).get(flag or ""))
+        return value if type(value) in (int, float) and 0 < value < 1e12 else None
+
+    def has(self, flag: str) -> bool:
+        return (self.flags or {}).get(flag, False) is not False
+
+    @property
+    def slots(self) -> float | None:
+        return self.number(ENGINES[self.engine or "vllm"].slots_flag)
+
+    @property
+    def tensor_parallel(self) -> float | None:
+        return self.number(ENGINES[self.engine or "vllm"].tensor_parallel_flag)
+
+    @property
+    def data_parallel(self) -> float:
+        return self.number("data-parallel-size") or self.number("dp-size") or 1
+
+
+class Crash(Struct, frozen=True, kw_only=True):
+    cause: str  # from the log
+    died: bool = True  # an engine may outlive a lack of memory
+    out_of_memory: bool = False
+    restarted: bool = False
+
+
+class Offload(Struct, frozen=True, kw_only=True):
+    """How much of one model was loaded onto the GPU."""
+
+    gpu_share: float
+    text: str
+
+
+class ProcessUse(Struct, frozen=True, kw_only=True):
+    name: str
+    role: Literal["frontend", "engine"]
+    cpu_share: float  # of one core
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """The timing of a request that we sent."""
+
+    sent_s: float
+    first_token_s: float
+    prompt_tokens: int = 0  # that had to be computed
+    urgency: float = 0  # its priority, turned so that higher goes first on any engine
+    ttft_slo_s: float | None = None
+    warm_up: bool = False  # it may block others, but its own wait is no part of the result
+
+
+class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
+    machine: str = ""
+    gpus: list[GpuHistory] = []
+    engines: list[EngineHistory] = []
+    processes: list[ProcessUse] = []
+    launch: Launch = Launch()
+    other_launches: dict[str, Launch] = {}  # by name, where a deployment file starts several engines
+    crashes: list[Crash] = []
+    gpu_faults: list[str] = []  # what nvidia-smi says is broken, in our words
+    offloads: list[Offload] = []
+    responses: dict[int, int] = {}  # how many of each HTTP status the server gave
+    error_lines: int = 0  # in its log, and of no kind that we know
+    metrics_hidden: bool = False  # the server answered, without the engine's own series
+    ttft_counts: list[tuple[float, float]] = []  # the engine's histogram: requests up to each time
+    benchmark: Benchmark | None = None
+    requests: list[Request] = []
+    probed: bool = False  # the requests are our probe's, not the user's traffic
+    in_flight: float | None = None  # the requests that the client says it kept open
+    chosen: dict[str, Any] | None = None  # where perwatt sent the load, the settings in force; else None
+    # Of our own load's prompt tokens on several replicas, the shares that were cached and that could have been.
+    cache_use: tuple[float, float] | None = None
+    open_loop: bool = False  # perwatt sent all of the load at a rate or from a trace
+    carried: list[Finding] = []  # what was found when a result was measured
+    simulated: bool = False
+    same_time: bool = False  # cards and engine were watched together, on one clock
+    # What the user told us.
+    model: str | None = None
+    tokens_per_s: float | None = None
+    link_gbps: float | None = None
+    card: str | None = None  # a profile, as GPU[:COUNT]
+
+    @cached_property
+    def cards(self) -> list[CardState]:
+        return card_states(self.gpus)
+
+    @cached_property
+    def engine(self) -> EngineState | None:
+        """All replicas added up."""
+        return engine_state(self.engines)
+
+    @property
+    def own_load(self) -> bool:
+        """The load and the settings were chosen on purpose, so what follows from them is no fault."""
+        return self.chosen is not None
+
+    @cached_property
+    def pace_s(self) -> float | None:
+        """The slowest pace in force, where that is known."""
+        if self.chosen is not None and (asked := [v for knob, v in self.chosen.items() if is_pace(knob)]):
+            return max(parse_seconds(value, "pace") for value in asked)
+        return max((e.samples[-1].pace_s for e in self.engines if e.samples and e.samples[-1].pace_s), default=None)
+
+    @property
+    def is_paced(self) -> bool:
+        gauged = any(e.samples and e.samples[-1].pace_s is not None for e in self.engines)
+        return bool(self.pace_s or (self.launch.paced and not gauged))
+
+    @cached_property
+    def working_utilization_pct(self) -> float | None:
+        """Over the cards that had work, while they had it."""
+        values = [card.working_utilization_pct for card in self.cards if card.working_utilization_pct is not None]
+        return sum(values) / len(values) if values else None
+
+
+def joined(machines: Sequence[Evidence]) -> Evidence:
+    """Several machines as one deployment. What is known once is taken from the first that has it."""
+    if len(machines) == 1:
+        return machines[0]
+    served = next((machine for machine in machines if machine.engines), machines[0])
+    return replace(
+        served,
+        machine="",
+        gpus=[gpu for machine in machines for gpu in machine.gpus],
+        processes=[process for machine in machines for process in machine.processes],
+        engines=[replace(e, name=f"{machine.machine} {e.name}") for machine in machines for e in machine.engines],
+        launch=next((machine.launch for machine in machines if machine.launch.engine), served.launch),
+        benchmark=next((machine.benchmark for machine in machines if machine.benchmark), None),
+        same_time=all(machine.same_time for machine in machines),
+    )

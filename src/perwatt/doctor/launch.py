@@ -1,0 +1,58 @@
+"""A launch command as evidence, with the version that would run it."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from perwatt.doctor.evidence import Launch
+from perwatt.engines.command import Command, parse_command
+from perwatt.engines.pacing import is_paced
+from perwatt.records.errors import InputError
+from perwatt.records.study import EngineKind
+from perwatt.host.secrets import remember_command
+from perwatt.inputs.shell import split_command
+
+MOST_CHARACTERS = 30_000
+# What follows the engine's own command in a line of a start script.
+_SHELL_TAIL = re.compile(r"""\s(?:[\d&]?>|\||&\s*$)[^'"]*$""")
+
+
+def launch_of_text(text: str, place: str, *, here: bool) -> Launch:
+    """`here` says that the command would run on this machine, so the version installed here counts."""
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"{place} is longer than the limit of {MOST_CHARACTERS:,} characters.")
+    words = split_command(re.sub(r"\$\((\w+)[^()]*\)", r"\1", _SHELL_TAIL.sub("", text)), place, expand=False)
+    return launch_of(words, here=here)
+
+
+def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = None) -> Launch:
+    remember_command(words)
+    command = parse_command(words, kind)
+    values: dict[str, set[tuple[str, ...]]] = {}
+    for flag in command.args[1:]:
+        values.setdefault(flag.name.removeprefix("no-"), set()).add((str(flag.name.startswith("no-")), *flag.values))
+    return Launch(
+        engine=command.spec.kind,
+        version=command.docker.engine_version if command.docker else installed_version(command) if here else None,
+        model=command.model,
+        flags=command.flags,
+        paced=is_paced(command) or None,
+        repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
+    )
+
+
+def installed_version(command: Command) -> str | None:
+    """From the package's metadata beside the program: to ask vLLM itself takes ten seconds, and runs it."""
+    for word in command.program:
+        if not (found := shutil.which(word)):
+            continue
+        programs = [Path(found), Path(found).resolve()]
+        with suppress(OSError), programs[0].open(errors="replace") as script:  # a wrapper, or a script's first line
+            programs += map(Path, re.findall(r"(/[\w./+-]*/bin/(?:python[\d.]*|vllm))\b", script.read(2000)))
+        folders = [str(folder) for path in programs for folder in path.parent.parent.glob("lib/python*/*-packages")]
+        for package in metadata.distributions(name=command.spec.kind, path=folders):
+            return package.version
+    return None

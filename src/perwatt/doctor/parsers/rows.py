@@ -1,0 +1,139 @@
+"""Readings in rows under a header: `dmon`, `--query-gpu` CSV, and home-made logs."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from perwatt.doctor.parsers.columns import READINGS, Column, column_named
+from perwatt.doctor.parsers.gathered import Gathered, Reader
+from perwatt.doctor.parsers.host_gpus import Slot
+from perwatt.doctor.parsers.readings import moment
+from perwatt.doctor.parsers.row_layout import RowLayout
+from perwatt.records.gpu import GpuSample
+from perwatt.inputs.cells import after
+
+MOST_INTERLEAVED = 16
+_HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
+DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
+_DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
+_DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]", re.I)
+
+
+class Rows(Reader):
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
+        self.kind, self._header = "power log", ""
+        self._layouts: list[RowLayout] = []
+        self._separator: str | None = None
+        self._width = 0
+        self._time: list[int] = []
+        self._t_s = 0.0
+        self._unassigned: list[tuple[Slot, GpuSample]] = []
+
+    def take(self, line: str) -> bool:
+        if line == self._header or (line[0] == "#" and _DMON_UNITS.match(line)):  # `dmon` repeats both
+            return bool(self._layouts)
+        if self._layouts and (cells := self._cells(line)) and self._take_row(cells):
+            return True
+        return self._take_header(line)
+
+    def _cells(self, line: str) -> list[str] | None:
+        if '"' in line and self._separator:
+            try:
+                cells = next(csv.reader([line], delimiter=self._separator, skipinitialspace=True))
+            except csv.Error:
+                return None
+        else:
+            cells = line.split(self._separator)
+        if self._separator is None and len(cells) == self._width + 1 and len(self._time) == 1:
+            place = self._time[0]  # a date and a time under one name
+            cells[place : place + 2] = [" ".join(cells[place : place + 2])]
+        # A short row was cut, perhaps inside a number.
+        return (
+            cells if len(cells) == self._width or (len(cells) > self._width and not any(cells[self._width :])) else None
+        )
+
+    def _take_header(self, line: str) -> bool:
+        if len(line) > 20_000 or not _HEADER_WORD.search(line):
+            return False
+        separator = max(",;\t|", key=line.count) if re.search(r"[,;\t|]", line) else None
+        text = line.lstrip("#")
+        names = text.split(separator) if separator or column_named(text) is None else [text]
+        if separator is None and len(names) > 1:
+            names = re.sub(r" +(?=[(\[])", "", text).split()
+        found = [(place, column) for place, name in enumerate(names) if (column := column_named(name))]
+        figures = [c for _, c in found if c.field in READINGS or c.field.startswith(("event", "total"))]
+        if not figures or re.search(r"=|: |:\d|\.$", line) or (separator is None and not _is_header(line, found)):
+            return False
+        self.close()
+        self._header, self._width = line, len(names)
+        self._separator = separator or ("," if len(names) == 1 else None)
+        self.kind = DMON if line.startswith("#") and not separator else QUERY if _DOTTED.search(line) else "power log"
+        self._lay_out(found)
+        return True
+
+    def _lay_out(self, found: list[tuple[int, Column]]) -> None:
+        owners: defaultdict[tuple[str, Any] | None, dict[str, tuple[int, Column]]] = defaultdict(dict)
+        for place, column in sorted(found, key=lambda pair: pair[1].rank):
+            owners[column.owner].setdefault(column.field, (place, column))
+        common = owners[None]
+        self._time = [common[field][0] for field in ("date", "time") if field in common]
+        self._in_ms = "time" in common and common["time"][1].unit == "ms"
+        layouts = (RowLayout(columns, owner, self._separator == ",") for owner, columns in owners.items())
+        self._layouts = [layout for layout in layouts if layout.has_figures]
+
+    def _take_row(self, cells: list[str]) -> bool:
+        if self._separator is None and cells[0][-1] == ":":  # `Value: 96%` has as many words as a narrow table
+            return False
+        if self._time:
+            if cells[self._time[0]].strip(" :").isalpha():  # a spreadsheet's row of totals or means
+                return False
+            self._set_time(cells)
+        taken = False
+        for layout in self._layouts:
+            sample = layout.sample(cells, self._t_s if self._time else 0.0)
+            if sample and (slot := layout.slot(cells, self.cards)):
+                self.cards.add(slot, sample)
+                taken = True
+                if not layout.names_card:
+                    self._unassigned.append((slot, slot.samples.pop()))
+        return taken
+
+    def _set_time(self, cells: list[str]) -> None:
+        text = cells[self._time[0]] if len(self._time) == 1 else f"{cells[self._time[0]]} {cells[self._time[1]]}"
+        if (t_s := moment(text)) is not None:
+            self._t_s = after(t_s, self._t_s) if ":" in text else t_s / 1000 if self._in_ms and t_s < 1e9 else t_s
+
+    def close(self) -> None:
+        """Without an index column, `--query-gpu` lists the cards in turn, a few milliseconds apart."""
+        rows, self._unassigned = self._unassigned, []
+        cards = _cards_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
+        if len(rows) > 1 and not self._time and self.kind == QUERY:
+            self.cards.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
+        slots: dict[tuple[int, int], Slot] = {}
+        for place, (slot, sample) in enumerate(rows):
+            if cards > 1:
+                key = (id(slot), place % cards)
+                slot = slots.get(key) or slots.setdefault(key, self.cards.slot(slot.facts | {"index": place % cards}))
+            slot.samples.append(sample)
+
+
+def _is_header(line: str, found: list[tuple[int, Column]]) -> bool:
+    """Prose and the headings of `nvidia-smi -q` have words such as "power" between spaces too."""
+    fields = {column.field for _, column in found}
+    if column_named(line):
+        return fields == {"power_w"}
+    return len(found) >= len(line.split()) / 3 and ("time" in fields or not re.fullmatch(r"[A-Z]\w*( \w+)+", line))
+
+
+def _cards_in_turn(times: Sequence[float]) -> int:
+    gaps = [later - earlier for earlier, later in pairwise(times)]
+    longest = max(gaps[:MOST_INTERLEAVED], default=0)
+    if longest < 0.03:  # one listing, or one card in a very fast loop
+        return len(times) if 0 < len(times) <= MOST_INTERLEAVED and longest else 1
+    starts = [0] + [place + 1 for place, gap in enumerate(gaps) if gap > min(0.25, longest / 2)]
+    sizes = [later - earlier for earlier, later in pairwise(starts)]
+    return sizes[0] if sizes and sizes.count(sizes[0]) > 0.9 * len(sizes) and any(0 < gap < 0.25 for gap in gaps) else 1

@@ -1,0 +1,1 @@
+"""The machine that perwatt runs on: atomic writes, locks, undo records, signals and secrets."""

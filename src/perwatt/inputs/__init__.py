@@ -1,0 +1,1 @@
+"""Readers of what people write: YAML, tables, numbers, dates and shell commands."""

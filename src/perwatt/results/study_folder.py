@@ -1,0 +1,93 @@
+"""A result folder belongs to one study, and to one perwatt at a time."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from perwatt.records.errors import InputError
+from perwatt.records.settings import format_value
+from perwatt.records.study import Study
+from perwatt.host.files import read_json, write_json
+from perwatt.results.new_folder import BEFORE_ANY_RESULT, locked_folder
+from perwatt.host.secrets import alike, without_secrets
+
+IDENTITY = "journal/identity.json"
+# These may differ on a resume: they change nothing that is measured.
+FREE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node", "price_per_gpu_hour")
+
+
+@contextmanager
+def claimed(folder: Path, study: Study) -> Iterator[None]:
+    """Lock the folder for this study, or raise InputError and change nothing."""
+    mine = identity(study)
+    with locked_folder(folder):
+        _check(folder, mine)
+        try:
+            write_json(folder / IDENTITY, mine)
+            write_json(folder / "study.json", study)
+            yield
+        finally:
+            _release_if_unused(folder)
+
+
+def identity(study: Study) -> dict[str, Any]:
+    """What makes two studies the same, by dotted name. A file counts by its contents, wherever it lies."""
+    workload = {
+        name: replace(kind, trace=_digest(kind.trace), prompts=_digest(kind.prompts))
+        for name, kind in study.workload.items()
+    }
+    knobs = {knob: sorted(values, key=format_value) for knob, values in study.knobs.items()}
+    study = replace(study, workload=workload, knobs=knobs, gpu_control=study.gpu_control or None)
+    data = msgspec.json.decode(msgspec.json.encode(without_secrets(study)))
+    return {name: value for name, value in _flat(data, "") if name not in FREE}
+
+
+def _flat(data: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in data.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _digest(name: str | None) -> str | None:
+    if name is None:
+        return None
+    try:
+        with Path(name).open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    except OSError as error:
+        raise InputError(f"Can't read {name}: {error.strerror}.") from None
+
+
+def _check(folder: Path, mine: dict[str, Any]) -> None:
+    if (folder / IDENTITY).exists():
+        theirs = read_json(folder / IDENTITY, dict[str, Any])
+        if differing := sorted(name for name in mine | theirs if not alike(theirs.get(name), mine.get(name))):
+            raise InputError(
+                f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "
+                "To resume it, repeat its command, with a larger budget if you like. Or give --out another folder."
+            )
+        return
+    # A baseline that never ran leaves only what the rig wrote.
+    left = {*BEFORE_ANY_RESULT, *([] if _events(folder) else ["journal"])}
+    if any(path.name not in left or (path.name == "logs" and not path.is_dir()) for path in folder.iterdir()):
+        raise InputError(f"{folder} is not empty and holds no study to resume. Give --out a new or empty folder.")
+
+
+def _events(folder: Path) -> list[Path]:
+    return [path for path in (folder / "journal").glob("*") if path.name[0] != "." and path != folder / IDENTITY]
+
+
+def _release_if_unused(folder: Path) -> None:
+    """With nothing measured, the user may mend the command and aim it at the same folder."""
+    if not _events(folder) and not (folder / "runs").exists():
+        with suppress(OSError):
+            (folder / "study.json").unlink(missing_ok=True)
+            (folder / IDENTITY).unlink()
+            (folder / "journal").rmdir()

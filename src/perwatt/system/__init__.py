@@ -1,1 +1,0 @@
-"""What touches the machine: atomic writes, undo records, signals, the shell, and keeping secrets out."""

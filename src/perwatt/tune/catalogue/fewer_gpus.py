@@ -1,0 +1,49 @@
+"""The same traffic on fewer cards: a card that serves anything at all draws most of its full power."""
+
+from collections.abc import Callable, Iterator
+
+from perwatt.engines.defaults import default_value, given
+from perwatt.tune.catalogue.rules import cards_needed
+from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
+from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.settings import Settings
+
+RANK_FLAGS = ("data-parallel-size", "dp-size")
+PROMISE = 85  # above other restarts: no flag saves as much as a card that stops
+
+
+def replicas_of(settings: Settings, facts: RigFacts) -> int:
+    """Engines that each hold the whole model, data-parallel ranks included."""
+    ranks = [count for flag in RANK_FLAGS if isinstance(count := given(flag, settings, facts), int)]
+    return int(settings.get(REPLICAS, 1)) * max(ranks, default=1)
+
+
+def cards_in_use(settings: Settings, facts: RigFacts) -> int:
+    return int(settings.get(REPLICAS, 1)) * cards_needed(settings, facts)
+
+
+def tips(s: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
+    """`fits` says whether the model fits so many cards, given how many it runs on now."""
+    if s.goal != "energy" or all(kind.closed for kind in s.classes) or s.count("nnodes", 1) > 1:
+        return
+    premise = "Where the traffic fits fewer cards, the rest draw only their idle power, and can go to other work."
+    flag = next((flag for flag in RANK_FLAGS if s.count(flag, 1) > 1), None)
+    if flag:
+        fewer = _fewer(s.count(flag, 1))
+        yield Tip(ENGINE.knob(flag), fewer, premise, PROMISE)
+        yield from (Move({ENGINE.knob(flag): ranks}, PROMISE) for ranks in fewer[:2])
+    now = default_value(TENSOR_PARALLEL, s.facts)
+    if not isinstance(now, int) or now > s.cards or s.facts.engine == "llama.cpp":
+        return
+    if not (widths := [width for width in range(1, now) if now % width == 0 and fits(width, now)]):
+        return
+    yield Tip(TENSOR_PARALLEL, widths, premise, PROMISE)
+    yield Move({TENSOR_PARALLEL: widths[0]}, PROMISE)
+    if not flag and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
+        yield Tip(REPLICAS, counts, premise, PROMISE)
+        yield Move({TENSOR_PARALLEL: widths[0], REPLICAS: counts[0]}, PROMISE)
+
+
+def _fewer(count: int) -> list[int]:
+    return within([count // 2, count // 4, 1, count * 3 // 4, count - 1], 1, count - 1)
