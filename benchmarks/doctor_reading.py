@@ -1,4 +1,4 @@
-"""The time and memory that `perwatt doctor` takes over a day of one-second samples from 8 cards.
+"""The time and memory that `perwatt doctor` takes over a day of one-second samples from 8 GPUs.
 
 python benchmarks/doctor_reading.py
 """
@@ -13,7 +13,7 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-SECONDS, CARDS = 86_400, 8
+SECONDS, GPUS = 86_400, 8
 MOST_S, MOST_MB = 10, 300
 # The least that any Python reader does, to show how fast this machine is.
 BARE = "import sys\nfor line in open(sys.argv[1]): line.split(',' if ',' in line else None)"
@@ -22,11 +22,11 @@ BARE = "import sys\nfor line in open(sys.argv[1]): line.split(',' if ',' in line
 def readings():
     chance, start = random.Random(0), datetime(2026, 3, 2)
     for second in range(SECONDS):
-        for card in range(CARDS):
-            when = start + timedelta(seconds=second, milliseconds=4 * card)
+        for gpu in range(GPUS):
+            when = start + timedelta(seconds=second, milliseconds=4 * gpu)
             yield (
                 when,
-                card,
+                gpu,
                 chance.uniform(250, 600),
                 chance.randint(55, 75),
                 chance.randint(85, 100),
@@ -35,11 +35,11 @@ def readings():
 
 
 def dmon():
-    for when, card, watts, heat, busy, memory in readings():
-        if card == 0 and when.second == 0:
+    for when, gpu, watts, heat, busy, memory in readings():
+        if gpu == 0 and when.second == 0:
             yield "#Date       Time        gpu    pwr  gtemp  mtemp     sm    mem    enc    dec   mclk   pclk"
             yield "#YYYYMMDD   HH:MM:SS    Idx      W      C      C      %      %      %      %    MHz    MHz"
-        yield f" {when:%Y%m%d   %H:%M:%S}{card:7}{watts:7.0f}{heat:7}{heat:7}{busy:7}{memory:7}  0  0  2619  1980"
+        yield f" {when:%Y%m%d   %H:%M:%S}{gpu:7}{watts:7.0f}{heat:7}{heat:7}{busy:7}{memory:7}  0  0  2619  1980"
 
 
 def query_gpu():
@@ -47,17 +47,17 @@ def query_gpu():
         "timestamp, index, name, power.draw [W], power.limit [W], temperature.gpu, utilization.gpu [%], "
         "utilization.memory [%], memory.used [MiB], clocks.current.sm [MHz], clocks_event_reasons.active"
     )
-    for when, card, watts, heat, busy, memory in readings():
+    for when, gpu, watts, heat, busy, memory in readings():
         yield (
-            f"{when.isoformat(' ', 'milliseconds').replace('-', '/')}, {card}, NVIDIA H100 80GB HBM3, {watts:.2f} W, "
+            f"{when.isoformat(' ', 'milliseconds').replace('-', '/')}, {gpu}, NVIDIA H100 80GB HBM3, {watts:.2f} W, "
             f"700.00 W, {heat}, {busy} %, {memory} %, {74000 + memory} MiB, 1980 MHz, 0x0000000000000000"
         )
 
 
 def power_log():
     yield "time,gpu,power_w,temp_c,util,sm_mhz"
-    for when, card, watts, heat, busy, _ in readings():
-        yield f"{when.timestamp():.3f},{card},{watts:.3f},{heat},{busy},1980"
+    for when, gpu, watts, heat, busy, _ in readings():
+        yield f"{when.timestamp():.3f},{gpu},{watts:.3f},{heat},{busy},1980"
 
 
 def measured(*arguments):
@@ -76,7 +76,7 @@ def main():
             with path.open("w") as file:
                 file.writelines(f"{line}\n" for line in lines())
             output, seconds, peak_mb = measured("-m", "perwatt", "doctor", path, "--json")
-            assert [gpu["readings"] for gpu in json.loads(output)["gpus"]] == [SECONDS] * CARDS
+            assert [gpu["readings"] for gpu in json.loads(output)["gpus"]] == [SECONDS] * GPUS
             bare_s = measured("-c", BARE, path)[1]
             print(
                 f"{path.name:10} {path.stat().st_size / 1e6:3.0f} MB file: {seconds:.1f} s, {peak_mb:.0f} MB, "

@@ -1,6 +1,6 @@
 """How exact the joules are, and what sampling costs the load: `python -m benchmarks.gpu_metering`.
 
-The cards are the stand-in library's, so this measures perwatt's arithmetic and threads, not a real sensor.
+The GPUs are the stand-in library's, so this measures perwatt's arithmetic and threads, not a real sensor.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pynvml
 
-from perwatt.analysis.gpu_series import card_energy
+from perwatt.analysis.gpu_series import gpu_energy
 from perwatt.analysis.summary import summarize
 from perwatt.client.driver import run_load
 from perwatt.client.server import probe
@@ -28,7 +28,7 @@ SECONDS, ROUNDS = 20, 5
 LOAD = Load(classes={"main": RequestClass(rate=100, prompt_tokens=32, output_tokens=64)}, duration_s=5, warmup_s=1)
 
 
-def accuracy(cards):
+def accuracy(gpus):
     """Power jumps between 50 and 140 W, at random, two or three times a second."""
     chance, truth = random.Random(0), 0.0
     with sampling(devices()[:2], time.monotonic()) as meter:
@@ -38,22 +38,22 @@ def accuracy(cards):
             time.sleep(chance.uniform(0.05, 0.8))
             now = meter.now_s()
             truth, last, watts = truth + watts * (now - last), now, chance.uniform(50, 140)
-            for card in cards[:2]:
-                card.set(draw_w=watts)
+            for gpu in gpus[:2]:
+                gpu.set(draw_w=watts)
     for name, history in zip(("100 ms counter", "no counter"), meter.histories(), strict=True):
-        print(f"{name}: {card_energy(history, (start, last)).joules / truth - 1:+.2%} of {truth:.0f} J")
+        print(f"{name}: {gpu_energy(history, (start, last)).joules / truth - 1:+.2%} of {truth:.0f} J")
 
 
-def delay(cards):
+def delay(gpus):
     command = [sys.executable, "-m", "tests.standins.server", "--port", "0", "--ttft-s", "0.05", "--token-s", "0.01"]
-    ways = {"no cards": ([], None), "8 cards": (devices(), None), "8 cards, 20 ms a call": (devices(), 0.02)}
+    ways = {"no GPUs": ([], None), "8 GPUs": (devices(), None), "8 GPUs, 20 ms a call": (devices(), 0.02)}
     ttfts = {name: [] for name in ways}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             server = probe(process.stdout.readline().split()[-1])
             for name, (sources, delay_s) in [*ways.items()] * ROUNDS:
-                for card in cards:
-                    card.set(delay_s=delay_s)
+                for gpu in gpus:
+                    gpu.set(delay_s=delay_s)
                 with sampling(sources, origin := time.monotonic()):
                     ttfts[name].append(summarize(run_load(server, LOAD, origin=origin)).ttft_s)
         finally:
@@ -61,7 +61,7 @@ def delay(cards):
     for figure in ("p50", "p99"):
         medians = {name: statistics.median(getattr(each, figure) for each in ttfts[name]) for name in ways}
         for name, value in medians.items():
-            print(f"TTFT {figure}, {name}: {value * 1000:.1f} ms ({value / medians['no cards']:.3f} of no cards)")
+            print(f"TTFT {figure}, {name}: {value * 1000:.1f} ms ({value / medians['no gpus']:.3f} of no GPUs)")
 
 
 def main():
@@ -69,9 +69,9 @@ def main():
         library = ctypes.CDLL(build(Path(name)))
         pynvml.CDLL, os.environ["STANDIN_NVML"] = lambda _: library, name
         standin = StandIn(library, Path(name))
-        cards = [standin.add(counter_tick_s=None if index == 1 else 0.1) for index in range(8)]
-        accuracy(cards)
-        delay(cards)
+        gpus = [standin.add(counter_tick_s=None if index == 1 else 0.1) for index in range(8)]
+        accuracy(gpus)
+        delay(gpus)
 
 
 if __name__ == "__main__":

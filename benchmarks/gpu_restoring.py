@@ -1,6 +1,6 @@
 """Ends `perwatt tune` at random moments, and looks at what is left: `python -m benchmarks.gpu_restoring [ROUNDS]`.
 
-The cards and the engine are stand-ins. `--gpus` names the stand-in's UUIDs, so no real card can be reached.
+The GPUs and the engine are stand-ins. `--gpus` names the stand-in's UUIDs, so no real GPU can be reached.
 """
 
 import ctypes
@@ -25,21 +25,21 @@ FOUND = [(140, 0)] * 2
 
 
 def one_round(folder, library, number, chance):
-    """Whether a card was changed when the signal came, and whether all was as found in the end."""
+    """Whether a GPU was changed when the signal came, and whether all was as found in the end."""
     standin, programs = StandIn(ctypes.CDLL(library), folder / "cards"), engine.install(folder / "bin")
-    cards = [standin.add(draw_w=200) for _ in FOUND]
+    gpus = [standin.add(draw_w=200) for _ in FOUND]
     env = os.environ | {
         "LD_LIBRARY_PATH": str(library.parent),
         "STANDIN_NVML": str(folder / "cards"),
         "PERWATT_STATE_DIR": str(folder / "state"),
     }
-    gpus = ",".join(card.uuid for card in cards)
+    uuids = ",".join(gpu.uuid for gpu in gpus)
     command = [
         *PERWATT,
         "tune",
         *STUDY.split(),
         "--gpus",
-        gpus,
+        uuids,
         "--out",
         folder / "out",
         "--",
@@ -48,15 +48,15 @@ def one_round(folder, library, number, chance):
         "M",
     ]
     with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as tune:
-        while not cards[0].calls and tune.poll() is None:
+        while not gpus[0].calls and tune.poll() is None:
             time.sleep(0.01)
         time.sleep(chance.uniform(0, 8))
-        changed = [card.state for card in cards] != FOUND
+        changed = [gpu.state for gpu in gpus] != FOUND
         tune.send_signal(number)
     if number == signal.SIGKILL:
         subprocess.run([*PERWATT, "restore"], env=env, stdout=subprocess.DEVNULL, check=True)
     ended = all(gone(start["pid"]) and gone(start["child"]) for start in engine.starts(programs))
-    clean = ended and [card.state for card in cards] == FOUND and not list(folder.glob("state/*.json"))
+    clean = ended and [gpu.state for gpu in gpus] == FOUND and not list(folder.glob("state/*.json"))
     return changed, clean and tune.returncode == (-number if number == signal.SIGKILL else 130)
 
 
@@ -71,7 +71,7 @@ def main(rounds):
             counts.update({(number, "sent"): 1, (number, "changed"): changed, (number, "clean"): clean})
     for number in dict.fromkeys(SIGNALS):
         sent, changed, clean = (counts[number, what] for what in ("sent", "changed", "clean"))
-        print(f"{number.name}: {sent} sent, {changed} while a card was changed, {clean} left all as found")
+        print(f"{number.name}: {sent} sent, {changed} while a GPU was changed, {clean} left all as found")
     return any(counts[number, "sent"] != counts[number, "clean"] for number in SIGNALS)
 
 

@@ -9,11 +9,11 @@ import argparse
 from pathlib import Path
 
 from perwatt.analysis.output_checks import OutputSample, judge_output, loop_start
+from perwatt.host.files import read_json, write_json
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
-from perwatt.host.files import read_json, write_json
 from perwatt.tune.gate import sample_output
 
 CASES = {

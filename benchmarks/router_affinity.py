@@ -20,10 +20,10 @@ from perwatt.analysis.summary import pool
 from perwatt.client.driver import run_load
 from perwatt.client.filler import words
 from perwatt.client.server import probe
-from perwatt.records.load import Load, RequestClass
 from perwatt.net.connection import Pool
 from perwatt.net.http import address_of, fetch
 from perwatt.net.loop import run_to_end
+from perwatt.records.load import Load, RequestClass
 from tests.standins.server import scripted
 
 REPLICAS, CONVERSATIONS, TURNS, STREAMS, PROMPT_TOKENS = 4, 64, 6, 16, 8000

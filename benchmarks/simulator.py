@@ -97,11 +97,11 @@ def routing_and_replicas(trace):
     }
     closed = {"main": RequestClass(concurrency=16, prompt_tokens=varied(400), output_tokens=varied(150))}
     least, length = ({"layout.replicas": 2, "router.policy": policy} for policy in ("least-load", "length"))
-    print("\nlength against least-load, two cards with a replica each:")
+    print("\nlength against least-load, two GPUs with a replica each:")
     compare("Azure trace, H100", "h100-sxm:2", llama, azure, least, length)
     compare("16 streams, A10", "a10:2", llama, closed, least, length, duration_s=600)
     compare("chats and documents, A10", "a10:2", llama, mixed, least, length, duration_s=600)
-    print("\nTwo replicas a card against one:")
+    print("\nTwo replicas a GPU against one:")
     two = {"layout.replicas": 2}
     compare("Azure trace, H100, 8B", "h100-sxm", llama, azure, {}, two)
     compare("16 streams, A10, 3B", "a10", "qwen2.5-3b", closed, {}, two, duration_s=600)

@@ -4,7 +4,7 @@ import json
 
 from msgspec.structs import replace
 
-from perwatt.analysis.score import merit_of
+from perwatt.analysis.score import score_of
 from perwatt.analysis.summary import summarize
 from perwatt.engines.defaults import default_value
 from perwatt.records.errors import Crashed
@@ -58,13 +58,13 @@ def _search_s(table, sampler, seed):
         except Crashed:
             # Plainly bad, but no outlier: one would flatten a Gaussian process's view of all the rest.
             trial.set_constraint("limits", 1.0)
-            search.tell(trial, merit_of(baseline, study.goal) - 0.5)
+            search.tell(trial, score_of(baseline, study.goal) - 0.5)
             continue
         if table.near_best(settings):
             return rig.now_s()
         baseline = baseline or summary
         trial.set_constraint("limits", -min(limit.slack(summary, baseline) for limit in limits))
-        search.tell(trial, merit_of(summary, study.goal))
+        search.tell(trial, score_of(summary, study.goal))
     return MOST_S
 
 

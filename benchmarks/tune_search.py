@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from benchmarks.tune_rivals import MOST_S, TableRig, rival_s
 from benchmarks.tune_tables import tables
-from perwatt.analysis.score import merit
+from perwatt.analysis.score import score
 from perwatt.records.settings import settings_key
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.search.twin import Twin
@@ -37,23 +37,23 @@ def perwatt_s(table, seed, guide):
     A wrong one gives the baseline, and calls each gain a loss of that size. An exact one is the best that a simulator
     could be: the true rig, less the two effects that no model knows.
     """
-    rig, simulate = TableRig(table, seed), Twin.merits
+    rig, simulate = TableRig(table, seed), Twin.scores
 
-    def merits(twin, settings, figures):
+    def scores(twin, settings, figures):
         if guide == "exact":
             row = table.modelled(settings)
-            return np.array([merit(f, row.get(f.removesuffix("_p95"), np.nan)) for f in figures])
+            return np.array([score(f, row.get(f.removesuffix("_p95"), np.nan)) for f in figures])
         if (key := f"{twin.scales} {settings_key(settings)} {figures}") not in kept:
             began_s = time.process_time()
             kept[key] = simulate(twin, settings, figures), time.process_time() - began_s
         found, took_s = kept[key]
         rig.clock_s += took_s
-        return 2 * merits(twin, {}, figures) - found if guide == "wrong" and settings else np.array(found)
+        return 2 * scores(twin, {}, figures) - found if guide == "wrong" and settings else np.array(found)
 
     with (
         tempfile.TemporaryDirectory() as folder,
         shelve.open(str(table.path.with_suffix(".forecasts"))) as kept,
-        patch.object(Twin, "merits", merits),
+        patch.object(Twin, "scores", scores),
     ):
         tuner = Tuner(replace(table.study, budget_s=BUDGET_S), rig, Path(folder))
         tuner.begin()

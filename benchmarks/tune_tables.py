@@ -15,9 +15,8 @@ from msgspec.structs import asdict, replace
 
 from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.gpus import find_cards
 from perwatt.engines.defaults import is_default
-from perwatt.tune.catalogue.rules import inert
+from perwatt.hardware.gpus import find_gpus
 from perwatt.knobs.families import ENGINE
 from perwatt.records.errors import Crashed
 from perwatt.records.load import Distribution, RequestClass
@@ -25,6 +24,7 @@ from perwatt.records.settings import DEFAULT, settings_key, without, without_def
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.sim.startup import Machine
+from perwatt.tune.catalogue.rules import inert
 
 CACHE = Path("~/.cache/perwatt/tables").expanduser()
 STEP, SEQS = "engine.max-num-batched-tokens", "engine.max-num-seqs"
@@ -32,7 +32,7 @@ THRESHOLD, GRAPH = "engine.long-prefill-token-threshold", "engine.max-cudagraph-
 UNSEEN = "env.VLLM_ATTENTION_BACKEND"
 WITHIN = 0.03  # of the best
 LEAST_GAIN = 0.06  # A study with less to gain is drawn again: its baseline is all but the answer.
-CARD_SD, HOST_SD = 0.15, 0.35  # of the logarithm of a true coefficient
+GPU_SD, HOST_SD = 0.15, 0.35  # of the logarithm of a true coefficient
 UNSEEN_EFFECT = 0.08  # at most, either way
 PAIRS = {
     "h100-sxm": ["qwen3-14b", "gemma-3-12b", "qwen3-30b-a3b"],
@@ -47,20 +47,20 @@ def varied(mean):
     return Distribution(distribution="lognormal", mean=mean, stddev=mean / 2, max=3 * mean)
 
 
-def card_knobs(card):
-    caps = [max(card.min_power_limit_w, 5 * round(share * card.power_limit_w / 5)) for share in (0.8, 0.6)]
-    clocks = [15 * round(share * card.max_clock_mhz / 15) for share in (0.9, 0.8, 0.7, 0.6, 0.5)]
+def gpu_knobs(gpu):
+    caps = [max(gpu.min_power_limit_w, 5 * round(share * gpu.power_limit_w / 5)) for share in (0.8, 0.6)]
+    clocks = [15 * round(share * gpu.max_clock_mhz / 15) for share in (0.9, 0.8, 0.7, 0.6, 0.5)]
     return {"gpu.clock": clocks, "gpu.power-limit": list(dict.fromkeys(map(int, caps)))}
 
 
-def chat(draw, card):
+def chat(draw, gpu):
     """Energy of an open loop, at a share of the rate that its prompts alone would allow."""
     main = RequestClass(rate=1, prompt_tokens=varied(draw.choice([500, 1000, 2000])), output_tokens=varied(100))
-    knobs = card_knobs(card) | {STEP: [512, 1024, 4096], GRAPH: [1024, 2048], THRESHOLD: [512]}
+    knobs = gpu_knobs(gpu) | {STEP: [512, 1024, 4096], GRAPH: [1024, 2048], THRESHOLD: [512]}
     return 1, "", {"goal": "energy", "tolerance": draw.choice([0.1, 0.2])}, {"main": main}, knobs
 
 
-def layouts(draw, card):
+def layouts(draw, gpu):
     main = RequestClass(concurrency=draw.choice([8, 16]), prompt_tokens=varied(1000), output_tokens=varied(100))
     knobs = {"layout.tensor-parallel": [1], "layout.replicas": [2], STEP: [512, 1024, 4096], GRAPH: [2048]}
     return (
@@ -68,18 +68,18 @@ def layouts(draw, card):
         "-tp 2",
         {"goal": "energy", "tolerance": draw.choice([0.1, 0.3])},
         {"main": main},
-        card_knobs(card) | knobs,
+        gpu_knobs(gpu) | knobs,
     )
 
 
-def batch(draw, card):
+def batch(draw, gpu):
     main = RequestClass(concurrency=32, prompt_tokens=varied(draw.choice([300, 1000])), output_tokens=varied(100))
     knobs = {SEQS: [8, 24, 32, 64], STEP: [256, 512, 1024, 4096], GRAPH: [512, 1024, 2048], THRESHOLD: [256]}
     knobs |= {"engine.kv-cache-dtype": ["fp8"], "client.main.concurrency": [48]}
     return 1, "--max-num-seqs 16", {"goal": "throughput", "tolerance": draw.choice([0.5, 1.0])}, {"main": main}, knobs
 
 
-def mixed(draw, card):
+def mixed(draw, gpu):
     workload = {
         "docs": RequestClass(concurrency=draw.choice([2, 4]), prompt_tokens=varied(5000), output_tokens=varied(50)),
         "chat": RequestClass(rate=1, prompt_tokens=varied(200), output_tokens=varied(50)),
@@ -104,15 +104,15 @@ class Table:
 
     def __init__(self, kind, seed):
         draw = random.Random(seed)
-        gpu = draw.choice(list(PAIRS))
-        card, model = find_cards(gpu)[0], draw.choice(PAIRS[gpu])
-        count, flags, keys, workload, knobs = kind(draw, card)
+        profile = draw.choice(list(PAIRS))
+        gpu, model = find_gpus(profile)[0], draw.choice(PAIRS[profile])
+        count, flags, keys, workload, knobs = kind(draw, gpu)
         command = ("vllm", "serve", model, "--max-model-len", "16384", *flags.split())
         study = _timed(
-            Study(engine=Target(simulate=f"{gpu}:{count}", command=command), workload=workload, **keys), draw
+            Study(engine=Target(simulate=f"{profile}:{count}", command=command), workload=workload, **keys), draw
         )
-        rig = SimulatedRig(study, Machine(card=replace(card, fit=_other(card.fit, draw)), count=count))
-        self.name = f"{seed}: {kind.__name__}, {count} x {gpu}, {model}"
+        rig = SimulatedRig(study, Machine(gpu=replace(gpu, fit=_other(gpu.fit, draw)), count=count))
+        self.name = f"{seed}: {kind.__name__}, {count} x {profile}, {model}"
         self.facts = replace(rig.facts, simulated=False, permitted=("*",))
         knobs = {knob: [v for v in values if not is_default(knob, v, self.facts)] for knob, values in knobs.items()}
         self.study = replace(study, engine=Target(command=command), knobs=knobs | {UNSEEN: ["FLASHINFER"]})
@@ -162,7 +162,7 @@ class Table:
 
 
 def _timed(study, draw):
-    """Rates that suit the card and the model, and a window of about 60 requests, which keeps the tables cheap."""
+    """Rates that suit the GPU and the model, and a window of about 60 requests, which keeps the tables cheap."""
     rig = SimulatedRig(study)
     rig.apply({})
     closed = {n: replace(k, rate=None, concurrency=k.concurrency or 4) for n, k in study.workload.items()}
@@ -176,7 +176,7 @@ def _timed(study, draw):
 
 def _other(fit, draw):
     def drawn(name, usual):
-        other = usual * draw.lognormvariate(0, HOST_SD if name.startswith(("host", "launch", "api")) else CARD_SD)
+        other = usual * draw.lognormvariate(0, HOST_SD if name.startswith(("host", "launch", "api")) else GPU_SD)
         return min(other, 0.95) if usual < 0.95 and not name.endswith(("_us", "_pj", "curve")) else other
 
     return replace(fit, **{name: drawn(name, usual) for name, usual in asdict(fit).items() if usual != 1})

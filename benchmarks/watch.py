@@ -1,6 +1,6 @@
 """What `perwatt watch` costs, and how its drift behaves over a day: `python -m benchmarks.watch cpu|week|day`.
 
-The cards are the stand-in library's or the simulator's, and the engines are scripted or simulated.
+The GPUs are the stand-in library's or the simulator's, and the engines are scripted or simulated.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ from perwatt.watch.series import series_of
 from perwatt.watch.watcher import Round, Watcher
 from tests.standins.nvml import StandIn, build
 from tests.standins.server import Server, scripted
-from tests.watch.rounds import CARD, PERIOD_S, WINDOW_S, rounds_of, scrape
+from tests.watch.rounds import GPU, PERIOD_S, WINDOW_S, rounds_of, scrape
 from tests.watch.running import Watch
 
 COUNT, DAY_S, STRETCH_S = 8, 86400, 900
@@ -43,9 +43,9 @@ BUCKETS = b"".join(
 def cpu(folder, seconds=150):
     library = build(folder)
     os.environ |= {"LD_LIBRARY_PATH": str(library.parent), "STANDIN_NVML": str(folder / "cards")}
-    cards = StandIn(ctypes.CDLL(library), folder / "cards")
+    gpus = StandIn(ctypes.CDLL(library), folder / "cards")
     for _ in range(COUNT):
-        cards.add(utilization_pct=90)
+        gpus.add(utilization_pct=90)
     plain = Server.metrics
     Server.metrics = lambda server: plain(server) + BUCKETS
     with ExitStack() as stack:
@@ -67,13 +67,13 @@ def cpu(folder, seconds=150):
 
 def week(_):
     level = Rates(seconds=60, power_w=100, prompt_tokens_per_s=900, output_tokens_per_s=300, prompt_tokens=90)
-    cards, names = [replace(CARD, uuid=f"GPU-{n}", index=n) for n in range(COUNT)], list(map(str, range(COUNT)))
-    watcher = Watcher(cards, names, PERIOD_S, WINDOW_S, Proved(levels=[level], baseline=[level], cards=1))
+    gpus, names = [replace(GPU, uuid=f"GPU-{n}", index=n) for n in range(COUNT)], list(map(str, range(COUNT)))
+    watcher = Watcher(gpus, names, PERIOD_S, WINDOW_S, Proved(levels=[level], baseline=[level], gpus=1))
     for t_s in range(0, 7 * DAY_S + 1, int(PERIOD_S)):
         sample = GpuSample(t_s=t_s, energy_j=100.0 * t_s, power_w=100, utilization_pct=90, sm_clock_mhz=1695)
         up_s = t_s % 40_000  # Engines restart.
         scrapes = {name: scrape(300 * up_s, t_s, prompt_tokens=900 * up_s, finished=10 * up_s) for name in names}
-        status = watcher.add(Round(t_s=t_s, cards=cards, samples={c.uuid: sample for c in cards}, scrapes=scrapes))
+        status = watcher.add(Round(t_s=t_s, gpus=gpus, samples={c.uuid: sample for c in gpus}, scrapes=scrapes))
         if t_s % 600 == 0:
             list(series_of(status))
         if t_s % DAY_S == 0 and t_s:
@@ -99,7 +99,7 @@ def day(folder):
         return rig.run(replace(load, classes={"chat": kind}, duration_s=STRETCH_S, warmup_s=20, wraps=True))
 
     def statuses(runs):
-        watcher = Watcher(rig.facts.cards, ["e"], PERIOD_S, WINDOW_S, proved)
+        watcher = Watcher(rig.facts.gpus, ["e"], PERIOD_S, WINDOW_S, proved)
         return (watcher.add(each) for each in rounds_of(runs))
 
     compared, raised, rounds = {}, {}, 0

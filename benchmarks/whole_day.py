@@ -16,10 +16,10 @@ from perwatt import api
 from perwatt.analysis.intervals import percentile_bounds
 from perwatt.analysis.latency import latencies, measured
 from perwatt.analysis.summary import summarize
+from perwatt.results.journal import Began, Journal
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
 from perwatt.tune.day import mean_power_w
-from perwatt.results.journal import Began, Journal
 from perwatt.tune.limits import limits_of
 from perwatt.workload.levels import load_at, stretched
 from perwatt.workload.trace import read_trace

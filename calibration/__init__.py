@@ -1,1 +1,1 @@
-"""Fits the card profiles to public measurements, and tests each fit on data that it has not seen."""
+"""Fits the GPU profiles to public measurements, and tests each fit on data that it has not seen."""

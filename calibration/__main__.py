@@ -15,7 +15,7 @@ from statistics import median
 import yaml
 from msgspec.structs import asdict, replace
 
-from calibration.fit import FREE, fit_card
+from calibration.fit import FREE, fit_gpu
 from calibration.h200 import fit_h200, fit_steps, read_runs, simulated
 from calibration.holdout import Result, changes_by, gain_error, leave_out, median_and_worst, replay, run_point
 from calibration.measurements import Point, read_points
@@ -25,11 +25,11 @@ NAMES = {"tokens_per_s": "tokens/s", "joules": "J/token", "step_s": "TPOT", "wat
 
 
 def write_profiles(points: list[Point], folder: Path) -> None:
-    base = fit_card("h100-sxm", points, Coefficients())[0].fit
+    base = fit_gpu("h100-sxm", points, Coefficients())[0].fit
     for name in FREE:
-        card, unknowns = fit_card(name, points, Coefficients() if name == "h100-sxm" else base)
-        _write(name, card.fit, None if name == "h100-sxm" else base)
-        sources = {point.source for point in points if point.card == name}
+        gpu, unknowns = fit_gpu(name, points, Coefficients() if name == "h100-sxm" else base)
+        _write(name, gpu.fit, None if name == "h100-sxm" else base)
+        sources = {point.source for point in points if point.info == name}
         print(name, *(f"{s}: {key} {value:.3g}" for (s, key), value in unknowns.items() if s in sources), sep="\n  ")
     _write("h200", fit_h200(read_runs(folder), base).fit, base)
 
@@ -43,14 +43,14 @@ def _write(name: str, fit: Coefficients, like: Coefficients | None) -> None:
 
 
 def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
-    def chosen(card: str, source: str = "") -> list[Point]:
-        return [point for point in points if point.card == card and point.source.startswith(source)]
+    def chosen(gpu: str, source: str = "") -> list[Point]:
+        return [point for point in points if point.info == gpu and point.source.startswith(source)]
 
     def by_cap(point: Point) -> object:
         return point.power_limit_w or 700  # rows without a cap ran at the default one, and leave with it
 
     by_shape = attrgetter("family")
-    guess, base = Coefficients(), fit_card("h100-sxm", points, Coefficients())[0].fit
+    guess, base = Coefficients(), fit_gpu("h100-sxm", points, Coefficients())[0].fit
     served = chosen("h100-sxm", "ml.energy")
     tests = {
         "H100 SXM caps": (chosen("h100-sxm", "cap sweep"), by_cap, guess),
@@ -75,7 +75,7 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
         "streams", [result for title in tests if re.match("(H1|B2)00.*models", title) for result in results[title]]
     )
     print(f"Batch sizes on H100 and B200: gain_error {gain_error(batches):.2f}")
-    latencies = replay(folder, fit_card("rtx-4090", points, base)[0])
+    latencies = replay(folder, fit_gpu("rtx-4090", points, base)[0])
     for name, pairs in latencies.items():
         measured, predicted = map(median, zip(*pairs, strict=True))
         each = median(abs(ours / theirs - 1) for theirs, ours in pairs)
@@ -89,18 +89,18 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
 
 def test_h200(points: list[Point], folder: Path) -> None:
     """A paced run's saving is under the fit that left that run out, whose unpaced twin is simulated again."""
-    runs, base = read_runs(folder), fit_card("h100-sxm", points, Coefficients())[0].fit
+    runs, base = read_runs(folder), fit_gpu("h100-sxm", points, Coefficients())[0].fit
     by_name, errors, changes = {run.name: run for run in runs}, defaultdict(list), []
     near = fit_steps(runs, base).fit
     for run in runs:
-        card = fit_h200([other for other in runs if other is not run], base, near)
-        ours = simulated(run, card)
+        gpu = fit_h200([other for other in runs if other is not run], base, near)
+        ours = simulated(run, gpu)
         for figure, value in ours.items():
             errors["dense" if run.dense else "MoE", figure].append(value / run[figure] - 1)
         line = ", ".join(f"{figure} {value / run[figure] - 1:+.1%}" for figure, value in ours.items())
         if run["pace_ms"]:
             twin, power = by_name[run.unpaced_name], "mean_power_w"
-            changes.append((run[power] / twin[power], ours[power] / simulated(twin, card)[power]))
+            changes.append((run[power] / twin[power], ours[power] / simulated(twin, gpu)[power]))
             line += f"; saves {1 - changes[-1][1]:.1%} against {1 - changes[-1][0]:.1%} measured"
         print(f"    {run.name}: {line}", flush=True)
     for (kind, figure), some in errors.items():

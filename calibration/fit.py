@@ -17,7 +17,7 @@ PLAIN = [name for name in Coefficients.__struct_fields__ if name not in [*EXPERT
 TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
 POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
 _CLOCK = ["memory_knee", "memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
-# What each card's data can tell. The H100 SXM has most: the others start from its fit, and keep the rest of it.
+# What each GPU's data can tell. The H100 SXM has most: the others start from its fit, and keep the rest of it.
 FREE = {
     "h100-sxm": PLAIN,
     "h100-pcie": [*TIME, "serial_share", *POWER, *_CLOCK],
@@ -66,10 +66,10 @@ UNKNOWNS = {
 }
 
 
-def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profile, Unknowns]:
-    """Only `points` and `start` shape the result: the coefficients in the card's file play no part."""
-    card = replace(find_profile(name), fit=replace(start, **OWN_START.get(name, {})))
-    points = [point for point in points if point.card == name and point.for_fit]
+def fit_gpu(name: str, points: list[Point], start: Coefficients) -> tuple[Profile, Unknowns]:
+    """Only `points` and `start` shape the result: the coefficients in the GPU's file play no part."""
+    gpu = replace(find_profile(name), fit=replace(start, **OWN_START.get(name, {})))
+    points = [point for point in points if point.info == name and point.for_fit]
     stages = [(FREE[name], points)]
     if name in (
         "h100-sxm",
@@ -86,16 +86,16 @@ def fit_card(name: str, points: list[Point], start: Coefficients) -> tuple[Profi
         if some:
             sources = {point.source for point in some}
             keys = [key for key in unknowns if key[0] in sources - settled and key[1] != "spread"]
-            card, unknowns = solve(card, unknowns, names, keys, partial(_errors, some))
+            gpu, unknowns = solve(gpu, unknowns, names, keys, partial(_errors, some))
             settled |= sources
-    return card, unknowns
+    return gpu, unknowns
 
 
-def _errors(points: list[Point], card: Profile, unknowns: Unknowns) -> list[tuple[float, float]]:
+def _errors(points: list[Point], gpu: Profile, unknowns: Unknowns) -> list[tuple[float, float]]:
     errors = []
     for point in points:
         weight = CAP_SWEEP_WEIGHT if point.source == "cap sweep" else 1
-        predicted = predict(point, card, unknowns)
+        predicted = predict(point, gpu, unknowns)
         ratios = {name: value / getattr(point, name) for name, value in predicted.items() if getattr(point, name)}
         if "watts" in ratios:
             ratios["joules"] = ratios["watts"] * (ratios.get("step_s") or ratios["prompt_s"])
@@ -103,15 +103,15 @@ def _errors(points: list[Point], card: Profile, unknowns: Unknowns) -> list[tupl
     return errors
 
 
-def solve(card: Profile, unknowns: Unknowns, names, keys, errors, near=None) -> tuple[Profile, Unknowns]:
+def solve(gpu: Profile, unknowns: Unknowns, names, keys, errors, near=None) -> tuple[Profile, Unknowns]:
     """Fit the coefficients `names` and the unknowns `keys`. `errors` gives weighted ratios, predicted to measured."""
-    start = np.log([*(getattr(card.fit, name) for name in names), *(unknowns[key] for key in keys)])
+    start = np.log([*(getattr(gpu.fit, name) for name in names), *(unknowns[key] for key in keys)])
     highest = np.log([*map(_highest, names), *[np.inf] * len(keys)])
 
     def unpack(logs):
         values = [float(value) for value in np.exp(logs)]
-        fit = replace(card.fit, **dict(zip(names, values, strict=False)))
-        return replace(card, fit=fit), {**unknowns, **dict(zip(keys, values[len(names) :], strict=True))}
+        fit = replace(gpu.fit, **dict(zip(names, values, strict=False)))
+        return replace(gpu, fit=fit), {**unknowns, **dict(zip(keys, values[len(names) :], strict=True))}
 
     def residuals(logs):
         ratios, weights = np.array(errors(*unpack(logs))).T

@@ -130,30 +130,30 @@ def _timings(work: list[Work], times_s: np.ndarray) -> list[tuple[Counter[Work],
 
 def fit_steps(runs: list[LoggedRun], start: Coefficients, near: Coefficients | None = None) -> Profile:
     """Only `runs` and `start` shape the result. `near` is where the solver begins, to save it time."""
-    card = replace(find_profile("h200"), fit=start)
-    return solve(card, {}, STEP, [], lambda card, _: [e for run in runs for e in _step_errors(run, card)], near)[0]
+    gpu = replace(find_profile("h200"), fit=start)
+    return solve(gpu, {}, STEP, [], lambda gpu, _: [e for run in runs for e in _step_errors(run, gpu)], near)[0]
 
 
 def fit_h200(runs: list[LoggedRun], start: Coefficients, near: Coefficients | None = None) -> Profile:
-    card = fit_steps(runs, start, near)
+    gpu = fit_steps(runs, start, near)
     # Only whole runs show what a request pays on its way, and how slow launches pile requests up. Their figures jump
     # as arrivals cross steps, so there is no slope to follow: each coefficient tries a stride up and a stride down.
     for name, (tells, strides) in HOST.items():
         error = cache(partial(_run_error, [run for run in runs if run.dense and tells(run)]))
         for stride in strides:
-            values = (getattr(card.fit, name) * factor for factor in (1, stride, 1 / stride))
-            card = min((replace(card, fit=replace(card.fit, **{name: value})) for value in values), key=error)
-    return card
+            values = (getattr(gpu.fit, name) * factor for factor in (1, stride, 1 / stride))
+            gpu = min((replace(gpu, fit=replace(gpu.fit, **{name: value})) for value in values), key=error)
+    return gpu
 
 
-def _run_error(runs: list[LoggedRun], card: Profile) -> float:
-    results = [(run, simulated(run, card)) for run in runs]
+def _run_error(runs: list[LoggedRun], gpu: Profile) -> float:
+    results = [(run, simulated(run, gpu)) for run in runs]
     return sum(w * abs(math.log(ours[name] / run[name])) for run, ours in results for name, w in RUN_WEIGHTS.items())
 
 
-def _step_errors(run: LoggedRun, card: Profile) -> list[tuple[float, float]]:
+def _step_errors(run: LoggedRun, gpu: Profile) -> list[tuple[float, float]]:
     """Ratios of predicted to measured, each with its weight."""
-    model = StepModel(StepConfig(card=card, model=MODELS[run.row["model"]]))
+    model = StepModel(StepConfig(gpu=gpu, model=MODELS[run.row["model"]]))
     costs = {work: model.cost(*work) for work in run.steps}
     joules = sum(count * costs[work].seconds * (costs[work].watts - model.idle_w) for work, count in run.steps.items())
     errors = [((model.idle_w + joules / run["duration_s"]) / run["mean_power_w"], 2.0)]
@@ -163,7 +163,7 @@ def _step_errors(run: LoggedRun, card: Profile) -> list[tuple[float, float]]:
     return errors
 
 
-def simulated(run: LoggedRun, card: Profile) -> dict[str, float]:
+def simulated(run: LoggedRun, gpu: Profile) -> dict[str, float]:
     """Of a run, this reads the load and the pace, and nothing that was measured."""
     kind = RequestClass(
         trace=run.trace,
@@ -172,7 +172,7 @@ def simulated(run: LoggedRun, card: Profile) -> dict[str, float]:
         prompt_tokens=int(run["prompt_tokens"]) or None,
         output_tokens=int(run["output_tokens"]) or None,
     )
-    config = start_up(Machine(card=card), MODELS[run.row["model"]], EngineArgs(max_model_len=32768))
+    config = start_up(Machine(gpu=gpu), MODELS[run.row["model"]], EngineArgs(max_model_len=32768))
     load = Load(classes={"main": kind}, warmup_s=run["warmup_s"], duration_s=run["duration_s"])
     summary = summarize(simulate(replace(config, pace_s=run["pace_ms"] / 1000), load))
     return {

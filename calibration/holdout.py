@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from calibration.fit import fit_card
+from calibration.fit import fit_gpu
 from calibration.measurements import Point, rows
-from calibration.steady import Unknowns, card_for, lengths, predict
+from calibration.steady import Unknowns, gpu_for, lengths, predict
 from perwatt.analysis.summary import summarize
 from perwatt.hardware.gpus import Coefficients, Profile
 from perwatt.hardware.models import find_model
@@ -32,7 +32,7 @@ class Result(NamedTuple):
     def pair(self, figure: str) -> tuple[float, float]:
         """Measured and predicted."""
         point = self.point
-        measured = point.watts * point.cards / point.tokens_per_s if figure == "joules" else getattr(point, figure)
+        measured = point.watts * point.gpus / point.tokens_per_s if figure == "joules" else getattr(point, figure)
         return measured, self.predicted[figure]
 
     def error(self, figure: str) -> float:
@@ -47,17 +47,17 @@ def leave_out(
     for key in dict.fromkeys(map(fold, tested)):
         held = [point for point in tested if fold(point) == key]
         # Only a test of MoE rows needs the experts' coefficients.
-        needs_experts = held[0].card not in ("h100-sxm", "b200") or held[0].model.experts
+        needs_experts = held[0].info not in ("h100-sxm", "b200") or held[0].model.experts
         others = [point for point in points if fold(point) != key and (needs_experts or not point.model.experts)]
-        card, unknowns = fit_card(held[0].card, others, start)
+        gpu, unknowns = fit_gpu(held[0].info, others, start)
         for point in held:
-            yield Result(point, run_point(point, card, unknowns))
+            yield Result(point, run_point(point, gpu, unknowns))
 
 
-def run_point(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]:
+def run_point(point: Point, gpu: Profile, unknowns: Unknowns) -> dict[str, float]:
     """Of a row, this reads the settings and the lengths, and nothing that was measured."""
     args = EngineArgs(
-        tensor_parallel_size=point.cards,
+        tensor_parallel_size=point.gpus,
         enable_expert_parallel=point.expert_parallel,
         async_scheduling=point.overlap,
         kv_cache_dtype="fp8" if point.fp8_kv else "auto",
@@ -65,19 +65,19 @@ def run_point(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, floa
         enable_prefix_caching=point.source != "cap sweep",
         max_model_len=-1,
     )
-    config = start_up(Machine(card=card_for(point, card, unknowns), count=point.cards), point.model, args)
+    config = start_up(Machine(gpu=gpu_for(point, gpu, unknowns), count=point.gpus), point.model, args)
     config = replace(config, step=replace(config.step, power_limit_w=point.power_limit_w))
-    summary = summarize(simulate(config, _load(point, card, unknowns, config.context_tokens)))
+    summary = summarize(simulate(config, _load(point, gpu, unknowns, config.context_tokens)))
     tokens = summary.prompt_tokens if point.output == 1 else summary.output_tokens
     return {
         "tokens_per_s": tokens / summary.duration_s,
         "joules": summary.energy.joules / tokens,
-        "watts": summary.energy.mean_power_w / point.cards,
+        "watts": summary.energy.mean_power_w / point.gpus,
         "step_s": summary.tpot_s.p50,
     }
 
 
-def _load(point: Point, card: Profile, unknowns: Unknowns, context: int) -> Load:
+def _load(point: Point, gpu: Profile, unknowns: Unknowns, context: int) -> Load:
     prompt, spread = lengths(point, unknowns)
     longest = min(context - round(prompt), round(8 * point.output))
     varied = Distribution(distribution="lognormal", mean=point.output, stddev=spread * point.output, max=longest)
@@ -92,11 +92,11 @@ def _load(point: Point, card: Profile, unknowns: Unknowns, context: int) -> Load
     )
     if point.requests or not spread:
         return Load(classes={"main": kind}, duration_s=None, requests=point.requests or 5 * point.streams, warmup_s=0)
-    life_s = point.output * predict(replace(point, batch=point.streams), card, unknowns)["step_s"]
+    life_s = point.output * predict(replace(point, batch=point.streams), gpu, unknowns)["step_s"]
     return Load(classes={"main": kind}, warmup_s=3 * life_s, duration_s=max(2, 800 / point.streams) * life_s)
 
 
-def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
+def replay(folder: Path, gpu: Profile) -> dict[str, list[tuple[float, float]]]:
     """Each request's measured and predicted latencies on the overloaded RTX 4090. No fit sees this run."""
     (run,) = (row for row in rows(folder / "measured" / "vllm_replay_runs.csv") if row["run"].startswith("RTX4090"))
     requests = [row for row in rows(folder / "measured" / "vllm_replay_requests.csv") if row["run"] == run["run"]]
@@ -115,7 +115,7 @@ def replay(folder: Path, card: Profile) -> dict[str, list[tuple[float, float]]]:
             sizes = {"input_length": int(row["input_toks"]), "output_length": int(row["output_toks"])}
             print(json.dumps({"timestamp_ms": 1000 * (at_s - arrivals_s[0]), **sizes}), file=trace, flush=True)
         load = Load(classes={"main": RequestClass(trace=trace.name, api="completions")}, duration_s=None, warmup_s=0)
-        records = simulate(start_up(Machine(card=card), find_model(run["model"]), args), load).requests
+        records = simulate(start_up(Machine(gpu=gpu), find_model(run["model"]), args), load).requests
     return {
         name: [
             (float(row[f"{token}_ts"]) - at_s - offset_s, getattr(record, f"{token}_s") - record.scheduled_s)
@@ -136,7 +136,7 @@ def changes_by(setting: str, results: list[Result]) -> list[tuple[float, float]]
     """What each value of a setting does to speed and energy, against the highest that was run on the same load."""
 
     def load(point: Point) -> object:
-        return point.source, point.model, point.cards, point.output == 1, setting == "streams" or point.streams
+        return point.source, point.model, point.gpus, point.output == 1, setting == "streams" or point.streams
 
     tops = {load(result.point): result for result in sorted(results, key=lambda each: getattr(each.point, setting))}
     return [

@@ -20,9 +20,9 @@ V100_SWEEP = [
 
 class Point(Struct, frozen=True, kw_only=True):
     source: str  # rows of one source share an engine, a host and a workload
-    card: str
+    gpu: str
     model: ModelShape
-    cards: int = 1
+    gpus: int = 1
     power_limit_w: float | None = None
     locked_mhz: float | None = None
     max_num_seqs: int | None = None
@@ -44,7 +44,7 @@ class Point(Struct, frozen=True, kw_only=True):
     prompt_s: float | None = None  # from one finished prompt to the next, with one token out
     ttft_s: float | None = None
     tokens_per_s: float | None = None
-    watts: float | None = None  # of one card
+    watts: float | None = None  # of one GPU
     clock_mhz: float | None = None
 
     @property
@@ -83,7 +83,7 @@ def _cap_sweeps(folder):
             rate = streams * output / (_mean(group, "ttft_p50_s") + (output - 1) * _mean(group, "chunk_gap_p50_s"))
         yield Point(
             source="cap sweep",
-            card="h100-pcie" if "PCIe" in row["gpu"] else "h100-sxm",
+            gpu="h100-pcie" if "PCIe" in row["gpu"] else "h100-sxm",
             model=known_model(row["model"]),
             power_limit_w=float(row["power_limit_w"]),
             max_num_seqs=64,
@@ -105,16 +105,16 @@ def _mlenergy_v3(folder):
         model = known_model(row["model_id"])
         if model is None:  # the hybrid Mamba models have no published shape
             continue
-        card = {"H100": "h100-sxm", "B200": "b200"}[row["gpu_model"]]
-        if (card, row["task"]) == ("b200", "gpqa"):  # up to 6 times slower than its other runs, for no reason given
+        gpu = {"H100": "h100-sxm", "B200": "b200"}[row["gpu_model"]]
+        if (gpu, row["task"]) == ("b200", "gpqa"):  # up to 6 times slower than its other runs, for no reason given
             continue
-        cards, batch = int(row["num_gpus"]), float(row["avg_batch_size"])
+        gpus, batch = int(row["num_gpus"]), float(row["avg_batch_size"])
         rate = float(row["output_throughput_tokens_per_sec"])
         yield Point(
             source=f"ml.energy {row['task']}",
-            card=card,
+            gpu=gpu,
             model=model,
-            cards=cards,
+            gpus=gpus,
             max_num_seqs=int(row["max_num_seqs"]),
             expert_parallel=row["expert_parallel"] != "1",
             overlap=False,  # vLLM 0.11
@@ -126,7 +126,7 @@ def _mlenergy_v3(folder):
             step_s=batch / rate,
             decode_s=float(row["median_itl_ms"]) / 1000 if batch < 0.3 * float(row["avg_output_len"]) else None,
             tokens_per_s=rate,
-            watts=float(row["avg_power_watts"]) / cards,
+            watts=float(row["avg_power_watts"]) / gpus,
         )
 
 
@@ -134,14 +134,14 @@ def _mlenergy_v2(folder):
     for row in rows(folder / "mlenergy_v2.csv"):
         model = known_model(row["model_id"])
         batch, rate = float(row["avg_batch_size"]), float(row["output_tokens_per_s"])
-        # Past 64 streams the 40 GB cards' cache is full, and this engine swaps.
+        # Past 64 streams the 40 GB GPUs' cache is full, and this engine swaps.
         if "A100" not in row["gpu"] or row["task"] != "chat" or not model or model.experts or batch > 64:
             continue
         if row["pipeline_parallel"] == row["tensor_parallel"] == "1":  # its all-reduces are its own
             output = float(row["avg_output_tokens"])
             yield Point(
                 source="ml.energy 2024",
-                card="a100",
+                gpu="a100",
                 model=model,
                 overlap=False,
                 top_p=True,
@@ -155,7 +155,7 @@ def _mlenergy_v2(folder):
 
 
 def _splitwise(folder):
-    """Only its long single prompts on two cards: the rest is bound by its own engine's launches and all-reduces."""
+    """Only its long single prompts on two GPUs: the rest is bound by its own engine's launches and all-reduces."""
     table = [
         row
         for row in rows(folder / "splitwise_step_times.csv")
@@ -166,9 +166,9 @@ def _splitwise(folder):
     for group in grouped(table, "tensor_parallel", "prompt_size"):
         yield Point(
             source="splitwise",
-            card="a100",
+            gpu="a100",
             model=known_model("llama-2-70b"),
-            cards=int(group[0]["tensor_parallel"]),
+            gpus=int(group[0]["tensor_parallel"]),
             prompt=int(group[0]["prompt_size"]),
             output=1,
             batch=1,
@@ -186,7 +186,7 @@ def _rate_sweeps(folder):
             output, step_s = int(row["total_output_tokens"]) / count, float(row["mean_tpot_ms"]) / 1000
             yield Point(
                 source="rate sweep",
-                card="rtx-4090",
+                gpu="rtx-4090",
                 model=known_model(name),
                 overlap=False,  # vLLM 0.8.5
                 rate=rate,
@@ -205,7 +205,7 @@ def _rtx_cap_sweep(folder):
         if row["sweep"] == "5" and (limit_w := float(row["power_limit_w"])) <= 450 and limit_w % 20:
             yield Point(
                 source="llama.cpp cap sweep",
-                card="rtx-4090",
+                gpu="rtx-4090",
                 model=known_model("qwen3.6-27b-int4"),
                 power_limit_w=limit_w,
                 streams=1,
@@ -222,7 +222,7 @@ def _v100_clock_sweep():
     for mhz, rate, watts in V100_SWEEP:
         yield Point(
             source="v100 clock sweep",
-            card="a100",
+            gpu="a100",
             model=known_model("mistral-7b"),
             locked_mhz=mhz,
             streams=1,
@@ -249,7 +249,7 @@ def _gb10(folder):
         streams, duration_s = int(row["max_concurrency"] or 0) or None, float(row["duration"])
         yield Point(
             source="dgx spark",
-            card="gb10",
+            gpu="gb10",
             model=model,
             fp8_kv=row["kv_cache_dtype"].startswith("fp8"),
             streams=streams,

@@ -14,7 +14,7 @@ from perwatt.sim.step import StepConfig, StepModel
 
 Unknowns = Mapping[tuple[str, str], float]  # by source and name
 USUAL_SEQUENCES = 256
-# Sources that ran on a relative of the card.
+# Sources that ran on a relative of the GPU.
 DATASHEETS = {
     "ml.energy 2024": {"memory_gib": 40, "bandwidth_gbs": 1555},
     "v100 clock sweep": {
@@ -27,13 +27,13 @@ DATASHEETS = {
 }
 
 
-def card_for(point: Point, card: Profile, unknowns: Unknowns) -> Profile:
-    """The card as this row's source had it: what belongs to another engine is no part of a profile."""
+def gpu_for(point: Point, gpu: Profile, unknowns: Unknowns) -> Profile:
+    """The GPU as this row's source had it: what belongs to another engine is no part of a profile."""
     own = {
-        name: value for (source, name), value in unknowns.items() if source == point.source and hasattr(card.fit, name)
+        name: value for (source, name), value in unknowns.items() if source == point.source and hasattr(gpu.fit, name)
     }
-    card = replace(card, fit=replace(card.fit, **own)) if own else card
-    return replace(card, **DATASHEETS.get(point.source, {}))
+    gpu = replace(gpu, fit=replace(gpu.fit, **own)) if own else gpu
+    return replace(gpu, **DATASHEETS.get(point.source, {}))
 
 
 def lengths(point: Point, unknowns: Unknowns) -> tuple[float, float]:
@@ -41,21 +41,21 @@ def lengths(point: Point, unknowns: Unknowns) -> tuple[float, float]:
     return point.prompt or unknowns[point.source, "prompt"], unknowns.get((point.source, "spread"), 0.0)
 
 
-def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]:
+def predict(point: Point, gpu: Profile, unknowns: Unknowns) -> dict[str, float]:
     setup = StepConfig(
-        card=card_for(point, card, unknowns),
+        gpu=gpu_for(point, gpu, unknowns),
         model=point.model,
-        tensor_parallel=point.cards,
+        tensor_parallel=point.gpus,
         expert_parallel=point.expert_parallel,
         kv_value_bytes=1 if point.fp8_kv else 2,
         overlap=point.overlap,
-        graph_tokens=graph_tokens(card, EngineArgs(), point.max_num_seqs or USUAL_SEQUENCES),
+        graph_tokens=graph_tokens(gpu, EngineArgs(), point.max_num_seqs or USUAL_SEQUENCES),
         top_p=point.top_p,
         clock_mhz=point.locked_mhz,
         power_limit_w=point.power_limit_w,
     )
     model, (prompt, spread) = StepModel(setup), lengths(point, unknowns)
-    api_s = intake_s(card.fit, prompt) + card.fit.api_latency_us * 1e-6
+    api_s = intake_s(gpu.fit, prompt) + gpu.fit.api_latency_us * 1e-6
     if point.output == 1:
         return _prompts_only(point, model, prompt, api_s)
     # Long outputs stay longer, so they weigh more among the running.
@@ -80,7 +80,7 @@ def predict(point: Point, card: Profile, unknowns: Unknowns) -> dict[str, float]
 
 
 def _prompts_only(point: Point, model: StepModel, prompt: float, reading_s: float) -> dict[str, float]:
-    """A lone stream leaves the card idle while the API server reads its next prompt; many fill each step with two."""
+    """A lone stream leaves the GPU idle while the API server reads its next prompt; many fill each step with two."""
     count, rest_s = (2, 0.0) if point.batch > 1 else (1, reading_s if point.streams else 0.0)
     cost = model.cost(0, 0, count, count * prompt, count * prompt**2 / 2, rest_s)
     cycle_s = cost.seconds + rest_s

@@ -1,4 +1,4 @@
-"""Every `perwatt` command in the docs is run, page by page, with stand-ins for its engine, cards and files.
+"""Every `perwatt` command in the docs is run, page by page, with stand-ins for its engine, GPUs and files.
 
 A real measurement is shortened, and a real tune stops at its plan. A command that would reach past what the test
 started (a Ray cluster, another host, any engine on this machine) only has its flags checked.
@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from perwatt.cli.app import app
 from perwatt.engines.address import free_port
-from tests.study.test_traffic import scrape
 from tests.standins.server import scripted
+from tests.study.test_traffic import scrape
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

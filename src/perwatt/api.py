@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, Any, cast
 
 from msgspec.structs import replace
 
+from perwatt.host.files import error_of
+from perwatt.host.secrets import redact, without_secrets
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.check_result import CheckResult
 from perwatt.records.diagnosis import Diagnosis
 from perwatt.records.errors import InputError
 from perwatt.records.errors import PerwattError as Error
+from perwatt.records.listener import Listener
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import parse_list, parse_seconds
 from perwatt.report import terminal
-from perwatt.records.listener import Listener
 from perwatt.report.progress import live_progress
-from perwatt.host.files import error_of
 from perwatt.results.new_folder import new_folder, unused_folder
-from perwatt.host.secrets import redact, without_secrets
 
 if TYPE_CHECKING:
     from perwatt.tune.side_by_side import SideBySide
@@ -56,8 +56,8 @@ def bench(
     study: AnyStudy, *, out: AnyPath | None = None, settings: Mapping[str, Any] | None = None, progress: bool = False
 ) -> BenchResult:
     """Measure latency, throughput and joules per token once, with a value for each knob in `settings`."""
-    from perwatt.report.html import write_report
     from perwatt.measure.bench import measure
+    from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rig
 
     study = _with_settings(_study(study, progress), settings or {})
@@ -72,8 +72,8 @@ def bench(
 def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False) -> TuneResult:
     """Search for better settings, prove them, and write the recipe. The same study and `out` resume."""
     from perwatt.report.html import write_report
-    from perwatt.rigs.choose import open_rigs
     from perwatt.results.study_folder import claimed
+    from perwatt.rigs.choose import open_rigs
     from perwatt.tune.side_by_side import tuner_for
 
     folder = Path(out or new_folder("tune"))
@@ -103,9 +103,9 @@ def sweep(
     progress: bool = False,
 ) -> SweepResult:
     """Measure latency and energy at these requests a second, or else at those that find the capacity."""
+    from perwatt.measure.sweep import run
     from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rig
-    from perwatt.measure.sweep import run
 
     study = _with_settings(_study(study, progress, needs_rate=False), settings or {})
     asked = run.checked_rates(rates if isinstance(rates, str) else _listed(rates), study)
@@ -164,9 +164,9 @@ def doctor(
     **known: Any,
 ) -> Diagnosis:
     """Say why a GPU or a server is slow or idle. The keywords are the command's flags, with `_` for `-`."""
-    from perwatt.doctor.saved import check_destination, save_evidence
     from perwatt.doctor.consult import Question, gather
     from perwatt.doctor.diagnosis import diagnosis_of
+    from perwatt.doctor.saved import check_destination, save_evidence
 
     question = Question(
         paths=[Path(path) for given in files for path in _listed(given)],
@@ -180,12 +180,12 @@ def doctor(
         check_destination(Path(save))
     say = _saying(progress)
     if ray:
-        from perwatt.rigs.ray.span import watching_cards
+        from perwatt.rigs.ray.span import watching_gpus
 
         if question.dcgm:
-            raise InputError("--ray and --dcgm both say where the cards are. Give one of them.")
-        with watching_cards(ray, next(iter(question.urls), None), question.gpus, say) as cards:
-            reading = gather(question, say, cards)
+            raise InputError("--ray and --dcgm both say where the GPUs are. Give one of them.")
+        with watching_gpus(ray, next(iter(question.urls), None), question.gpus, say) as cluster_gpus:
+            reading = gather(question, say, cluster_gpus)
     else:
         reading = gather(question, say)
     if save:
@@ -228,8 +228,8 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
 def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     """A tune's recipe as a new file in this format, and the steps that deploy it."""
     from perwatt.deploy.changed_file import new_file
-    from perwatt.results.read import read_folder
     from perwatt.results.journal import stored_facts
+    from perwatt.results.read import read_folder
 
     saved = read_folder(folder)
     if not isinstance(saved.result, TuneResult) or not saved.study:

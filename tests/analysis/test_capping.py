@@ -3,11 +3,11 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.analysis.capping import clock_cost, is_capped
-from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.gpu_checks import cap_not_binding
-from tests.analysis.test_energy import CARD, history, run_of
+from perwatt.analysis.gpu_state import GpuState
+from tests.analysis.test_energy import GPU, history, run_of
 
-BIG = replace(CARD, power_limit_w=600, max_sm_clock_mhz=2000)
+BIG = replace(GPU, power_limit_w=600, max_sm_clock_mhz=2000)
 ON = ("sw_power_cap",)
 
 
@@ -18,7 +18,7 @@ def bursts(share, mhz, free_mhz=2000, power_w=450):
         return round(t * 10) % 10 < share * 10
 
     return history(
-        card=BIG,
+        gpu=BIG,
         until_s=9.9,
         power_w=power_w,
         utilization_pct=95,
@@ -39,19 +39,19 @@ def bursts(share, mhz, free_mhz=2000, power_w=450):
     ids=["flicker", "costly bursts", "at the limit", "at the limit and the top clock", "a top that is never reached"],
 )
 def test_the_doctor_and_a_study_judge_a_cap_by_the_clock_that_it_costs(readings, cost, capped):
-    card = CardState(readings, "")
-    assert (clock_cost(card), is_capped(card)) == (approx(cost), capped)
+    gpu = GpuState(readings, "")
+    assert (clock_cost(gpu), is_capped(gpu)) == (approx(cost), capped)
     assert (cap_not_binding([run_of(readings, window=(0, 10))], 600) is None) == capped
 
 
 def test_a_cap_that_costs_a_little_is_neither_blamed_nor_dismissed():
     readings = bursts(0.1, 1600)
-    assert (is_capped(CardState(readings, "")), cap_not_binding([run_of(readings, window=(0, 10))], 600)) == (
+    assert (is_capped(GpuState(readings, "")), cap_not_binding([run_of(readings, window=(0, 10))], 600)) == (
         False,
         None,
     )
 
 
 def test_without_a_clock_a_flag_far_below_the_limit_decides_nothing():
-    assert is_capped(CardState(history(card=BIG, power_w=400, events=ON), "")) is None
-    assert is_capped(CardState(history(card=BIG, power_w=595, events=ON), "")) is True
+    assert is_capped(GpuState(history(gpu=BIG, power_w=400, events=ON), "")) is None
+    assert is_capped(GpuState(history(gpu=BIG, power_w=595, events=ON), "")) is True

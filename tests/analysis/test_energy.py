@@ -6,19 +6,19 @@ from pytest import approx
 
 from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.gpu_checks import cap_not_binding, check_gpus
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.load import Load
 from perwatt.records.run import Run
 
-CARD = Card(uuid="GPU-a", name="A10", host="here", index=0)
+GPU = Gpu(uuid="GPU-a", name="A10", host="here", index=0)
 
 
-def history(until_s=12, every_s=0.1, card=CARD, idle_w=None, refresh_s=None, from_s=0, **readings):
+def history(until_s=12, every_s=0.1, gpu=GPU, idle_w=None, refresh_s=None, from_s=0, **readings):
     """By default a steady 200 W on both sensors. A reading is a constant, or a function of time."""
     readings = {"power_w": 200, "energy_j": lambda t: 1e6 + 200 * t} | readings
     times = [from_s + step * every_s for step in range(round((until_s - from_s) / every_s) + 1)]
     samples = [GpuSample(t_s=t, **{k: v(t) if callable(v) else v for k, v in readings.items()}) for t in times]
-    return GpuHistory(card=card, samples=samples, idle_power_w=idle_w, refresh_s=refresh_s)
+    return GpuHistory(info=gpu, samples=samples, idle_power_w=idle_w, refresh_s=refresh_s)
 
 
 def run_of(*gpus, window=(1, 11), **more):
@@ -32,7 +32,7 @@ def codes(run):
 
 
 def test_every_figure_follows_from_the_joules():
-    other = history(card=replace(CARD, uuid="GPU-b"), idle_w=40)
+    other = history(gpu=replace(GPU, uuid="GPU-b"), idle_w=40)
     run = run_of(history(idle_w=60), other, price_per_kwh=0.30)
     energy = pool_energy([run], 500, 1500, 8)
     assert (energy.joules, energy.mean_power_w, energy.idle_power_w) == approx((4000, 400, 100))
@@ -88,8 +88,8 @@ def test_a_reset_before_the_window_does_no_harm():
 
 
 @pytest.mark.parametrize("power", [None, lambda t: 200 if t < 6 else None, lambda t: None if 3 < t < 8 else 200])
-def test_one_unmeasured_card_leaves_no_total(power):
-    run = run_of(history(), history(card=replace(CARD, uuid="GPU-b"), energy_j=None, power_w=power))
+def test_one_unmeasured_gpu_leaves_no_total(power):
+    run = run_of(history(), history(gpu=replace(GPU, uuid="GPU-b"), energy_j=None, power_w=power))
     assert pool_energy([run], 1, 1, 1) is None
     assert [gpu.mean_power_w for gpu in pool_gpus([run])] == [approx(200), None]
     assert [(finding.code, finding.severity) for finding in check_gpus(run)] == [("sensor-missing", "problem")]
@@ -122,12 +122,12 @@ def test_drift_is_flagged_and_flicker_is_not():
 
 @pytest.mark.parametrize(("clock", "found"), [(1695, ["lock-not-held"]), (1215, []), (900, [])])
 def test_a_lock_is_checked_against_the_clock_that_ran(clock, found):
-    assert codes(run_of(history(card=replace(CARD, locked_clock_mhz=1204), sm_clock_mhz=clock))) == found
+    assert codes(run_of(history(gpu=replace(GPU, locked_clock_mhz=1204), sm_clock_mhz=clock))) == found
 
 
 def test_a_cap_above_the_draw_is_not_binding():
     steady = history(events=(), event_totals_s={"sw_power_cap": 2156.97})
-    assert "not binding: no card drew more than 200 W" in cap_not_binding([run_of(steady)], 300).evidence
+    assert "not binding: no GPU drew more than 200 W" in cap_not_binding([run_of(steady)], 300).evidence
 
 
 @pytest.mark.parametrize(
@@ -139,11 +139,11 @@ def test_a_cap_above_the_draw_is_not_binding():
         {"power_w": None},
     ],
 )
-def test_a_cap_that_one_card_may_have_reached_is_not_dismissed(readings):
+def test_a_cap_that_one_gpu_may_have_reached_is_not_dismissed(readings):
     assert cap_not_binding([run_of(history(), history(**readings))], 300) is None
 
 
 def test_joules_are_given_by_host_only_where_there_are_several():
-    beside, far = history(card=replace(CARD, uuid="GPU-b")), history(card=replace(CARD, uuid="GPU-c", host="far"))
+    beside, far = history(gpu=replace(GPU, uuid="GPU-b")), history(gpu=replace(GPU, uuid="GPU-c", host="far"))
     assert pool_energy([run_of(history(), beside, far)] * 2, 1, 1, 1).hosts == approx({"here": 8000, "far": 4000})
     assert pool_energy([run_of(history(), beside)], 1, 1, 1).hosts == {}

@@ -52,7 +52,7 @@ def test_with_no_success_the_status_is_1_and_the_result_is_never_overwritten(per
 def test_an_energy_goal_with_no_sensor_is_refused_and_leaves_nothing(perwatt, standins, tmp_path):
     done = perwatt("bench", "--goal", "energy", "--json", "--", "vllm", "serve", "M")
     assert (done.returncode, done.stdout, starts(standins)) == (2, "", [])
-    assert "no card's energy can be measured" in done.stderr
+    assert "no GPU's energy can be measured" in done.stderr
     assert not (tmp_path / "perwatt-results").exists()
 
 

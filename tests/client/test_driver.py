@@ -16,9 +16,9 @@ from perwatt.analysis.summary import summarize
 from perwatt.client import driver
 from perwatt.client.driver import run_load
 from perwatt.client.server import Server, probe
+from perwatt.net.connection import tls
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import Load, RequestClass
-from perwatt.net.connection import tls
 from tests.standins.server import GENERATING, Fault, scripted
 
 

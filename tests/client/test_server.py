@@ -2,8 +2,8 @@ import pytest
 
 from perwatt.client.once import generate, try_request
 from perwatt.client.server import probe
-from perwatt.records.errors import Crashed, InputError, OutOfTime
 from perwatt.net.http import Unreachable, address_of
+from perwatt.records.errors import Crashed, InputError, OutOfTime
 from tests.standins.server import Fault, scripted
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -5,11 +5,11 @@ from pathlib import Path
 from perwatt.deploy.deployment import INSTALLED, deployment_of
 from perwatt.deploy.formats.edits import rewritten
 from perwatt.deploy.formats.find import definition_at
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target
 
-CARDS = [Card(uuid=f"GPU-{i}", name="A10", host="here", index=i, max_power_limit_w=150) for i in range(2)]
+GPUS = [Gpu(uuid=f"GPU-{i}", name="A10", host="here", index=i, max_power_limit_w=150) for i in range(2)]
 
 COMPOSE_LIST = """\
 # The chat model.
@@ -251,8 +251,8 @@ def read(folder, text):
     return definition_at(saved(folder, text))
 
 
-def changed(found, settings, cards=CARDS):
+def changed(found, settings, gpus=GPUS):
     """The deployment under these settings, and the file that is written for it."""
-    facts = RigFacts(engine="vllm", command=found.line, cards=cards)
+    facts = RigFacts(engine="vllm", command=found.line, gpus=gpus)
     deployment = deployment_of(Target(command=found.line), facts, settings, INSTALLED)
     return deployment, rewritten(found, deployment)

@@ -16,7 +16,7 @@ def recipe(folder, text, settings):
     given = files.saved(folder, text)
     line = definition_at(given).line
     study = Study(engine=Target(file=given, command=line), workload={})
-    return split_name(given)[0], changed_file(study, RigFacts(engine="vllm", cards=files.CARDS), settings)
+    return split_name(given)[0], changed_file(study, RigFacts(engine="vllm", gpus=files.GPUS), settings)
 
 
 def patch(path, diff):

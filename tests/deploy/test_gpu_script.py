@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from perwatt.deploy.deployment import deployment_of
 from perwatt.deploy.gpu_script import gpu_sh
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target
 
-A = Card(uuid="GPU-a", name="A10", host="here", power_limit_w=140, default_power_limit_w=150, max_power_limit_w=150)
-FACTS = RigFacts(engine="vllm", cards=[A, replace(A, uuid="GPU-b; id"), Card(uuid="GPU-far", name="L4", host="far")])
+A = Gpu(uuid="GPU-a", name="A10", host="here", power_limit_w=140, default_power_limit_w=150, max_power_limit_w=150)
+FACTS = RigFacts(engine="vllm", gpus=[A, replace(A, uuid="GPU-b; id"), Gpu(uuid="GPU-far", name="L4", host="far")])
 BOTH = {"gpu.power-limit": 120, "gpu.clock": 1200}
 
 
@@ -36,9 +36,9 @@ def run(tmp_path):
 
 def test_it_applies_by_uuid_and_undoes_to_the_limit_that_was_found(run):
     script = script_for(BOTH, FACTS)
-    cards = ["GPU-a", "GPU-b; id"]
-    assert run(script) == (0, [f"-i {card} {how}" for card in cards for how in ("-pl 120", "-lgc 1200,1200")])
-    assert run(script, "undo") == (0, [f"-i {card} {how}" for card in cards for how in ("-pl 140", "-rgc")])
+    gpus = ["GPU-a", "GPU-b; id"]
+    assert run(script) == (0, [f"-i {gpu} {how}" for gpu in gpus for how in ("-pl 120", "-lgc 1200,1200")])
+    assert run(script, "undo") == (0, [f"-i {gpu} {how}" for gpu in gpus for how in ("-pl 140", "-rgc")])
     assert run(script, "--help") == (2, [])
     assert "until reboot" in script
 
@@ -59,8 +59,8 @@ def test_there_is_no_script_without_a_gpu_setting():
     assert script_for({"engine.max-num-seqs": 8, "gpu.clock": "default"}, FACTS) is None
 
 
-def test_one_script_sets_each_hosts_own_cards_of_an_engine_across_hosts(run):
-    script = script_for({"gpu.power-limit": 120}, replace(FACTS, cards=[A, replace(A, uuid="GPU-c", host="there")]))
+def test_one_script_sets_each_hosts_own_gpus_of_an_engine_across_hosts(run):
+    script = script_for({"gpu.power-limit": 120}, replace(FACTS, gpus=[A, replace(A, uuid="GPU-c", host="there")]))
     assert run(script, listed="GPU-a") == (0, ["-i GPU-a -pl 120"])
     assert run(script, listed="GPU-c") == (0, ["-i GPU-c -pl 120"])
     assert run(script, "undo", listed="GPU-c") == (0, ["-i GPU-c -pl 140"])

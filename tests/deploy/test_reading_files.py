@@ -27,7 +27,7 @@ def test_every_shape_gives_the_same_model_and_flags(text, saved_as, tmp_path):
     assert (command.model, command.flags["max-num-seqs"], command.flags["enforce-eager"]) == ("M", "64", True)
 
 
-def test_a_trial_has_the_services_cards_ports_and_volumes_but_not_its_name(tmp_path):
+def test_a_trial_has_the_services_gpus_ports_and_volumes_but_not_its_name(tmp_path):
     text = service(
         "container_name: chat",
         "restart: always",

@@ -113,7 +113,7 @@ def test_the_pacing_file_travels_as_a_mount_or_a_config_map(tmp_path):
     assert yaml.safe_load(helm.files["perwatt-pace.yaml"])["data"] == {"perwatt_pace.py": source()}
 
 
-def test_replicas_go_in_the_formats_own_field_with_the_cards_that_each_needs(tmp_path):
+def test_replicas_go_in_the_formats_own_field_with_the_gpus_that_each_needs(tmp_path):
     layout = {"layout.replicas": 2, "layout.tensor-parallel": 1}
     manifest = files.DEPLOYMENT.replace('"--enforce-eager"', '"-tp", "2"')
     text = changed(read(tmp_path, manifest), layout)[1].text
@@ -124,8 +124,8 @@ def test_replicas_go_in_the_formats_own_field_with_the_cards_that_each_needs(tmp
     assert (model["replicaCount"], model["requestGPU"], model["vllmConfig"]["tensorParallelSize"]) == (2, 1, 1)
 
 
-def test_compose_replicas_on_one_card_are_one_service_behind_a_router(tmp_path):
-    text = changed(read(tmp_path, files.COMPOSE_LIST), {"layout.replicas": 2}, files.CARDS[:1])[1].text
+def test_compose_replicas_on_one_gpu_are_one_service_behind_a_router(tmp_path):
+    text = changed(read(tmp_path, files.COMPOSE_LIST), {"layout.replicas": 2}, files.GPUS[:1])[1].text
     services = yaml.safe_load(text)["services"]
     assert services["llm"]["deploy"]["replicas"] == 2
     assert not services["llm"].keys() & {"ports", "container_name"}
@@ -133,11 +133,11 @@ def test_compose_replicas_on_one_card_are_one_service_behind_a_router(tmp_path):
     assert services["llm-router"]["command"][-1] == "http://${COMPOSE_PROJECT_NAME}-llm-2:8000"
 
 
-def test_compose_replicas_on_their_own_cards_are_a_service_each(tmp_path):
+def test_compose_replicas_on_their_own_gpus_are_a_service_each(tmp_path):
     text = changed(read(tmp_path, files.COMPOSE_LIST), {"layout.replicas": 2})[1].text
     (path := tmp_path / "new.yaml").write_text(text)
-    cards = [definition_at(f"{path}:{name}").command.docker.devices(None) for name in ("llm", "llm-2")]
-    assert cards == [["GPU-0"], ["GPU-1"]]
+    gpus = [definition_at(f"{path}:{name}").command.docker.devices(None) for name in ("llm", "llm-2")]
+    assert gpus == [["GPU-0"], ["GPU-1"]]
 
 
 def test_a_router_in_a_cluster_names_each_pod_of_a_stateful_set(tmp_path):

@@ -13,14 +13,14 @@ def unit(value, name):
     return "N/A" if value is None else f"{value} {name}"
 
 
-def query(at_s=0, *cards, **card):
+def query(at_s=0, *gpus, **gpu):
     """`nvidia-smi -q`."""
-    blocks = "".join(_card(place, **each) for place, each in enumerate(cards or [card]))
+    blocks = "".join(_gpu(place, **each) for place, each in enumerate(gpus or [gpu]))
     stamp = (START + timedelta(seconds=at_s)).ctime()
     return f"\n==============NVSMI LOG==============\n\nTimestamp          : {stamp}\n{blocks}"
 
 
-def _card(
+def _gpu(
     place, name="NVIDIA A10", power=90, limit=150, default=None, clock=1695, top=1695, util=97, mem=60, temp=60,
     memory=23028, active=(), counter=0,
 ):  # fmt: skip
@@ -74,7 +74,7 @@ def table(name="NVIDIA A10", power=90, cap="150W", util=97, memory="21000MiB /  
 
 
 def dmon(rows):
-    """Each row is the card's index, W, °C, % busy, % memory and MHz."""
+    """Each row is the GPU's index, W, °C, % busy, % memory and MHz."""
     header = "# gpu    pwr  gtemp  mtemp     sm    mem   mclk   pclk\n"
     header += "# Idx      W      C      C      %      %    MHz    MHz\n"
     return header + "".join(f"{i:5}{w:7}{c:7}      -{sm:7}{mem:7}      -{mhz:7}\n" for i, w, c, sm, mem, mhz in rows)

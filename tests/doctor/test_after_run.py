@@ -22,8 +22,8 @@ def streams(count):
     return {"main": RequestClass(concurrency=count, prompt_tokens=256, output_tokens=128)}
 
 
-def simulated(cards, workload, settings, duration_s=30):
-    study = Study(engine=Target(simulate=cards, model="qwen3-4b"), workload=workload, duration_s=duration_s)
+def simulated(gpus, workload, settings, duration_s=30):
+    study = Study(engine=Target(simulate=gpus, model="qwen3-4b"), workload=workload, duration_s=duration_s)
     rig = SimulatedRig(study)
     rig.apply(settings)
     return rig.run(study.load), rig.facts
@@ -35,9 +35,9 @@ def judged(run, facts, settings):
 
 
 @pytest.mark.parametrize(
-    ("cards", "workload", "settings"),
+    ("gpus", "workload", "settings"),
     [
-        *((cards, streams(count), {}) for cards in ("a10", "h100-sxm", "gb10") for count in (1, 8, 100)),
+        *((gpus, streams(count), {}) for gpus in ("a10", "h100-sxm", "gb10") for count in (1, 8, 100)),
         ("l4", streams(256), {}),
         ("h100-sxm:2", {"main": RequestClass(rate=0.5)}, {}),
         ("a10:2", streams(8), {"gpu.power-limit": 100}),
@@ -47,8 +47,8 @@ def judged(run, facts, settings):
         ("a10", streams(32), {"router.max-in-flight": 16}),
     ],
 )
-def test_an_ordinary_bench_has_no_problem(cards, workload, settings):
-    assert judged(*simulated(cards, workload, settings), settings)[1] == []
+def test_an_ordinary_bench_has_no_problem(gpus, workload, settings):
+    assert judged(*simulated(gpus, workload, settings), settings)[1] == []
 
 
 def test_a_busy_spark_at_low_power_is_said_not_to_be_capped():
@@ -125,7 +125,7 @@ def test_a_result_folder_and_its_result_file_alone_are_read(perwatt, tmp_path):
     assert whole.gpus[0].power_w == pytest.approx(alone.gpus[0].power_w, rel=0.05)
 
 
-def test_requests_that_wait_in_the_api_server_are_a_problem_though_the_cards_look_busy():
+def test_requests_that_wait_in_the_api_server_are_a_problem_though_the_gpus_look_busy():
     command = ("vllm", "serve", "qwen2.5-0.5b", "--data-parallel-size", "8", "--api-server-count", "1")
     workload = {"main": RequestClass(concurrency=512, prompt_tokens=1000, output_tokens=200)}
     study = Study(engine=Target(simulate="h100-sxm:8", command=command), workload=workload, duration_s=8)

@@ -1,9 +1,9 @@
 import pytest
 
 from perwatt.analysis.summary import summarize
+from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.own_run import run_evidence
-from perwatt.doctor.diagnose import diagnose
 from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.study import Study, Target

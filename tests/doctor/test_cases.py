@@ -29,9 +29,7 @@ MOE = {
 STARVED = """docker run -d --gpus all -p 8000:8000 -v $(pwd)/models:/models -e HF_TOKEN=$HF_TOKEN \\
   vllm/vllm-openai --model Qwen/Qwen2.5-0.5B-Instruct --data-parallel-size 8 --max-num-seqs 4096 \\
   --max-num-batched-tokens 131072 --gpu-memory-utilization 0.95 --disable-log-requests --disable-log-stats"""
-SWINGING = dmon(
-    (card, 250, 45, 40 + (7 * second + 11 * card) % 31, 12, 1980) for second in range(30) for card in range(8)
-)
+SWINGING = dmon((gpu, 250, 45, 40 + (7 * second + 11 * gpu) % 31, 12, 1980) for second in range(30) for gpu in range(8))
 
 
 @pytest.fixture
@@ -120,5 +118,5 @@ def test_sparks_are_known_by_their_readings_where_no_file_names_them(tmp_path):
     assert codes(diagnosis) == ["not-capped", "memory-bound", "sensor-missing"] and "link-bound" in ruled_out(diagnosis)
 
 
-def test_llama_cpp_that_leaves_its_cards_waiting_is_no_problem(tmp_path):
+def test_llama_cpp_that_leaves_its_gpus_waiting_is_no_problem(tmp_path):
     assert problems(ask_about(tmp_path, SWINGING, command="llama-server -m m.gguf")) == []

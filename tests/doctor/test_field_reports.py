@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from perwatt.doctor.evidence import Evidence, Launch, ProcessUse
 from perwatt.doctor.diagnose import diagnose
+from perwatt.doctor.evidence import Evidence, Launch, ProcessUse
 from perwatt.records.engine import EngineHistory, EngineSample
 from tests.doctor.pastes import (
     GB10,
@@ -24,11 +24,11 @@ RTX_3090 = {"name": "NVIDIA GeForce RTX 3090", "top": 2100}
 
 
 def test_a_small_model_split_eight_ways(tmp_path):
-    cards = query(0, *[{"name": "NVIDIA A100-SXM4-40GB", "memory": 40960, "util": 45, "limit": 400}] * 8)
-    diagnosis = ask_about(tmp_path, cards, command="vllm serve meta-llama/Meta-Llama-3-8B -tp 8")
+    gpus = query(0, *[{"name": "NVIDIA A100-SXM4-40GB", "memory": 40960, "util": 45, "limit": 400}] * 8)
+    diagnosis = ask_about(tmp_path, gpus, command="vllm serve meta-llama/Meta-Llama-3-8B -tp 8")
     assert problems(diagnosis) == ["link-bound"]
     assert "--data-parallel-size 8" in finding(diagnosis, "link-bound").advice
-    large = ask_about(tmp_path, cards, command="vllm serve meta-llama/Meta-Llama-3-70B -tp 8")
+    large = ask_about(tmp_path, gpus, command="vllm serve meta-llama/Meta-Llama-3-70B -tp 8")
     assert "link-bound" not in codes(large)
 
 
@@ -67,8 +67,8 @@ def test_more_power_and_less_speed(tmp_path):
 
 
 def test_throttled_by_heat_at_every_cap(tmp_path):
-    card = {"name": "NVIDIA RTX A4000", "limit": 100, "default": 140, "top": 2100, "temp": 95}
-    hot = [query(at_s, **card, clock=clock, active=["SW Thermal Slowdown"]) for at_s, clock in enumerate([628, 375])]
+    gpu = {"name": "NVIDIA RTX A4000", "limit": 100, "default": 140, "top": 2100, "temp": 95}
+    hot = [query(at_s, **gpu, clock=clock, active=["SW Thermal Slowdown"]) for at_s, clock in enumerate([628, 375])]
     assert problems(ask_about(tmp_path, *hot)) == ["thermal-throttle"]
 
 

@@ -66,16 +66,16 @@ def test_a_clock_that_may_have_been_locked_on_purpose_is_no_problem(tmp_path, cl
     assert [each.severity for each in findings if each.code == "stuck-clock"] == severity
 
 
-def test_an_idle_card_at_its_lowest_clock_is_well(tmp_path):
+def test_an_idle_gpu_at_its_lowest_clock_is_well(tmp_path):
     diagnosis = ask_about(tmp_path, query(**GB10, power=5, clock=208, util=0))
     assert problems(diagnosis) == [] and diagnosis.verdict.startswith("All is well at rest")
 
 
-def test_a_hot_card_that_reports_no_slowdown_is_believed(tmp_path):
+def test_a_hot_gpu_that_reports_no_slowdown_is_believed(tmp_path):
     assert problems(ask_about(tmp_path, query(0, temp=70), query(60, temp=87, clock=1600))) == []
 
 
-def test_a_card_that_is_busy_beside_an_idle_engine_polls(tmp_path):
+def test_a_gpu_that_is_busy_beside_an_idle_engine_polls(tmp_path):
     diagnosis = ask_about(tmp_path, dmon([(0, 120, 50, 100, 0, 1980)] * 4), metrics((0, 0, 0)))
     assert "no request in the engine" in finding(diagnosis, "busy-wait").evidence
 
@@ -98,9 +98,9 @@ def test_a_loaded_a10_that_idles_at_52_watts_is_noted(tmp_path):
     assert codes(diagnosis, "note") == ["idle-draw"] and "1.2 kWh a day" in diagnosis.findings[0].evidence
 
 
-def test_ceilings_need_no_capture_where_the_card_is_named():
+def test_ceilings_need_no_capture_where_the_gpu_is_named():
     # 16.1 GB of weights less a 1.05 GB embedding table, 30 times a second, of 600 GB/s.
-    (found,) = ask(model="llama-3.1-8b", card="a10", tokens_per_s=30).findings
+    (found,) = ask(model="llama-3.1-8b", gpu="a10", tokens_per_s=30).findings
     assert found.code == "memory-bound" and "75% of memory bandwidth" in found.evidence
-    assert codes(ask(model="llama-3.1-8b", card="a10", tokens_per_s=5000, concurrency=256)) == ["compute-bound"]
-    assert "None is near" in ruled_out(ask(model="llama-3.1-8b", card="h100", tokens_per_s=5))["memory-bound"]
+    assert codes(ask(model="llama-3.1-8b", gpu="a10", tokens_per_s=5000, concurrency=256)) == ["compute-bound"]
+    assert "None is near" in ruled_out(ask(model="llama-3.1-8b", gpu="h100", tokens_per_s=5))["memory-bound"]

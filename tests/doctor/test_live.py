@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from perwatt.doctor import live
-from perwatt.doctor.live import NearCards
+from perwatt.doctor.live import NearGpus
 from perwatt.doctor.processes import CpuWatch, engines_among
 from perwatt.records.errors import InputError
 from tests.doctor.pastes import (
@@ -35,15 +35,15 @@ def wait_until(condition):
 
 
 def test_without_a_probe_it_only_reads(nvml):
-    card = nvml.add(draw_w=60)
+    gpu = nvml.add(draw_w=60)
     with scripted() as server:
         diagnosis = watch(server)
-    assert {seen.method for seen in server.requests} <= {"GET"} and card.calls == []
+    assert {seen.method for seen in server.requests} <= {"GET"} and gpu.calls == []
     assert (diagnosis.gpus[0].power_w, diagnosis.engines[0].running) == (60, 0)
     assert diagnosis.verdict.startswith("All is well at rest")
 
 
-def test_a_card_that_is_busy_while_the_engine_is_idle(nvml):
+def test_a_gpu_that_is_busy_while_the_engine_is_idle(nvml):
     nvml.add(utilization_pct=95, draw_w=60)
     with scripted() as server:
         assert "busy-wait" in codes(watch(server))
@@ -101,7 +101,7 @@ def test_with_no_url_the_engines_come_from_the_process_table(spinning_engine, mo
     server, processes = spinning_engine
     monkeypatch.setattr(psutil, "process_iter", lambda: processes)
     monkeypatch.setenv("OPENAI_API_KEY", "for-named-servers-only")
-    evidence, _ = live.watch([], 0.05, NearCards([], [], []))
+    evidence, _ = live.watch([], 0.05, NearGpus([], [], []))
     assert evidence.launch.model == "m" and evidence.launch.has("disable-log-stats")
     assert [engine.name for engine in evidence.engines] == [f"127.0.0.1:{server.port}"]
     assert not any("authorization" in seen.headers for seen in server.requests)
@@ -113,7 +113,7 @@ def test_an_engines_cpu_is_watched(spinning_engine):
     assert [use.role for use in cpu.uses()] == ["frontend"]
 
 
-def test_a_machine_with_no_card_and_no_engine_says_what_to_give(monkeypatch):
+def test_a_machine_with_no_gpu_and_no_engine_says_what_to_give(monkeypatch):
     monkeypatch.setattr(psutil, "process_iter", list)
     with pytest.raises(InputError, match="--url"):
-        live.watch([], 0.05, NearCards([], [], []))
+        live.watch([], 0.05, NearGpus([], [], []))

@@ -116,15 +116,15 @@ def test_a_burst_is_no_standing_queue_and_one_reading_of_a_short_one_is_a_doubt(
     assert ask_about(tmp_path, metrics((20, 4, 0.2))).verdict.startswith("No problem is certain")
 
 
-def counters(at_s, name, micros, **card):
-    return query(at_s, **card).replace("    FB Memory", f"        {name} : {micros} us\n    FB Memory")
+def counters(at_s, name, micros, **gpu):
+    return query(at_s, **gpu).replace("    FB Memory", f"        {name} : {micros} us\n    FB Memory")
 
 
 @pytest.mark.parametrize(
     ("name", "code"),
     [("SW Thermal Slowdown", "thermal-throttle"), ("HW Thermal Slowdown", "thermal-throttle"), ("HW Power Braking", "power-brake")],
 )  # fmt: skip
-def test_one_reading_of_a_counter_shows_that_the_card_slowed_and_two_show_when(tmp_path, name, code):
+def test_one_reading_of_a_counter_shows_that_the_gpu_slowed_and_two_show_when(tmp_path, name, code):
     once = ask_about(tmp_path, counters(0, name, 4_000_000))
     assert "4 s in all" in finding(once, code).evidence and "All is well" not in once.verdict
     assert code in ruled_out(ask_about(tmp_path, counters(0, name, 4_000_000) + counters(10, name, 4_000_000)))
@@ -147,10 +147,10 @@ def test_too_little_is_never_all_well(tmp_path, texts):
     assert "too-little-evidence" in codes(diagnosis, "note") and "all is well" not in diagnosis.verdict.lower()
 
 
-def test_the_way_back_to_the_default_limit_names_every_capped_card(tmp_path):
+def test_the_way_back_to_the_default_limit_names_every_capped_gpu(tmp_path):
     capped = {"limit": 100, "power": 99, "clock": 900, "active": ["SW Power Cap"]}
-    cards = [capped | {"default": 150}, {}, capped | {"default": 150}, capped | {"default": 300}]
-    advice = finding(ask_about(tmp_path, query(0, *cards)), "power-capped").advice
+    gpus = [capped | {"default": 150}, {}, capped | {"default": 150}, capped | {"default": 300}]
+    advice = finding(ask_about(tmp_path, query(0, *gpus)), "power-capped").advice
     assert "`sudo nvidia-smi -i 0,2 -pl 150` and `sudo nvidia-smi -i 3 -pl 300`" in advice
 
 
@@ -168,7 +168,7 @@ def test_a_shell_reports_a_kill_without_a_piece_of_the_pid(tmp_path):
     assert "The log says: Killed" in finding(diagnosis, "engine-crashed").evidence
 
 
-def card_rows(ecc="0", fan="N/A", temperature="61C"):
+def gpu_rows(ecc="0", fan="N/A", temperature="61C"):
     return (
         f"|   1  NVIDIA H100 80GB HBM3          On  |   00000000:2A:00.0 Off | {ecc:>20} |\n"
         f"| {fan}   {temperature}    P0            560W /  700W |   74000MiB /  81559MiB |     98%      Default |\n"
@@ -178,9 +178,9 @@ def card_rows(ecc="0", fan="N/A", temperature="61C"):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        (card_rows(ecc="12"), "GPU 1 has had uncorrectable"),
-        (card_rows(temperature="ERR!") * 2, "GPU 1 shows ERR!"),
-        ("Unable to determine the device handle for GPU0000:18:00.0: Unknown Error\n" + card_rows(), "lost a card"),
+        (gpu_rows(ecc="12"), "GPU 1 has had uncorrectable"),
+        (gpu_rows(temperature="ERR!") * 2, "GPU 1 shows ERR!"),
+        ("Unable to determine the device handle for GPU0000:18:00.0: Unknown Error\n" + gpu_rows(), "lost a GPU"),
         ("Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 550.90\n", "versions"),
     ],
 )
@@ -189,13 +189,13 @@ def test_what_nvidia_smi_calls_broken_is_a_problem(tmp_path, text, said):
     assert problems(diagnosis) == ["gpu-fault"] and diagnosis.findings[0].evidence.count(said) == 1
 
 
-@pytest.mark.parametrize("text", [card_rows(), card_rows(ecc="Off"), card_rows(ecc="N/A", fan="ERR!")])
-def test_a_sound_card_has_no_fault(tmp_path, text):
+@pytest.mark.parametrize("text", [gpu_rows(), gpu_rows(ecc="Off"), gpu_rows(ecc="N/A", fan="ERR!")])
+def test_a_sound_gpu_has_no_fault(tmp_path, text):
     assert ask_about(tmp_path, text).verdict.startswith("All is well")
 
 
-def test_a_very_hot_card_is_a_doubt_even_without_its_clock(tmp_path):
-    assert "signs of thermal-throttle" in ask_about(tmp_path, card_rows(temperature="93C")).verdict
+def test_a_very_hot_gpu_is_a_doubt_even_without_its_clock(tmp_path):
+    assert "signs of thermal-throttle" in ask_about(tmp_path, gpu_rows(temperature="93C")).verdict
 
 
 def test_a_queue_that_is_growing_as_the_log_ends_is_not_ruled_out(tmp_path):

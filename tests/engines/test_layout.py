@@ -3,14 +3,14 @@ import pytest
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.records.errors import Crashed
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 
-CARDS = [Card(uuid=f"GPU-{i}", name="A10", host="here", index=i) for i in (2, 3)]
+GPUS = [Gpu(uuid=f"GPU-{i}", name="A10", host="here", index=i) for i in (2, 3)]
 
 
 def laid_out(text, parallel, replicas):
     settings = {"layout.tensor-parallel": parallel, "layout.replicas": replicas}
-    return replica_commands(parse_command(text.split()), settings, CARDS)
+    return replica_commands(parse_command(text.split()), settings, GPUS)
 
 
 @pytest.mark.parametrize(
@@ -21,17 +21,17 @@ def laid_out(text, parallel, replicas):
         (2, 2, [("2,3", "0.4"), ("2,3", "0.4")]),
     ],
 )
-def test_replicas_take_cards_in_turn_and_divide_a_shared_one(parallel, replicas, expected):
+def test_replicas_take_gpus_in_turn_and_divide_a_shared_one(parallel, replicas, expected):
     commands = laid_out("vllm serve M -tp 2 --gpu-memory-utilization 0.8", parallel, replicas)
     assert [(c.env["CUDA_VISIBLE_DEVICES"], c.flags["gpu-memory-utilization"]) for c in commands] == expected
     assert {command.flags["tensor-parallel-size"] for command in commands} == {str(parallel)}
 
 
-def test_a_container_is_given_its_cards_by_uuid():
+def test_a_container_is_given_its_gpus_by_uuid():
     commands = laid_out("docker run --gpus all vllm/x M", 1, 2)
     assert [command.docker.values("gpus") for command in commands] == [['"device=GPU-2"'], ['"device=GPU-3"']]
 
 
 def test_a_replica_wider_than_the_machine_is_not_started():
-    with pytest.raises(Crashed, match="needs 4 cards"):
+    with pytest.raises(Crashed, match="needs 4 GPUs"):
         laid_out("vllm serve M", 4, 2)

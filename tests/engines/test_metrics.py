@@ -13,9 +13,9 @@ def test_a_queues_total_is_not_added_to_its_parts_by_priority_but_counters_are()
     assert (sample.running, sample.prompt_tokens) == (7, 140)
 
 
-def test_each_data_parallel_rank_counts_once_whichever_cards_report_it():
-    cards = [(dp, pp, tp) for dp in range(3) for pp in range(2) for tp in range(4 * dp + 1, 4 * dp + 5)]
-    ranks = sglang(*(f'num_running_reqs{{dp_rank="{d}",pp_rank="{p}",tp_rank="{t}"}} {5 + d}' for d, p, t in cards))
+def test_each_data_parallel_rank_counts_once_whichever_gpus_report_it():
+    gpus = [(dp, pp, tp) for dp in range(3) for pp in range(2) for tp in range(4 * dp + 1, 4 * dp + 5)]
+    ranks = sglang(*(f'num_running_reqs{{dp_rank="{d}",pp_rank="{p}",tp_rank="{t}"}} {5 + d}' for d, p, t in gpus))
     assert {rank: sample.running for rank, sample in ranks.items()} == {"0": 5, "1": 6, "2": 7}
 
 

@@ -7,17 +7,17 @@ import pytest
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.feed import replica as feed_replica
-from perwatt.tune.catalogue.rules import cards_needed, invalid
 from perwatt.records.errors import InputError
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.rigs.guards import cookbook_doubt
+from perwatt.tune.catalogue.rules import gpus_needed, invalid
 from tests.conftest import wait_until
 from tests.feed.test_job import Batch
 from tests.router.harness import router
 from tests.standins.server import scripted
 
-CARDS = [Card(uuid=f"GPU-{i}", name="H100", host="here", index=i) for i in range(8)]
+GPUS = [Gpu(uuid=f"GPU-{i}", name="H100", host="here", index=i) for i in range(8)]
 
 
 def command_of(text):
@@ -26,23 +26,23 @@ def command_of(text):
 
 def facts_of(flags="", version=None):
     command = command_of(f"sglang serve M {flags}")
-    return RigFacts(engine="sglang", version=version, command=command.line, flags=command.flags, cards=CARDS)
+    return RigFacts(engine="sglang", version=version, command=command.line, flags=command.flags, gpus=GPUS)
 
 
 @pytest.mark.parametrize(
-    ("flags", "cards"),
+    ("flags", "gpus"),
     [("--tp 4 --dp 2", 8), ("--tp 4 --dp 4 --enable-dp-attention", 4), ("--tp 4 --attn-dp-size 4 --dp 2", 8)],
 )
-def test_attention_ranks_lie_inside_the_tensor_parallel_group(flags, cards):
-    assert cards_needed({}, facts_of(flags)) == cards
-    first, _ = replica_commands(command_of(f"sglang serve M {flags}"), {"layout.replicas": 2}, CARDS)
-    assert len(first.env["CUDA_VISIBLE_DEVICES"].split(",")) == cards
+def test_attention_ranks_lie_inside_the_tensor_parallel_group(flags, gpus):
+    assert gpus_needed({}, facts_of(flags)) == gpus
+    first, _ = replica_commands(command_of(f"sglang serve M {flags}"), {"layout.replicas": 2}, GPUS)
+    assert len(first.env["CUDA_VISIBLE_DEVICES"].split(",")) == gpus
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_replicas_on_one_card_get_equal_memory_from_shares_of_what_is_free(count):
+def test_replicas_on_one_gpu_get_equal_memory_from_shares_of_what_is_free(count):
     command, free = command_of("sglang serve M --mem-fraction-static 0.84"), 1.0
-    for replica in replica_commands(command, {"layout.replicas": count}, CARDS[:1]):
+    for replica in replica_commands(command, {"layout.replicas": count}, GPUS[:1]):
         taken = free * float(replica.flags["mem-fraction-static"])
         assert taken == pytest.approx(0.84 / count, abs=0.002)
         free -= taken

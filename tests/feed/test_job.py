@@ -360,7 +360,7 @@ def test_workers_share_the_sending(batch, monkeypatch):
     assert result.requests.ok == len(batch.rows()) == len(server.requests)
 
 
-def test_progress_and_the_summary_show_the_cards_and_what_limited_the_job(batch, nvml, monkeypatch):
+def test_progress_and_the_summary_show_the_gpus_and_what_limited_the_job(batch, nvml, monkeypatch):
     monkeypatch.setattr("perwatt.feed.watch.TICK_S", 0.05)
     monkeypatch.setattr("perwatt.feed.watch.STRETCH_S", 0.7)
     monkeypatch.setattr("perwatt.feed.replica.SCRAPE_S", 0.05)

@@ -38,14 +38,14 @@ def test_units_are_converted_and_blanks_are_not_readings():
         SM_CLOCK=9223372036854775794,
         GPU_UTIL="NaN",
     )
-    ((card, sample),) = parse_dcgm(text.replace("\n", "\r\n"), "other")
-    assert (card.host, card.index, card.name, card.memory_bytes) == ("worker", 0, "NVIDIA L4", 8 << 20)
+    ((gpu, sample),) = parse_dcgm(text.replace("\n", "\r\n"), "other")
+    assert (gpu.host, gpu.index, gpu.name, gpu.memory_bytes) == ("worker", 0, "NVIDIA L4", 8 << 20)
     assert (sample.power_w, sample.energy_j, sample.memory_used_bytes) == (61.5, 128_996.013, 2 << 20)
     assert (sample.events, sample.event_totals_s) == (("sw_power_cap",), {"sw_power_cap": 3})
     assert sample.temperature_c is sample.sm_clock_mhz is sample.utilization_pct is None
 
 
-def test_the_slices_of_a_card_count_it_once():
+def test_the_slices_of_a_gpu_count_it_once():
     text = "".join(scrape(labels=f',GPU_I_ID="{part}"', POWER_USAGE=90) for part in (1, 2))
     assert [sample.power_w for _, sample in parse_dcgm(text, "")] == [90]
 
@@ -54,7 +54,7 @@ def test_the_slices_of_a_card_count_it_once():
 def test_a_garbled_line_spoils_no_other(junk, at):
     line = scrape("GPU-bad", GPU_UTIL=5)
     found = parse_dcgm(line[:at] + junk + line[at:] + "\n" + scrape(POWER_USAGE=70), "")
-    assert {card.uuid: sample.power_w for card, sample in found}["GPU-far"] == 70
+    assert {gpu.uuid: sample.power_w for gpu, sample in found}["GPU-far"] == 70
 
 
 def test_a_live_exporter_gives_joules_and_a_stale_one_a_warning(monkeypatch):

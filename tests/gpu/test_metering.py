@@ -1,4 +1,4 @@
-"""The real binding against cards of known power."""
+"""The real binding against GPUs of known power."""
 
 import os
 import subprocess
@@ -9,10 +9,10 @@ import time
 import pytest
 from pytest import approx
 
-from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
-from perwatt.analysis.gpu_series import card_energy
+from perwatt.analysis.gpu_series import gpu_energy
+from perwatt.analysis.gpu_state import GpuState
 from perwatt.gpu.nvml import devices, driver_fault
 from perwatt.gpu.sampler import sampling
 from tests.analysis.test_energy import run_of
@@ -24,44 +24,44 @@ def wait_for_samples(meter, count):
         time.sleep(0.01)
 
 
-def test_without_the_stand_in_no_process_sees_a_card():
+def test_without_the_stand_in_no_process_sees_a_gpu():
     look = "from perwatt.gpu.nvml import *; print(devices(), driver_fault())"
     assert (devices(), driver_fault()) == ([], None)
     assert subprocess.run([sys.executable, "-c", look], capture_output=True, text=True).stdout == "[] None\n"
 
 
 def test_joules_are_within_two_percent_by_counter_by_power_and_after_a_fault(nvml):
-    """One run for five cards, since it takes real seconds. Each goes from 100 W to 130 W half way."""
-    cards = [nvml.add(), nvml.add(counter_tick_s=None), nvml.add(), nvml.add(), nvml.add(**GB10 | {"draw_w": 100})]
+    """One run for five GPUs, since it takes real seconds. Each goes from 100 W to 130 W half way."""
+    gpus = [nvml.add(), nvml.add(counter_tick_s=None), nvml.add(), nvml.add(), nvml.add(**GB10 | {"draw_w": 100})]
     with sampling(devices(), time.monotonic()) as meter:
         start = meter.now_s()
         time.sleep(1)
-        cards[2].set(counter_stuck_j=devices()[2].sample(0).energy_j)
-        cards[3].set(counter_loss_j=1e6)
+        gpus[2].set(counter_stuck_j=devices()[2].sample(0).energy_j)
+        gpus[3].set(counter_loss_j=1e6)
         stepped = []
-        for card in cards:
-            card.set(draw_w=130)
+        for gpu in gpus:
+            gpu.set(draw_w=130)
             stepped.append(meter.now_s())
         time.sleep(1.2)
         wait_for_samples(meter, 40)
         end = meter.now_s()
         assert meter.joules(1.0) == approx(5 * 130, rel=0.1)
-    found = [card_energy(history, (start, end)) for history in meter.histories()]
+    found = [gpu_energy(history, (start, end)) for history in meter.histories()]
     assert [energy.counter_fault for energy in found] == [None, "is missing", "froze", "reset", None]
     for energy, step in zip(found, stepped, strict=True):
         assert energy.joules == approx(100 * (step - start) + 130 * (end - step), rel=0.02)
 
 
 def test_instant_power_is_read_where_the_usual_call_gives_a_mean(nvml):
-    for card in nvml.add(), nvml.add(instant_power=None):
-        card.set(draw_w=10)
-        card.set(draw_w=130)
+    for gpu in nvml.add(), nvml.add(instant_power=None):
+        gpu.set(draw_w=10)
+        gpu.set(draw_w=130)
     instant, averaged = (device.sample(0).power_w for device in devices())
     assert instant == 130
     assert 10 <= averaged <= 130
 
 
-def test_a_card_with_neither_sensor_gives_no_joules_rather_than_zero(nvml):
+def test_a_gpu_with_neither_sensor_gives_no_joules_rather_than_zero(nvml):
     nvml.add(counter_tick_s=None, instant_power=None, mean_power=None)
     with sampling(devices(), time.monotonic()) as meter:
         wait_for_samples(meter, 3)
@@ -70,12 +70,12 @@ def test_a_card_with_neither_sensor_gives_no_joules_rather_than_zero(nvml):
     assert [finding.code for finding in check_gpus(run)] == ["sensor-missing"]
 
 
-def test_a_card_is_read_in_our_units(nvml):
+def test_a_gpu_is_read_in_our_units(nvml):
     nvml.add(draw_w=200, utilization_pct=96, events=0x80)
     (device,) = devices()
-    card, sample = device.card, device.sample(0)
-    assert (card.power_limit_w, card.min_power_limit_w, card.default_power_limit_w) == (140, 100, 150)
-    assert (card.min_sm_clock_mhz, card.max_sm_clock_mhz, card.memory_bytes) == (210, 1695, 24 << 30)
+    gpu, sample = device.info, device.sample(0)
+    assert (gpu.power_limit_w, gpu.min_power_limit_w, gpu.default_power_limit_w) == (140, 100, 150)
+    assert (gpu.min_sm_clock_mhz, gpu.max_sm_clock_mhz, gpu.memory_bytes) == (210, 1695, 24 << 30)
     assert (sample.power_w, sample.utilization_pct, sample.temperature_c) == (140, 96, 50)
     assert sample.events == ("sw_power_cap", "power_brake")
     assert sample.event_totals_s == {"sw_power_cap": approx(2157, abs=60)}
@@ -86,26 +86,26 @@ def test_what_a_gb10_lacks_is_none_and_its_huge_counter_means_nothing(nvml):
     with sampling(devices(), time.monotonic()) as meter:
         pass
     (history,) = meter.histories()
-    card, sample = history.card, history.samples[-1]
-    assert card.memory_bytes is card.power_limit_w is card.min_sm_clock_mhz is None
+    gpu, sample = history.info, history.samples[-1]
+    assert gpu.memory_bytes is gpu.power_limit_w is gpu.min_sm_clock_mhz is None
     assert sample.memory_used_bytes is sample.memory_utilization_pct is None
     assert (sample.power_w, sample.utilization_pct, sample.sm_clock_mhz) == (47, 96, 3003)
-    assert CardState(history, "").share("sw_power_cap") == 0
+    assert GpuState(history, "").share("sw_power_cap") == 0
 
 
-def test_a_lost_card_hides_no_other_and_reads_as_nothing(nvml):
+def test_a_lost_gpu_hides_no_other_and_reads_as_nothing(nvml):
     first, _ = nvml.add(), nvml.add()
     before = devices()[0]
     first.set(lost=1)
-    assert [device.card.index for device in devices()] == [1]
+    assert [device.info.index for device in devices()] == [1]
     assert before.sample(0).power_w is before.sample(0).energy_j is None
 
 
-def test_a_card_that_hangs_holds_up_neither_the_load_nor_another_card(nvml):
+def test_a_gpu_that_hangs_holds_up_neither_the_load_nor_another_gpu(nvml):
     slow, _ = nvml.add(), nvml.add()
     sources, pipe = devices(), slow.folder / "delay_s"
     with sampling(sources, time.monotonic()) as meter:
-        os.mkfifo(pipe)  # every call to this card now blocks inside the library
+        os.mkfifo(pipe)  # every call to this GPU now blocks inside the library
         counts = [len(history.samples) for history in meter.histories()]
         while len(meter.histories()[1].samples) < counts[1] + 5:
             time.sleep(0.01)

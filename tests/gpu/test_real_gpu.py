@@ -1,4 +1,4 @@
-"""`make test-gpu`: a real card's energy counter against its integrated power. No setting is changed.
+"""`make test-gpu`: a real GPU's energy counter against its integrated power. No setting is changed.
 
 The load is copying between two buffers through the CUDA driver, which needs no toolkit and no torch.
 """
@@ -10,11 +10,11 @@ import time
 
 import pytest
 
-from perwatt.analysis.gpu_series import card_energy, mean
+from perwatt.analysis.gpu_series import gpu_energy, mean
 from perwatt.gpu import choose
 from perwatt.gpu.nvml import devices
 from perwatt.gpu.sampler import sampling
-from perwatt.gpu.tenants import busy_cards, other_engines
+from perwatt.gpu.tenants import busy_gpus, other_engines
 
 pytestmark = pytest.mark.gpu
 
@@ -47,29 +47,29 @@ while not select.select([sys.stdin], [], [], 0)[0]:
 
 
 @pytest.fixture
-def free_card():
+def free_gpu():
     found = devices()
-    cards = [device.card for device in found]
-    allowed = cards if VISIBLE is None else choose.visible(VISIBLE, cards)
+    gpus = [device.info for device in found]
+    allowed = gpus if VISIBLE is None else choose.visible(VISIBLE, gpus)
     for device in found:
-        if device.card in allowed and not other_engines(device) and not busy_cards([device]):
+        if device.info in allowed and not other_engines(device) and not busy_gpus([device]):
             return device
-    pytest.skip("Every visible card is in use." if allowed else "NVML finds no NVIDIA card.")
+    pytest.skip("Every visible GPU is in use." if allowed else "NVML finds no NVIDIA GPU.")
 
 
-def test_the_counter_agrees_with_integrated_power_under_load(free_card, capsys):
+def test_the_counter_agrees_with_integrated_power_under_load(free_gpu, capsys):
     command = [sys.executable, "-c", COPY_UNTIL_STDIN_CLOSES]
-    env = os.environ | {choose.VISIBLE: free_card.card.uuid}
+    env = os.environ | {choose.VISIBLE: free_gpu.info.uuid}
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as load:
         assert load.stdout.readline() == "copying\n"
-        with sampling([free_card], time.monotonic()) as meter:
+        with sampling([free_gpu], time.monotonic()) as meter:
             time.sleep(WARM_UP_S + WINDOW_S)
         assert load.poll() is None
     (history,), window = meter.histories(), (WARM_UP_S, WARM_UP_S + WINDOW_S)
-    energy, utilization = card_energy(history, window), mean(history, "utilization_pct", window)
+    energy, utilization = gpu_energy(history, window), mean(history, "utilization_pct", window)
     with capsys.disabled():
-        print(f"\n{history.card.label}, {WINDOW_S} s at {utilization}% utilisation: {energy}")
+        print(f"\n{history.info.label}, {WINDOW_S} s at {utilization}% utilisation: {energy}")
     if energy.counter_fault == "is missing":
-        pytest.skip("This card has no energy counter.")
+        pytest.skip("This GPU has no energy counter.")
     assert energy.counter_fault is None
     assert energy.by_counter == pytest.approx(energy.by_power, rel=AGREEMENT)

@@ -1,10 +1,10 @@
 import pytest
 
-from perwatt.hardware.gpus import find_cards, find_profile, profile_names, profile_of
+from perwatt.hardware.gpus import find_gpus, find_profile, profile_names, profile_of
 from perwatt.records.errors import InputError
 
 
-def test_only_cards_with_measurements_are_graded_fitted():
+def test_only_gpus_with_measurements_are_graded_fitted():
     fitted = {name for name in profile_names() if find_profile(name).grade == "fitted"}
     assert fitted == {"h100-sxm", "h100-pcie", "h200", "b200", "a100", "gb10", "rtx-4090"}
 
@@ -17,9 +17,9 @@ def test_the_drivers_name_finds_its_own_profile_and_no_near_one():
 
 def test_a_users_file_borrows_figures_but_not_the_grade(tmp_path):
     (path := tmp_path / "mine.yaml").write_text("like: H100-SXM\nname: Mine\nBandwidth-GBs: 4000\nfit: {flop_pj: 2}\n")
-    (card, count), h100 = find_cards(f"{path}:4"), find_profile("H100_SXM")
-    assert (card.name, card.grade, card.bandwidth_gbs, card.fit.flop_pj, count) == ("Mine", "datasheet", 4000, 2, 4)
-    assert (card.tflops, card.fit.layer_us) == (h100.tflops, h100.fit.layer_us)
+    (gpu, count), h100 = find_gpus(f"{path}:4"), find_profile("H100_SXM")
+    assert (gpu.name, gpu.grade, gpu.bandwidth_gbs, gpu.fit.flop_pj, count) == ("Mine", "datasheet", 4000, 2, 4)
+    assert (gpu.tflops, gpu.fit.layer_us) == (h100.tflops, h100.fit.layer_us)
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,4 @@ def test_a_wrong_file_names_the_key(tmp_path, text, message):
 @pytest.mark.parametrize("text", ["a10:0", "a10:two", "a10:", "a10:100000", "h100-sx", ""])
 def test_a_wrong_name_or_count_is_refused(text):
     with pytest.raises(InputError):
-        find_cards(text)
+        find_gpus(text)

@@ -5,12 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perwatt.records.errors import InputError
-from perwatt.records.load import RequestClass
-from perwatt.records.study import Study, Target
-from perwatt.study.secrets import with_secrets_from_environment
 from perwatt.host.files import read_json, write_json
-from perwatt.net.http import address_of
 from perwatt.host.secrets import (
     Secret,
     alike,
@@ -20,6 +15,11 @@ from perwatt.host.secrets import (
     remember_within,
     split_secrets,
 )
+from perwatt.net.http import address_of
+from perwatt.records.errors import InputError
+from perwatt.records.load import RequestClass
+from perwatt.records.study import Study, Target
+from perwatt.study.secrets import with_secrets_from_environment
 
 
 @pytest.mark.parametrize(

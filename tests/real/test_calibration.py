@@ -5,7 +5,7 @@ from statistics import median
 import pytest
 from msgspec.structs import asdict
 
-from calibration.fit import fit_card
+from calibration.fit import fit_gpu
 from calibration.h200 import read_runs, simulated
 from calibration.holdout import Result, replay, run_point
 from calibration.measurements import read_points
@@ -19,10 +19,10 @@ def points(shared):
     return read_points(shared / "data")
 
 
-@pytest.mark.parametrize("card", ["h100-sxm", "h100-pcie"])
-def test_the_power_sweeps_come_out_of_the_simulator(points, card):
-    swept = [point for point in points if (point.card, point.source) == (card, "cap sweep")]
-    results = [Result(point, run_point(point, find_profile(card), {})) for point in swept]
+@pytest.mark.parametrize("gpu", ["h100-sxm", "h100-pcie"])
+def test_the_power_sweeps_come_out_of_the_simulator(points, gpu):
+    swept = [point for point in points if (point.info, point.source) == (gpu, "cap sweep")]
+    results = [Result(point, run_point(point, find_profile(gpu), {})) for point in swept]
     assert len(results) == 32
     for figure in ("tokens_per_s", "joules"):
         assert median(abs(result.error(figure)) for result in results) < 0.03
@@ -47,5 +47,5 @@ def test_the_h200s_runs_and_their_paces_savings_come_out_of_the_simulator(shared
 
 
 def test_a_shipped_profile_is_what_the_fit_gives(points):
-    fitted, _ = fit_card("h100-pcie", points, find_profile("h100-sxm").fit)
+    fitted, _ = fit_gpu("h100-pcie", points, find_profile("h100-sxm").fit)
     assert asdict(fitted.fit) == pytest.approx(asdict(find_profile("h100-pcie").fit), rel=0.05)

@@ -48,7 +48,7 @@ def patched(folder, text, settings):
 def fresh(folder, form, name):
     study = Study(engine=Target(command=("vllm", "serve", "M", "--api-key", "<redacted>")), workload={})
     settings = TEXT if form == "systemd" else EVERYTHING
-    (path := folder / name).write_text(new_file(form, study, RigFacts(engine="vllm", cards=files.CARDS), settings)[0])
+    (path := folder / name).write_text(new_file(form, study, RigFacts(engine="vllm", gpus=files.GPUS), settings)[0])
     return path
 
 
@@ -81,7 +81,7 @@ def test_compose_reads_text_as_text(text, tmp_path):
 def test_compose_accepts_replicas_a_router_and_a_new_file(tmp_path):
     assert compose_services(patched(tmp_path, files.COMPOSE_LIST, EVERYTHING)[0]).keys() >= {"llm-2", "llm-router"}
     assert compose_services(fresh(tmp_path, "compose", "new.yaml"))["vllm"]["command"][:3] == ["M", "--api-key", "k"]
-    shared = files.changed(files.read(tmp_path, files.COMPOSE_LIST), EVERYTHING, files.CARDS[:1])[1].text
+    shared = files.changed(files.read(tmp_path, files.COMPOSE_LIST), EVERYTHING, files.GPUS[:1])[1].text
     (path := tmp_path / "shared.yaml").write_text(f"name: shop\n{shared}")
     assert compose_services(path)["llm-router"]["command"][-1] == "http://shop-llm-2:8000"
 
@@ -117,7 +117,7 @@ def test_systemd_reads_text_as_text(text, tmp_path):
     assert env.get("VLLM_NOTE") == files.AWKWARD or f"VLLM_NOTE={files.AWKWARD}" in words
 
 
-def test_systemd_accepts_the_units_of_replicas_the_router_and_the_cards(tmp_path):
+def test_systemd_accepts_the_units_of_replicas_the_router_and_the_gpus(tmp_path):
     _, changed = patched(tmp_path, files.UNIT, EVERYTHING)
     (tmp_path / "perwatt-gpu.service").write_text(changed.files["perwatt-gpu.service"])
     units = sorted(tmp_path.glob("*.service"))

@@ -1,4 +1,4 @@
-"""Output of real cards and servers, as people published it. The expected values are read off the files."""
+"""Output of real GPUs and servers, as people published it. The expected values are read off the files."""
 
 import pytest
 
@@ -7,8 +7,8 @@ from tests.doctor.pastes import ask, codes, finding, problems
 pytestmark = pytest.mark.engines
 
 H100 = "NVIDIA H100 80GB HBM3"
-# Cards, then the first one's name, W, MHz and % busy.
-CARDS = {
+# GPUs, then the first one's name, W, MHz and % busy.
+GPUS = {
     "q_a10_535_idle.txt": (1, "NVIDIA A10", 43.89, 225, 0),
     "q_8xh100_535_power_brake.txt": (8, H100, 67.74, 86, 0),
     "q_8xrtx4090_535_power_cap.txt": (8, "NVIDIA GeForce RTX 4090", 18.9, 210, 0),
@@ -48,16 +48,16 @@ def captures(shared):
 
 
 def test_every_capture_has_its_expected_values_here(captures):
-    assert {path.name for path in captures.iterdir()} - {"README.md"} == {*CARDS, *ENGINES, *RESULTS}
+    assert {path.name for path in captures.iterdir()} - {"README.md"} == {*GPUS, *ENGINES, *RESULTS}
 
 
-@pytest.mark.parametrize("name", [*CARDS, *ENGINES, *RESULTS])
+@pytest.mark.parametrize("name", [*GPUS, *ENGINES, *RESULTS])
 def test_a_capture_is_read_and_only_an_ill_one_has_a_problem(captures, name):
     diagnosis = ask(captures / name)
     read = [(len(diagnosis.gpus), g.name, g.power_w, g.sm_clock_mhz, g.utilization_pct) for g in diagnosis.gpus[:1]]
     read += [(engine.readings, engine.running) for engine in diagnosis.engines]
     read += [(each.requests_ok, each.output_tokens_per_s, each.ttft_p50_s) for each in diagnosis.benchmarks]
-    expected = (CARDS | ENGINES | RESULTS)[name]
+    expected = (GPUS | ENGINES | RESULTS)[name]
     assert read == [tuple(pytest.approx(x, rel=2e-4) if isinstance(x, float) else x for x in expected)]
     assert problems(diagnosis) == ILL.get(name, [])
 
@@ -69,10 +69,10 @@ def test_the_two_capped_4090s_and_all_eight_braked_h100s_are_named(captures):
         (4, 446.36),
     ]
     assert finding(capped, "power-capped").evidence.count("450 W limit") == 2
-    assert "8 of 8 cards" in ask(captures / "q_8xh100_535_power_brake.txt").findings[0].evidence
+    assert "8 of 8 GPUs" in ask(captures / "q_8xh100_535_power_brake.txt").findings[0].evidence
 
 
-def test_four_views_of_one_h100_are_one_card(captures):
+def test_four_views_of_one_h100_are_one_gpu(captures):
     diagnosis = ask(*captures.glob("*_h100_590_load*"))
     assert [(gpu.name, gpu.readings) for gpu in diagnosis.gpus] == [(H100, 8)]
     assert codes(diagnosis) == ["not-capped"]

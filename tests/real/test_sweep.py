@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from perwatt.study.traffic import read_traffic
 from perwatt.client.server import probe
-from perwatt.rigs.guards import other_traffic
 from perwatt.net.http import address_of, call
+from perwatt.rigs.guards import other_traffic
+from perwatt.study.traffic import read_traffic
 from tests.conftest import wait_until
 
 pytestmark = pytest.mark.engines

@@ -15,17 +15,17 @@ from pytest import approx
 
 from perwatt.engines.address import free_port
 from perwatt.engines.command import parse_command
+from perwatt.net.http import address_of, ask
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.records.watch_status import Rates
 from perwatt.rigs.fleet import Fleet
-from perwatt.net.http import address_of, ask
 from perwatt.watch.proved import Proved
 from perwatt.watch.series import series_of
 from perwatt.watch.serve import shipped_file
 from perwatt.watch.watcher import Watcher
 from tests.real.conftest import program
-from tests.watch.rounds import CARD, round_of, scrape
+from tests.watch.rounds import GPU, round_of, scrape
 from tests.watch.running import eventually, watching
 
 pytestmark = pytest.mark.engines
@@ -56,7 +56,7 @@ def test_tokens_and_joules_stay_right_through_a_restart(request, nvml, tmp_path,
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = request.getfixturevalue(f"{engine}_command")
     command = [*command, "--metrics", "--parallel", "8", "--threads", "1"] if engine == "llama" else command
-    card, port = nvml.add(draw_w=130), free_port()
+    gpu, port = nvml.add(draw_w=130), free_port()
     with ExitStack() as stack:
         with serving(command, port, tmp_path / "first") as server:
             watch = stack.enter_context(watching("--url", server.url, "--gpus", "0", period="0.25s", window="2s"))
@@ -64,7 +64,7 @@ def test_tokens_and_joules_stay_right_through_a_restart(request, nvml, tmp_path,
             sent = generate(server, range(40, 56))
             watch.until(lambda now: now.get("output_tokens_total", 0) >= sent)
         watch.until(lambda now: now["engine_up"] == 0)
-        card.set(draw_w=70)
+        gpu.set(draw_w=70)
         changed_s = time.monotonic()
         with serving(command, port, tmp_path / "second") as server:
             sent += generate(server, range(45, 61))  # more than before, so that the counter need not be seen to fall
@@ -87,8 +87,8 @@ def next_round(watch):
 def statuses():
     """A deployment that has every series: it has drifted, queues, and saves energy."""
     level = Rates(seconds=60, power_w=100, prompt_tokens_per_s=900, output_tokens_per_s=300, prompt_tokens=90)
-    proved = Proved(levels=[level], baseline=[replace(level, power_w=140)], cards=1, pace_s=0.025)
-    watcher = Watcher([CARD], ["a"], 5, 10, proved)
+    proved = Proved(levels=[level], baseline=[replace(level, power_w=140)], gpus=1, pace_s=0.025)
+    watcher = Watcher([GPU], ["a"], 5, 10, proved)
 
     def after(t):
         counts = {"prompt_tokens": 900 * t, "finished": 4 * t, "first_tokens": 4 * t, "ttft_total_s": t}

@@ -36,10 +36,10 @@ def figures(joules_per_token=2.0, ttft_p95=0.4, classes=("chat", "docs")):
         idle_power_w=None,
         source="nvml",
     )
-    card = GpuSummary(uuid="GPU-1", host="h", name="A10", utilization_pct=None, mean_power_w=watts, sm_clock_mhz=1695.0)
+    gpu = GpuSummary(uuid="GPU-1", host="h", name="A10", utilization_pct=None, mean_power_w=watts, sm_clock_mhz=1695.0)
     return class_figures(ttft_p95) | {
         "energy": energy if metered else None,
-        "gpus": [card] if metered else [],
+        "gpus": [gpu] if metered else [],
         "classes": {name: ClassSummary(**class_figures(ttft_p95, 100 / len(classes))) for name in classes},
     }
 

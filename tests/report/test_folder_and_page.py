@@ -7,16 +7,16 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from perwatt.cli.app import app
+from perwatt.host.files import write_file, write_json
 from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord, Run
 from perwatt.records.study import Study, Target
 from perwatt.report.charts import undominated
-from perwatt.results.read import read_folder
 from perwatt.report.html import write_report
 from perwatt.report.timelines import timelines
-from perwatt.host.files import write_file, write_json
+from perwatt.results.read import read_folder
 from tests.report import samples
 
 
@@ -45,7 +45,7 @@ def run(name="chat", count=10, watts=(100.0, 50.0)):
         for t, w in enumerate(waits)
     ]
     gpus = [
-        GpuHistory(card=Card(uuid="u", name="A10", host="h"), samples=[GpuSample(t_s=t, power_w=w) for t in (0, count)])
+        GpuHistory(info=Gpu(uuid="u", name="A10", host="h"), samples=[GpuSample(t_s=t, power_w=w) for t in (0, count)])
         for w in watts
     ]
     load = Load(classes={name: RequestClass()})
@@ -111,7 +111,7 @@ def test_a_benchs_page_shows_what_was_not_measured_as_such(tmp_path):
     assert "Energy not measured" in page.text
 
 
-def test_timelines_add_up_the_cards_and_leave_out_what_was_not_read():
+def test_timelines_add_up_the_gpus_and_leave_out_what_was_not_read():
     chart = timelines({"": run()})
     assert set(chart["data"][0]["y"]) == {150.0}
     assert "clock" not in json.dumps(chart["layout"])

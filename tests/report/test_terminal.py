@@ -32,10 +32,10 @@ def test_energy_is_said_to_cover_the_gpus_only_and_a_missing_reading_is_not_zero
 
 def test_an_engine_across_hosts_gets_a_line_for_each_and_their_sum(capsys):
     result = samples.bench()
-    cards = [
+    gpus = [
         replace(result.gpus[0], host=host, joules=joules) for host, joules in (("a", 600.0), ("a", 600.0), ("b", 300.0))
     ]
-    show_bench(replace(result, gpus=cards))
+    show_bench(replace(result, gpus=gpus))
     assert re.search(r"a +1,200 J +20.0 W\nb +300 J +5.00 W\nall hosts +1,500 J +25.0 W", capsys.readouterr().out)
 
 

@@ -11,7 +11,7 @@ from perwatt.knobs.families import FAMILIES, family_of, needs_restart
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
-from perwatt.rigs import gpu_waits as card_waits
+from perwatt.rigs import gpu_waits as gpu_waits
 from perwatt.rigs import guards
 from perwatt.rigs.choose import open_rig
 from tests.standins.cluster import ray_cluster
@@ -40,7 +40,7 @@ CASES = {
     "engine": ("engine.max-num-seqs", 1, in_turn),
     "env": ("env.KNOB_A", 7, lambda bed, run: starts(bed.standins)[-1]["env"].get("KNOB_A") == "7"),
     "layout": ("layout.replicas", 2, lambda bed, run: len(run.engines) == 2),
-    "gpu": ("gpu.power-limit", 110, lambda bed, run: run.gpus[0].card.power_limit_w == 110),
+    "gpu": ("gpu.power-limit", 110, lambda bed, run: run.gpus[0].info.power_limit_w == 110),
     "router": ("router.max-in-flight", 1, in_turn),
     "client": ("client.main.concurrency", 1, in_turn),
     "pace": ("pace.tpot", "100ms", paced),
@@ -72,7 +72,7 @@ def target_of(kind):
         with scripted(token_s=0.02) as server:
             yield Target(url=server.url), None
     elif kind == "ray":
-        with ray_cluster(cards=1, envs=[{}]) as cluster:
+        with ray_cluster(gpus=1, envs=[{}]) as cluster:
             yield Target(command=COMMAND), cluster.address
     else:
         yield Target(command=COMMAND, simulate="a10" if kind == "simulated" else None), None
@@ -81,13 +81,13 @@ def target_of(kind):
 @pytest.fixture(params=["simulated", "local", "running", pytest.param("ray", marks=pytest.mark.cluster)])
 def bed(request, standins, nvml, tmp_path, monkeypatch):
     monkeypatch.setenv("ANY_FLAG", "1")
-    monkeypatch.setattr(card_waits, "IDLE_S", 0.01)
-    monkeypatch.setattr(card_waits, "IDLE_PATIENCE_S", 0)
+    monkeypatch.setattr(gpu_waits, "IDLE_S", 0.01)
+    monkeypatch.setattr(gpu_waits, "IDLE_PATIENCE_S", 0)
     monkeypatch.setattr(guards, "WATCH_S", 0)
-    card = nvml.add()
+    gpu = nvml.add()
     with target_of(request.param) as (target, ray):
         yield Bed(request.param, target, tmp_path / "out", standins, ray)
-    assert card.state == (140, 0)
+    assert gpu.state == (140, 0)
 
 
 def test_every_family_has_a_case():

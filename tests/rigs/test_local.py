@@ -198,7 +198,7 @@ def test_a_server_that_we_did_not_start_is_only_read_and_sent_requests(rig_for, 
         ("vllm serve M", {"engine.max-num-seq": [1]}, 'Did you mean "engine.max-num-seqs"'),
         ("vllm serve M", {"engine.port": [1]}, "always listens on loopback"),
         ("vllm serve M", {"engine.tp": [1], "layout.tensor-parallel": [2]}, "both set --tensor-parallel-size"),
-        ("vllm serve M", {"gpu.power-limit": [100]}, "no NVIDIA card"),
+        ("vllm serve M", {"gpu.power-limit": [100]}, "no NVIDIA GPU"),
         ("llama-server", {"client.main.priority": ["high"]}, "no request priority"),
         ("sudo vllm serve M", {}, "Put sudo before perwatt"),
         (f"{os.devnull}/vllm serve M", {}, "Can't find the program"),
@@ -210,7 +210,7 @@ def test_what_a_rig_cannot_do_is_refused_before_anything_starts(rig_for, standin
     assert starts(standins) == []
 
 
-def test_a_layout_wider_than_the_cards_is_refused_before_anything_starts(rig_for, nvml):
+def test_a_layout_wider_than_the_gpus_is_refused_before_anything_starts(rig_for, nvml):
     nvml.add()
     knobs = {"layout.tensor-parallel": ["default", 2]}
     with pytest.raises(InputError, match="the engine may use 1"), rig_for("vllm serve M", knobs=knobs):

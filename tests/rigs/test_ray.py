@@ -1,4 +1,4 @@
-"""On a real Ray cluster of two nodes, with stand-in engines and cards."""
+"""On a real Ray cluster of two nodes, with stand-in engines and GPUs."""
 
 import json
 import subprocess
@@ -19,8 +19,8 @@ LOAD = ["--requests", "8", "--concurrency", "8", "--prompt-tokens", "20", "--out
 
 
 @pytest.fixture
-def cards(nvml, tmp_path):
-    """A card for each node. The driver's own machine has none."""
+def gpus(nvml, tmp_path):
+    """A GPU for each node. The driver's own machine has none."""
     made = [StandIn(nvml._library, tmp_path / address) for address in ADDRESSES]
     return [
         node.add(uuid=f"GPU-{i}abc", draw_w=watts)
@@ -29,10 +29,10 @@ def cards(nvml, tmp_path):
 
 
 @pytest.fixture
-def cluster(standins, cards, tmp_path):
+def cluster(standins, gpus, tmp_path):
     """The second node's engines are half as fast."""
     envs = [{"STANDIN_NVML": str(tmp_path / address), "SLOWER": str(i + 1)} for i, address in enumerate(ADDRESSES)]
-    with ray_cluster(cards=1, envs=envs) as cluster:
+    with ray_cluster(gpus=1, envs=envs) as cluster:
         yield cluster
 
 
@@ -62,15 +62,13 @@ def test_a_study_outlives_a_node_that_is_killed_in_a_trial(cluster, standins, tm
     wait_until(lambda: all(gone(start["pid"]) and gone(start["child"]) for start in starts(standins)))
 
 
-def test_a_killed_driver_leaves_no_engine_and_no_changed_card_and_the_study_resumes(cluster, standins, cards, tmp_path):
+def test_a_killed_driver_leaves_no_engine_and_no_changed_gpu_and_the_study_resumes(cluster, standins, gpus, tmp_path):
     study = ["--goal", "throughput", "--knob", "gpu.power-limit=100,105,110,115"]
     with tuning(cluster, tmp_path, *study) as process:
-        wait_until(
-            lambda: len(list(tmp_path.glob("out/runs/*.gz"))) >= 3 and any(c.state[0] != 140 for c in cards), 200
-        )
+        wait_until(lambda: len(list(tmp_path.glob("out/runs/*.gz"))) >= 3 and any(c.state[0] != 140 for c in gpus), 200)
         process.kill()
     wait_until(lambda: all(gone(start["pid"]) and gone(start["child"]) for start in starts(standins)))
-    wait_until(lambda: [card.state for card in cards] == [(140, 0), (140, 0)])
+    wait_until(lambda: [gpu.state for gpu in gpus] == [(140, 0), (140, 0)])
     kept = {path: path.read_bytes() for path in tmp_path.glob("out/journal/*/*.json")}
     with tuning(cluster, tmp_path, *study) as process:
         result = json.loads(process.communicate(timeout=300)[0])
@@ -80,14 +78,14 @@ def test_a_killed_driver_leaves_no_engine_and_no_changed_card_and_the_study_resu
     assert Counter(trial["settings"].get("gpu.power-limit") for trial in result["trials"])[None] == 2
     assert {trial["settings"].get("gpu.power-limit") for trial in result["trials"]} == {None, 100, 105, 110, 115}
     assert all(gpu["host"] in trial["node"] for trial in result["trials"] for gpu in trial["summary"]["gpus"])
-    assert [card.state for card in cards] == [(140, 0), (140, 0)]
+    assert [gpu.state for gpu in gpus] == [(140, 0), (140, 0)]
 
 
-def test_one_engine_across_nodes_has_every_nodes_cards_metered_and_capped(cluster, cards, perwatt):
+def test_one_engine_across_nodes_has_every_nodes_gpus_metered_and_capped(cluster, gpus, perwatt):
     with scripted(token_s=0.01) as server, subprocess.Popen(["sleep", "200"]) as worker:
         try:
-            for card in cards:
-                card.carry(worker.pid)
+            for gpu in gpus:
+                gpu.carry(worker.pid)
             target = ["--json", "--ray", cluster.address, "--url", server.url]
             done = perwatt("bench", *target, "--duration", "3s", "--warmup", "0", "--set", "gpu.power-limit=125")
             seen = perwatt("doctor", *target, "--duration", "1s")
@@ -97,7 +95,7 @@ def test_one_engine_across_nodes_has_every_nodes_cards_metered_and_capped(cluste
     energy = json.loads(done.stdout)["energy"]
     assert energy["hosts"] == pytest.approx({ADDRESSES[0]: 3 * 120, ADDRESSES[1]: 3 * 125}, rel=0.02)
     assert energy["joules"] == pytest.approx(3 * 245, rel=0.02)
-    assert [card.state for card in cards] == [(140, 0), (140, 0)]
+    assert [gpu.state for gpu in gpus] == [(140, 0), (140, 0)]
     assert {gpu["host"]: round(gpu["power_w"]) for gpu in json.loads(seen.stdout)["gpus"]} == dict(
         zip(ADDRESSES, (120, 130), strict=False)
     )

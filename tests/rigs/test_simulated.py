@@ -63,14 +63,14 @@ def test_a_lower_limit_never_ends_a_batch_sooner(a, b, streams, prompt):
 
 def test_a_timed_window_holds_the_tokens_and_joules_that_fell_inside_it():
     run = run_of(study_of(concurrency=16, output_tokens=VARIED))
-    summary, engine, card = summarize(run), run.engines[0].samples, run.gpus[0].samples
+    summary, engine, gpu = summarize(run), run.engines[0].samples, run.gpus[0].samples
     assert (engine[2].t_s, engine[-1].t_s) == (run.window_start_s, run.window_end_s) == (2, 12)
     assert summary.output_tokens == pytest.approx(engine[-1].output_tokens - engine[2].output_tokens, abs=16)
-    assert summary.energy.joules == pytest.approx(sum(sample.power_w for sample in card[3:]))
+    assert summary.energy.joules == pytest.approx(sum(sample.power_w for sample in gpu[3:]))
     assert summary.requests.unfinished > 0
 
 
-def test_a_card_that_the_layout_leaves_empty_is_metered_at_rest():
+def test_a_gpu_that_the_layout_leaves_empty_is_metered_at_rest():
     busy, empty = summary_of(study_of("h100-sxm:2"), {"layout.tensor-parallel": 1}).gpus
     assert (busy.utilization_pct, empty.utilization_pct) == (pytest.approx(100, abs=3), 0)
     assert 50 < empty.mean_power_w < 100
@@ -89,7 +89,7 @@ def test_only_a_restart_and_a_run_take_virtual_time():
     rig.apply({})
     rig.apply({"gpu.power-limit": 300, "router.policy": "length", "client.main.concurrency": 2})
     assert rig.now_s() == start_s > 30
-    assert rig.run(study.load).gpus[0].card.power_limit_w == 300
+    assert rig.run(study.load).gpus[0].info.power_limit_w == 300
     rig.apply({"engine.max-num-seqs": 4})
     rig.apply({"engine.max-num-seqs": 4}, fresh_start=True)
     assert rig.now_s() == pytest.approx(3 * start_s + 12)
@@ -129,7 +129,7 @@ def test_watching_changes_nothing_until_the_watcher_ends_the_run():
         ({"engine.max-model-len": 200_000}, "131072 tokens"),
         ({"layout.replicas": 4}, "Out of memory"),
         ({"engine.kv-cache-memory-bytes": "20G"}, "Out of memory"),
-        ({"engine.tp": 4}, "needs 4 cards"),
+        ({"engine.tp": 4}, "needs 4 GPUs"),
         ({"engine.speculative-config": {"method": "mtp", "num_speculative_tokens": 1}}, "no MTP head"),
     ],
 )

@@ -107,14 +107,14 @@ def test_tensor_parallelism_gains_less_across_hosts():
     assert far - near == pytest.approx(128 * 52e-6, rel=0.15)  # 128 all-reduces, of 60 us for 8
 
 
-def test_two_replicas_on_a_card_each_read_the_weights_and_keep_its_limit():
+def test_two_replicas_on_a_gpu_each_read_the_weights_and_keep_its_limit():
     study, limit = study_of(concurrency=8), {"gpu.power-limit": 400}
     one, two = summary_of(study, limit), summary_of(study, limit | {"layout.replicas": 2})
     assert two.output_tokens_per_s == pytest.approx(one.output_tokens_per_s / 2, rel=0.12)
     assert two.energy.mean_power_w <= 400.01
 
 
-def test_one_api_server_starves_the_cards_of_a_small_model():
+def test_one_api_server_starves_the_gpus_of_a_small_model():
     lengths = {"distribution": "uniform", "min": 50, "max": 150}
     load = {"duration_s": 1.0, "warmup_s": 1.0}
     study = study_of("h100-sxm:4", "qwen2.5-0.5b", "-dp 4 -asc 1", load=load, concurrency=200, output_tokens=lengths)

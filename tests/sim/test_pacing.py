@@ -40,16 +40,16 @@ def plain_ends_and_steps(requests):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_each_request_ends_when_the_rule_says_and_the_card_pays_for_each_step(seed):
+def test_each_request_ends_when_the_rule_says_and_the_gpu_pays_for_each_step(seed):
     draw = random.Random(seed)
     paces = draw.sample([0, 0.004, 0.011, 0.025, 0.07], draw.randint(1, 3))
     requests = sorted((draw.uniform(0, 4), draw.randint(2, 150), draw.choice(paces)) for _ in range(12))
-    model = EvenSteps(StepConfig(card=(card := find_profile("h200")), model=MODELS["qwen3-8b"]))
+    model = EvenSteps(StepConfig(gpu=(gpu := find_profile("h200")), model=MODELS["qwen3-8b"]))
     device, scheduler = (
         Device(model.idle_w, 1980),
         Scheduler(SchedulerConfig(batched_tokens=999, sequences=99, blocks=9999)),
     )
-    engine, ends, now_s = Engine(scheduler, model, Frontend(card.fit, 1, 1), device, overlap=False), {}, 0.0
+    engine, ends, now_s = Engine(scheduler, model, Frontend(gpu.fit, 1, 1), device, overlap=False), {}, 0.0
     ahead = list(enumerate(requests))
     while ahead or engine.load:
         if ahead and ahead[0][1][0] - 0.002 <= engine.wake_s:  # an engine hears of a request only just before it comes

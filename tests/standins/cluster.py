@@ -37,7 +37,7 @@ class Cluster:
     def __init__(self, folder: Path):
         self.address, self.folder, self.nodes = f"{ADDRESSES[0]}:{free_port()}", folder, {}
 
-    def start(self, address, cards=0, env=None):
+    def start(self, address, gpus=0, env=None):
         """Each node has undo records of its own, as a real host has."""
         home = self.folder / address
         home.mkdir(exist_ok=True)
@@ -45,7 +45,7 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         head = ["--head", "--port", self.address.split(":")[1], "--include-dashboard=false", "--disable-usage-stats"]
         role = [*head, "--temp-dir", self.folder] if address == ADDRESSES[0] else ["--address", self.address]
-        sizes = ["--num-cpus", "1", "--num-gpus", str(cards), "--object-store-memory", str(80 << 20)]
+        sizes = ["--num-cpus", "1", "--num-gpus", str(gpus), "--object-store-memory", str(80 << 20)]
         ports = ["--min-worker-port", "0", "--max-worker-port", "0", "--dashboard-agent-listen-port", "0"]
         own = {"HOME": str(home), "PERWATT_STATE_DIR": str(home / "state"), "RAY_NODE": str(home)}
         command = [Path(sys.executable).with_name("ray"), "start", "--block", "--node-ip-address", address]
@@ -71,7 +71,7 @@ class Cluster:
 
 
 @contextmanager
-def ray_cluster(cards=0, envs=({}, {})):
+def ray_cluster(gpus=0, envs=({}, {})):
     assert {name for name, stats in psutil.net_if_stats().items() if stats.isup} == {"lo"}, __doc__
     os.environ.update(RAY_ENV)
     # Ray's sockets live here, and a socket's path must be short.
@@ -79,7 +79,7 @@ def ray_cluster(cards=0, envs=({}, {})):
         cluster = Cluster(Path(folder))
         try:
             for address, env in zip(ADDRESSES, envs, strict=False):
-                cluster.start(address, cards, env)
+                cluster.start(address, gpus, env)
             yield cluster
         finally:
             for address in cluster.nodes:

@@ -1,7 +1,7 @@
-"""A pytest plugin that keeps every test from real cards, and the `nvml` fixture, which makes stand-in ones.
+"""A pytest plugin that keeps every test from real GPUs, and the `nvml` fixture, which makes stand-in ones.
 
 The real `pynvml` binding loads the library built from nvml.c, in the test's process and in any that it starts.
-Until a test adds a card, the library answers that there is no driver.
+Until a test adds a GPU, the library answers that there is no driver.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ import pytest
 LIBRARY = "libnvidia-ml.so.1"
 NO_PERMISSION = pynvml.NVML_ERROR_NO_PERMISSION
 
-# Each key is a file of the card's folder, and None removes it. Faults, which are absent unless set:
+# Each key is a file of the GPU's folder, and None removes it. Faults, which are absent unless set:
 # lost, delay_s (of each call), setter_error, init_error (NVML's codes), ignores_setters, kills_setter (SIGKILL just
 # after a change), counter_stuck_j, counter_loss_j.
 A10 = {
@@ -42,7 +42,7 @@ GB10 = {"name": "NVIDIA GB10", "draw_w": 47, "max_clock_mhz": 3003} | dict.fromk
 )
 
 
-class StandInCard:
+class StandInGpu:
     def __init__(self, library, root, index):
         self._library, self.index, self.folder = library, index, root / str(index)
         self.uuid = f"GPU-{index + 10:x}{index:07x}-0000-4000-8000-000000000000"
@@ -59,7 +59,7 @@ class StandInCard:
             self._library.standin_rebase(bytes(self.folder.parent), self.index)
 
     def carry(self, pid, mib=20_000):
-        """List a process on the card for as long as it lives. A shell does it by `echo $$ MIB >> FOLDER/processes`."""
+        """List a process on the GPU for as long as it lives. A shell does it by `echo $$ MIB >> FOLDER/processes`."""
         with (self.folder / "processes").open("a") as file:
             print(pid, mib, file=file)
 
@@ -78,13 +78,13 @@ class StandInCard:
 
 class StandIn:
     def __init__(self, library, root):
-        self._library, self._root, self.cards = library, root, []
+        self._library, self._root, self.gpus = library, root, []
 
     def add(self, **values):
-        card = StandInCard(self._library, self._root, len(self.cards))
-        card.set(**A10 | {"uuid": card.uuid} | values)
-        self.cards.append(card)
-        return card
+        gpu = StandInGpu(self._library, self._root, len(self.gpus))
+        gpu.set(**A10 | {"uuid": gpu.uuid} | values)
+        self.gpus.append(gpu)
+        return gpu
 
 
 def build(folder):
@@ -103,7 +103,7 @@ def nvml_library(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_real_cards(request, nvml_library, monkeypatch):
+def no_real_gpus(request, nvml_library, monkeypatch):
     """A test marked `gpu` gets the real library, less every function that is not a getter."""
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
@@ -122,12 +122,12 @@ class ReadOnly:
 
     def __getattr__(self, name):
         if not re.match(r"nvml(Init|Shutdown|ErrorString|DeviceGet|SystemGet)", name):
-            pytest.fail(f"A test called {name} on a real card.")
+            pytest.fail(f"A test called {name} on a real GPU.")
         return getattr(self._library, name)
 
 
 @pytest.fixture
-def nvml(no_real_cards, nvml_library, tmp_path, monkeypatch):
+def nvml(no_real_gpus, nvml_library, tmp_path, monkeypatch):
     if not nvml_library.stat().st_size or not Path("/proc/self").exists():
         pytest.skip("The stand-in NVML library needs Linux and a C compiler.")
     monkeypatch.setenv("STANDIN_NVML", str(tmp_path / "cards"))

@@ -84,7 +84,7 @@ class Engine:
         self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(nnodes=1))
         self.shuts_down_s = math.inf
         self._step_s, self._prompt_s, self._slots, self._kv_tokens = step_s, prompt_s, slots, kv_tokens
-        self._card_free_s = 0.0
+        self._gpu_free_s = 0.0
 
     def is_running(self):
         return self.now_s < self.shuts_down_s
@@ -123,8 +123,8 @@ class Engine:
             request.prompt_steps = max(0, request.prompt_steps - 1)
             request.is_prefill_chunk = request.prompt_steps > 0
             request.num_output_placeholders += not request.is_prefill_chunk
-        self._card_free_s = max(self._card_free_s, self.now_s) + seconds
-        return [request for request in batch if not request.is_prefill_chunk], self._card_free_s
+        self._gpu_free_s = max(self._gpu_free_s, self.now_s) + seconds
+        return [request for request in batch if not request.is_prefill_chunk], self._gpu_free_s
 
     def _deliver(self, batch, ends_s):
         self.now_s = max(self.now_s, ends_s)

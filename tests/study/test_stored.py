@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from perwatt import api
-from perwatt.study.file import study_of
 from perwatt.host.files import write_json
+from perwatt.study.file import study_of
 from tests.standins.server import scripted
 
 STUDY = {

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from perwatt.cli.options import takes_study
+from perwatt.inputs.yaml_values import convert, parse_yaml
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
 from perwatt.study.goal import resolve_goal
-from perwatt.inputs.yaml_values import convert, parse_yaml
 
 STUDY = """
 engine:
@@ -176,7 +176,7 @@ def test_any_data_gives_a_study_or_a_message(data):
 def test_the_goal_is_energy_where_it_can_be_measured():
     study = study_of("--url h")
     assert [resolve_goal(study, sensor).name for sensor in (True, False)] == ["energy", "throughput"]
-    with pytest.raises(InputError, match="no card's energy can be measured"):
+    with pytest.raises(InputError, match="no GPU's energy can be measured"):
         resolve_goal(study_of("--url h --goal energy"), measures_energy=False)
 
 

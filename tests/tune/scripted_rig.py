@@ -7,20 +7,20 @@ from pathlib import Path
 from perwatt.knobs.families import restart_key, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.errors import Crashed, OutOfTime
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, RequestRecord, Run
 from perwatt.records.study import Study, Target
 from perwatt.tune.tuner import Tuner
 
-CARD = Card(uuid="GPU-0", name="Scripted", host="here", power_limit_w=400, max_power_limit_w=400, max_sm_clock_mhz=2000)
+GPU = Gpu(uuid="GPU-0", name="Scripted", host="here", power_limit_w=400, max_power_limit_w=400, max_sm_clock_mhz=2000)
 FACTS = RigFacts(
     engine="vllm",
     version="0.30.0",
     command=("vllm", "serve", "model"),
     priorities={"high": -1, "low": 1},
-    cards=[CARD],
+    gpus=[GPU],
     measures_energy=True,
     permitted=("*",),
 )
@@ -92,7 +92,7 @@ class ScriptedRig:
             window_start_s=0.0,
             window_end_s=window_s,
             requests=[r for name in load.classes for r in self._requests(load, name, truth, figures, tokens)],
-            gpus=[GpuHistory(card=CARD, samples=samples)],
+            gpus=[GpuHistory(info=GPU, samples=samples)],
             cut_short=cut,
             simulated=self.facts.simulated,
         )

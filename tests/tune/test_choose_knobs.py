@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from perwatt.engines.command import parse_command
 from perwatt.engines.defaults import is_default
-from perwatt.tune.catalogue.rules import changes_text, inert, invalid
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
+from perwatt.tune.catalogue.rules import changes_text, inert, invalid
 from perwatt.tune.search.choose_knobs import choose_knobs
 
 EVERYTHING = ("engine.*", "env.*", "layout.*", "gpu.*", "router.*", "client.*")
@@ -22,16 +22,16 @@ DOCS_AND_CHATS = {
 }
 
 
-def rig(command, cards=(), **more):
+def rig(command, gpus=(), **more):
     parsed = parse_command(tuple(command.split()), None)
-    found = [Card(uuid=f"GPU-{i}", host="h", max_sm_clock_mhz=1695, **card) for i, card in enumerate(cards)]
+    found = [Gpu(uuid=f"GPU-{i}", host="h", max_sm_clock_mhz=1695, **gpu) for i, gpu in enumerate(gpus)]
     fields = {
         "engine": parsed.spec.kind,
         "command": tuple(command.split()),
         "flags": parsed.flags,
         "model": parsed.model,
         "priorities": parsed.spec.priorities,
-        "cards": found,
+        "gpus": found,
         "permitted": EVERYTHING,
     }
     return RigFacts(**fields | more)
@@ -52,10 +52,10 @@ def why_not(plan, tip):
 
 
 def test_affinity_and_gather_come_with_replicas_where_they_apply():
-    def policies(cards, goal, **main):
-        plan = plan_for(rig(f"vllm serve Qwen/Qwen3-8B -tp {cards}", [H100] * cards), goal, **main)
+    def policies(gpus, goal, **main):
+        plan = plan_for(rig(f"vllm serve Qwen/Qwen3-8B -tp {gpus}", [H100] * gpus), goal, **main)
         guesses = [guess for guess in plan.companions if "router.policy" in guess]
-        assert all(guess["layout.replicas"] == cards for guess in guesses)
+        assert all(guess["layout.replicas"] == gpus for guess in guesses)
         return {guess["router.policy"] for guess in guesses}
 
     assert policies(4, "energy", rate=4) == {"gather"}
@@ -96,15 +96,15 @@ def test_two_a10s_get_caps_clocks_and_replicas_in_place_of_tensor_parallelism():
     assert "removed" in why_not(plan, "swap-space")
 
 
-def test_a_model_too_large_for_one_card_keeps_its_tensor_parallelism():
+def test_a_model_too_large_for_one_gpu_keeps_its_tensor_parallelism():
     plan = plan_for(rig("vllm serve Qwen/Qwen3-14B -tp 2", [A10, A10]), "energy", concurrency=8)
     assert not [knob for knob in values(plan) if knob.startswith("layout.")]
 
 
-def test_a_layout_keeps_off_cards_that_the_command_does_not_use():
+def test_a_layout_keeps_off_gpus_that_the_command_does_not_use():
     plan = plan_for(rig("vllm serve Qwen/Qwen3-8B -tp 2", [H100] * 8), "throughput")
     assert values(plan)["layout.replicas"] == [2, 4]
-    assert "--gpus" in why_not(plan, "more cards")
+    assert "--gpus" in why_not(plan, "more GPUs")
 
 
 def test_data_parallel_ranks_that_are_split_needlessly_are_offered_whole():
@@ -112,7 +112,7 @@ def test_data_parallel_ranks_that_are_split_needlessly_are_offered_whole():
     assert plan.companions[0] == {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": 8}
 
 
-def test_a_card_that_was_found_capped_is_never_raised():
+def test_a_gpu_that_was_found_capped_is_never_raised():
     plan = plan_for(rig("vllm serve m", [H100 | {"power_limit_w": 300.0}]), "energy")
     assert all(200 <= cap < 300 for cap in values(plan)["gpu.power-limit"])
 
@@ -184,15 +184,15 @@ def test_named_companions_are_tried_together_and_a_lonely_one_is_pointed_out():
             "python -m sglang.launch_server --model-path Qwen/Qwen3-8B --max-running-requests 2",
         ]
     ),
-    cards=st.sampled_from([[], [A10], [A10] * 3, [H100] * 8, [{"name": "NVIDIA GB10"}]]),
+    gpus=st.sampled_from([[], [A10], [A10] * 3, [H100] * 8, [{"name": "NVIDIA GB10"}]]),
     goal=st.sampled_from(["energy", "throughput", "a.ttft_p95", "tpot_p99", "e2e_p50"]),
     lengths=st.lists(st.integers(1, 60_000), min_size=1, max_size=2),
     streams=st.integers(1, 3000),
     permitted=st.sets(st.sampled_from(EVERYTHING)),
     simulated=st.booleans(),
 )
-def test_whatever_is_proposed_is_permitted_new_and_valid(command, cards, goal, lengths, streams, permitted, simulated):
-    facts = rig(command, cards, permitted=tuple(permitted), simulated=simulated, makes_text=not simulated)
+def test_whatever_is_proposed_is_permitted_new_and_valid(command, gpus, goal, lengths, streams, permitted, simulated):
+    facts = rig(command, gpus, permitted=tuple(permitted), simulated=simulated, makes_text=not simulated)
     workload = {
         name: RequestClass(concurrency=streams, prompt_tokens=tokens, requests=streams % 50 + 1)
         for name, tokens in zip("ab", lengths, strict=False)

@@ -168,7 +168,7 @@ def test_idle_replicas_are_set_free_and_the_loss_of_redundancy_is_said(tmp_path)
     assert "redundancy is lost" in result.notes[0] and len(result.best.summary.gpus) == 4
     assert (result.per_day.baseline_cost, result.per_day.best_cost) == (96, 24)
     page = (tmp_path / "report.html").read_text()
-    assert "Cards set free: GPU 1, GPU 2, GPU 3" in page and "but no price per GPU-hour" in page
+    assert "GPUs set free: GPU 1, GPU 2, GPU 3" in page and "but no price per GPU-hour" in page
 
 
 def test_the_real_client_plays_every_level_even_an_idle_one(tmp_path):

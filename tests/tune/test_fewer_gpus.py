@@ -1,6 +1,6 @@
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
-from perwatt.tune.bill import freed_cards
+from perwatt.tune.bill import freed_gpus
 from perwatt.tune.search.choose_knobs import choose_knobs
 from tests.tune.test_choose_knobs import A10, H100, rig
 
@@ -15,16 +15,16 @@ def guesses(facts, goal="energy", **load):
 def test_half_and_a_quarter_of_the_ranks_are_the_first_restarts():
     facts = rig("vllm serve Qwen/Qwen3-8B --data-parallel-size 8", [H100] * 8)
     assert guesses(facts)[:2] == [{RANKS: 4}, {RANKS: 2}]
-    assert [card.uuid for card in freed_cards(facts, {RANKS: 6})] == ["GPU-6", "GPU-7"]
+    assert [gpu.uuid for gpu in freed_gpus(facts, {RANKS: 6})] == ["GPU-6", "GPU-7"]
 
 
 def test_less_tensor_parallelism_is_proposed_as_far_as_the_model_fits():
     small = rig("vllm serve Qwen/Qwen3-8B --tensor-parallel-size 4", [H100] * 4)
     assert guesses(small)[:2] == [{WIDTH: 1}, {WIDTH: 1, "layout.replicas": 2}]
-    assert len(freed_cards(small, {WIDTH: 1, "layout.replicas": 2})) == 2
+    assert len(freed_gpus(small, {WIDTH: 1, "layout.replicas": 2})) == 2
     assert guesses(rig("vllm serve Qwen/Qwen3-32B --tensor-parallel-size 8", [A10] * 8))[0] == {WIDTH: 4}
 
 
-def test_cards_are_not_taken_from_a_closed_loop_or_from_another_goal():
+def test_gpus_are_not_taken_from_a_closed_loop_or_from_another_goal():
     facts = rig("vllm serve Qwen/Qwen3-8B --data-parallel-size 4", [H100] * 4)
     assert not any(RANKS in guess for guess in [*guesses(facts, concurrency=64), *guesses(facts, "ttft_p95")])

@@ -25,9 +25,9 @@ class Disguised(SimulatedRig):
     """`instead(settings)` gives what it truly runs."""
 
     def __init__(self, study, instead=lambda settings: settings, slower=1.2, **facts):
-        card = find_profile("h100-sxm")
-        fit = replace(card.fit, weight_bandwidth=card.fit.weight_bandwidth / slower)
-        super().__init__(study, Machine(card=replace(card, fit=fit)))
+        gpu = find_profile("h100-sxm")
+        fit = replace(gpu.fit, weight_bandwidth=gpu.fit.weight_bandwidth / slower)
+        super().__init__(study, Machine(gpu=replace(gpu, fit=fit)))
         self.instead, self.facts = instead, replace(self.facts, simulated=False, **facts)
 
     def apply(self, settings, **keys):
@@ -49,8 +49,8 @@ def begun(study, rig, folder):
 def test_the_twin_is_scaled_to_the_measured_baseline(tmp_path):
     study = study_with(FLAT, duration_s=6)
     runner = begun(study, Disguised(study, slower=1.4), tmp_path).runner
-    (merit,) = twin_of(runner).merits({}, ["throughput"])
-    assert math.exp(merit) == pytest.approx(runner.baseline.output_tokens_per_s, rel=0.05)
+    (score,) = twin_of(runner).scores({}, ["throughput"])
+    assert math.exp(score) == pytest.approx(runner.baseline.output_tokens_per_s, rel=0.05)
 
 
 def test_the_first_start_goes_to_the_knob_in_which_the_simulator_sees_a_gain(tmp_path):
@@ -91,7 +91,7 @@ def test_a_guide_that_is_wrong_is_dropped_and_the_true_gain_is_still_found(tmp_p
 
 
 @pytest.mark.parametrize(
-    "keys", [{"engine": "sglang"}, {"command": ("vllm", "serve", "unheard-of")}, {"cards": []}, {"slower": 30}]
+    "keys", [{"engine": "sglang"}, {"command": ("vllm", "serve", "unheard-of")}, {"gpus": []}, {"slower": 30}]
 )
 def test_there_is_no_guide_for_a_rig_that_the_simulator_does_not_know_or_cannot_match(tmp_path, keys):
     study = study_with(FLAT, duration_s=10)

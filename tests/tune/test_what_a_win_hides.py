@@ -12,10 +12,10 @@ from perwatt.rigs.simulated import SimulatedRig
 from tests.tune.scripted_rig import ScriptedRig, study_of, tune
 
 
-def simulated(card="h200", model="qwen3-8b", **keys):
+def simulated(gpu="h200", model="qwen3-8b", **keys):
     workload = {"main": RequestClass(concurrency=2, prompt_tokens=100, output_tokens=20)}
     keys = {"goal": "energy", "tolerance": 1.0, "duration_s": 2, "warmup_s": 0.5} | keys
-    return Study(engine=Target(simulate=card, model=model), workload=workload, **keys)
+    return Study(engine=Target(simulate=gpu, model=model), workload=workload, **keys)
 
 
 def shown(result, capsys, folder=None):
@@ -37,9 +37,9 @@ def test_a_win_names_the_users_values_that_had_no_run_and_a_budget_that_reaches_
     assert counts[0] < counts[-1] == 9
 
 
-@pytest.mark.parametrize(("card", "checked"), [("h200", False), ("h100-sxm", True)])
-def test_a_simulated_clock_has_the_simulators_error_and_says_where_nothing_checked_it(tmp_path, capsys, card, checked):
-    study = simulated(card, knobs={"gpu.clock": [1200]})
+@pytest.mark.parametrize(("gpu", "checked"), [("h200", False), ("h100-sxm", True)])
+def test_a_simulated_clock_has_the_simulators_error_and_says_where_nothing_checked_it(tmp_path, capsys, gpu, checked):
+    study = simulated(gpu, knobs={"gpu.clock": [1200]})
     result = tune(study, SimulatedRig(study), tmp_path)
     out = shown(result, capsys, tmp_path)
     assert result.gain.low < result.gain.estimate / 1.3

@@ -3,12 +3,12 @@
 import numpy as np
 
 from perwatt.records.engine import EngineSample
-from perwatt.records.gpu import Card, GpuSample
+from perwatt.records.gpu import Gpu, GpuSample
 from perwatt.watch.ledger import Scrape
 from perwatt.watch.watcher import Round
 
 PERIOD_S, WINDOW_S = 5.0, 30.0
-CARD = Card(uuid="GPU-a", name="NVIDIA A10", host="here", index=0, power_limit_w=150)
+GPU = Gpu(uuid="GPU-a", name="NVIDIA A10", host="here", index=0, power_limit_w=150)
 
 
 def scrape(tokens, t_s=0, started=None, **more):
@@ -16,18 +16,18 @@ def scrape(tokens, t_s=0, started=None, **more):
     return Scrape(ranks={"0": sample}, started=started)
 
 
-def round_of(t_s, scrapes, card=CARD, launches=None, **reading):
-    samples = {card.uuid: GpuSample(t_s=t_s, **reading)} if reading else {}
-    return Round(t_s=t_s, cards=[card], samples=samples, scrapes=scrapes, launches=launches or {})
+def round_of(t_s, scrapes, gpu=GPU, launches=None, **reading):
+    samples = {gpu.uuid: GpuSample(t_s=t_s, **reading)} if reading else {}
+    return Round(t_s=t_s, gpus=[gpu], samples=samples, scrapes=scrapes, launches=launches or {})
 
 
 def rounds_of(runs):
-    """What one engine's /metrics and its cards would show, were these runs one after another."""
+    """What one engine's /metrics and its GPUs would show, were these runs one after another."""
     began_s, spent_j, before = 0.0, {}, np.zeros(6)
     for run in runs:
         times = np.arange(run.window_start_s, run.window_end_s + 1e-6, PERIOD_S)
         counts = _counts(run, times)
-        joules = {gpu.card.uuid: _at(times, gpu.samples, "energy_j") for gpu in run.gpus}
+        joules = {gpu.info.uuid: _at(times, gpu.samples, "energy_j") for gpu in run.gpus}
         running = _at(times, run.engines[0].samples, "running")
         for place in range(1, len(times)):
             t_s = began_s + place * PERIOD_S
@@ -40,7 +40,7 @@ def rounds_of(runs):
                 uuid: GpuSample(t_s=t_s, energy_j=float(spent_j.get(uuid, 0) + each[place] - each[0]))
                 for uuid, each in joules.items()
             }
-            yield Round(t_s=t_s, cards=[gpu.card for gpu in run.gpus], samples=samples, scrapes={"e": engine})
+            yield Round(t_s=t_s, gpus=[gpu.info for gpu in run.gpus], samples=samples, scrapes={"e": engine})
         began_s, before = t_s, before + counts[:, -1] - counts[:, 0]
         spent_j = {uuid: sample.energy_j for uuid, sample in samples.items()}
 

@@ -7,14 +7,14 @@ import pytest
 from msgspec.structs import replace
 from rich.console import Console
 
-from perwatt.report import watch as view
 from perwatt.net.http import address_of, call
 from perwatt.net.loop import run_to_end
+from perwatt.report import watch as view
 from perwatt.watch import sources
 from perwatt.watch.watcher import Watcher
 from tests.gpu.test_dcgm import exporter
 from tests.standins.server import scripted
-from tests.watch.rounds import CARD, round_of, scrape
+from tests.watch.rounds import GPU, round_of, scrape
 from tests.watch.running import watching
 from tests.watch.test_totals import GONE
 
@@ -24,7 +24,7 @@ def generate(server, tokens):
 
 
 def test_it_counts_through_a_restart_only_reads_and_ends_well_on_sigterm(nvml):
-    card = nvml.add()
+    gpu = nvml.add()
     with ExitStack() as stack:
         with scripted() as first:
             generate(first, 1000)
@@ -36,16 +36,16 @@ def test_it_counts_through_a_restart_only_reads_and_ends_well_on_sigterm(nvml):
         with scripted(first.port) as second:
             generate(second, 25)
             watch.until(lambda now: now.get("output_tokens_total") == 65 and now["engine_restarts_total"] == 1)
-            card.set(lost=1)
+            gpu.set(lost=1)
             assert "gpu_energy_joules_total" not in watch.until(lambda now: now["gpu_up"] == 0)
     assert watch.url.startswith("http://127.0.0.1:")
-    assert (watch.process.returncode, card.calls, first.totals["generation_tokens"]) == (0, [], 1040)
+    assert (watch.process.returncode, gpu.calls, first.totals["generation_tokens"]) == (0, [], 1040)
 
 
-def test_a_card_that_hangs_stops_neither_the_engines_figures_nor_the_exit(nvml):
-    card = nvml.add()
+def test_a_gpu_that_hangs_stops_neither_the_engines_figures_nor_the_exit(nvml):
+    gpu = nvml.add()
     with scripted() as server, watching("--url", server.url) as watch:
-        card.set(delay_s=1000)
+        gpu.set(delay_s=1000)
         watch.until(lambda now: now["gpu_up"] == 0)
         generate(server, 9)
         watch.until(lambda now: now["output_tokens_total"] == 9)
@@ -81,7 +81,7 @@ def test_a_terminal_gets_a_live_view_and_a_log_gets_each_change_once(monkeypatch
     monkeypatch.setattr(
         view, "open_console", lambda: Console(file=out, force_terminal=terminal, width=100, markup=False)
     )
-    watcher = Watcher([CARD], ["[red]a"], 5, 10, None)
+    watcher = Watcher([GPU], ["[red]a"], 5, 10, None)
     with view.watch_view() as show:
         for t_s in range(0, 30, 5):
             scrapes = {"[red]a": GONE if t_s in (10, 15) else scrape(40 * t_s)}
@@ -93,7 +93,7 @@ def test_a_terminal_gets_a_live_view_and_a_log_gets_each_change_once(monkeypatch
         assert shown.splitlines()[1:] == ["[red]a can't be read: nothing listens there.", "Cleared: [red]a is down."]
 
 
-def test_another_hosts_card_comes_from_its_exporter_until_that_stands_still(monkeypatch):
+def test_another_hosts_gpu_comes_from_its_exporter_until_that_stands_still(monkeypatch):
     text = ['DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION{UUID="GPU-far"} 5000\n']
     with scripted() as server, exporter(lambda: text[0]) as far:
         watched = sources.Sources([server.url], [], [far.url], 6)
@@ -104,7 +104,7 @@ def test_another_hosts_card_comes_from_its_exporter_until_that_stands_still(monk
         assert run_to_end(watched.read()).samples["GPU-far"].energy_j == 9
 
 
-def test_of_many_cards_the_counters_are_read_every_other_round_and_only_those_rounds_give_rates(nvml):
+def test_of_many_gpus_the_counters_are_read_every_other_round_and_only_those_rounds_give_rates(nvml):
     for _ in range(8):
         nvml.add()
     with scripted() as server:
@@ -112,7 +112,7 @@ def test_of_many_cards_the_counters_are_read_every_other_round_and_only_those_ro
         rounds = [run_to_end(watched.read()) for _ in range(4)]
     read = [(each.counted, {sample.energy_j is not None for sample in each.samples.values()}) for each in rounds]
     assert read == [(True, {True}), (False, {False})] * 2
-    watcher = Watcher([CARD], ["a"], 5, 30, None)
+    watcher = Watcher([GPU], ["a"], 5, 30, None)
     for t_s in range(0, 50, 5):
         reading = {"power_w": 130} if t_s % 10 else {"power_w": 70, "energy_j": 80.0 * t_s}
         status = watcher.add(replace(round_of(t_s, {"a": scrape(40 * t_s)}, **reading), counted=not t_s % 10))

@@ -8,13 +8,13 @@ from pytest import approx
 from perwatt import api
 from perwatt.doctor.evidence import Launch
 from perwatt.records.rig_facts import RigFacts
+from perwatt.results.journal import stored_facts
 from perwatt.results.read import read_folder
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
-from perwatt.results.journal import stored_facts
 from perwatt.watch.proved import _facts, proved_in
 from perwatt.watch.watcher import Watcher
-from tests.watch.rounds import CARD, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape
+from tests.watch.rounds import GPU, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape
 
 CHAT = {"rate": 2, "prompt_tokens": 512, "output_tokens": 128, "slo": {"tpot_p95": "26ms", "e2e_p95": "none"}}
 STUDY = {
@@ -41,7 +41,7 @@ def serve(settings, minutes, seed=7, **traffic):
 
 
 def watched(proved, *runs):
-    watcher = Watcher([gpu.card for gpu in runs[0].gpus], ["e"], PERIOD_S, WINDOW_S, proved)
+    watcher = Watcher([gpu.info for gpu in runs[0].gpus], ["e"], PERIOD_S, WINDOW_S, proved)
     return [watcher.add(each) for each in rounds_of(runs)]
 
 
@@ -84,9 +84,9 @@ def test_nothing_is_saved_once_the_pace_is_lost(proved):
     assert abs(last.estimated_saved_joules) < 0.1 * last.gpus[0].joules
 
 
-def drift_of(proved, launch, card=CARD, pace_s=0.025, **reading):
-    watcher = Watcher([card], ["e"], 5, 5, proved)
-    status = watcher.add(round_of(5, {"e": scrape(0, pace_s=pace_s)}, card, {"e": launch}, power_w=90, **reading))
+def drift_of(proved, launch, gpu=GPU, pace_s=0.025, **reading):
+    watcher = Watcher([gpu], ["e"], 5, 5, proved)
+    status = watcher.add(round_of(5, {"e": scrape(0, pace_s=pace_s)}, gpu, {"e": launch}, power_w=90, **reading))
     return {each.figure: each.text for each in status.drift if each.drifted}
 
 
@@ -109,12 +109,12 @@ def test_a_cap_or_a_lock_that_a_reboot_took_away(proved):
 
 def test_two_replicas_of_the_studys_one_engine_are_each_compared_with_it(proved):
     run = serve(PACED, 6)
-    cards = [run.gpus[0].card, replace(run.gpus[0].card, uuid="twin")]
-    watcher = Watcher(cards, ["e", "f"], PERIOD_S, WINDOW_S, proved)
+    gpus = [run.gpus[0].info, replace(run.gpus[0].info, uuid="twin")]
+    watcher = Watcher(gpus, ["e", "f"], PERIOD_S, WINDOW_S, proved)
     for each in rounds_of([run]):
         (sample,), (engine,) = each.samples.values(), each.scrapes.values()
-        samples = {card.uuid: sample for card in cards}
-        last = watcher.add(replace(each, cards=cards, samples=samples, scrapes={"e": engine, "f": engine}))
+        samples = {gpu.uuid: sample for gpu in gpus}
+        last = watcher.add(replace(each, gpus=gpus, samples=samples, scrapes={"e": engine, "f": engine}))
     assert not drifted(last)
     assert last.estimated_saved_joules == approx(2 * watched(proved, run)[-1].estimated_saved_joules)
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.records.gpu import GpuSample
-from perwatt.watch.ledger import CardTotal, EngineTotals, Scrape
+from perwatt.watch.ledger import EngineTotals, GpuTotal, Scrape
 from perwatt.watch.series import series_of
 from perwatt.watch.watcher import Watcher
-from tests.watch.rounds import CARD, round_of, scrape
+from tests.watch.rounds import GPU, round_of, scrape
 
 GONE, SILENT = Scrape(fault="nothing listens there", refused=True), Scrape(fault="it does not answer")
 
@@ -63,33 +63,33 @@ def test_under_any_restarts_and_outages_every_token_that_was_shown_is_counted(se
     ],
     ids=["live", "every 30 s", "reset", "frozen for a while", "none"],
 )
-def test_a_cards_joules_only_grow_and_are_right_whatever_its_counter_does(counter):
-    card = CardTotal()
+def test_a_gpus_joules_only_grow_and_are_right_whatever_its_counter_does(counter):
+    gpu = GpuTotal()
     for t_s in range(0, 125, 5):
-        card.add(GpuSample(t_s=t_s, power_w=100, energy_j=counter(t_s)))
-        assert card.joules == approx(100 * t_s)
+        gpu.add(GpuSample(t_s=t_s, power_w=100, energy_j=counter(t_s)))
+        assert gpu.joules == approx(100 * t_s)
 
 
 def test_the_counter_outranks_power_readings_that_are_off():
-    card = CardTotal()
+    gpu = GpuTotal()
     for t_s in range(0, 305, 5):
-        card.add(GpuSample(t_s=t_s, power_w=110, energy_j=100 * (t_s // 30 * 30)))
-    assert card.joules == approx(30_000)
+        gpu.add(GpuSample(t_s=t_s, power_w=110, energy_j=100 * (t_s // 30 * 30)))
+    assert gpu.joules == approx(30_000)
 
 
 def test_a_missing_source_has_no_series_and_comes_back_with_its_total():
-    watcher = Watcher([CARD], ["a", "b"], 5, 10, None)
+    watcher = Watcher([GPU], ["a", "b"], 5, 10, None)
 
-    def step(t_s, b=True, card=True):
+    def step(t_s, b=True, gpu=True):
         scrapes = {"a": scrape(10 * t_s), "b": scrape(30 * t_s) if b else SILENT}
-        return shown(watcher.add(round_of(t_s, scrapes, **{"energy_j": 80.0 * t_s} if card else {})))
+        return shown(watcher.add(round_of(t_s, scrapes, **{"energy_j": 80.0 * t_s} if gpu else {})))
 
     assert ("perwatt_joules_per_output_token",) not in step(0)
     assert step(5)["perwatt_joules_per_output_token",] == 2
     one_down = step(10, b=False)
     assert (one_down["perwatt_engine_up", "b"], one_down["perwatt_output_tokens_total",]) == (0, 250)
     assert not {("perwatt_joules_per_output_token",), ("perwatt_engine_output_tokens_total", "b")} & set(one_down)
-    assert not any("joules" in name for name, *_ in step(15, card=False))
+    assert not any("joules" in name for name, *_ in step(15, gpu=False))
     step(20)
     back = step(25)
     assert (back["perwatt_gpu_energy_joules_total", "GPU-a"], back["perwatt_output_tokens_total",]) == (2000, 1000)
@@ -97,13 +97,13 @@ def test_a_missing_source_has_no_series_and_comes_back_with_its_total():
 
 
 def test_an_idle_engine_has_no_joules_per_token():
-    watcher = Watcher([CARD], ["a"], 5, 10, None)
+    watcher = Watcher([GPU], ["a"], 5, 10, None)
     statuses = [watcher.add(round_of(t_s, {"a": scrape(7)}, energy_j=50.0 * t_s)) for t_s in (0, 5)]
     assert (statuses[1].window.power_w, statuses[1].window.joules_per_output_token) == (50, None)
 
 
 def test_a_finding_comes_and_goes_with_its_cause():
-    watcher = Watcher([CARD], ["a"], 5, 10, None)
+    watcher = Watcher([GPU], ["a"], 5, 10, None)
     seen = [
         shown(watcher.add(round_of(t_s, {"a": scrape(t_s, t_s, running=4, waiting=20 if t_s < 30 else 0)})))
         for t_s in range(0, 100, 5)
@@ -113,10 +113,10 @@ def test_a_finding_comes_and_goes_with_its_cause():
 
 
 def test_memory_does_not_grow_with_time():
-    watcher, blocks = Watcher([CARD], ["a"], 5, 30, None), []
+    watcher, blocks = Watcher([GPU], ["a"], 5, 30, None), []
     for step in range(3001):
         reading = {"energy_j": 400.0 * step, "power_w": 80, "utilization_pct": 90}
-        watcher.add(round_of(5 * step, {"a": scrape(step % 500, 5 * step)}, replace(CARD), **reading))
+        watcher.add(round_of(5 * step, {"a": scrape(step % 500, 5 * step)}, replace(GPU), **reading))
         if step in (600, 3000):
             gc.collect()
             blocks.append(sys.getallocatedblocks())

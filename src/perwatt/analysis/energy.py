@@ -1,9 +1,9 @@
-"""The energy of a run's cards, and each card's means. The figures cover the GPUs only."""
+"""The energy of a run's GPUs, and each GPU's means. The figures cover the GPUs only."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from perwatt.analysis.gpu_series import Window, card_energy, mean, peak
+from perwatt.analysis.gpu_series import Window, gpu_energy, mean, peak
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.run import Run
 from perwatt.records.summary import Energy, GpuSummary
@@ -20,7 +20,7 @@ def pool_energy(
 ) -> Energy | None:
     """The energy of these runs as one, whose totals the counts are.
 
-    None unless every card was measured: the joules of some would pass for the joules of all.
+    None unless every GPU was measured: the joules of some would pass for the joules of all.
     """
     runs = [run for run in runs if _seconds(run) > 0]
     if not runs or not all(run.gpus for run in runs):
@@ -29,10 +29,10 @@ def pool_energy(
     sources = set()
     for run in runs:
         for history in run.gpus:
-            found = card_energy(history, window_of(run))
+            found = gpu_energy(history, window_of(run))
             if found.joules is None:
                 return None
-            hosts[history.card.host] += found.joules
+            hosts[history.info.host] += found.joules
             method = "integrated power" if found.by_counter is None else "counter"
             sources.add("simulated" if run.simulated else method if history.refresh_s is None else f"dcgm {method}")
     joules, seconds = sum(hosts.values()), sum(map(_seconds, runs))
@@ -57,31 +57,31 @@ def pool_energy(
 
 
 def pool_gpus(runs: Sequence[Run]) -> list[GpuSummary]:
-    by_card = defaultdict(list)
+    by_gpu = defaultdict(list)
     for run in runs:
         for history in run.gpus:
-            by_card[history.card.host, history.card.uuid].append((history, window_of(run)))
-    return [_summary(parts) for parts in by_card.values()]
+            by_gpu[history.info.host, history.info.uuid].append((history, window_of(run)))
+    return [_summary(parts) for parts in by_gpu.values()]
 
 
 def _summary(parts: list[tuple[GpuHistory, Window]]) -> GpuSummary:
     def overall(field: str) -> float | None:
         return _weighted([(mean(history, field, window), window[1] - window[0]) for history, window in parts])
 
-    card = parts[-1][0].card
+    gpu = parts[-1][0].info
     seconds = sum(end - start for _, (start, end) in parts)
-    each = [card_energy(history, window).joules for history, window in parts]
+    each = [gpu_energy(history, window).joules for history, window in parts]
     joules = None if None in each or seconds <= 0 else sum(filter(None, each))
     return GpuSummary(
-        uuid=card.uuid,
-        host=card.host,
-        name=card.name,
+        uuid=gpu.uuid,
+        host=gpu.host,
+        name=gpu.name,
         utilization_pct=overall("utilization_pct"),
         mean_power_w=None if joules is None else joules / seconds,
         sm_clock_mhz=overall("sm_clock_mhz"),
         joules=joules,
         peak_power_w=max(filter(None, (peak(history, "power_w", window) for history, window in parts)), default=None),
-        power_limit_w=card.power_limit_w,
+        power_limit_w=gpu.power_limit_w,
         temperature_c=overall("temperature_c"),
     )
 

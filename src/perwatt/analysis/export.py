@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from perwatt.analysis.latency import latency_s, measured
 from perwatt.analysis.summary import METRICS
-from perwatt.records.run import Run
 from perwatt.host.secrets import redact
+from perwatt.records.run import Run
 
 _TIMES = ("scheduled_s", "sent_s", "first_token_s", "last_token_s", "ended_s")
 _COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens", "first_chunk_tokens", "window_tokens")

@@ -1,4 +1,4 @@
-"""One card's readings inside a window: their means, their peaks, and the joules that they add up to."""
+"""One GPU's readings inside a window: their means, their peaks, and the joules that they add up to."""
 
 from typing import Literal
 
@@ -12,12 +12,12 @@ from perwatt.records.gpu import GpuHistory
 Floats = NDArray[np.float64]
 Window = tuple[float, float]
 
-FROZEN_S = 0.6  # NVML's counter ticks at least every 100 ms, and no card draws nothing
+FROZEN_S = 0.6  # NVML's counter ticks at least every 100 ms, and no GPU draws nothing
 BLIND_S = 2.0  # the longest stretch without a reading that is bridged
 
 
-class CardEnergy(Struct, frozen=True, kw_only=True):
-    """A card's joules by each method. A method that can't be trusted gives None."""
+class GpuEnergy(Struct, frozen=True, kw_only=True):
+    """A GPU's joules by each method. A method that can't be trusted gives None."""
 
     by_counter: float | None
     by_power: float | None
@@ -28,32 +28,32 @@ class CardEnergy(Struct, frozen=True, kw_only=True):
         return self.by_power if self.by_counter is None else self.by_counter
 
 
-def card_energy(history: GpuHistory, window: Window) -> CardEnergy:
+def gpu_energy(history: GpuHistory, window: Window) -> GpuEnergy:
     start, end = window
     times, joules = _around(history, "energy_j", window)
     by_power = _integral(*_around(history, "power_w", window), window, _blind_s(history))
     if len(times) == 0:
-        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="is missing")
+        return GpuEnergy(by_counter=None, by_power=by_power, counter_fault="is missing")
     steps = np.diff(joules)
     if (steps < 0).any():
-        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="reset")
+        return GpuEnergy(by_counter=None, by_power=by_power, counter_fault="reset")
     # A repeated value is an old one, so only the first sight of each says when the counter stood there.
     ticks = np.flatnonzero(np.r_[True, steps > 0])
     stood_s = times[np.r_[ticks[1:] - 1, len(times) - 1]] - times[ticks]
     if stood_s.max() > max(FROZEN_S, history.refresh_s or 0) or len(ticks) == 1 < len(times):
-        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="froze")
+        return GpuEnergy(by_counter=None, by_power=by_power, counter_fault="froze")
     times, joules = times[ticks], joules[ticks]
     # The reading before the window may itself be a repeat.
     earlier_s, earlier_j = inside(history, "energy_j", (times[0] - FROZEN_S, times[0]))
     times[0] = earlier_s[earlier_j == joules[0]].min(initial=times[0])
     if len(times) < 2 or max(times[0] - start, end - times[-1]) > _blind_s(history):
-        return CardEnergy(by_counter=None, by_power=by_power, counter_fault="gave too few readings")
+        return GpuEnergy(by_counter=None, by_power=by_power, counter_fault="gave too few readings")
     # Where the readings stop short of the window's edge, their mean power fills the rest.
     edges = np.clip(window, times[0], times[-1])
     uncovered_s = (end - start) - (edges[1] - edges[0])
     first, last = np.interp(edges, times, joules)
     grown = last - first + uncovered_s * (joules[-1] - joules[0]) / (times[-1] - times[0])
-    return CardEnergy(by_counter=float(grown), by_power=by_power, counter_fault=None)
+    return GpuEnergy(by_counter=float(grown), by_power=by_power, counter_fault=None)
 
 
 def mean(history: GpuHistory, field: str, window: Window) -> float | None:

@@ -1,11 +1,11 @@
-"""A card's readings, boiled down to what the rules ask about."""
+"""A GPU's readings, boiled down to what the rules ask about."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 
-from perwatt.analysis.gpu_series import card_energy
+from perwatt.analysis.gpu_series import gpu_energy
 from perwatt.analysis.series import column, growth, mean, span_s
 from perwatt.records.gpu import GpuHistory, GpuSample
 
@@ -21,11 +21,11 @@ def is_working(sample: GpuSample) -> bool:
     return sample.utilization_pct is None or sample.utilization_pct > IDLE_PCT
 
 
-class CardState:
+class GpuState:
     def __init__(self, history: GpuHistory, label: str) -> None:
-        self.card, self.samples, self.label = history.card, history.samples, label
+        self.info, self.samples, self.label = history.info, history.samples, label
         self._history, self.idle_power_w = history, history.idle_power_w
-        self.is_gb10 = "GB10" in self.card.name.upper()
+        self.is_gb10 = "GB10" in self.info.name.upper()
         self._columns: dict[str, list[float]] = {}
         self.utilization = self.column("utilization_pct")
         self._extremes = min(self.utilization, default=math.inf), max(self.utilization, default=math.inf)
@@ -67,7 +67,7 @@ class CardState:
     def mean_power_w(self) -> float | None:
         """From the joules, as a result's own figure is. Readings come unevenly, so their mean is the last resort."""
         start, end = (self.samples[0].t_s, self.samples[-1].t_s) if self.samples else (0, 0)
-        joules = card_energy(self._history, (start, end)).joules if end > start else None
+        joules = gpu_energy(self._history, (start, end)).joules if end > start else None
         return joules / (end - start) if joules else mean(self.column("power_w"))
 
     @cached_property
@@ -80,18 +80,18 @@ class CardState:
 
     @cached_property
     def memory_utilization(self) -> list[float]:
-        """A GB10 prints 0 for this missing sensor, and so may a busy card whose name we don't know."""
+        """A GB10 prints 0 for this missing sensor, and so may a busy GPU whose name we don't know."""
         values = self.column("memory_utilization_pct")
-        if self.is_gb10 or (not self.card.name and self.busy and not any(values)):
+        if self.is_gb10 or (not self.info.name and self.busy and not any(values)):
             return []
         return values
 
     @property
     def seems_gb10(self) -> bool:
-        """A card without a name that has its top clock, or its clock, power and missing memory sensor."""
+        """A GPU without a name that has its top clock, or its clock, power and missing memory sensor."""
         no_sensor = self.column("memory_utilization_pct") and not self.memory_utilization
         frugal = (self.working_clock_mhz or 0) >= GB10_HEALTHY_MHZ and 0 < (self.working_power_w or 0) < 100
-        return not self.card.name and (bool(no_sensor and frugal) or self.card.max_sm_clock_mhz == GB10_TOP_MHZ)
+        return not self.info.name and (bool(no_sensor and frugal) or self.info.max_sm_clock_mhz == GB10_TOP_MHZ)
 
     @cached_property
     def events(self) -> Counter[tuple[str, ...]]:
@@ -135,24 +135,24 @@ class CardState:
     def clock_text(self) -> str:
         """The end of a sentence, such as `, at 86 of 1,980 MHz`."""
         clock = self.working_clock_mhz or mean(self.column("sm_clock_mhz"))
-        top = f" of {self.card.max_sm_clock_mhz:,}" if self.card.max_sm_clock_mhz else ""
+        top = f" of {self.info.max_sm_clock_mhz:,}" if self.info.max_sm_clock_mhz else ""
         return "" if clock is None else f", at {clock:,.0f}{top} MHz"
 
 
-def card_states(gpus: Sequence[GpuHistory]) -> list[CardState]:
-    several_hosts = len({gpu.card.host for gpu in gpus}) > 1
+def gpu_states(gpus: Sequence[GpuHistory]) -> list[GpuState]:
+    several_hosts = len({history.info.host for history in gpus}) > 1
     states = []
-    for gpu in gpus:
-        card = gpu.card
-        number = "GPU" if card.index is None else f"GPU {card.index}"
-        name = f" ({card.name.removeprefix('NVIDIA ')})" if card.name else ""
-        states.append(CardState(gpu, f"{number}{name}" + (f" on {card.host}" if several_hosts else "")))
+    for history in gpus:
+        gpu = history.info
+        number = "GPU" if gpu.index is None else f"GPU {gpu.index}"
+        name = f" ({gpu.name.removeprefix('NVIDIA ')})" if gpu.name else ""
+        states.append(GpuState(history, f"{number}{name}" + (f" on {gpu.host}" if several_hosts else "")))
     return states
 
 
 def listed(sentences: Sequence[str], most: int = 3) -> str:
-    """A sentence for each card, cut short where many say much the same."""
+    """A sentence for each GPU, cut short where many say much the same."""
     rest = len(sentences) - most
     if rest <= 1:
         return " ".join(sentences)
-    return " ".join([*sentences[:most], f"The same holds for {rest} more cards."])
+    return " ".join([*sentences[:most], f"The same holds for {rest} more GPUs."])

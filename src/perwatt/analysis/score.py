@@ -14,23 +14,23 @@ def value(summary: Summary, figure: str) -> float | None:
     return Goal(figure).value(summary)
 
 
-def merit(figure: str, amount: float) -> float:
+def score(figure: str, amount: float) -> float:
     """On this scale higher is always better, and a difference is the logarithm of a ratio."""
     return math.log(max(amount, _TINY)) * (-1 if Goal(figure).lower_is_better else 1)
 
 
-def merit_of(summary: Summary, figure: str) -> float | None:
-    return None if (amount := value(summary, figure)) is None else merit(figure, amount)
+def score_of(summary: Summary, figure: str) -> float | None:
+    return None if (amount := value(summary, figure)) is None else score(figure, amount)
 
 
 def lead(figure: str, before: Summary | None, after: Summary | None) -> float | None:
-    """The merit that `after` has over `before`."""
-    first, second = (merit_of(side, figure) if side else None for side in (before, after))
+    """The score that `after` has over `before`."""
+    first, second = (score_of(side, figure) if side else None for side in (before, after))
     return None if first is None or second is None else second - first
 
 
 def to_share(figure: str, gained: float) -> float:
-    """A difference in merit as a share of the earlier figure, positive where better."""
+    """A difference in score as a share of the earlier figure, positive where better."""
     gained = max(-50.0, min(50.0, gained))
     return -math.expm1(-gained) if Goal(figure).lower_is_better else math.expm1(gained)
 

@@ -13,10 +13,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from perwatt.cli import commands
-from perwatt.records.errors import InputError, PerwattError
 from perwatt.host.files import error_of
 from perwatt.host.secrets import redact
 from perwatt.host.signals import interrupt_on_signals
+from perwatt.records.errors import InputError, PerwattError
 
 INTERRUPTED = 130
 _PROGRAMS = ("vllm", "llama-server", "sglang", "docker", "podman", "python", "python3")

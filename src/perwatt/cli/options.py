@@ -15,7 +15,7 @@ from perwatt.host.secrets import without_secrets
 _FLAGS: dict[str, tuple[str | None, str]] = {
     "url": ("URL", "A server that is running, with or without /v1."),
     "from": ("FILE[:NAME]", "A Compose file, Kubernetes manifest, Helm values or systemd unit."),
-    "simulate": ("GPU[:COUNT]", "Simulate vLLM on these cards, such as h100-sxm or a10:2."),
+    "simulate": ("GPU[:COUNT]", "Simulate vLLM on these GPUs, such as h100-sxm or a10:2."),
     "nodes": ("N", "One engine spans so many hosts: simulated, or with --ray."),
     "model": ("NAME", "The model to simulate (a name or a config.json), or to ask a server for."),
     "kind": ("ENGINE", "vllm, llama.cpp or sglang, where the command does not show it."),
@@ -42,13 +42,13 @@ _FLAGS: dict[str, tuple[str | None, str]] = {
     "seed": ("N", "Decides arrivals and lengths. [default: 0]"),
     "processes": ("N", "Client processes. [default: as many as needed]"),
     "goal": ("GOAL", "energy, throughput, or a latency such as ttft_p95 or chat.e2e_p99."),
-    "gpus": ("0,1|UUIDS|none", "The cards to meter and control. [default: the engine's]"),
-    "dcgm": ("URL,...", "dcgm-exporters that meter cards on other hosts."),
+    "gpus": ("0,1|UUIDS|none", "The GPUs to meter and control. [default: the engine's]"),
+    "dcgm": ("URL,...", "dcgm-exporters that meter GPUs on other hosts."),
     "ray": ("ADDRESS", "A Ray cluster: for trials side by side, or one engine across its nodes."),
     "price-per-kwh": ("PRICE", "Adds the cost of a million tokens."),
-    "price-per-gpu-hour": ("PRICE", "Adds what the cards in use cost a day."),
+    "price-per-gpu-hour": ("PRICE", "Adds what the GPUs in use cost a day."),
     "peak-rate": ("N", "The busiest load in requests a second, where no trace shows it."),
-    "allow-live": (None, "Go ahead although the server or a card is already busy."),
+    "allow-live": (None, "Go ahead although the server or a GPU is already busy."),
 }
 _TUNE_FLAGS: dict[str, tuple[str | None, str]] = {
     "budget": ("TIME", "All the time that the study may take. [default: 2h]"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.inputs.yaml_values import convert_field, parse_yaml
 from perwatt.knobs.parse import checked_knob, split_assignment
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
@@ -13,7 +14,6 @@ from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.records.units import parse_pairs
 from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
-from perwatt.inputs.yaml_values import convert_field, parse_yaml
 
 # `requests` is a key of a class too, but its flag sets the study's.
 _PART_WITH = {field: part for part in (RequestClass, Target, Study) for field in part.__struct_fields__}

@@ -10,8 +10,8 @@ from perwatt.client.counting import TIMEOUT_S, text_counter, tokenize
 from perwatt.client.filler import WORDS
 from perwatt.client.once import negotiate
 from perwatt.client.server import Dialect, Scale, Server
-from perwatt.records.load import RequestClass
 from perwatt.net.http import ask
+from perwatt.records.load import RequestClass
 
 FEW_WORDS = 4
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from time import monotonic
 
 from perwatt.client.reply import Reply
-from perwatt.records.run import CLIENT_LIMIT
+from perwatt.host.open_files import allow_many_open_files
 from perwatt.net.connection import NOT_HTTP, Call, Connection, Pool
 from perwatt.net.http import Address
-from perwatt.host.open_files import allow_many_open_files
+from perwatt.records.run import CLIENT_LIMIT
 
 _OUR_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 

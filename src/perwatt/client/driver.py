@@ -14,9 +14,9 @@ from perwatt.client.planning import notes_on, plan_for, processes_for
 from perwatt.client.sender import Remains, Sender
 from perwatt.client.server import Server
 from perwatt.client.workers import Worker
+from perwatt.net.loop import run_to_end
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
-from perwatt.net.loop import run_to_end
 from perwatt.workload.request import Request
 from perwatt.workload.source import RequestSource
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from time import monotonic
 
 from perwatt.engines.metrics import parse_metrics
-from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.net.http import Unreachable, address_of, call
+from perwatt.records.engine import EngineHistory, EngineSample
 
 EVERY_S = 0.5
 TIMEOUT_S = 2.0

@@ -11,9 +11,9 @@ from perwatt.client.connections import Connections, Stream
 from perwatt.client.filler import words
 from perwatt.client.reply import NO_TOKENS, Reply
 from perwatt.client.server import Dialect, Server
+from perwatt.net.loop import run_to_end
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, RequestClass
-from perwatt.net.loop import run_to_end
 
 STREAMS = 8
 _REFUSALS = (400, 422)

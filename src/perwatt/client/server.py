@@ -8,10 +8,10 @@ from msgspec import Struct
 from perwatt.client.reply import cause_in
 from perwatt.client.tokenizer import load_tokenizer
 from perwatt.engines.known import ENGINES
+from perwatt.host.secrets import remember
+from perwatt.net.http import Address, Unreachable, address_of, as_object, ask, call, is_server_error
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.study import EngineKind
-from perwatt.net.http import Address, Unreachable, address_of, as_object, ask, call, is_server_error
-from perwatt.host.secrets import remember
 
 
 class Dialect(Struct, frozen=True, kw_only=True):

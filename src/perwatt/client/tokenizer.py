@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from perwatt.records.errors import InputError
 from perwatt.host.files import expanded
+from perwatt.records.errors import InputError
 
 
 @functools.cache

@@ -12,9 +12,9 @@ import msgspec
 from perwatt.client.compose import Plan
 from perwatt.client.outcome import Outcome
 from perwatt.client.sender import Glance, Remains, Sender
-from perwatt.records.errors import PerwattError
 from perwatt.net.loop import run_to_end, spawn
 from perwatt.net.worker import Channel, child, parent
+from perwatt.records.errors import PerwattError
 from perwatt.workload.request import Request
 
 GLANCE_EVERY_S = 0.5

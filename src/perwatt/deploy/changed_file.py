@@ -95,7 +95,7 @@ def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tu
 
 
 def _deployment(found: Definition, study: Study, facts: RigFacts, settings: Settings) -> Deployment:
-    """From the file's own line: the rig's has the cards of its host in it."""
+    """From the file's own line: the rig's has the GPUs of its host in it."""
     target, facts = replace(study.engine, command=found.line, kind=found.kind), replace(facts, command=found.line)
     return deployment_of(target, facts, settings, INSTALLED, study.workload.values())
 
@@ -113,9 +113,7 @@ def _gpu(found: Definition, deployment: Deployment, *, as_unit: bool = True) -> 
     if not as_unit:
         return Changed(steps=[f"{cannot}Run the recipe's gpu.sh as root on the engine's host, at each boot."])
     install = f"sudo cp {GPU_UNIT} /etc/systemd/system/ && sudo systemctl enable --now {GPU_UNIT}"
-    step = (
-        f"{cannot}On the engine's host, `sudo ./gpu.sh` sets the cards until a reboot, and this for good: `{install}`"
-    )
+    step = f"{cannot}On the engine's host, `sudo ./gpu.sh` sets the GPUs until a reboot, and this for good: `{install}`"
     return Changed({GPU_UNIT: unit}, [step])
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.known import ENGINES
+from perwatt.host.secrets import redact
+from perwatt.net.http import address_of
 from perwatt.pace.rule import REQUEST_FIELD
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -15,8 +17,6 @@ from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
 from perwatt.report.phrases import printable
 from perwatt.report.tables import before_and_after
-from perwatt.net.http import address_of
-from perwatt.host.secrets import redact
 
 SIGNS = {
     "vllm": "vLLM serves the lowest number first, and a request without one counts as 0.",

@@ -13,7 +13,7 @@ from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_cla
 from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import contract
 from perwatt.pace import file
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import UNSET, Settings
@@ -25,12 +25,12 @@ INSTALLED = CONTAINER_FOLDER  # A unit can't run from a result folder, which peo
 
 class Deployment(Struct, frozen=True, kw_only=True):
     engine: EngineKind | None
-    replicas: list[Command]  # each with its environment and its cards; none for a server that was running
+    replicas: list[Command]  # each with its environment and its GPUs; none for a server that was running
     changes: Settings  # those that are in the commands
     host: str  # where clients reach it
     port: int | None  # None where the command names none
     router: Settings | None  # its knobs; None where there is no router
-    cards: list[Card]  # as they were found
+    gpus: list[Gpu]  # as they were found
     power_limit_w: float | None
     clock_mhz: float | None
     fields: dict[str, dict[str, Any]]  # what each class of client must send
@@ -56,10 +56,10 @@ def deployment_of(
         if folder in (RECIPE_FOLDER, INSTALLED) and not command.docker and "PYTHONPATH" not in command.env:
             command = command.with_env("PYTHONPATH", UNSET)  # That of this shell is no part of a recipe.
         command, files = with_pace(command, pace_s, folder), files | {file.NAME: file.source()}
-    # Cards that only a dcgm-exporter shows come after this host's own.
-    own_cards = [card for card in facts.cards if facts.simulated or card.host == facts.cards[0].host]
+    # GPUs that only a dcgm-exporter shows come after this host's own.
+    own_gpus = [gpu for gpu in facts.gpus if facts.simulated or gpu.host == facts.gpus[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
-    replicas = replica_commands(command, settings, own_cards) if command else []
+    replicas = replica_commands(command, settings, own_gpus) if command else []
     router, gpu = router_settings(settings, classes), GPU.part(settings)
     return Deployment(
         engine=facts.engine,
@@ -68,7 +68,7 @@ def deployment_of(
         host=host,
         port=port,
         router=router if router or len(replicas) > 1 else None,
-        cards=facts.cards,
+        gpus=facts.gpus,
         power_limit_w=gpu.get(POWER_LIMIT),
         clock_mhz=gpu.get(CLOCK),
         fields=contract(settings, facts.priorities),

@@ -4,8 +4,8 @@ import difflib
 import re
 from collections.abc import Collection, Iterator
 
-from perwatt.pace.file import source
 from perwatt.host.secret_shapes import REDACTED
+from perwatt.pace.file import source
 
 CONTEXT_LINES = 3
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.text.quoting import SYSTEMD
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 
 GPU_UNIT = "perwatt-gpu.service"
 
@@ -15,7 +15,7 @@ _SCRIPT = """\
 #   sudo ./gpu.sh         apply them
 #   sudo ./gpu.sh undo    {undo_means}
 # They last until reboot, or until the driver unloads. With persistence mode off (nvidia-smi -pm 1 turns it on),
-# the driver can unload whenever no program has the card open.
+# the driver can unload whenever no program has the GPU open.
 set -u{several_hosts}
 
 apply() {{
@@ -41,11 +41,11 @@ esac
 """
 _SEVERAL_HOSTS = """
 
-# The cards are on several hosts. Run this on each: it sets those that it finds there.
+# The GPUs are on several hosts. Run this on each: it sets those that it finds there.
 found=$(nvidia-smi -L)
 case "$found" in
-    {any_card}) ;;
-    *) echo "gpu.sh: none of the cards that were measured is on this host." >&2; exit 1 ;;
+    {any_gpu}) ;;
+    *) echo "gpu.sh: none of the GPUs that were measured is on this host." >&2; exit 1 ;;
 esac
 if_here() {{
     case "$found" in *"$2"*) nvidia-smi "$@" ;; esac
@@ -60,7 +60,7 @@ Before=docker.service kubelet.service
 [Service]
 Type=oneshot
 RemainAfterExit=yes
-# Persistence mode comes first: without it the driver unloads, and forgets them, while no program has the card open.
+# Persistence mode comes first: without it the driver unloads, and forgets them, while no program has the GPU open.
 {commands}
 
 [Install]
@@ -69,28 +69,28 @@ WantedBy=multi-user.target
 
 
 class _Change(NamedTuple):
-    card: str
+    gpu: str
     apply: str
     undo: str
 
 
 def gpu_sh(deployment: Deployment) -> str | None:
-    """None where the cards are left alone."""
+    """None where the GPUs are left alone."""
     if not (changes := _changes(deployment)):
         return None
     spread = _on_several_hosts(deployment)
     program = "if_here" if spread else "nvidia-smi"
-    any_card = " | ".join(dict.fromkeys(f"*{shlex.quote(change.card)}*" for change in changes))
+    any_gpu = " | ".join(dict.fromkeys(f"*{shlex.quote(change.gpu)}*" for change in changes))
     back = {
         "put the power limit back as it was found": deployment.power_limit_w,
         "remove any clock lock": deployment.clock_mhz,
     }
     return _SCRIPT.format(
         origin=_origin(deployment),
-        several_hosts=_SEVERAL_HOSTS.format(any_card=any_card) if spread else "",
+        several_hosts=_SEVERAL_HOSTS.format(any_gpu=any_gpu) if spread else "",
         undo_means=", and ".join(words for words, changed in back.items() if changed),
-        apply=" &&\n".join(f"    {program} -i {shlex.quote(card)} {apply}" for card, apply, _ in changes),
-        undo="\n".join(f"    {program} -i {shlex.quote(card)} {undo} || status=1" for card, _, undo in changes),
+        apply=" &&\n".join(f"    {program} -i {shlex.quote(gpu)} {apply}" for gpu, apply, _ in changes),
+        undo="\n".join(f"    {program} -i {shlex.quote(gpu)} {undo} || status=1" for gpu, _, undo in changes),
     )
 
 
@@ -98,31 +98,31 @@ def gpu_unit(deployment: Deployment) -> str | None:
     """The same settings at every boot. A unit that ran gpu.sh would run a user's file as root."""
     if not (changes := _changes(deployment)):
         return None
-    program = "-/usr/bin/env" if _on_several_hosts(deployment) else "/usr/bin/env"  # Each host lacks some cards.
-    calls = [("ExecStart", card, "-pm 1") for card in dict.fromkeys(change.card for change in changes)]
-    calls += [("ExecStart", card, apply) for card, apply, _ in changes]
-    calls += [("ExecStop", card, undo) for card, _, undo in changes]
-    commands = (f"{key}={program} nvidia-smi -i {SYSTEMD.spell(card)} {how}" for key, card, how in calls)
+    program = "-/usr/bin/env" if _on_several_hosts(deployment) else "/usr/bin/env"  # Each host lacks some GPUs.
+    calls = [("ExecStart", gpu, "-pm 1") for gpu in dict.fromkeys(change.gpu for change in changes)]
+    calls += [("ExecStart", gpu, apply) for gpu, apply, _ in changes]
+    calls += [("ExecStop", gpu, undo) for gpu, _, undo in changes]
+    commands = (f"{key}={program} nvidia-smi -i {SYSTEMD.spell(gpu)} {how}" for key, gpu, how in calls)
     return _UNIT.format(origin=_origin(deployment), commands="\n".join(commands))
 
 
-def _settable(deployment: Deployment) -> list[Card]:
-    """A card that is read through dcgm-exporter has no known ranges, and was never set."""
-    cards = [card for card in deployment.cards if card.max_power_limit_w or card.max_sm_clock_mhz]
-    return [card for card in cards if card.host == cards[0].host or not deployment.simulated]
+def _settable(deployment: Deployment) -> list[Gpu]:
+    """A GPU that is read through dcgm-exporter has no known ranges, and was never set."""
+    gpus = [gpu for gpu in deployment.gpus if gpu.max_power_limit_w or gpu.max_sm_clock_mhz]
+    return [gpu for gpu in gpus if gpu.host == gpus[0].host or not deployment.simulated]
 
 
 def _on_several_hosts(deployment: Deployment) -> bool:
-    return len({card.host for card in _settable(deployment)}) > 1
+    return len({gpu.host for gpu in _settable(deployment)}) > 1
 
 
 def _changes(deployment: Deployment) -> list[_Change]:
     changes = []
-    for position, card in enumerate(_settable(deployment)):
-        # Indexes can change at a reboot. Simulated cards have no real UUID, so theirs must do.
-        name = str(position) if deployment.simulated else card.uuid
+    for position, gpu in enumerate(_settable(deployment)):
+        # Indexes can change at a reboot. Simulated GPUs have no real UUID, so theirs must do.
+        name = str(position) if deployment.simulated else gpu.uuid
         if limit_w := deployment.power_limit_w:
-            found_w = card.power_limit_w or card.default_power_limit_w or card.max_power_limit_w
+            found_w = gpu.power_limit_w or gpu.default_power_limit_w or gpu.max_power_limit_w
             changes.append(_Change(name, f"-pl {limit_w:g}", f"-pl {found_w:g}"))
         if clock_mhz := deployment.clock_mhz:
             changes.append(_Change(name, f"-lgc {clock_mhz:.0f},{clock_mhz:.0f}", "-rgc"))
@@ -131,5 +131,5 @@ def _changes(deployment: Deployment) -> list[_Change]:
 
 def _origin(deployment: Deployment) -> str:
     if deployment.simulated:
-        return "GPU settings from a SIMULATED rig, for each of its hosts: measure them on real cards before you deploy."
-    return "The GPU settings that perwatt measured, for the cards that it measured them on."
+        return "GPU settings from a SIMULATED rig, for each of its hosts: measure them on real GPUs before you deploy."
+    return "The GPU settings that perwatt measured, for the GPUs that it measured them on."

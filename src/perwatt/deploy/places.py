@@ -1,4 +1,4 @@
-"""Where a deployment's parts go: ports, cards and files."""
+"""Where a deployment's parts go: ports, GPUs and files."""
 
 from collections import Counter
 
@@ -20,18 +20,18 @@ def replica_ports(deployment: Deployment) -> range:
     return range(public_port(deployment) + 1, public_port(deployment) + 1 + len(deployment.replicas))
 
 
-def card_ids(deployment: Deployment) -> list[tuple[str, ...]]:
-    """Each replica's cards, where the layout chose them."""
-    if len(deployment.replicas) == 1 or not deployment.cards:
+def gpu_ids(deployment: Deployment) -> list[tuple[str, ...]]:
+    """Each replica's GPUs, where the layout chose them."""
+    if len(deployment.replicas) == 1 or not deployment.gpus:
         return [() for _ in deployment.replicas]
-    # Simulated cards have no real UUID.
-    indexes = {card.uuid: str(card.index) for card in deployment.cards if deployment.simulated}
+    # Simulated GPUs have no real UUID.
+    indexes = {gpu.uuid: str(gpu.index) for gpu in deployment.gpus if deployment.simulated}
     named = (
         one.docker.devices(None) if one.docker else one.variables["CUDA_VISIBLE_DEVICES"].split(",")
         for one in deployment.replicas
     )
-    return [tuple(indexes.get(card, card) for card in cards) for cards in named]
+    return [tuple(indexes.get(gpu, gpu) for gpu in gpus) for gpus in named]
 
 
-def shares_cards(deployment: Deployment) -> bool:
-    return any(count > 1 for count in Counter(card for cards in card_ids(deployment) for card in cards).values())
+def shares_gpus(deployment: Deployment) -> bool:
+    return any(count > 1 for count in Counter(gpu for gpus in gpu_ids(deployment) for gpu in gpus).values())

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from perwatt.records.errors import InputError, PerwattError
 from perwatt.host.files import read_json, to_json, write_file
+from perwatt.records.errors import InputError, PerwattError
 
 RECORD = "journal/.recipe.json"  # the digest of each file as we wrote it. The recipe holds only what is deployed.
 _UNRECORDED = ("serve.sh", "gpu.sh", "router.yaml", "contract.md")  # all that a folder without a record can hold

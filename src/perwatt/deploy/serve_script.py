@@ -13,11 +13,11 @@ from perwatt.deploy.places import public_port, replica_ports
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
 from perwatt.engines.pacing import RECIPE_FOLDER
+from perwatt.host.secrets import Secret, redact, split_secrets
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.settings import format_settings
 from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
-from perwatt.host.secrets import Secret, redact, split_secrets
 
 _ROUTER_PORT = 8100  # in front of a server that keeps its own port
 _PYTHON = re.sub(r'([$`"\\}])', r"\\\1", sys.executable)

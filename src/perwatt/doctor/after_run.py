@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.own_run import run_evidence
-from perwatt.doctor.diagnose import diagnose
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding
 from perwatt.records.gpu import GpuHistory

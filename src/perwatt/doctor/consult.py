@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.files import Reading, read_paths
 from perwatt.doctor.launch import launch_of, launch_of_text
-from perwatt.hardware.gpus import find_cards
+from perwatt.hardware.gpus import find_gpus
 from perwatt.hardware.models import find_model
+from perwatt.net.http import address_of
 from perwatt.records.errors import InputError
 from perwatt.records.units import format_seconds
-from perwatt.net.http import address_of
 
 if TYPE_CHECKING:
-    from perwatt.doctor.live import Cards
+    from perwatt.doctor.live import Gpus
 
 LONGEST_WATCH_S = 3600
 
@@ -46,21 +46,21 @@ class Question(Struct, frozen=True, kw_only=True):
         return bool(self.urls or self.dcgm or self.gpus) or not has_evidence
 
 
-def gather(question: Question, say: Callable[[str], None], cards: "Cards | None" = None) -> Reading:
-    """`cards` are those of a Ray cluster."""
+def gather(question: Question, say: Callable[[str], None], gpus: "Gpus | None" = None) -> Reading:
+    """`gpus` are those of a Ray cluster."""
     launch = _launch(question)
     reading = read_paths(question.paths)
-    live = question.is_live or cards
+    live = question.is_live or gpus
     if not (live or reading.machines or launch) and (question.paths or not question.card):
         raise InputError("\n".join([*reading.unreadable, "None of the files could be used."]))
     for problem in reading.unreadable:
         say(problem)
     if live:
-        from perwatt.doctor.live import NearCards, watch
+        from perwatt.doctor.live import NearGpus, watch
 
-        cards = cards or NearCards(question.urls, question.gpus, question.dcgm)
+        gpus = gpus or NearGpus(question.urls, question.gpus, question.dcgm)
         say(f"Watching for {format_seconds(question.duration_s)}{', then probing' if question.probe else ''}.")
-        seen, notes = watch(question.urls, question.duration_s, cards, probing=question.probe)
+        seen, notes = watch(question.urls, question.duration_s, gpus, probing=question.probe)
         reading.machines.append(replace(seen, machine="live" if reading.machines else ""))
         reading.notes += notes
     reading.machines = [
@@ -68,7 +68,7 @@ def gather(question: Question, say: Callable[[str], None], cards: "Cards | None"
             machine,
             launch=machine.launch.updated(launch) if launch else machine.launch,
             model=question.model or machine.model,
-            card=question.card or machine.card,
+            profile=question.card or machine.profile,
             tokens_per_s=question.tokens_per_s or machine.tokens_per_s,
             in_flight=question.concurrency or machine.in_flight,
             link_gbps=question.link_gbps or machine.link_gbps,
@@ -109,4 +109,4 @@ def _check(question: Question) -> None:
     if question.model:
         find_model(question.model)
     if question.card:
-        find_cards(question.card)
+        find_gpus(question.card)

@@ -26,7 +26,7 @@ from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 Rule = Callable[[Evidence], Iterable[Outcome]]
 
-# These compare cards or replicas with each other, or hold for cards wherever they are.
+# These compare GPUs or replicas with each other, or hold for GPUs wherever they are.
 ACROSS_MACHINES: list[Rule] = [
     power_brake, thermal_throttle, stuck_clock, power_capped, not_capped, node_imbalance, busy_wait, idle_draw,
     sensor_missing, needless_split, ceilings, replica_imbalance, cache_missed, stale_flag,

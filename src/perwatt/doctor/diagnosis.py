@@ -1,10 +1,10 @@
 """Evidence and its findings, as the document that `perwatt doctor` prints."""
 
-from perwatt.analysis.gpu_state import CardState
 from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.gpu_state import GpuState
 from perwatt.analysis.series import column, mean
-from perwatt.doctor.files import Reading
 from perwatt.doctor.diagnose import diagnose
+from perwatt.doctor.files import Reading
 from perwatt.doctor.verdict import too_little_evidence, verdict
 from perwatt.records.diagnosis import Diagnosis, EngineReading, GpuReading
 from perwatt.records.engine import EngineHistory
@@ -14,13 +14,13 @@ def diagnosis_of(reading: Reading) -> Diagnosis:
     machines = reading.machines
     findings, ruled_out, undecided = diagnose(machines)
     if not any(finding.severity == "problem" for finding in findings):
-        asked_ceilings = any(machine.card and machine.tokens_per_s for machine in machines)
+        asked_ceilings = any(machine.profile and machine.tokens_per_s for machine in machines)
         if gap := too_little_evidence(machines, len(reading.unreadable), asked_ceilings=asked_ceilings):
             findings.append(gap)
     return Diagnosis(
         simulated=any(machine.simulated for machine in machines),
         verdict=verdict(findings, machines, open_questions=bool(undecided)),
-        gpus=[_gpu(card) for machine in machines for card in machine.cards],
+        gpus=[_gpu(gpu) for machine in machines for gpu in machine.gpu_states],
         engines=[_engine(engine, machine.machine) for machine in machines for engine in machine.engines],
         benchmarks=[machine.benchmark for machine in machines if machine.benchmark],
         findings=findings,
@@ -32,24 +32,24 @@ def diagnosis_of(reading: Reading) -> Diagnosis:
     )
 
 
-def _gpu(state: CardState) -> GpuReading:
-    card, power = state.card, state.column("power_w")
+def _gpu(state: GpuState) -> GpuReading:
+    gpu, power = state.info, state.column("power_w")
     return GpuReading(
-        name=card.name or None,
-        host=card.host or None,
-        index=card.index,
-        uuid=card.uuid or None,
+        name=gpu.name or None,
+        host=gpu.host or None,
+        index=gpu.index,
+        uuid=gpu.uuid or None,
         readings=len(state.samples),
         power_w=mean(power),
         peak_power_w=max(power, default=None),
-        power_limit_w=card.power_limit_w,
+        power_limit_w=gpu.power_limit_w,
         sm_clock_mhz=mean(state.column("sm_clock_mhz")),
-        max_sm_clock_mhz=card.max_sm_clock_mhz,
+        max_sm_clock_mhz=gpu.max_sm_clock_mhz,
         utilization_pct=mean(state.utilization),
         memory_utilization_pct=mean(state.memory_utilization),
         temperature_c=mean(state.column("temperature_c")),
         memory_used_bytes=mean(state.column("memory_used_bytes")),
-        memory_bytes=card.memory_bytes,
+        memory_bytes=gpu.memory_bytes,
         clock_events=sorted({event for seen in state.events for event in seen}) if state.events else None,
     )
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from perwatt.analysis.gpu_state import CardState, card_states
 from perwatt.analysis.engine_state import EngineState, engine_state
-from perwatt.engines.known import ENGINES
+from perwatt.analysis.gpu_state import GpuState, gpu_states
 from perwatt.engines.defaults import typed
+from perwatt.engines.known import ENGINES
 from perwatt.knobs.families import is_pace
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
@@ -116,16 +116,16 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     open_loop: bool = False  # perwatt sent all of the load at a rate or from a trace
     carried: list[Finding] = []  # what was found when a result was measured
     simulated: bool = False
-    same_time: bool = False  # cards and engine were watched together, on one clock
+    same_time: bool = False  # GPUs and engine were watched together, on one clock
     # What the user told us.
     model: str | None = None
     tokens_per_s: float | None = None
     link_gbps: float | None = None
-    card: str | None = None  # a profile, as GPU[:COUNT]
+    profile: str | None = field(default=None, name="card")  # a profile, as GPU[:COUNT]
 
     @cached_property
-    def cards(self) -> list[CardState]:
-        return card_states(self.gpus)
+    def gpu_states(self) -> list[GpuState]:
+        return gpu_states(self.gpus)
 
     @cached_property
     def engine(self) -> EngineState | None:
@@ -151,8 +151,8 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
 
     @cached_property
     def working_utilization_pct(self) -> float | None:
-        """Over the cards that had work, while they had it."""
-        values = [card.working_utilization_pct for card in self.cards if card.working_utilization_pct is not None]
+        """Over the GPUs that had work, while they had it."""
+        values = [gpu.working_utilization_pct for gpu in self.gpu_states if gpu.working_utilization_pct is not None]
         return sum(values) / len(values) if values else None
 
 

@@ -11,14 +11,13 @@ from typing import TextIO
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.parsers.bench_serve import BenchSummary
 from perwatt.doctor.parsers.documents import MOST_CHARACTERS, Documents
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.parsers.failures import Failures
 from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.parsers.loose_lines import LooseLines
 from perwatt.doctor.parsers.pasted_command import PastedCommand, read_deployment
-from perwatt.doctor.results import run_file_evidence
 from perwatt.doctor.parsers.rocm_smi import RocmSmi
 from perwatt.doctor.parsers.rows import Rows
 from perwatt.doctor.parsers.scrapes import DcgmScrapes, Scrapes
@@ -26,8 +25,9 @@ from perwatt.doctor.parsers.sglang_log import SglangLog
 from perwatt.doctor.parsers.smi_query import QueryText, QueryXml
 from perwatt.doctor.parsers.smi_table import SmiTable
 from perwatt.doctor.parsers.vllm_log import VllmLog
-from perwatt.records.errors import InputError
+from perwatt.doctor.results import run_file_evidence
 from perwatt.net.http import as_object
+from perwatt.records.errors import InputError
 
 MOST_FILE_CHARACTERS = 2 << 30
 MOST_FILES = 10_000
@@ -97,7 +97,7 @@ def _read_machine(name: str, files: Sequence[Path], reading: Reading) -> None:
     if gathered.size > len(gathered.whole):
         reading.machines.append(gathered.evidence())
     reading.machines += (replace(machine, machine=machine.machine or name) for machine in gathered.whole)
-    reading.notes += dict.fromkeys(gathered.host_cards.notes)
+    reading.notes += dict.fromkeys(gathered.host_gpus.notes)
     if len(gathered.benchmarks) > 1:
         reading.notes.append(f"Of {len(gathered.benchmarks)} benchmark results on one machine, the last was used.")
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from perwatt.doctor.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.pacing import is_paced
-from perwatt.records.errors import InputError
-from perwatt.records.study import EngineKind
 from perwatt.host.secrets import remember_command
 from perwatt.inputs.shell import split_command
+from perwatt.records.errors import InputError
+from perwatt.records.study import EngineKind
 
 MOST_CHARACTERS = 30_000
 # What follows the engine's own command in a line of a start script.

@@ -1,4 +1,4 @@
-"""Watching cards, engines and their processes for a short time. Without a probe it only reads."""
+"""Watching GPUs, engines and their processes for a short time. Without a probe it only reads."""
 
 import time
 from collections.abc import Sequence
@@ -8,24 +8,24 @@ from typing import Protocol
 import psutil
 from msgspec.structs import replace
 
-from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.doctor.parsers.gathered import recent_counts
-from perwatt.doctor.parsers.scrapes import engine_in, ttft_counts
 from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
 from perwatt.doctor.diagnose import diagnose
+from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.parsers.gathered import recent_counts
+from perwatt.doctor.parsers.scrapes import engine_in, ttft_counts
 from perwatt.doctor.probe import probe_order
 from perwatt.doctor.processes import CpuWatch, Engine, engines_among
-from perwatt.gpu.metered import MeteredCards
+from perwatt.gpu.metered import MeteredGpus
 from perwatt.gpu.sampler import sampling
 from perwatt.gpu.server import local_server
-from perwatt.records.errors import InputError
-from perwatt.records.gpu import Card, GpuHistory
-from perwatt.records.study import Study, Target
-from perwatt.net.http import Unreachable, address_of, ask, call
 from perwatt.host.secrets import environment_key
+from perwatt.net.http import Unreachable, address_of, ask, call
+from perwatt.records.errors import InputError
+from perwatt.records.gpu import Gpu, GpuHistory
+from perwatt.records.study import Study, Target
 
-# Faults that the probe's load can bring out in a card that was idle.
+# Faults that the probe's load can bring out in a GPU that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")
 
 
@@ -33,11 +33,11 @@ class Meter(Protocol):
     def histories(self) -> list[GpuHistory]: ...
 
 
-class Cards(Protocol):
+class Gpus(Protocol):
     """This machine's and dcgm-exporters', or a Ray cluster's."""
 
     @property
-    def cards(self) -> list[Card]: ...
+    def gpus(self) -> list[Gpu]: ...
 
     @property
     def notes(self) -> list[str]: ...
@@ -45,35 +45,35 @@ class Cards(Protocol):
     def sampling(self, origin: float) -> AbstractContextManager[Meter]: ...
 
 
-class NearCards:
-    """One server's cards are found as for `bench`. Several servers, or none, get all that this machine has."""
+class NearGpus:
+    """One server's GPUs are found as for `bench`. Several servers, or none, get all that this machine has."""
 
     def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> None:
         several_here = len(urls) > 1 and any(map(local_server, urls))
         target = Target(url=urls[0]) if urls and not several_here else Target()
-        metered = MeteredCards(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
+        metered = MeteredGpus(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
         self._sources, self.notes = metered.sources, metered.notes
-        self.cards = [card for source in self._sources for card in source.cards]
+        self.gpus = [gpu for source in self._sources for gpu in source.gpus]
 
     def sampling(self, origin: float) -> AbstractContextManager[Meter]:
         return sampling(self._sources, origin)
 
 
-def watch(urls: Sequence[str], duration_s: float, cards: Cards, *, probing: bool = False) -> tuple[Evidence, list[str]]:
+def watch(urls: Sequence[str], duration_s: float, gpus: Gpus, *, probing: bool = False) -> tuple[Evidence, list[str]]:
     """The evidence, and notes on how it was got. Without a URL, the engines are those of this machine."""
     notes: list[str] = []
     # Only a server that the user named is given the key.
     key = environment_key() if urls else None
     engines = [engine for url in urls for engine in _engines_behind(url)] if urls else _find_engines(notes)
     before = _first_scrapes(urls or [engine.url for engine in engines], key, notes, required=bool(urls))
-    if not (before or engines or cards.cards):
+    if not (before or engines or gpus.gpus):
         raise InputError(
-            " ".join([*cards.notes, "This machine has no NVIDIA card to read, and no engine runs on it."])
+            " ".join([*gpus.notes, "This machine has no NVIDIA GPU to read, and no engine runs on it."])
             + " Give a server with --url, a launch command with --command, or files: `perwatt doctor FILE...`."
         )
     origin = time.monotonic()
     metrics, cpu = MetricsSampler(list(before), key, origin), CpuWatch(engines)
-    with cards.sampling(origin) as meter:
+    with gpus.sampling(origin) as meter:
         metrics.start()
         try:
             time.sleep(duration_s)
@@ -90,9 +90,9 @@ def watch(urls: Sequence[str], duration_s: float, cards: Cards, *, probing: bool
         ttft_counts=recent_counts(counts) if counts and all(counts) else [],
         same_time=True,
     )
-    if stale := [gpu.card.label for gpu in meter.histories() if not gpu.samples]:
+    if stale := [gpu.info.label for gpu in meter.histories() if not gpu.samples]:
         notes.append(f"No fresh reading came from {', '.join(stale)}. dcgm-exporter's default period is 30 s.")
-    return _with_probe(evidence, urls[0], cards) if probing else evidence, cards.notes + notes
+    return _with_probe(evidence, urls[0], gpus) if probing else evidence, gpus.notes + notes
 
 
 def _engines_behind(url: str) -> list[Engine]:
@@ -155,9 +155,9 @@ def _launch(engines: Sequence[Engine], url: str | None, scrape: str, key: str | 
     return launch
 
 
-def _with_probe(evidence: Evidence, url: str, cards: Cards) -> Evidence:
+def _with_probe(evidence: Evidence, url: str, gpus: Gpus) -> Evidence:
     server = probe(url, kind=evidence.launch.engine)
-    with cards.sampling(time.monotonic()) as meter:
+    with gpus.sampling(time.monotonic()) as meter:
         requests = probe_order(server)
     findings = diagnose([Evidence(gpus=meter.histories(), chosen={})])[0]
     return replace(evidence, requests=requests, probed=True, carried=[f for f in findings if f.code in _SHOWN_BY_LOAD])

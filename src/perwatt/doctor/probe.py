@@ -3,18 +3,18 @@
 import asyncio
 from time import monotonic
 
-from perwatt.doctor.evidence import Request
 from perwatt.client.calibrate import calibrate
 from perwatt.client.compose import body_for, head_for, packed
 from perwatt.client.connections import Connections, Stream
 from perwatt.client.once import filler, try_request
 from perwatt.client.reply import Reply
 from perwatt.client.server import Server
+from perwatt.doctor.evidence import Request
 from perwatt.doctor.rules.priority_ignored import queue_order
 from perwatt.engines.known import ENGINES
+from perwatt.net.loop import run_to_end
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import RequestClass
-from perwatt.net.loop import run_to_end
 
 # Prompts, and tokens in each. Priority shows only in a queue, so the backlog grows until the engine needs a few steps.
 ROUNDS = [(8, 640), (28, 640), (48, 1536), (96, 2048)]

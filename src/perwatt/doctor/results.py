@@ -10,14 +10,14 @@ from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.launch import launch_of
 from perwatt.doctor.own_run import benchmark_of, run_evidence
 from perwatt.engines.known import ENGINES
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.host.files import read_json
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study, Target
 from perwatt.records.summary import Summary
 from perwatt.results.read import Saved, result_in, shown_run
-from perwatt.host.files import read_json
 
 
 def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
@@ -61,7 +61,7 @@ def _run_evidence(run: Run, study: Study | None, settings: Settings) -> Evidence
 def _gpus(summary: Summary | None) -> list[GpuHistory]:
     return [
         GpuHistory(
-            card=Card(uuid=gpu.uuid, name=gpu.name or "", host=gpu.host, index=index, power_limit_w=gpu.power_limit_w),
+            info=Gpu(uuid=gpu.uuid, name=gpu.name or "", host=gpu.host, index=index, power_limit_w=gpu.power_limit_w),
             samples=[
                 GpuSample(
                     t_s=0,

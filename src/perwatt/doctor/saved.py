@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.records.errors import InputError
 from perwatt.host.files import write_file
 from perwatt.host.secrets import without_secrets
+from perwatt.records.errors import InputError
 
 T = TypeVar("T")
 

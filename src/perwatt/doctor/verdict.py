@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES, WATCH
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding
 
 TOO_LITTLE = "too-little-evidence"
@@ -40,39 +40,39 @@ def verdict(findings: Sequence[Finding], machines: Sequence[Evidence], *, open_q
         return "Can't tell: no fault was found, but too little could be read to rule one out."
     if any(machine.probed for machine in machines) and {"priority-ignored", "head-of-line"} & set(codes):
         return "No problem under the present traffic. The notes say what the probe's traffic ran into."
-    idle = [card.is_idle for machine in machines for card in machine.cards]
+    idle = [gpu.is_idle for machine in machines for gpu in machine.gpu_states]
     idle += [machine.engine.is_idle for machine in machines if machine.engine]
     measured = any(machine.benchmark or machine.requests for machine in machines)
     if not idle and not measured:
         if any(map(_is_command, machines)):
-            return "All is well with the command. Nothing else can be told without a card's or an engine's readings."
-        return "Nothing can be told: neither a card nor an engine's metrics could be read."
+            return "All is well with the command. Nothing else can be told without a GPU's or an engine's readings."
+        return "Nothing can be told: neither a GPU nor an engine's metrics could be read."
     if idle and all(idle) and not any(machine.benchmark for machine in machines):
         return "All is well at rest. Nothing was running, and most faults show only under load."
-    has_cards, has_engine = any(machine.cards for machine in machines), any(machine.engine for machine in machines)
-    if not (has_cards and has_engine):
-        unseen = "The engine was" if has_cards else "The GPUs were" if has_engine else "The GPUs and the engine were"
+    has_gpus, has_engine = any(machine.gpu_states for machine in machines), any(machine.engine for machine in machines)
+    if not (has_gpus and has_engine):
+        unseen = "The engine was" if has_gpus else "The GPUs were" if has_engine else "The GPUs and the engine were"
         return f"All is well, as far as this evidence goes. {unseen} not seen."
     return "All is well, as far as this evidence goes." if open_questions else "All is well."
 
 
 def _was_seen(machine: Evidence) -> bool:
-    """A card's load beside its power or clock, an engine's queue, or the timing of requests."""
-    card = any(c.utilization and (c.column("power_w") or c.column("sm_clock_mhz")) for c in machine.cards)
+    """A GPU's load beside its power or clock, an engine's queue, or the timing of requests."""
+    gpu = any(c.utilization and (c.column("power_w") or c.column("sm_clock_mhz")) for c in machine.gpu_states)
     queue = any(s.running is not None and s.waiting is not None for e in machine.engines for s in e.samples[-1:])
-    return card or queue or bool(machine.benchmark or machine.requests)
+    return gpu or queue or bool(machine.benchmark or machine.requests)
 
 
 def _is_command(machine: Evidence) -> bool:
     """A command was all that was asked about. The flags in a log are not that: the question there is how it ran."""
     launch = machine.launch
     given = launch.flags is not None or bool(machine.other_launches)
-    return given and not (launch.started or machine.cards or machine.engines or machine.responses)
+    return given and not (launch.started or machine.gpu_states or machine.engines or machine.responses)
 
 
 def _what_lacks(machine: Evidence, *, named: bool) -> str:
     figures = {"power": "power_w", "clock": "sm_clock_mhz", "utilisation": "utilization_pct"}
-    lacking = [name for name, field in figures.items() if not any(card.column(field) for card in machine.cards)]
-    of_card = f"no card's {' or '.join(lacking)}" if lacking else "no card's utilisation beside its power or clock"
+    lacking = [name for name, field in figures.items() if not any(gpu.column(field) for gpu in machine.gpu_states)]
+    of_gpu = f"no GPU's {' or '.join(lacking)}" if lacking else "no GPU's utilisation beside its power or clock"
     where = f" of {machine.machine}" if named and machine.machine else ""
-    return f"The readings{where} hold {of_card}, and no engine's queue."
+    return f"The readings{where} hold {of_gpu}, and no engine's queue."

@@ -15,11 +15,11 @@ from perwatt.engines.docker import DockerRun, split_docker
 from perwatt.engines.flags import Flag, config_flags, flag_name, same_flag, split_flags, with_flag
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
+from perwatt.inputs.yaml_values import read_yaml
 from perwatt.knobs.families import ENGINE, ENV, LAYOUT, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET, Settings, format_value
 from perwatt.records.study import EngineKind
-from perwatt.inputs.yaml_values import read_yaml
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 

@@ -1,4 +1,4 @@
-"""What `default` stands for on a rig: the command's own flag, the engine's choice, or the card as it was found."""
+"""What `default` stands for on a rig: the command's own flag, the engine's choice, or the GPU as it was found."""
 
 import re
 from typing import Any
@@ -88,9 +88,9 @@ def default_value(knob: str, facts: RigFacts) -> Any:
     if knob == TENSOR_PARALLEL:
         return typed(facts.flags.get("tensor-parallel-size") or facts.flags.get("tp-size") or 1)
     if knob == POWER_LIMIT:
-        return min((card.power_limit_w for card in facts.cards if card.power_limit_w), default=None)
+        return min((gpu.power_limit_w for gpu in facts.gpus if gpu.power_limit_w), default=None)
     if knob == CLOCK:
-        return min((card.max_sm_clock_mhz for card in facts.cards if card.max_sm_clock_mhz), default=None)
+        return min((gpu.max_sm_clock_mhz for gpu in facts.gpus if gpu.max_sm_clock_mhz), default=None)
     return 1 if knob == REPLICAS else None
 
 
@@ -103,7 +103,7 @@ def is_default(knob: str, value: Any, facts: RigFacts) -> bool:
     if knob == CLOCK:
         return False  # a lock at the top clock is not the same as no lock
     if knob == POWER_LIMIT:
-        return bool(facts.cards) and all(card.power_limit_w == value for card in facts.cards)
+        return bool(facts.gpus) and all(gpu.power_limit_w == value for gpu in facts.gpus)
     found = default_value(knob, facts)
     return found is not None and format_value(found) == format_value(typed(value))
 
@@ -130,10 +130,10 @@ def engine_default(flag: str, facts: RigFacts) -> Any:
 
 
 def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:
-    """The tokens and the sequences of one step, which vLLM picks by the card's memory."""
-    if not facts.cards or not (memory := facts.cards[0].memory_bytes) or "performance-mode" in facts.flags:
+    """The tokens and the sequences of one step, which vLLM picks by the GPU's memory."""
+    if not facts.gpus or not (memory := facts.gpus[0].memory_bytes) or "performance-mode" in facts.flags:
         return None
-    name = facts.cards[0].name.lower()
+    name = facts.gpus[0].name.lower()
     if "gb10" in name and not (facts.simulated or since(facts, 0, 35)):
         return None if since(facts, 0, 31) else (8192, 1024)  # the exception for it came after 0.30
     if memory >= 160 * GIB:

@@ -77,7 +77,7 @@ class DockerRun(Struct, frozen=True):
         return "host" in self.values("network")
 
     def devices(self, visible: str | None) -> list[str]:
-        """The cards that it is given: `all`, indexes or UUIDs. `visible` is its NVIDIA_VISIBLE_DEVICES."""
+        """The GPUs that it is given: `all`, indexes or UUIDs. `visible` is its NVIDIA_VISIBLE_DEVICES."""
         named = [value.partition("=")[2] for value in self.values("device") if value.startswith("nvidia.com/gpu=")]
         for value in (value.strip("\"'").removeprefix("count=") for value in self.values("gpus")):
             if listed := re.search(r"device=([\w,-]+?)(,\w+=|\"|$)", value):

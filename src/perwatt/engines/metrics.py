@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from perwatt.engines.known import ENGINES
 from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS
+from perwatt.net.prometheus import pattern_of, series_in
 from perwatt.pace.in_vllm import GAUGE
 from perwatt.records.engine import EngineSample
-from perwatt.net.prometheus import pattern_of, series_in
 
 _OF_ALL_RANKS = {"process_cpu_seconds_total": "frontend_cpu_s", GAUGE: "pace_s"}
 _FIELDS = {series: field for spec in ENGINES.values() for series, field in spec.metrics.items()}
@@ -32,12 +32,12 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
 
 
 def _total(field: str, series: list[tuple[dict[str, str], float]]) -> float:
-    """SGLang repeats a rank's figures for each of its cards, and gives a queue's total beside its parts by priority."""
-    first = min(_card(labels) for labels, _ in series)
-    series = [(labels, value) for labels, value in series if _card(labels) == first]
+    """SGLang repeats a rank's figures for each of its GPUs, and gives a queue's total beside its parts by priority."""
+    first = min(_gpu(labels) for labels, _ in series)
+    series = [(labels, value) for labels, value in series if _gpu(labels) == first]
     totals = [value for labels, value in series if field in ("running", "waiting") and labels.get("priority") == ""]
     return sum(totals or [value for _, value in series])
 
 
-def _card(labels: dict[str, str]) -> tuple[str, str]:
+def _gpu(labels: dict[str, str]) -> tuple[str, str]:
     return labels.get("pp_rank", "").zfill(4), labels.get("tp_rank", "").zfill(4)

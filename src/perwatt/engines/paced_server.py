@@ -9,13 +9,13 @@ from typing import NoReturn
 
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.pacing import why_not_paceable, with_pace
+from perwatt.host.files import write_file
+from perwatt.host.secrets import redact
 from perwatt.knobs.values import pace
 from perwatt.pace import file
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 from perwatt.records.units import parse_seconds
-from perwatt.host.files import write_file
-from perwatt.host.secrets import redact
 
 
 def paced_command(

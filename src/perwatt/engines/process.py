@@ -15,11 +15,11 @@ import psutil
 from msgspec import Struct
 
 from perwatt.engines.log import EngineLog
-from perwatt.records.errors import Crashed
 from perwatt.host import undo
 from perwatt.host.files import invoking_user
 from perwatt.host.signals import uninterrupted
 from perwatt.host.undo import ProcessId
+from perwatt.records.errors import Crashed
 
 MARK = "PERWATT_STARTED"
 GRACE_S = 10.0  # vLLM hangs on SIGTERM while a stream is open, so SIGKILL must follow.

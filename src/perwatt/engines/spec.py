@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from perwatt.records.study import EngineKind
 
-# Each multiplies the cards of one replica, as tensor parallelism does. These are vLLM's names and SGLang's.
+# Each multiplies the GPUs of one replica, as tensor parallelism does. These are vLLM's names and SGLang's.
 SPREADING_FLAGS = ("data-parallel-size", "dp-size", "pipeline-parallel-size", "pp-size")
 
 
@@ -29,15 +29,15 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     slots_flag: str  # the most requests that run at once
     tensor_parallel_flag: str | None = None
     memory_share_flag: str | None = None
-    share_of_free_memory: bool = False  # That share is of what is free at its start, not of the whole card.
+    share_of_free_memory: bool = False  # That share is of what is free at its start, not of the whole GPU.
     health_path: str = "/health"
     metrics_flag: str | None = None  # without it there is no /metrics
     priorities: dict[str, int] = {}
     metrics: dict[str, str]  # series: field of EngineSample
 
 
-def cards_each(flags: Mapping[str, Any]) -> int:
-    """The cards of one replica."""
+def gpus_each(flags: Mapping[str, Any]) -> int:
+    """The GPUs of one replica."""
     sizes = {flag: str(flags.get(flag)) for flag in ("tensor-parallel-size", "tp-size", *SPREADING_FLAGS)}
     if flags.get("enable-dp-attention"):  # SGLang's ranks then lie inside the tensor-parallel group.
         del sizes["dp-size"]

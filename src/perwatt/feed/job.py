@@ -21,10 +21,10 @@ from perwatt.feed.results import Results
 from perwatt.feed.rows import Row
 from perwatt.feed.sender import Answer, Sender
 from perwatt.feed.workers import Worker
-from perwatt.records.errors import PerwattError
+from perwatt.host.open_files import allow_many_open_files
 from perwatt.net.http import UNREACHABLE
 from perwatt.net.loop import spawn
-from perwatt.host.open_files import allow_many_open_files
+from perwatt.records.errors import PerwattError
 
 ATTEMPTS, OVERLOADED_ATTEMPTS = 6, 8
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.25, 8.0

@@ -10,10 +10,10 @@ from perwatt.engines.known import ENGINES
 from perwatt.engines.llama_cpp import LLAMA_CPP
 from perwatt.engines.metrics import parse_metrics
 from perwatt.feed.concurrency import ConcurrencySearch
+from perwatt.net.http import NO_REPLY, WholeCall, as_object, fetch
 from perwatt.records.engine import EngineSample
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.router.health import Backend, Schedule, fault_in
-from perwatt.net.http import NO_REPLY, WholeCall, as_object, fetch
 
 CHECK_UP_S, CHECK_DOWN_S, CHECK_GAP_S = 10.0, 0.5, 0.1
 PATIENCE_S = 10.0

@@ -14,9 +14,9 @@ import msgspec
 import numpy as np
 
 from perwatt.feed.rows import Row
-from perwatt.records.errors import InputError, PerwattError
 from perwatt.host.files import hand_over, make_folder, replacing
 from perwatt.host.undo import held
+from perwatt.records.errors import InputError, PerwattError
 
 MAX_ROW_BYTES = 256 << 20
 _OUR_ID = re.compile(r"batch_req_[0-9a-f]{16}_([0-9a-f]{8})")  # it ends in the checksum of the request's line

@@ -15,11 +15,11 @@ from perwatt.feed.pending import PendingRows
 from perwatt.feed.results import open_results
 from perwatt.feed.rows import Defaults
 from perwatt.feed.watch import Watch
-from perwatt.gpu.metered import cards_behind
+from perwatt.gpu.metered import gpus_behind
+from perwatt.net.loop import run_to_end
 from perwatt.records.engine import EngineHistory
 from perwatt.records.errors import InputError
 from perwatt.records.finding import Finding
-from perwatt.net.loop import run_to_end
 
 RAMP_S = 10.0
 
@@ -86,7 +86,7 @@ def run_feed(
             raise InputError(f"--out {out} is the input itself. Choose another file.")
         source = PendingRows(descriptor, "stdin" if str(requests) == "-" else str(requests), defaults)
         source.check()
-        cards, notes = cards_behind(options.urls, gpus, dcgm)
+        metered, notes = gpus_behind(options.urls, gpus, dcgm)
         with open_results(out, retry_failed=retry_failed) as results:
             source.resume_from(results.done)
             if source.skipped:
@@ -94,7 +94,7 @@ def run_feed(
             for note in notes:
                 say(note)
             job = Job(options, source, results, say)
-            watch = Watch(job, cards, show)
+            watch = Watch(job, metered, show)
             if source.total == source.skipped:
                 return _summary(job, watch, 0.0)
             with watch.running():

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from perwatt.client.reply import cause_in
-from perwatt.router.health import Backend
-from perwatt.net.http import WholeCall
 from perwatt.host.secrets import redact
+from perwatt.net.http import WholeCall
+from perwatt.router.health import Backend
 
 MAX_RETRY_AFTER_S = 3600.0
 

@@ -1,4 +1,4 @@
-"""Beside the job, on a thread: the cards' meter and the line of progress."""
+"""Beside the job, on a thread: the GPUs' meter and the line of progress."""
 
 import threading
 import time
@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from perwatt.analysis.gpu_series import card_energy
+from perwatt.analysis.gpu_series import gpu_energy
 from perwatt.feed.job import Job
-from perwatt.gpu.sampler import CardReader, Meter, sampling
+from perwatt.gpu.sampler import GpuReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import number
@@ -21,7 +21,7 @@ STRETCH_S = 300.0  # a job can run for days, so only the samples of the last two
 
 
 class Watch:
-    def __init__(self, job: Job, sources: Sequence[CardReader], show: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, sources: Sequence[GpuReader], show: Callable[[str], None]) -> None:
         self.joules: float | None = 0.0 if sources else None
         self.histories: list[GpuHistory] = []
         self._job, self._sources, self._show = job, sources, show
@@ -52,10 +52,10 @@ class Watch:
 
     def _keep(self, histories: list[GpuHistory], began_s: float, ended_s: float) -> None:
         for history in histories:
-            joules = card_energy(history, (began_s, ended_s)).joules
+            joules = gpu_energy(history, (began_s, ended_s)).joules
             self.joules = None if joules is None or self.joules is None else self.joules + joules
-        earlier = {h.card.uuid: [s for s in h.samples if s.t_s > began_s - STRETCH_S] for h in self.histories}
-        self.histories = [replace(h, samples=earlier.get(h.card.uuid, []) + h.samples) for h in histories]
+        earlier = {h.info.uuid: [s for s in h.samples if s.t_s > began_s - STRETCH_S] for h in self.histories}
+        self.histories = [replace(h, samples=earlier.get(h.info.uuid, []) + h.samples) for h in histories]
 
     def _line(self, meter: Meter) -> str:
         job, tally, total = self._job, self._job.tally, self._job.source.total

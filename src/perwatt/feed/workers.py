@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from perwatt.feed.sender import Answer, Sender
+from perwatt.host.open_files import allow_many_open_files
+from perwatt.net.loop import run_to_end, spawn
+from perwatt.net.worker import child, parent
 from perwatt.records.errors import PerwattError
 from perwatt.router.health import Backend
-from perwatt.net.loop import run_to_end, spawn
-from perwatt.host.open_files import allow_many_open_files
-from perwatt.net.worker import child, parent
 
 
 class Worker:

@@ -1,1 +1,1 @@
-"""Reading and setting cards."""
+"""Reading and setting GPUs."""

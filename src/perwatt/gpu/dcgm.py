@@ -1,4 +1,4 @@
-"""Cards on other hosts, through dcgm-exporter."""
+"""GPUs on other hosts, through dcgm-exporter."""
 
 import re
 import time
@@ -6,10 +6,10 @@ from collections import defaultdict
 from urllib.parse import quote, urlsplit
 
 from perwatt.gpu.nvml import event_names
-from perwatt.records.errors import InputError, PerwattError
-from perwatt.records.gpu import Card, GpuSample
 from perwatt.net.http import Unreachable, address_of, call
 from perwatt.net.prometheus import pattern_of, series_in
+from perwatt.records.errors import InputError, PerwattError
+from perwatt.records.gpu import Gpu, GpuSample
 
 TIMEOUT_S = 2.0
 DEFAULT_PORT = 9400
@@ -24,15 +24,15 @@ _SERIES = [
 _WANTED = pattern_of(_PREFIX + name for name in _SERIES)
 
 
-def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Card, GpuSample]]:
-    """Each card of one scrape. MIG slices and pods repeat their card's figures, so they count once."""
-    cards: dict[str, dict[str, str]] = {}
+def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Gpu, GpuSample]]:
+    """Each GPU of one scrape. MIG slices and pods repeat their GPU's figures, so they count once."""
+    gpus: dict[str, dict[str, str]] = {}
     readings: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for series, labels, value in series_in(text, _WANTED):
         if (uuid := labels.get("UUID") or labels.get("uuid")) and _is_reading(value):
-            cards.setdefault(uuid, labels)
+            gpus.setdefault(uuid, labels)
             readings[uuid].setdefault(series.removeprefix(_PREFIX), value)
-    return [(_card(uuid, labels, readings[uuid], host), _sample(readings[uuid], t_s)) for uuid, labels in cards.items()]
+    return [(_gpu(uuid, labels, readings[uuid], host), _sample(readings[uuid], t_s)) for uuid, labels in gpus.items()]
 
 
 def _is_reading(value: float) -> bool:
@@ -40,9 +40,9 @@ def _is_reading(value: float) -> bool:
     return 0 <= value < 2**47 and not 0x7FFFFFF0 <= value <= 0x7FFFFFFF
 
 
-def _card(uuid: str, labels: dict[str, str], values: dict[str, float], host: str) -> Card:
+def _gpu(uuid: str, labels: dict[str, str], values: dict[str, float], host: str) -> Gpu:
     has_memory = "FB_USED" in values and "FB_FREE" in values
-    return Card(
+    return Gpu(
         uuid=uuid,
         name=labels.get("modelName", "unknown"),
         host=labels.get("Hostname") or labels.get("hostname") or host,
@@ -70,7 +70,7 @@ def _sample(values: dict[str, float], t_s: float) -> GpuSample:
 
 
 class Exporter:
-    """One dcgm-exporter. Narrow `cards` to sample only some of them."""
+    """One dcgm-exporter. Narrow `gpus` to sample only some of them."""
 
     period_s = 0.25  # its readings carry no time, so this is how closely we know when one was taken
     lags = True
@@ -83,22 +83,22 @@ class Exporter:
             port = "" if "://" in url or parts.port else f":{DEFAULT_PORT}"
             self._address = address_of(parts._replace(netloc=parts.netloc + port, path="").geturl())
             self._host, self._path = parts.hostname, quote(parts.path.rstrip("/"), safe="/%:@") or "/metrics"
-            self.cards = [card for card, _ in parse_dcgm(self._scrape(), self._host)]
+            self.gpus = [gpu for gpu, _ in parse_dcgm(self._scrape(), self._host)]
         except (ValueError, PerwattError) as error:
             raise InputError(
                 f"--dcgm {url}: can't read it: {str(error).rstrip('.')}. "
                 f"Give the exporter's address, such as http://HOST:{DEFAULT_PORT}/metrics."
             ) from None
-        if not self.cards:
+        if not self.gpus:
             raise InputError(f"--dcgm {url}: it answers, but with no DCGM_FI_DEV_ series. Is it a dcgm-exporter?")
 
     def read(self, origin: float) -> dict[str, GpuSample]:
-        t_s, wanted = time.monotonic() - origin, {card.uuid for card in self.cards}
+        t_s, wanted = time.monotonic() - origin, {gpu.uuid for gpu in self.gpus}
         try:
             text = self._scrape()
         except Unreachable:
             return {}
-        return {card.uuid: sample for card, sample in parse_dcgm(text, self._host, t_s) if card.uuid in wanted}
+        return {gpu.uuid: sample for gpu, sample in parse_dcgm(text, self._host, t_s) if gpu.uuid in wanted}
 
     def _scrape(self) -> str:
         status, body = call(self._address, self._path, timeout_s=TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""This host's cards, through NVML. A reading that a card does not give is None."""
+"""This host's GPUs, through NVML. A reading that a GPU does not give is None."""
 
 import socket
 import time
@@ -9,7 +9,7 @@ import pynvml
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.records.gpu import Card, GpuSample
+from perwatt.records.gpu import Gpu, GpuSample
 
 _EVENT_BITS = {
     "idle": 0x1,
@@ -22,13 +22,13 @@ _EVENT_BITS = {
 }
 # Field ids by number, since older bindings lack their names. The event counters are in nanoseconds.
 _EVENT_FIELDS = {"sw_power_cap": 74, "sync_boost": 76, "sw_thermal": 269, "hw_thermal": 270, "power_brake": 271}
-READ_BACK_MW = 1000  # some cards keep a limit in whole watts
+READ_BACK_MW = 1000  # some GPUs keep a limit in whole watts
 _INSTANT_POWER = 186
 _MEMBER_OF_TYPE = ["dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal"]
 
 
 class Refused(Exception):
-    """A card did not take a setting."""
+    """A GPU did not take a setting."""
 
     def __init__(self, reason: str, *, no_permission: bool = False) -> None:
         super().__init__(reason)
@@ -41,7 +41,7 @@ class GpuProcess(Struct, frozen=True):
 
 
 class Device:
-    """One card. Its setters raise `Refused`; only `control.py` and `restore.py` call them."""
+    """One GPU. Its setters raise `Refused`; only `control.py` and `restore.py` call them."""
 
     period_s = 0.05  # between samples: half of the energy counter's slowest tick, to tell when each tick came
     lags = False
@@ -50,7 +50,7 @@ class Device:
         self._handle = handle
         low, high = self._get(pynvml.nvmlDeviceGetPowerManagementLimitConstraints) or (None, None)
         memory = self._get(pynvml.nvmlDeviceGetMemoryInfo)
-        self.card = Card(
+        self.info = Gpu(
             uuid=pynvml.nvmlDeviceGetUUID(handle),
             name=self._get(pynvml.nvmlDeviceGetName) or "unknown",
             host=socket.gethostname(),
@@ -65,11 +65,11 @@ class Device:
         )
 
     @property
-    def cards(self) -> list[Card]:
-        return [self.card]
+    def gpus(self) -> list[Gpu]:
+        return [self.info]
 
     def read(self, origin: float) -> dict[str, GpuSample]:
-        return {self.card.uuid: self.sample(time.monotonic() - origin)}
+        return {self.info.uuid: self.sample(time.monotonic() - origin)}
 
     def sample(self, t_s: float, *, energy: bool = True, event_counters: bool = True) -> GpuSample:
         """On an H200 the energy counter takes 4 ms to read, the event counters 0.8 ms, and the rest next to nothing."""
@@ -95,7 +95,7 @@ class Device:
         )
 
     def processes(self) -> list[GpuProcess]:
-        """Those that compute on the card, the clients of an MPS server among them."""
+        """Those that compute on the GPU, the clients of an MPS server among them."""
         # By versioned names: on a driver that lacks the newest, the plain ones raise what is no NVMLError.
         calls = "nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetMPSComputeRunningProcesses"
         lists = (self._either((f"{call}_v3", f"{call}_v2")) or [] for call in calls)
@@ -106,13 +106,13 @@ class Device:
 
     def refresh_limit(self) -> None:
         """Others may change it while we watch."""
-        self.card = replace(self.card, power_limit_w=_from_milli(self.power_limit_mw()))
+        self.info = replace(self.info, power_limit_w=_from_milli(self.power_limit_mw()))
 
     def set_power_limit(self, milliwatts: int) -> None:
         """It is read back: a driver can answer success and change nothing."""
         self._set(pynvml.nvmlDeviceSetPowerManagementLimit, milliwatts)
         if abs((self.power_limit_mw() or 0) - milliwatts) >= READ_BACK_MW:
-            raise Refused(f"the card accepted {milliwatts / 1000:g} W, but does not read it back")
+            raise Refused(f"the GPU accepted {milliwatts / 1000:g} W, but does not read it back")
 
     def lock_clock(self, mhz: int) -> None:
         self._set(pynvml.nvmlDeviceSetGpuLockedClocks, mhz, mhz)
@@ -158,7 +158,7 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """Every card that answers, in NVML's order. None do on a machine without the driver."""
+    """Every GPU that answers, in NVML's order. None do on a machine without the driver."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -188,5 +188,5 @@ def event_names(bits: int) -> tuple[str, ...]:
 
 
 def _from_milli(value: float | None) -> float | None:
-    """Virtual cards answer 0 for a sensor or a limit that they lack."""
+    """Virtual GPUs answer 0 for a sensor or a limit that they lack."""
     return value / 1000 if value else None

@@ -1,4 +1,4 @@
-"""Putting cards back as a killed perwatt found them."""
+"""Putting GPUs back as a killed perwatt found them."""
 
 import os
 import re
@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager, suppress
 from msgspec import Struct
 
 from perwatt.gpu.nvml import READ_BACK_MW, Device, Refused, devices
-from perwatt.records.errors import InputError
-from perwatt.records.gpu import Card
 from perwatt.host import undo
 from perwatt.host.signals import uninterrupted
+from perwatt.records.errors import InputError
+from perwatt.records.gpu import Gpu
 
 KIND = "gpu"
 
 
-class CardChange(Struct, frozen=True, kw_only=True):
-    """What may differ on a card from how it was found."""
+class GpuChange(Struct, frozen=True, kw_only=True):
+    """What may differ on a GPU from how it was found."""
 
     uuid: str
     found_limit_mw: int | None = None
@@ -25,56 +25,56 @@ class CardChange(Struct, frozen=True, kw_only=True):
 
 
 class Restored(Struct, frozen=True):
-    """A sentence for each card."""
+    """A sentence for each GPU."""
 
     done: list[str] = []
     failed: list[str] = []
 
 
-def card_lock(card: Card) -> AbstractContextManager[None]:
+def gpu_lock(gpu: Gpu) -> AbstractContextManager[None]:
     return undo.lock(
-        re.sub(r"[^\w-]", "_", card.uuid),
-        f"Another perwatt controls {card.label}. Wait for it to end, or choose other cards with --gpus.",
+        re.sub(r"[^\w-]", "_", gpu.uuid),
+        f"Another perwatt controls {gpu.label}. Wait for it to end, or choose other GPUs with --gpus.",
     )
 
 
-def restore_cards() -> Restored:
-    """Undo what killed perwatts left on any card. A record stays until its card is back."""
+def restore_gpus() -> Restored:
+    """Undo what killed perwatts left on any GPU. A record stays until its GPU is back."""
     result = Restored()
     left = {orphan.change.uuid for orphan in _orphans()}
-    present = {device.card.uuid: device for device in devices()} if left else {}
+    present = {device.info.uuid: device for device in devices()} if left else {}
     for uuid in sorted(left):
         if uuid not in present:
             result.failed.append(f"A killed perwatt changed {uuid}, which can't be reached from here.")
             continue
-        # A perwatt that holds the lock restores the card itself before it changes anything.
-        with suppress(InputError), card_lock(present[uuid].card):
-            found = restore_card(present[uuid])
+        # A perwatt that holds the lock restores the GPU itself before it changes anything.
+        with suppress(InputError), gpu_lock(present[uuid].info):
+            found = restore_gpu(present[uuid])
             result.done.extend(found.done)
             result.failed.extend(found.failed)
     return result
 
 
-def restore_card(device: Device) -> Restored:
-    """For the holder of the card's lock. The newest record goes first, so that the oldest has the last word."""
+def restore_gpu(device: Device) -> Restored:
+    """For the holder of the GPU's lock. The newest record goes first, so that the oldest has the last word."""
     result = Restored()
-    for orphan in reversed([orphan for orphan in _orphans() if orphan.change.uuid == device.card.uuid]):
+    for orphan in reversed([orphan for orphan in _orphans() if orphan.change.uuid == device.info.uuid]):
         try:
             with uninterrupted():
                 said = _undo(device, orphan.change)
                 orphan.forget()
         except Refused as error:
-            result.failed.append(cannot_restore(device.card, error))
+            result.failed.append(cannot_restore(device.info, error))
             break
-        result.done.append(f"{device.card.label}: {said}.")
+        result.done.append(f"{device.info.label}: {said}.")
     return result
 
 
-def cannot_restore(card: Card, error: Exception) -> str:
-    return f"Can't put {card.label} back as it was found: {error}. Run `sudo perwatt restore`."
+def cannot_restore(gpu: Gpu, error: Exception) -> str:
+    return f"Can't put {gpu.label} back as it was found: {error}. Run `sudo perwatt restore`."
 
 
-def _undo(device: Device, change: CardChange) -> str:
+def _undo(device: Device, change: GpuChange) -> str:
     said = []
     if change.clock_locked:
         device.unlock_clock()
@@ -90,11 +90,11 @@ def _undo(device: Device, change: CardChange) -> str:
     return " and ".join(said) or "nothing had been changed"
 
 
-def _orphans() -> list[undo.Orphan[CardChange]]:
+def _orphans() -> list[undo.Orphan[GpuChange]]:
     believed = []
-    for orphan in undo.orphans(KIND, CardChange):
+    for orphan in undo.orphans(KIND, GpuChange):
         if not orphan.this_boot:
             orphan.forget()  # limits and locks end at a reboot
-        elif orphan.uid in (0, os.geteuid()):  # any user can write a record, and must not set cards through root
+        elif orphan.uid in (0, os.geteuid()):  # any user can write a record, and must not set GPUs through root
             believed.append(orphan)
     return believed

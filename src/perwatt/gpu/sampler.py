@@ -1,4 +1,4 @@
-"""Reading cards all through a run, each source on a thread of its own, so that a slow one delays nothing else."""
+"""Reading GPUs all through a run, each source on a thread of its own, so that a slow one delays nothing else."""
 
 import threading
 import time
@@ -9,31 +9,31 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 
 LONGEST_PERIOD_S = 1.0
 SAMPLES_BEFORE_THINNING = 3000  # from here the period grows with the run, to keep hours of samples small
 PATIENCE_S = 3.0  # for a source's first and last reading
 
 
-class CardReader(Protocol):
-    """A local card, or a dcgm-exporter."""
+class GpuReader(Protocol):
+    """A local GPU, or a dcgm-exporter."""
 
     period_s: float
     lags: bool  # it repeats its last readings until it takes new ones
 
     @property
-    def cards(self) -> list[Card]: ...
+    def gpus(self) -> list[Gpu]: ...
 
     def read(self, origin: float) -> dict[str, GpuSample]:
         """By UUID. Empty where the source did not answer."""
 
 
 class _Track:
-    """The samples of one card. One thread adds to it, and any may read."""
+    """The samples of one GPU. One thread adds to it, and any may read."""
 
-    def __init__(self, card: Card, lags: bool) -> None:
-        self.card, self.lags = card, lags
+    def __init__(self, gpu: Gpu, lags: bool) -> None:
+        self.gpu, self.lags = gpu, lags
         self.samples: list[GpuSample] = []
         self.spent: list[tuple[float, float]] = []  # (time, joules so far)
         self.still_s = 0.0
@@ -74,22 +74,22 @@ def _spent_between(last: GpuSample, sample: GpuSample) -> float | None:
 class Meter:
     """What has been read so far."""
 
-    def __init__(self, sources: Sequence[CardReader], origin: float, idle_w: dict[str, float | None]) -> None:
+    def __init__(self, sources: Sequence[GpuReader], origin: float, idle_w: dict[str, float | None]) -> None:
         self._origin, self._idle_w = origin, idle_w
-        self._tracks = {card.uuid: _Track(card, source.lags) for source in sources for card in source.cards}
+        self._tracks = {gpu.uuid: _Track(gpu, source.lags) for source in sources for gpu in source.gpus}
 
     def now_s(self) -> float:
         return time.monotonic() - self._origin
 
     def joules(self, last_s: float) -> float | None:
-        """Roughly what all the cards spent in the last so many seconds. It is cheap, for showing a run live."""
+        """Roughly what all the GPUs spent in the last so many seconds. It is cheap, for showing a run live."""
         each = [track.mean_power_w(self.now_s() - last_s) for track in self._tracks.values()]
         return None if not each or None in each else sum(filter(None, each)) * last_s
 
     def histories(self) -> list[GpuHistory]:
         return [
             GpuHistory(
-                card=track.card,
+                info=track.gpu,
                 samples=list(track.samples),
                 idle_power_w=self._idle_w.get(uuid),
                 refresh_s=track.still_s if track.lags else None,
@@ -97,7 +97,7 @@ class Meter:
             for uuid, track in self._tracks.items()
         ]
 
-    def follow(self, source: CardReader, started: threading.Event, stop: threading.Event) -> None:
+    def follow(self, source: GpuReader, started: threading.Event, stop: threading.Event) -> None:
         began, ending = time.monotonic(), False
         while True:
             for uuid, sample in source.read(self._origin).items():
@@ -111,12 +111,12 @@ class Meter:
 
 @contextmanager
 def sampling(
-    sources: Sequence[CardReader], origin: float, idle_w: dict[str, float | None] | None = None
+    sources: Sequence[GpuReader], origin: float, idle_w: dict[str, float | None] | None = None
 ) -> Iterator[Meter]:
     """Sample from before the block until after it. `origin` is the `time.monotonic()` that is 0 on the run's clock."""
     meter, stop = Meter(sources, origin, idle_w or {}), threading.Event()
     started = [threading.Event() for _ in sources]
-    # Daemons, and waited for only so long: a call to a card that has hung never returns.
+    # Daemons, and waited for only so long: a call to a GPU that has hung never returns.
     threads = [
         threading.Thread(target=meter.follow, args=(source, event, stop), name="gpu-sampler", daemon=True)
         for source, event in zip(sources, started, strict=True)

@@ -1,4 +1,4 @@
-"""Who else is on a card, and whether it is at work."""
+"""Who else is on a GPU, and whether it is at work."""
 
 import re
 import time
@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 
 from perwatt.gpu.nvml import Device, GpuProcess
-from perwatt.gpu.sampler import CardReader
-from perwatt.records.gpu import Card
+from perwatt.gpu.sampler import GpuReader
+from perwatt.records.gpu import Gpu
 
 BUSY_PCT = 10.0
 LOOKS, LOOK_EVERY_S = 5, 0.1
@@ -18,7 +18,7 @@ _ENGINE = re.compile(r"vllm|sglang|llama|triton|trtllm|text-generation|lmdeploy"
 
 
 def with_descendants(pids: Iterable[int]) -> set[int]:
-    """An engine's workers hold the cards, not the process that was started."""
+    """An engine's workers hold the GPUs, not the process that was started."""
     found = set(pids)
     for pid in list(found):
         with suppress(psutil.Error):
@@ -27,7 +27,7 @@ def with_descendants(pids: Iterable[int]) -> set[int]:
 
 
 def other_engines(device: Device, ours: Collection[int] = ()) -> list[str]:
-    """In words, each process on the card that is not ours and has an engine's name or a model's worth of memory."""
+    """In words, each process on the GPU that is not ours and has an engine's name or a model's worth of memory."""
     return [
         _describe(process)
         for process in device.processes()
@@ -36,9 +36,9 @@ def other_engines(device: Device, ours: Collection[int] = ()) -> list[str]:
     ]
 
 
-def busy_cards(sources: Sequence[CardReader]) -> list[tuple[Card, float]]:
-    """The cards that are at work now, each with its mean utilisation."""
-    seen: dict[str, list[float]] = {card.uuid: [] for source in sources for card in source.cards}
+def busy_gpus(sources: Sequence[GpuReader]) -> list[tuple[Gpu, float]]:
+    """The GPUs that are at work now, each with its mean utilisation."""
+    seen: dict[str, list[float]] = {gpu.uuid: [] for source in sources for gpu in source.gpus}
     for look in range(LOOKS if sources else 0):
         time.sleep(LOOK_EVERY_S if look else 0)
         for source in sources:
@@ -46,7 +46,7 @@ def busy_cards(sources: Sequence[CardReader]) -> list[tuple[Card, float]]:
                 if sample.utilization_pct is not None:
                     seen[uuid].append(sample.utilization_pct)
     means = {uuid: sum(values) / len(values) for uuid, values in seen.items() if values}
-    return [(card, means[card.uuid]) for s in sources for card in s.cards if means.get(card.uuid, 0) >= BUSY_PCT]
+    return [(gpu, means[gpu.uuid]) for s in sources for gpu in s.gpus if means.get(gpu.uuid, 0) >= BUSY_PCT]
 
 
 def _name(pid: int) -> str:

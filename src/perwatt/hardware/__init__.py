@@ -1,1 +1,1 @@
-"""What cards, links and models are: profiles, shapes and the ceilings that follow from them."""
+"""What GPUs, links and models are: profiles, shapes and the ceilings that follow from them."""

@@ -1,4 +1,4 @@
-"""Card profiles: a datasheet, and the coefficients of the step model. A user's file has the same keys as ours."""
+"""GPU profiles: a datasheet, and the coefficients of the step model. A user's file has the same keys as ours."""
 
 import re
 from functools import cache
@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from perwatt.records.errors import InputError, did_you_mean
 from perwatt.host.files import expanded
 from perwatt.inputs.yaml_values import convert, plain_key, read_yaml
+from perwatt.records.errors import InputError, did_you_mean
 
 FOLDER = Path(__file__).parent / "profiles"
-MAX_CARDS = 512
+MAX_GPUS = 512
 BATCH_SIZE_ERROR = 2.43  # of the effect of a batch size, on H100 and B200 runs that were left out of the fit
 
 Positive = Annotated[float, Meta(ge=0.001, le=1e6)]
@@ -68,7 +68,7 @@ class Coefficients(Struct, frozen=True, kw_only=True):
 class GainError(Struct, frozen=True, kw_only=True):
     """By what factor a simulated effect may be too large or too small. `python -m calibration` measures them.
 
-    Where a card has no measurement of its own, the widest that was measured stands in.
+    Where a GPU has no measurement of its own, the widest that was measured stands in.
     """
 
     gpu: Factor = BATCH_SIZE_ERROR  # of a limit or a clock
@@ -81,7 +81,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     grade: Literal["fitted", "datasheet"] = "datasheet"
     basis: str = ""  # what it was fitted to
     gain_error: GainError = GainError()
-    pattern: str | None = None  # found in the driver's name for this card
+    pattern: str | None = None  # found in the driver's name for this GPU
     memory_gib: Positive
     bandwidth_gbs: Positive  # of memory, in GB/s
     tflops: Positive  # dense, 16-bit, at `max_clock_mhz`
@@ -92,8 +92,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     idle_w: NonNegative  # with a model loaded
     min_clock_mhz: Positive = 210
     max_clock_mhz: Positive  # the highest that it holds under load
-    link_gbs: Positive = 25  # to a card in the same host, each way, in GB/s
-    graph_tokens: Annotated[int, Meta(ge=0)] = 512  # vLLM's largest CUDA graph on this card, by default
+    link_gbs: Positive = 25  # to a GPU in the same host, each way, in GB/s
+    graph_tokens: Annotated[int, Meta(ge=0)] = 512  # vLLM's largest CUDA graph on this GPU, by default
     network_gbs: Positive = 23.7  # to another host: measured on ConnectX-7
     network_latency_us: NonNegative = 60  # of one small all-reduce between hosts
     fit: Coefficients = Coefficients()
@@ -123,20 +123,20 @@ def find_profile(name: str) -> Profile:
     return _read(expanded(name))
 
 
-def find_cards(text: str) -> tuple[Profile, int]:
+def find_gpus(text: str) -> tuple[Profile, int]:
     """`GPU[:COUNT]` as a profile and a count."""
     name, colon, count = text.strip().rpartition(":")
     if not colon:
         return find_profile(count), 1
-    if not re.fullmatch(r"[0-9]{1,4}", count.strip()) or not 1 <= int(count) <= MAX_CARDS:
-        raise InputError(f'"{text}": the count after the colon must be from 1 to {MAX_CARDS}, as in a10:2.')
+    if not re.fullmatch(r"[0-9]{1,4}", count.strip()) or not 1 <= int(count) <= MAX_GPUS:
+        raise InputError(f'"{text}": the count after the colon must be from 1 to {MAX_GPUS}, as in a10:2.')
     return find_profile(name), int(count)
 
 
-def profile_of(card_name: str) -> Profile | None:
+def profile_of(gpu_name: str) -> Profile | None:
     """The built-in profile for a name that the driver reports, such as `NVIDIA H100 80GB HBM3`."""
     profiles = map(_built_in, profile_names())
-    return next((each for each in profiles if each.pattern and re.search(each.pattern, card_name, re.I)), None)
+    return next((each for each in profiles if each.pattern and re.search(each.pattern, gpu_name, re.I)), None)
 
 
 @cache

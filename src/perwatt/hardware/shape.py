@@ -96,17 +96,17 @@ class ModelShape(Struct, frozen=True, kw_only=True):
         return self.trunk_bytes + self.expert_bytes * self.experts_touched(tokens) + 2 * self.head_parameters
 
     def kv_layer_bytes(self, tensor_parallel: int = 1, value_bytes: float = 2) -> float:
-        """One token in one layer, on one card. A latent, or a head that can't be split further, is copied."""
+        """One token in one layer, on one GPU. A latent, or a head that can't be split further, is copied."""
         return value_bytes * (self.latent or 2 * self.head_dim * max(1, self.kv_heads / tensor_parallel))
 
     def kv_bytes(self, tokens: float = 1, tensor_parallel: int = 1, value_bytes: float = 2) -> float:
-        """The KV cache of one sequence, on one card."""
+        """The KV cache of one sequence, on one GPU."""
         held = (self.kv_layers - self.window_layers) * tokens + self.window_layers * min(tokens, self.window)
         return held * self.kv_layer_bytes(tensor_parallel, value_bytes)
 
-    def splits_over(self, cards: int) -> bool:
+    def splits_over(self, gpus: int) -> bool:
         """vLLM's rule for tensor parallelism."""
-        return self.heads % cards == 0 and (self.kv_heads % cards == 0 or cards % self.kv_heads == 0)
+        return self.heads % gpus == 0 and (self.kv_heads % gpus == 0 or gpus % self.kv_heads == 0)
 
     @property
     def _attention(self) -> int:

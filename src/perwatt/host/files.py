@@ -12,8 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
-from perwatt.records.errors import InputError, PerwattError
 from perwatt.host.secrets import without_secrets
+from perwatt.records.errors import InputError, PerwattError
 
 T = TypeVar("T")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -32,7 +32,7 @@ from perwatt.host.secret_shapes import (
 # A shorter value, such as the customary key `EMPTY` or `x`, is hidden only beside its name: it may be a common word.
 MIN_LENGTH = 6
 
-# Whatever these hold is public, however it looks: a commit, a card's UUID, a model.
+# Whatever these hold is public, however it looks: a commit, a GPU's UUID, a model.
 _PUBLIC_NAME = re.compile(
     r"\b(?:revision|commit|digest|version|devices?|gpus|model|tokenizer|name|image|path|dir|home|cache|file|host|rm"
     r"|engine id)$"

@@ -16,8 +16,8 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from perwatt.records.errors import InputError
 from perwatt.host.files import replacing
+from perwatt.records.errors import InputError
 
 T = TypeVar("T")
 LARGEST_RECORD_BYTES = 1 << 20  # Anyone may have put a larger file there.

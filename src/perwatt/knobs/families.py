@@ -15,7 +15,7 @@ from perwatt.records.settings import Settings, settings_key, without_defaults
 class Family(Struct, frozen=True, eq=False):
     name: str
     # What a rig changes, and so the recipe's file: serve.sh, gpu.sh, router.yaml or contract.md.
-    acts_on: Literal["engine", "cards", "router", "requests"]
+    acts_on: Literal["engine", "gpus", "router", "requests"]
     knobs: dict[str, Check] = {}
     any_name: str | None = None  # where only the engine knows the names: their pattern, with the plain name in group 1
     per_class: bool = False  # its knobs are FAMILY.CLASS.NAME
@@ -46,7 +46,7 @@ _priority = partial(one_of, ("high", "low"))
 ENGINE = Family("engine", "engine", any_name=r"-{0,2}([A-Za-z][\w.-]*)", may_change_text=True)
 ENV = Family("env", "engine", any_name=r"([A-Za-z_][A-Za-z0-9_]*)", may_change_text=True)
 LAYOUT = Family("layout", "engine", {"tensor-parallel": number, "replicas": number})
-GPU = Family("gpu", "cards", {"power-limit": partial(number, unit="W"), "clock": partial(number, unit="MHz")})
+GPU = Family("gpu", "gpus", {"power-limit": partial(number, unit="W"), "clock": partial(number, unit="MHz")})
 ROUTER = Family(
     "router", "router", {"policy": _policy, "window": duration, "max-in-flight": number, "priority-below": number}
 )
@@ -82,7 +82,7 @@ def is_client_priority(knob: str) -> bool:
 
 
 def moves_the_engine(knob: str) -> bool:
-    """To other cards, or onto more or fewer."""
+    """To other GPUs, or onto more or fewer."""
     return bool(re.fullmatch(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)", knob))
 
 

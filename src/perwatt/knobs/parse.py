@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from perwatt.host.secret_shapes import is_secret_name
+from perwatt.inputs.yaml_values import parse_yaml
 from perwatt.knobs.families import ENGINE, ENV, FAMILIES, short_name
 from perwatt.knobs.values import Check, anything
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import DEFAULT, format_value
-from perwatt.host.secret_shapes import is_secret_name
-from perwatt.inputs.yaml_values import parse_yaml
 
 MAX_VALUES = 1000
 

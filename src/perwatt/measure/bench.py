@@ -9,18 +9,18 @@ from perwatt.analysis.export import requests_csv
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.host.files import write_file, write_json
+from perwatt.host.secrets import without_secrets
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.listener import Listener
 from perwatt.records.load import Load
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
-from perwatt.records.listener import Listener
 from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
-from perwatt.host.files import write_file, write_json
-from perwatt.host.secrets import without_secrets
 from perwatt.workload.saturate import saturating
 
 

@@ -12,10 +12,10 @@ from urllib.parse import quote, unquote, urlsplit
 import msgspec
 from msgspec import Struct
 
-from perwatt.records.errors import InputError, PerwattError
+from perwatt.host.secrets import redact
 from perwatt.net.connection import Call, Connection, Pool
 from perwatt.net.loop import run_to_end
-from perwatt.host.secrets import redact
+from perwatt.records.errors import InputError, PerwattError
 
 MAX_BODY_BYTES = 64 << 20
 UNREACHABLE, NO_REPLY = -1, 0  # in place of a status: it was never sent, or was sent and not answered

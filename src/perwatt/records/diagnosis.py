@@ -7,7 +7,7 @@ from perwatt.records.finding import Finding, RuledOut, Undecided
 
 
 class GpuReading(Struct, frozen=True, kw_only=True):
-    """Means over all of a card's readings."""
+    """Means over all of a GPU's readings."""
 
     name: str | None
     host: str | None

@@ -1,9 +1,9 @@
-"""What a card is, and what it did over time. `None` means not measured."""
+"""What a GPU is, and what it did over time. `None` means not measured."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 
-class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Gpu(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uuid: str
     name: str
     host: str
@@ -25,7 +25,7 @@ class Card(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     t_s: float  # on the run's clock
     power_w: float | None = None
-    energy_j: float | None = None  # the card's counter: only its growth means anything
+    energy_j: float | None = None  # the GPU's counter: only its growth means anything
     sm_clock_mhz: float | None = None
     temperature_c: float | None = None
     utilization_pct: float | None = None
@@ -37,7 +37,7 @@ class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
 
 
 class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    card: Card  # with the limit and the lock that were in force
+    info: Gpu = field(name="card")  # with the limit and the lock that were in force
     samples: list[GpuSample]
-    idle_power_w: float | None = None  # only from a time when the card was idle
+    idle_power_w: float | None = None  # only from a time when the GPU was idle
     refresh_s: float | None = None  # through dcgm-exporter only: the longest that its readings stood still

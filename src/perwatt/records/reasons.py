@@ -1,6 +1,6 @@
 """What the search and the proof conclude, as values. `report/` puts them into words.
 
-`gained` is always a difference in merit: see `analysis/score.py`.
+`gained` is always a difference in score: see `analysis/score.py`.
 """
 
 from typing import Literal

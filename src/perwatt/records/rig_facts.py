@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.study import EngineKind
 
 
@@ -16,7 +16,7 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     flags: dict[str, Any] = {}  # the command's, by long name without dashes: text, True for --x, False for --no-x
     context_tokens: int | None = None  # the longest request that the server takes, where it has said
     priorities: dict[str, int] = {}  # the engine's `high` and `low`; empty where it has no request priority
-    cards: list[Card] = []
+    gpus: list[Gpu] = field(default_factory=list, name="cards")
     measures_energy: bool = False
     permitted: tuple[str, ...] = ()  # patterns, such as `engine.*` and `gpu.power-limit`
     makes_text: bool = True

@@ -27,7 +27,7 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
     files: dict[str, str] = {}  # what that file holds for the command to mount, by name
     url: str | None = None
     simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
-    nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's cards are spread over
+    nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's GPUs are spread over
     model: str | None = None
     kind: EngineKind | None = None
     tokenizer: str | None = None
@@ -43,7 +43,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     duration_s: float | None = None
     requests: Count | None = None
     warmup_s: float = DEFAULT_WARMUP_S
-    settle_s: float = 0.0  # warm up for at most so much longer, until the cards' temperature levels off
+    settle_s: float = 0.0  # warm up for at most so much longer, until the GPUs' temperature levels off
     stall_s: float = DEFAULT_STALL_S
     budget_s: float = 7200.0
     seed: Annotated[int, Meta(ge=0)] = 0
@@ -57,7 +57,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     peak_rate: Rate | None = None  # requests a second, of all classes together
     ray: str | None = None  # the head's HOST:PORT, or auto
     trials_per_node: Annotated[int, Meta(ge=1, le=64)] = 1
-    gpu_control: bool | None = None  # None: real cards are left alone, and simulated ones are set
+    gpu_control: bool | None = None  # None: real GPUs are left alone, and simulated ones are set
     allow_live: bool = False
 
     @property

@@ -29,7 +29,7 @@ class WatchedEngine(Struct, frozen=True, kw_only=True):
 
 
 class Rates(Struct, frozen=True, kw_only=True):
-    """Means over a stretch of time, of all engines and cards together."""
+    """Means over a stretch of time, of all engines and GPUs together."""
 
     seconds: float
     power_w: float | None = None

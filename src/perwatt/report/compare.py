@@ -13,8 +13,8 @@ from perwatt.records.finding import Finding
 from perwatt.records.goal import LATENCIES, latency
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
-from perwatt.results.read import Saved
 from perwatt.report.phrases import change_share
+from perwatt.results.read import Saved
 
 
 class Side(Struct, frozen=True, kw_only=True):
@@ -103,7 +103,7 @@ def _doubts(first: Saved, second: Saved, a: Side, b: Side) -> list[str]:
     if lone := sorted(set(a.summary.classes) ^ set(b.summary.classes)):
         doubts.append(f"Only one side has the class {', '.join(lone)}.")
     if len(a.summary.gpus) != len(b.summary.gpus):
-        doubts.append(f"The energy figures cover {len(a.summary.gpus)} cards in A and {len(b.summary.gpus)} in B.")
+        doubts.append(f"The energy figures cover {len(a.summary.gpus)} GPUs in A and {len(b.summary.gpus)} in B.")
     if "chunks" in (a.summary.token_source, b.summary.token_source):
         doubts.append("One side's tokens were estimated from chunks, which may hold several each.")
     return [*doubts, "The runs were not interleaved, so a small difference may be noise. `perwatt tune` proves one."]

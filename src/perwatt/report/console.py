@@ -9,9 +9,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from perwatt.host.secrets import redact
 from perwatt.report.phrases import printable
 from perwatt.report.tables import Table
-from perwatt.host.secrets import redact
 
 GAP = "  "
 NARROWEST_COLUMN = 24

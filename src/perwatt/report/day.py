@@ -1,4 +1,4 @@
-"""A day's bill, its levels, the headroom and the cards set free, in words and tables."""
+"""A day's bill, its levels, the headroom and the GPUs set free, in words and tables."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ def bill_lines(result: TuneResult) -> Iterator[str]:
         names = (gpu.uuid if gpu.index is None else f"GPU {gpu.index}" for gpu in result.freed_gpus)
         priced = result.per_day and result.per_day.best_cost is not None
         counted = "Their idle draw still counts" + (", but no price per GPU-hour" if priced else "")
-        yield f"Cards set free: {', '.join(names)}. {counted}."
+        yield f"GPUs set free: {', '.join(names)}. {counted}."
     if room := result.capacity:
         both = f"{number(room.baseline_per_s)} -> {number(room.best_per_s)} requests/s"
         yield f"Capacity: about {both} ({change(room.baseline_per_s, room.best_per_s)})."

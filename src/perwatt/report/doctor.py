@@ -7,7 +7,7 @@ from perwatt.report.phrases import SIMULATED, number, seconds
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table
 
-FEW_ROWS = 4  # More cards than this would crowd out the advice.
+FEW_ROWS = 4  # More GPUs than this would crowd out the advice.
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:

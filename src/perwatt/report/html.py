@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from perwatt.host.files import write_file
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
@@ -17,9 +18,8 @@ from perwatt.records.units import format_seconds
 from perwatt.report import charts, phrases, sweep, tables
 from perwatt.report.compare import Comparison, target_of
 from perwatt.report.day import bill_lines, levels_table
-from perwatt.results.read import Saved, read_folder, recipe_files, shown_run
 from perwatt.report.timelines import timelines
-from perwatt.host.files import write_file
+from perwatt.results.read import Saved, read_folder, recipe_files, shown_run
 
 PAGE = files("perwatt.report") / "page"
 

@@ -72,7 +72,7 @@ def change_share(before: float | None, after: float | None) -> float | None:
 
 
 def in_words(figure: str, gained: float | None) -> str:
-    """A difference in merit, such as "26% worse" or "25 times better"."""
+    """A difference in score, such as "26% worse" or "25 times better"."""
     if gained is None:
         return "not measured"
     if abs(share := to_share(figure, gained)) < NO_CHANGE:

@@ -8,10 +8,10 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
 from rich.text import Text
 
+from perwatt.records.listener import Listener
 from perwatt.records.run import Progress
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, output, paragraph, plain
-from perwatt.records.listener import Listener
 from perwatt.report.phrases import number
 
 PIPED_EVERY_S = 120.0  # A long silence in a log looks like a hang.

@@ -12,7 +12,7 @@ from perwatt.records.settings import Settings, format_settings
 from perwatt.records.units import format_seconds
 from perwatt.report.phrases import gain_line, goal_figure, in_words, percent
 
-IDLE_CAP = "the cap is not binding: it never held a card back"
+IDLE_CAP = "the cap is not binding: it never held a GPU back"
 IDLE_PACE = "the pace had no effect: the engine was too busy to rest, or its log says why it refused"
 MOST_NAMED = 3
 
@@ -79,7 +79,7 @@ def _named(settings: list[Settings]) -> str:
 
 
 UNCHECKED_CLOCKS = (
-    "On this card and model, no measurement has checked what the simulator makes of a lower clock or limit."
+    "On this GPU and model, no measurement has checked what the simulator makes of a lower clock or limit."
 )
 
 

@@ -11,11 +11,11 @@ from perwatt.records.settings import format_settings
 from perwatt.records.sweep_result import Point, SweepComparison, SweepResult
 from perwatt.report.charts import BLUE, GREEN, LOG_AXIS, RED, Chart, label
 from perwatt.report.compare import target_of
-from perwatt.results.read import Saved
 from perwatt.report.phrases import goal_figure, number, seconds, simulated_line
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.tables import Table, Tone, goal_value
 from perwatt.report.terminal import add_notes
+from perwatt.results.read import Saved
 
 MOST_ROWS = 10  # in the terminal
 DOUBTS = ("bad-output", "client-bound", "requests-failed")  # findings that bear on the curve itself

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from perwatt.records.plan import Plan
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.plan import Plan
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.summary import Summary
 from perwatt.report import tables
@@ -16,7 +16,7 @@ from perwatt.report.screen import Rank, Screen
 
 # A stored note is only a sentence, so those that nearly every result has are known by their first words.
 ROUTINE = ("No goal was given", "The simulated ", "Output quality was not", "The trace's ", "Not tried, for lack")
-URGENT = re.compile(r"recipe/|changes\.diff|^No pace was tried|^The budget left|^On this card|^The --config")
+URGENT = re.compile(r"recipe/|changes\.diff|^No pace was tried|^The budget left|^On this (card|GPU)|^The --config")
 
 
 def say(text: str, *, stderr: bool = False) -> None:

@@ -68,7 +68,7 @@ def _line(run: Run, values: Any) -> Trace:
 
 
 def _total(run: Run, histories: Sequence[Any], field: str) -> Any:
-    """Over all cards or replicas. None unless each has readings: a part would pass for the whole."""
+    """Over all GPUs or replicas. None unless each has readings: a part would pass for the whole."""
     total = np.zeros(POINTS)
     for history in histories:
         pairs = [(sample.t_s, value) for sample in history.samples if (value := getattr(sample, field)) is not None]

@@ -7,15 +7,15 @@ from msgspec import Struct
 
 from perwatt.analysis.garbled import Garbled
 from perwatt.analysis.output_checks import OutputSample
-from perwatt.records.plan import Plan
+from perwatt.host.files import read_json, write_json
 from perwatt.records.day import Day
 from perwatt.records.errors import InputError
+from perwatt.records.plan import Plan
 from perwatt.records.reasons import Cut, Reason
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
-from perwatt.host.files import read_json, write_json
 
 Stage = Literal["baseline", "search", "prune", "confirm", "explain"]
 Outcome = Literal["improved", "unsure", "near-limit", "no-gain", "over-limit", "faulty"]
@@ -54,7 +54,7 @@ class Measured(Event, frozen=True, kw_only=True):
     garbled: Garbled = Garbled()
     cut: str | Cut | None = None  # why the run was ended early
     at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
-    idle_cap: bool = False  # its power limit never held a card back
+    idle_cap: bool = False  # its power limit never held a GPU back
     idle_pace: bool = False  # its streams ran well ahead of their pace
     against: dict[str, Any] | None = None  # in confirmation, on both sides of a pair: the recipe
 
@@ -88,7 +88,7 @@ class Judged(Event, frozen=True, kw_only=True):
     pairs: int
     budget_s: float
     gain: Gain | None = None
-    effect: float = 0.0  # the mean and the deviation of the pairs' differences in the merit that was tested
+    effect: float = 0.0  # the mean and the deviation of the pairs' differences in the score that was tested
     pair_sd: float = 0.0
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from perwatt.records.errors import InputError
 from perwatt.host.files import make_folder
 from perwatt.host.undo import held
+from perwatt.records.errors import InputError
 
 BEFORE_ANY_RESULT = {"logs", "cards.json"}  # what a start that failed leaves
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from perwatt.analysis.summary import summarize
+from perwatt.host.files import read_json
 from perwatt.records.bench_result import FORMAT, BenchResult
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.run import Run
@@ -16,7 +17,6 @@ from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Trial, TuneResult
-from perwatt.host.files import read_json
 
 RECIPE_FILES = ("README.md", "changes.diff", "serve.sh", "gpu.sh", "router.yaml", "contract.md")  # for the page
 MOST_NAMED = 3

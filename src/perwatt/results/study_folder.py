@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from perwatt.host.files import read_json, write_json
+from perwatt.host.secrets import alike, without_secrets
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
-from perwatt.host.files import read_json, write_json
 from perwatt.results.new_folder import BEFORE_ANY_RESULT, locked_folder
-from perwatt.host.secrets import alike, without_secrets
 
 IDENTITY = "journal/identity.json"
 # These may differ on a resume: they change nothing that is measured.

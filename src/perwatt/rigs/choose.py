@@ -57,10 +57,10 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, most: int | No
     from perwatt.rigs.local import LocalRig
     from perwatt.rigs.ray.cluster import connected
     from perwatt.rigs.ray.remote_rig import open_remote_rigs
-    from perwatt.rigs.ray.span import SpanCards
+    from perwatt.rigs.ray.span import SpanGpus
     from perwatt.rigs.restore import restore_machine
 
-    restored, cards = restore_machine(), None
+    restored, gpus = restore_machine(), None
     for sentence in [*restored.done, *restored.failed]:
         say(sentence)
     if study.ray:
@@ -70,8 +70,8 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, most: int | No
         if not _spans_nodes(study):
             remote = stack.enter_context(open_remote_rigs(nodes, study, folder, tuning=tuning, say=say, most=most))
             return {rig.name: rig for rig in remote}
-        cards = stack.enter_context(closing(SpanCards(nodes, study, say)))
-    return {"": stack.enter_context(closing(LocalRig(study, folder, tuning=tuning, say=say, cards=cards)))}
+        gpus = stack.enter_context(closing(SpanGpus(nodes, study, say)))
+    return {"": stack.enter_context(closing(LocalRig(study, folder, tuning=tuning, say=say, gpus=gpus)))}
 
 
 def _spans_nodes(study: Study) -> bool:

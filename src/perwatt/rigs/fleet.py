@@ -14,14 +14,14 @@ from perwatt.client.once import try_request
 from perwatt.client.server import Server, probe
 from perwatt.engines.address import LOOPBACK, free_port, on_loopback, port_in_use
 from perwatt.engines.command import Command
+from perwatt.host.files import write_file
+from perwatt.host.signals import uninterrupted
+from perwatt.net.http import Unreachable
 from perwatt.records.errors import InputError
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
 from perwatt.router.config import backend_url, router_yaml
-from perwatt.host.files import write_file
-from perwatt.net.http import Unreachable
-from perwatt.host.signals import uninterrupted
 
 REQUEST_TIMEOUT_S = 120.0  # the first request may compile kernels
 ROUTER_START_S = 60.0

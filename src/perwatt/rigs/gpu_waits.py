@@ -4,32 +4,32 @@ import time
 from collections.abc import Sequence
 
 from perwatt.analysis.gpu_series import Window, inside, rise
-from perwatt.gpu.sampler import CardReader, Meter, sampling
+from perwatt.gpu.sampler import GpuReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
 
 IDLE_S = 1.0
-IDLE_PATIENCE_S = 5.0  # a card keeps its clocks up for some seconds after its last work
+IDLE_PATIENCE_S = 5.0  # a GPU keeps its clocks up for some seconds after its last work
 IDLE_PCT = 2.0
 IDLE_SLOPE = 0.05  # of the power, over IDLE_S
 LEVEL_S = 30.0
 LEVEL_C = 1.0
 
 
-def idle_power_w(sources: Sequence[CardReader]) -> dict[str, float | None]:
-    """By UUID. None for a card that was not seen doing nothing, at a steady power, for a whole second."""
+def idle_power_w(sources: Sequence[GpuReader]) -> dict[str, float | None]:
+    """By UUID. None for a GPU that was not seen doing nothing, at a steady power, for a whole second."""
     with sampling(sources, time.monotonic()) as meter:
         time.sleep(IDLE_S if sources else 0)
         while True:
             now_s, histories = meter.now_s(), meter.histories()
-            found = {history.card.uuid: _idle_w(history, (now_s - IDLE_S, now_s)) for history in histories}
-            awaited = [h for h in histories if found[h.card.uuid] is None and _could_tell(h)]
+            found = {history.info.uuid: _idle_w(history, (now_s - IDLE_S, now_s)) for history in histories}
+            awaited = [h for h in histories if found[h.info.uuid] is None and _could_tell(h)]
             if not awaited or now_s >= IDLE_PATIENCE_S:
                 return found
             time.sleep(IDLE_S / 4)
 
 
 def levelled_off(meter: Meter) -> bool:
-    """No card's temperature has moved by a degree in the last half minute."""
+    """No GPU's temperature has moved by a degree in the last half minute."""
     now_s = meter.now_s()
     changes = (rise(history, "temperature_c", (now_s - LEVEL_S, now_s)) for history in meter.histories())
     return now_s >= LEVEL_S and all(abs(change or 0) < LEVEL_C for change in changes)

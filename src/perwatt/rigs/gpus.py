@@ -1,4 +1,4 @@
-"""All that a local rig asks about cards: which are charged, whether they may be used, their knobs and their meter."""
+"""All that a local rig asks about GPUs: which are charged, whether they may be used, their knobs and their meter."""
 
 import os
 import time
@@ -9,22 +9,22 @@ from typing import Any
 
 from perwatt.gpu import knobs
 from perwatt.gpu.control import Control
-from perwatt.gpu.metered import MeteredCards
+from perwatt.gpu.metered import MeteredGpus
 from perwatt.gpu.nvml import Device
 from perwatt.gpu.sampler import Meter, sampling
-from perwatt.gpu.tenants import busy_cards, other_engines
+from perwatt.gpu.tenants import busy_gpus, other_engines
+from perwatt.host.files import read_json, write_json
+from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import CLOCK, GPU, POWER_LIMIT, moves_the_engine
 from perwatt.records.errors import Crashed, InputError
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import Study
 from perwatt.rigs.gpu_waits import idle_power_w, levelled_off
 from perwatt.rigs.protocol import Say
-from perwatt.host.files import read_json, write_json
-from perwatt.host.signals import uninterrupted
 
 
-class Cards:
+class Gpus:
     """Call `check` and `claim` first; `engine_started` and then `apply`; `prepare` and then `sampling`; `close`."""
 
     def __init__(
@@ -36,16 +36,16 @@ class Cards:
         devices: Sequence[str] | None = None,
         say: Say,
     ) -> None:
-        """`env` is the engine's environment. `devices` is None, or the cards that Docker gives its container."""
+        """`env` is the engine's environment. `devices` is None, or the GPUs that Docker gives its container."""
         self._study, self._say = study, say
         self._file = folder / "cards.json" if folder else None
-        self._metered = MeteredCards(study, os.environ if env is None else env, devices)
-        self._as_found = {device.card.uuid: device.card for device in self._metered.present}
+        self._metered = MeteredGpus(study, os.environ if env is None else env, devices)
+        self._as_found = {device.info.uuid: device.info for device in self._metered.present}
         self._fixed = self._metered.named or not study.engine.command
         self._asked = set(filter(GPU.owns, study.knobs))
         self._proven: set[str] = set()
         self._controls: dict[Device, Control] = {}
-        self._in_use: str | None = None  # why the cards are not ours alone
+        self._in_use: str | None = None  # why the GPUs are not ours alone
         self._claimed = self._tuning = False
         self._before: set[int] = set()
         self._in_force: dict[str, Any] = {}
@@ -56,13 +56,13 @@ class Cards:
         self._sample_of = {uuid: sample for reading in readings for uuid, sample in reading.items()}
 
     @property
-    def local(self) -> list[Card]:
+    def local(self) -> list[Gpu]:
         """This host's, as they were found. Until the first start, all that the engine may use."""
-        return [self._as_found[device.card.uuid] for device in self._metered.local]
+        return [self._as_found[device.info.uuid] for device in self._metered.local]
 
     @property
-    def cards(self) -> list[Card]:
-        return [*self.local, *(card for exporter in self._metered.exporters for card in exporter.cards)]
+    def gpus(self) -> list[Gpu]:
+        return [*self.local, *(gpu for exporter in self._metered.exporters for gpu in exporter.gpus)]
 
     @property
     def engine_env(self) -> dict[str, str]:
@@ -71,7 +71,7 @@ class Cards:
 
     @property
     def measures_energy(self) -> bool:
-        samples = [self._sample_of.get(card.uuid) for card in self.cards]
+        samples = [self._sample_of.get(gpu.uuid) for gpu in self.gpus]
         return bool(samples) and all(sample and (sample.energy_j or sample.power_w) for sample in samples)
 
     @property
@@ -83,7 +83,7 @@ class Cards:
         notes = list(self._metered.notes)
         if self._fixed and self._metered.guessed:
             notes.append(
-                f"The engine was not seen on any card, so all of this machine's ({len(self.local)}) are charged."
+                f"The engine was not seen on any GPU, so all of this machine's ({len(self.local)}) are charged."
                 " Name its own with --gpus."
             )
         if self._in_use:
@@ -93,25 +93,25 @@ class Cards:
                 "Power caps and clock locks are left alone. To let `tune` try them, add --gpu-control (as root)."
             )
         if self._study.gpu_control and not self.permitted:
-            notes.append("--gpu-control does nothing: the engine has no card on this machine that can be set.")
-        if self.permitted and len(self.cards) > len(self.local):
-            notes.append("GPU knobs reach this machine's cards only. Those of other hosts are metered as they are.")
+            notes.append("--gpu-control does nothing: the engine has no GPU on this machine that can be set.")
+        if self.permitted and len(self.gpus) > len(self.local):
+            notes.append("GPU knobs reach this machine's GPUs only. Those of other hosts are metered as they are.")
         return notes
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
-        """Raise InputError for a `gpu.*` knob, or a value of it, that the cards don't take."""
+        """Raise InputError for a `gpu.*` knob, or a value of it, that the GPUs don't take."""
         for value in [DEFAULT, *values]:
             knobs.check_value(knob, value, self.local)
         if not self.local:
             raise InputError(
-                f"{knob}: the engine has no NVIDIA card on this machine. {' '.join(self._metered.notes)}".strip()
+                f"{knob}: the engine has no NVIDIA GPU on this machine. {' '.join(self._metered.notes)}".strip()
             )
         self._asked.add(knob)
         if self._claimed:
             self._take_control({knob})
 
     def claim(self, *, tuning: bool) -> None:
-        """Refuse cards that others are using, and prove that the knobs can be set. Call it before any load of ours."""
+        """Refuse GPUs that others are using, and prove that the knobs can be set. Call it before any load of ours."""
         if self._claimed:
             return
         metered = self._metered
@@ -119,20 +119,20 @@ class Cards:
             for device in dict.fromkeys([*metered.reach, *metered.local]):
                 if others := other_engines(device):
                     raise InputError(
-                        f"{device.card.label} already carries another engine: {', '.join(others)}. Stop it, measure it"
-                        " with --url, or give this command other cards (CUDA_VISIBLE_DEVICES, or docker's --gpus)."
+                        f"{device.info.label} already carries another engine: {', '.join(others)}. Stop it, measure it"
+                        " with --url, or give this command other GPUs (CUDA_VISIBLE_DEVICES, or docker's --gpus)."
                     )
         self._in_use = metered.sharing()
-        for card, percent in busy_cards(metered.sources)[:1]:
-            self._in_use = f"{card.label} was {percent:.0f}% busy before our load"
+        for gpu, percent in busy_gpus(metered.sources)[:1]:
+            self._in_use = f"{gpu.label} was {percent:.0f}% busy before our load"
         if tuning:
             self._refuse_if_in_use()
-        self._before = metered.pids_on_cards()
+        self._before = metered.pids_on_gpus()
         self._claimed, self._tuning = True, tuning
         self._take_control(self._asked | set(self.permitted if tuning and self._study.gpu_control else ()))
 
     def engine_started(self, pids: Collection[int]) -> None:
-        """The first start settles which cards the whole study is charged. A later one must keep within them."""
+        """The first start settles which GPUs the whole study is charged. A later one must keep within them."""
         metered, self._idle_w = self._metered, None
         used = metered.find_engine(pids, self._before)
         if not self._fixed:
@@ -140,21 +140,21 @@ class Cards:
                 metered.local = list(dict.fromkeys([*metered.local, *used]))
                 if len(metered.local) > 1:
                     metered.notes.append(
-                        f"The knobs move the engine between cards, so every trial is charged all {len(metered.local)},"
+                        f"The knobs move the engine between GPUs, so every trial is charged all {len(metered.local)},"
                         " idle or not. --gpus names fewer."
                     )
             elif used:
                 metered.local = used
             self._fixed = True
             self._release([device for device in self._controls if device not in metered.local])
-            self._sample_of |= {device.card.uuid: device.sample(0.0) for device in metered.local}
+            self._sample_of |= {device.info.uuid: device.sample(0.0) for device in metered.local}
             if self._file and metered.local:
-                write_json(self._file, [card.uuid for card in self.local])
+                write_json(self._file, [gpu.uuid for gpu in self.local])
         self._in_use = self._in_use or metered.sharing()
         for device in (device for device in used if device not in metered.local):
-            stray = f"The engine runs on {device.card.label}, which is not among the cards that are charged."
+            stray = f"The engine runs on {device.info.label}, which is not among the GPUs that are charged."
             if not metered.named:
-                raise Crashed(f"{stray} Name every card that a trial may use with --gpus.")
+                raise Crashed(f"{stray} Name every GPU that a trial may use with --gpus.")
             if stray not in metered.notes:
                 metered.notes.append(stray)
 
@@ -166,7 +166,7 @@ class Cards:
         for knob, value in wanted.items():
             self.check(knob, [value])
         if wanted != self._in_force:
-            self._in_force, self._idle_w = wanted, None  # a locked clock changes what an idle card draws
+            self._in_force, self._idle_w = wanted, None  # a locked clock changes what an idle GPU draws
         clock = wanted.get(CLOCK)
         for control in self._controls.values():
             control.apply(wanted.get(POWER_LIMIT), clock and int(clock))
@@ -187,7 +187,7 @@ class Cards:
         self._release(list(self._controls))
 
     def _resume(self, file: Path) -> None:
-        by_uuid = {device.card.uuid: device for device in self._metered.present}
+        by_uuid = {device.info.uuid: device for device in self._metered.present}
         uuids = read_json(file, list[str])
         if missing := [uuid for uuid in uuids if uuid not in by_uuid]:
             raise InputError(f"{file.parent} was measured on {missing[0]}, which is not here. Choose another --out.")
@@ -197,7 +197,7 @@ class Cards:
         if self._in_use and not self._study.allow_live:
             raise InputError(
                 f"{self._in_use}. Tuning and GPU knobs would disturb that work, and count its joules. Wait, choose"
-                " other cards with --gpus, or add --allow-live."
+                " other GPUs with --gpus, or add --allow-live."
             )
 
     def _take_control(self, wanted: set[str]) -> None:
@@ -208,17 +208,17 @@ class Cards:
         self._refuse_if_in_use()
         if self._study.engine.url and metered.guessed and len(new) > 1 and any(map(other_engines, new)):
             raise InputError(
-                "Can't tell which cards the server uses, and a GPU knob must not reach another server's."
+                "Can't tell which GPUs the server uses, and a GPU knob must not reach another server's."
                 " Name them with --gpus."
             )
         for device in new:
             with uninterrupted():
                 self._controls[device] = Control(device, self._say)
-            self._as_found[device.card.uuid] = device.card
+            self._as_found[device.info.uuid] = device.info
         if CLOCK in wanted - self._proven:
             warning = (
                 "gpu.clock replaces any clock lock that you have set (nvidia-smi -lgc). NVML can't read one back, so"
-                " the cards end unlocked: set yours again afterwards."
+                " the GPUs end unlocked: set yours again afterwards."
             )
             self._say(warning)
             metered.notes.append(warning)
@@ -228,6 +228,6 @@ class Cards:
         self._proven |= wanted
 
     def _release(self, devices: list[Device]) -> None:
-        with uninterrupted(), ExitStack() as stack:  # a failure on one card must not keep the others changed
+        with uninterrupted(), ExitStack() as stack:  # a failure on one GPU must not keep the others changed
             for device in devices:
                 stack.callback(self._controls.pop(device).close)

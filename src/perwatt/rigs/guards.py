@@ -6,9 +6,9 @@ import shutil
 import time
 from pathlib import PurePath
 
-from perwatt.doctor.launch import installed_version
 from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
+from perwatt.doctor.launch import installed_version
 from perwatt.engines.address import port_in_use, public_address
 from perwatt.engines.command import Command
 from perwatt.records.errors import InputError

@@ -1,4 +1,4 @@
-"""The rig on this machine: an engine that we start, or one that is running, and the cards under it."""
+"""The rig on this machine: an engine that we start, or one that is running, and the GPUs under it."""
 
 import math
 import os
@@ -17,6 +17,9 @@ from perwatt.engines.command import Command, parse_command
 from perwatt.engines.knob_checks import check_engine_knob
 from perwatt.engines.known import ENGINES
 from perwatt.engines.pacing import why_not_paceable
+from perwatt.host.files import write_file
+from perwatt.host.secrets import remember
+from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import GPU, PACE_TPOT, family_of, is_client_priority, is_pace, restart_part
 from perwatt.knobs.requests import with_client_settings
 from perwatt.knobs.values import pace_value
@@ -27,17 +30,14 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.rigs import pacing
-from perwatt.rigs.gpus import Cards
 from perwatt.rigs.fleet import Fleet
+from perwatt.rigs.gpus import Gpus
 from perwatt.rigs.guards import check_port_free, check_startable, cookbook_doubt, other_traffic
 from perwatt.rigs.outages import Outages
 from perwatt.rigs.protocol import Say
-from perwatt.rigs.ray.span import SpanCards
+from perwatt.rigs.ray.span import SpanGpus
 from perwatt.router.config import backend_url
 from perwatt.router.config import check_knob as check_router_knob
-from perwatt.host.files import write_file
-from perwatt.host.secrets import remember
-from perwatt.host.signals import uninterrupted
 from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes
@@ -46,8 +46,8 @@ USUAL_START_S, LLAMA_CPP_START_S = 120.0, 15.0  # llama.cpp maps its weights and
 
 
 class LocalRig:
-    def __init__(self, study: Study, folder: Path, *, tuning: bool, say: Say, cards: SpanCards | None = None) -> None:
-        """`cards` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
+    def __init__(self, study: Study, folder: Path, *, tuning: bool, say: Say, gpus: SpanGpus | None = None) -> None:
+        """`gpus` are those of an engine that spans nodes. Without them, the engine's are found on this machine."""
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
         self._files = folder.absolute() / "logs"  # what an engine loaded is kept beside what it wrote
@@ -63,12 +63,12 @@ class LocalRig:
             if doubt := cookbook_doubt(self._command):
                 self._note(doubt)
             env, devices = _reach(self._command)
-            self._cards = cards or Cards(study, folder, env=env, devices=devices, say=say)
-            for name, value in self._cards.engine_env.items():
+            self._gpus = gpus or Gpus(study, folder, env=env, devices=devices, say=say)
+            for name, value in self._gpus.engine_env.items():
                 self._command = self._command.with_env(name, value)
         else:
             self._fleet.attach(study.engine.url or "")
-            self._cards = cards or Cards(study, folder, say=say)
+            self._gpus = gpus or Gpus(study, folder, say=say)
         self._server = next(iter(self._fleet.replicas), None)
         self._outages = Outages(self._ask_server, say) if tuning and not self._command else None
 
@@ -91,17 +91,17 @@ class LocalRig:
             command=command.line if command else (),
             flags=command.flags if command else {},
             priorities=priorities,
-            cards=self._cards.cards,
-            measures_energy=self._cards.measures_energy,
-            permitted=(*own, *router, *client, *pace, *self._cards.permitted),
+            gpus=self._gpus.gpus,
+            measures_energy=self._gpus.measures_energy,
+            permitted=(*own, *router, *client, *pace, *self._gpus.permitted),
             restart_s=0.0 if not command else LLAMA_CPP_START_S if kind == "llama.cpp" else USUAL_START_S,
-            notes=[*self._notes, *self._cards.notes],
+            notes=[*self._notes, *self._gpus.notes],
         )
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
         acts_on = family_of(knob).acts_on
-        if acts_on == "cards":
-            self._cards.check(knob, values)
+        if acts_on == "gpus":
+            self._gpus.check(knob, values)
         elif acts_on == "router":
             check_router_knob(knob, values)
             if refusal := _router_refusal(self._study.engine.url):
@@ -111,8 +111,8 @@ class LocalRig:
         elif acts_on == "engine" and self._command:
             check_engine_knob(self._command, knob, self._study.knobs)
             widths = [value for value in values if knob == "layout.tensor-parallel" and value != DEFAULT]
-            if max(widths, default=0) > (count := len(self._cards.local)) > 0:
-                raise InputError(f"{knob}={max(widths)} needs as many cards, and the engine may use {count}.")
+            if max(widths, default=0) > (count := len(self._gpus.local)) > 0:
+                raise InputError(f"{knob}={max(widths)} needs as many GPUs, and the engine may use {count}.")
         elif acts_on == "engine":
             raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
         elif is_pace(knob) and self._command:
@@ -125,7 +125,7 @@ class LocalRig:
             raise InputError(f"{knob}: engines differ in the sign of a priority. Name this one with --kind.")
 
     def _claim(self) -> None:
-        """Refuse a server or cards that are at other work, before any request or change of ours."""
+        """Refuse a server or GPUs that are at other work, before any request or change of ours."""
         if self._claimed:
             return
         if self._command:
@@ -141,15 +141,15 @@ class LocalRig:
                 self._note(f"{busy}, so the figures include their effect.")
             elif busy is None and disturbs:
                 self._note("The server shows no engine metrics, so perwatt can't tell whether others are using it.")
-        self._cards.claim(tuning=self._tuning)
+        self._gpus.claim(tuning=self._tuning)
         self._claimed = True
 
     def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         self._claim()
         settings = pacing.in_force(settings, self._command, self._study.workload, live=live_pace)
         with self._stopping_on_failure():
-            # A trial is laid out on the cards that this rig may use, not on all that it meters.
-            facts = replace(self.facts, cards=self._cards.local)
+            # A trial is laid out on the GPUs that this rig may use, not on all that it meters.
+            facts = replace(self.facts, gpus=self._gpus.local)
             deployment = deployment_of(
                 self._study.engine, facts, settings, str(self._files), self._study.workload.values()
             )
@@ -164,7 +164,7 @@ class LocalRig:
                     with self._blaming_an_outage():
                         self._fleet.start_router(deployment.router)
                 self._router_key = router_key
-            self._cards.apply(settings)
+            self._gpus.apply(settings)
             self._settings = settings
 
     def _restart(self, deployment: Deployment) -> None:
@@ -173,7 +173,7 @@ class LocalRig:
             write_file(self._files / name, text)
         pace = {} if deployment.pace_s is None else {PACE_TPOT: pace_value(deployment.pace_s)}
         self._fleet.start_engines(deployment.replicas, deployment.port, {**deployment.changes, **pace})
-        self._cards.engine_started(self._fleet.pids())
+        self._gpus.engine_started(self._fleet.pids())
         if self._server is None or not deployment.changes:
             self._server = self._fleet.replicas[0]
 
@@ -191,9 +191,9 @@ class LocalRig:
             return bool(asked) or self._must_end()
 
         with self._stopping_on_failure(), self._blaming_an_outage():
-            self._cards.prepare(warm_up)
+            self._gpus.prepare(warm_up)
             origin, urls = time.monotonic(), [replica.url for replica in self._fleet.replicas]
-            with self._cards.sampling(origin) as meter, self._blaming_a_dead_engine():
+            with self._gpus.sampling(origin) as meter, self._blaming_a_dead_engine():
                 run = run_load(self._fleet.front, load, origin=origin, metrics_urls=urls, watch=watching)
             self._fleet.check_alive()
             if _may_have_hung(run):
@@ -269,7 +269,7 @@ class LocalRig:
     def close(self) -> None:
         with uninterrupted():
             try:
-                self._cards.close()
+                self._gpus.close()
             finally:
                 self._stop()
 
@@ -294,7 +294,7 @@ def _may_have_hung(run: Run) -> bool:
 
 
 def _reach(command: Command) -> tuple[dict[str, str], list[str] | None]:
-    """The engine's environment and, for a container, the cards that Docker gives it."""
+    """The engine's environment and, for a container, the GPUs that Docker gives it."""
     names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
     env = {name: value for name in (*os.environ, *names) if (value := command.variable(name)) is not None}
     return env, command.docker.devices(env.get("NVIDIA_VISIBLE_DEVICES")) if command.docker else None

@@ -1,4 +1,4 @@
-"""A rig of simulated cards under a simulated vLLM, on a virtual clock."""
+"""A rig of simulated GPUs under a simulated vLLM, on a virtual clock."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,14 +8,15 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from perwatt.engines.command import Command, parse_command
+from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
 from perwatt.engines.pacing import is_paced, why_not_paceable
 from perwatt.engines.vllm import VLLM
 from perwatt.gpu import knobs as gpu_knobs
-from perwatt.hardware.gpus import GainError, find_cards
+from perwatt.hardware.gpus import GainError, find_gpus
 from perwatt.hardware.models import find_model
 from perwatt.hardware.shape import ModelShape
-from perwatt.engines.defaults import flags_under
+from perwatt.inputs.yaml_values import read_yaml
 from perwatt.knobs.families import (
     CLOCK,
     ENGINE,
@@ -40,11 +41,10 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, UNSET, Settings, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.router import config as router_config
-from perwatt.sim.cluster import cards_of
+from perwatt.sim.cluster import gpus_of
 from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
-from perwatt.inputs.yaml_values import read_yaml
 
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 SMALLEST_FITTED = 6.5e9  # parameters
@@ -57,7 +57,7 @@ _PLUMBING = """api-key chat-template config disable-log-requests disable-log-sta
 
 class SimulatedRig:
     def __init__(self, study: Study, machine: Machine | None = None) -> None:
-        """`machine` stands in for the cards that the study names."""
+        """`machine` stands in for the GPUs that the study names."""
         target, self._price = study.engine, study.price_per_kwh
         self._gpu_control = study.gpu_control
         self._machine = machine or _machine(target)
@@ -80,9 +80,9 @@ class SimulatedRig:
             raise InputError(f"{knob}: {why_not}")
         if family.acts_on == "router":
             router_config.check_knob(knob, values)
-        elif family.acts_on == "cards":
+        elif family.acts_on == "gpus":
             for value in values:
-                gpu_knobs.check_value(knob, value, self.facts.cards)
+                gpu_knobs.check_value(knob, value, self.facts.gpus)
         elif family is ENGINE and (flag := flag_name(VLLM, name)) in FLAGS:
             for value in values:
                 if value != UNSET:
@@ -164,19 +164,19 @@ class SimulatedRig:
         )
 
     def _facts(self, target: Target, model: str, flags: dict[str, Any]) -> RigFacts:
-        card, cards, command = self._machine.card, cards_of(self._machine), self._command
+        profile, gpus, command = self._machine.gpu, gpus_of(self._machine), self._command
         paces = () if command and why_not_paceable(command) else ("pace.*",)
         notes = [
-            f"The simulated {card.name} is {'fitted' if card.grade == 'fitted' else 'from a datasheet only'}"
-            + (f": {card.basis}." if card.basis else "."),
+            f"The simulated {profile.name} is {'fitted' if profile.grade == 'fitted' else 'from a datasheet only'}"
+            + (f": {profile.basis}." if profile.basis else "."),
             "Output quality was not checked: the simulator makes no text.",
         ]
         if ignored := [f"--{flag}" for flag in flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
             notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
-        gpu = () if self._gpu_control is False else gpu_knobs.supported(cards)
+        gpu = () if self._gpu_control is False else gpu_knobs.supported(gpus)
         modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
-        # A card's own errors were measured almost wholly on large dense models.
-        errors = GainError() if self._model.experts or self._model.parameters < SMALLEST_FITTED else card.gain_error
+        # A GPU's own errors were measured almost wholly on large dense models.
+        errors = GainError() if self._model.experts or self._model.parameters < SMALLEST_FITTED else profile.gain_error
         return RigFacts(
             engine="vllm",
             version=(command.docker.engine_version if command and command.docker else None) or VERSION,
@@ -184,12 +184,12 @@ class SimulatedRig:
             command=target.command,
             flags=flags,
             priorities=VLLM.priorities,
-            cards=cards,
+            gpus=gpus,
             measures_energy=True,
             permitted=(*modelled, *paces, "client.*"),
             makes_text=False,
             simulated=True,
-            profile_grade=card.grade,
+            profile_grade=profile.grade,
             gain_errors={name: asdict(errors).get(name, errors.other) for name in FAMILIES},
             restart_s=START_S,
             notes=notes,
@@ -197,11 +197,11 @@ class SimulatedRig:
 
 
 def _machine(target: Target) -> Machine:
-    card, count = find_cards(target.simulate or "")
+    gpu, count = find_gpus(target.simulate or "")
     if count % target.nodes:
-        raise InputError(f"engine.nodes: {count} cards can't be spread evenly over {target.nodes} nodes.")
+        raise InputError(f"engine.nodes: {count} GPUs can't be spread evenly over {target.nodes} nodes.")
     # A GB10 is a whole computer.
-    return Machine(card=card, count=count, hosts=count if card.unified_memory else target.nodes)
+    return Machine(gpu=gpu, count=count, hosts=count if gpu.unified_memory else target.nodes)
 
 
 def _check_config(command: Command) -> list[str]:
@@ -225,7 +225,7 @@ def _model_name(target: Target, command: Command | None) -> str:
 
 
 def _usual_flags(machine: Machine, model: ModelShape) -> dict[str, Any]:
-    """Without a command: all the context that fits, and every card, in tensor parallel as far as the model divides."""
+    """Without a command: all the context that fits, and every GPU, in tensor parallel as far as the model divides."""
     width = max(n for n in range(1, machine.count + 1) if machine.count % n == 0 and model.splits_over(n))
     sizes = {"tensor-parallel-size": width, "data-parallel-size": machine.count // width}
     return {"max-model-len": "auto"} | {flag: str(size) for flag, size in sizes.items() if size > 1}

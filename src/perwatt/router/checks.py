@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from perwatt.engines.known import ENGINES
 from perwatt.engines.vllm import VLLM
+from perwatt.host.secrets import environment_key
+from perwatt.net.http import WholeCall, fetch
 from perwatt.router.config import RouterConfig
 from perwatt.router.health import Backend, Schedule, fault_in
 from perwatt.router.proxy import Proxy, log
-from perwatt.net.http import WholeCall, fetch
-from perwatt.host.secrets import environment_key
 
 TIMEOUT_INTERVALS, LEAST_TIMEOUT_S = 2.5, 1.0
 UNKNOWN_TIMEOUT_S = 2.5  # It may be SGLang, whose /health takes a second or two.

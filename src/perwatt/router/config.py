@@ -11,16 +11,16 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from perwatt.engines.known import ENGINES
+from perwatt.host.secrets import redact
+from perwatt.inputs.yaml_values import convert, plain_key, read_yaml
 from perwatt.knobs.families import ROUTER
+from perwatt.net.http import server_root
 from perwatt.pace.rule import SLOWEST_S
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import LatencyFigure, RequestClass, Streams, Tokens
 from perwatt.records.settings import DEFAULT, Settings
 from perwatt.records.study import EngineKind
 from perwatt.records.units import SecondsOrNone, format_seconds
-from perwatt.net.http import server_root
-from perwatt.host.secrets import redact
-from perwatt.inputs.yaml_values import convert, plain_key, read_yaml
 
 Policy = Literal["least-load", "round-robin", "length", "affinity", "gather"]
 

@@ -9,11 +9,11 @@ from typing import Protocol, cast
 
 import httptools
 
+from perwatt.net.connection import MAX_HEAD_BYTES, Headers
 from perwatt.router.config import RouterConfig
 from perwatt.router.health import Backend
 from perwatt.router.metrics import Metrics
 from perwatt.router.wire import LAST_CHUNK, Refusal, Request, head, status_line
-from perwatt.net.connection import MAX_HEAD_BYTES, Headers
 
 MAX_PIPELINED = 32
 LINGER_S = 10.0

@@ -4,6 +4,8 @@ import asyncio
 import time
 
 from perwatt.engines.vllm import VLLM
+from perwatt.net.connection import CLOSED, Connection, Headers
+from perwatt.net.http import why_unreachable
 from perwatt.router.downstream import Downstream, InProgress
 from perwatt.router.health import Backend
 from perwatt.router.policies import Ticket
@@ -21,8 +23,6 @@ from perwatt.router.requests import (
 )
 from perwatt.router.usage import Usage
 from perwatt.router.wire import Refusal, Request, end_to_end, head, status_line
-from perwatt.net.connection import CLOSED, Connection, Headers
-from perwatt.net.http import why_unreachable
 
 MAX_DELIVERIES = 3  # a request that crashes its engine must not be shown to every replica
 NOT_TAKEN = (502, 503)  # loading, shutting down or full: another replica may have room

@@ -1,6 +1,6 @@
 """The policy `gather`: use the fewest replicas that keep latency inside the limits.
 
-A card with one stream draws most of what it draws with forty, so the saving is in the replicas that get none. The
+A GPU with one stream draws most of what it draws with forty, so the saving is in the replicas that get none. The
 requests that one replica can hold, and the speed at which it reads prompts, are learnt from the replies.
 """
 
@@ -25,7 +25,7 @@ VERDICT_REPLIES, VERDICT_S, FEWEST_REPLIES = 60, 5.0, 8  # replies are judged wh
 BURST_S = 2.0  # a second spill so soon doubles the replicas: one at a time, each would take the whole burst
 DRAIN_S = 15.0  # a replica is let go after so long without need, one at a time
 DRAIN_SHARE = 0.8  # of the others' room, that the load must fit
-MOST_TIMES_NEEDED = 2  # times the replicas that there are: a limit that can't be met must not buy cards without end
+MOST_TIMES_NEEDED = 2  # times the replicas that there are: a limit that can't be met must not buy GPUs without end
 
 
 class Gather:

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from perwatt.host.files import hand_over, make_folder
 from perwatt.records.errors import InputError
 from perwatt.router.prefixes import Prefix, Recent
-from perwatt.host.files import hand_over, make_folder
 
 log = logging.getLogger("perwatt.router")
 

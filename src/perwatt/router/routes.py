@@ -2,11 +2,11 @@
 
 from urllib.parse import unquote_to_bytes
 
+from perwatt.net.connection import Headers
 from perwatt.router.downstream import Downstream
 from perwatt.router.exchange import Exchange
 from perwatt.router.proxy import Proxy
 from perwatt.router.wire import Refusal, Request
-from perwatt.net.connection import Headers
 
 
 def handle(proxy: Proxy, client: Downstream, request: Request) -> None:

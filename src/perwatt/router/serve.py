@@ -11,6 +11,8 @@ from pathlib import Path
 
 import uvloop
 
+from perwatt.host.open_files import allow_many_open_files
+from perwatt.host.signals import ENDING
 from perwatt.records.errors import InputError
 from perwatt.router.checks import Checks
 from perwatt.router.config import RouterConfig
@@ -19,8 +21,6 @@ from perwatt.router.proxy import Proxy, log
 from perwatt.router.record import Recorder
 from perwatt.router.reload import follow
 from perwatt.router.routes import handle
-from perwatt.host.open_files import allow_many_open_files
-from perwatt.host.signals import ENDING
 
 BACKLOG = 8192  # a connection beyond it waits a second for its SYN to be sent again
 

@@ -1,4 +1,4 @@
-"""The simulated servers, running: its engines, API servers and cards, and what they report."""
+"""The simulated servers, running: its engines, API servers and GPUs, and what they report."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from perwatt.records.engine import EngineHistory
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.sim.engine import GAP_SIZES, Device, Engine
 from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler
@@ -14,11 +14,11 @@ from perwatt.sim.startup import ClusterConfig, Machine
 from perwatt.sim.step import StepModel
 
 
-def cards_of(machine: Machine) -> list[Card]:
-    profile, settable = machine.card, machine.card.min_power_limit_w is not None
+def gpus_of(machine: Machine) -> list[Gpu]:
+    profile, settable = machine.gpu, machine.gpu.min_power_limit_w is not None
     limit_w = profile.power_limit_w if settable else None
     return [
-        Card(
+        Gpu(
             uuid=f"GPU-simulated-{index:04}",
             name=profile.name,
             host="simulated" if machine.hosts == 1 else f"simulated-{machine.host_of(index)}",
@@ -42,12 +42,12 @@ class Cluster:
         used = 1 + max(map(max, config.places))
         self._devices = [Device(model.idle_w, model.idle_clock_mhz) for _ in range(used)]
         self._device_of = [min(i // step.tensor_parallel, used) for i in range(config.machine.count)]
-        # A card that holds no model rests at its lowest clock, and is metered all the same.
-        self._idle_w = [model.idle_w] * used + [step.card.idle_w * step.card.fit.idle_floor]
-        self._devices.append(Device(self._idle_w[-1], step.card.min_clock_mhz))
+        # A GPU that holds no model rests at its lowest clock, and is metered all the same.
+        self._idle_w = [model.idle_w] * used + [step.gpu.idle_w * step.gpu.fit.idle_floor]
+        self._devices.append(Device(self._idle_w[-1], step.gpu.min_clock_mhz))
         self.replicas: list[list[Engine]] = []
         for groups in config.places:
-            frontend = Frontend(step.card.fit, config.api_servers, config.stream_interval)
+            frontend = Frontend(step.gpu.fit, config.api_servers, config.stream_interval)
             self.replicas.append(
                 [
                     Engine(
@@ -71,7 +71,7 @@ class Cluster:
 
     @property
     def joules(self) -> float:
-        """Of all cards, up to the last sample."""
+        """Of all GPUs, up to the last sample."""
         return sum(self._samples[device][-1].energy_j or 0 for device in self._device_of)
 
     def sample(self, now_s: float) -> None:
@@ -99,9 +99,9 @@ class Cluster:
         limit_w = self._config.step.power_limit_w
         return [
             GpuHistory(
-                card=replace(card, power_limit_w=limit_w or card.power_limit_w),
+                info=replace(gpu, power_limit_w=limit_w or gpu.power_limit_w),
                 samples=self._samples[device],
                 idle_power_w=self._idle_w[device],
             )
-            for card, device in zip(cards_of(self._config.machine), self._device_of, strict=True)
+            for gpu, device in zip(gpus_of(self._config.machine), self._device_of, strict=True)
         ]

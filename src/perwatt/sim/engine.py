@@ -1,4 +1,4 @@
-"""An engine core in time, and the cards that it runs on."""
+"""An engine core in time, and the GPUs that it runs on."""
 
 import heapq
 import math
@@ -136,7 +136,7 @@ class Engine:
         return Cost(every_s, watts, clock_mhz, duty * cost.busy, cost.capped, cost.host_s)
 
     def set_speed(self, now_s: float, speed: float) -> None:
-        """`speed` is below 1 where engines take turns on a card."""
+        """`speed` is below 1 where engines take turns on a GPU."""
         tokens_per_s = 0.0
         if self.cost:
             step_s = self.cost.seconds / speed
@@ -186,11 +186,11 @@ class Engine:
 
 
 class Device:
-    """The cards of one tensor-parallel group, which all do alike. Engines that share them take turns."""
+    """The GPUs of one tensor-parallel group, which all do alike. Engines that share them take turns."""
 
     def __init__(self, idle_w: float, idle_clock_mhz: float) -> None:
         self.engines: list[Engine] = []
-        self.joules = 0.0  # of one card
+        self.joules = 0.0  # of one GPU
         self._idle_w, self._idle_mhz = idle_w, idle_clock_mhz
         self._at_s = 0.0
         self._watts, self._mhz, self._busy, self._capped = idle_w, idle_clock_mhz, 0.0, 0.0
@@ -213,7 +213,7 @@ class Device:
             engine.set_speed(now_s, speed)
 
     def add_work(self, cost: Cost, seconds: float) -> None:
-        """Meter what so long a time at this cost adds to an idle card's."""
+        """Meter what so long a time at this cost adds to an idle GPU's."""
         self.joules += (cost.watts - self._idle_w) * seconds
         self._cycles += (cost.clock_mhz - self._idle_mhz) * seconds
         self._busy_s += cost.busy * seconds

@@ -21,7 +21,7 @@ class Speculation(Struct, frozen=True):
 
 
 class EngineArgs(Struct, frozen=True, kw_only=True):
-    """None is a default that depends on the card or the model."""
+    """None is a default that depends on the GPU or the model."""
 
     api_server_count: int | None = None
     async_scheduling: bool | None = None

@@ -6,8 +6,8 @@ from bisect import bisect_right
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.hardware.gpus import Profile
 from perwatt.hardware.ceilings import kv_room_bytes
+from perwatt.hardware.gpus import Profile
 from perwatt.hardware.models import precision_in
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import Crashed
@@ -23,7 +23,7 @@ LOAD_BYTES_PER_S = 2e9  # weights from a local NVMe disk
 
 
 class Machine(Struct, frozen=True, kw_only=True):
-    card: Profile
+    gpu: Profile
     count: int = 1
     hosts: int = 1
 
@@ -36,12 +36,12 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     step: StepConfig
     scheduler: SchedulerConfig
     context_tokens: int
-    # For each replica, for each of its data-parallel ranks: the tensor-parallel group of cards that it runs on.
+    # For each replica, for each of its data-parallel ranks: the tensor-parallel group of GPUs that it runs on.
     places: tuple[tuple[int, ...], ...]
     api_servers: int
     stream_interval: int
     method: str | None  # of speculation
-    memory_used_bytes: int  # on a card in use
+    memory_used_bytes: int  # on a GPU in use
     start_s: float
     can_pace: bool
     pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
@@ -54,7 +54,7 @@ def start_up(
     width, ranks = args.tensor_parallel_size, args.data_parallel_size
     if width * ranks > machine.count:
         raise Crashed(
-            f"A replica needs {width * ranks} cards, and there are {machine.count}. Give --simulate GPU:COUNT."
+            f"A replica needs {width * ranks} GPUs, and there are {machine.count}. Give --simulate GPU:COUNT."
         )
     if not model.splits_over(width):
         raise Crashed(
@@ -63,12 +63,12 @@ def start_up(
         )
     groups = machine.count // width
     places = tuple(tuple((replica * ranks + rank) % groups for rank in range(ranks)) for replica in range(replicas))
-    engines_per_card = -(-replicas * ranks // groups)
-    step = _step_config(machine, model, args, shares_card=engines_per_card > 1)
+    engines_per_gpu = -(-replicas * ranks // groups)
+    step = _step_config(machine, model, args, shares_gpu=engines_per_gpu > 1)
     context = _context(model, args)
-    batched, sequences = _limits(machine.card, args, context)
-    step = replace(step, graph_tokens=min(batched, graph_tokens(machine.card, args, sequences)))
-    memory = machine.card.memory_bytes * args.gpu_memory_utilization / engines_per_card
+    batched, sequences = _limits(machine.gpu, args, context)
+    step = replace(step, graph_tokens=min(batched, graph_tokens(machine.gpu, args, sequences)))
+    memory = machine.gpu.memory_bytes * args.gpu_memory_utilization / engines_per_gpu
     blocks, context = _cache(step, args, memory, batched, context)
     if args.long_prefill_token_threshold > context:
         raise Crashed(
@@ -93,14 +93,14 @@ def start_up(
         api_servers=args.api_server_count or ranks,
         stream_interval=args.stream_interval,
         method=args.speculative_config.method if args.speculative_config else None,
-        memory_used_bytes=int(memory * engines_per_card),
+        memory_used_bytes=int(memory * engines_per_gpu),
         can_pace=ranks == 1 or not model.experts,  # such ranks step together, so the pacing file stays off
-        # Replicas that share a card start one after another.
-        start_s=engines_per_card * (START_S + step.model.weight_bytes / LOAD_BYTES_PER_S),
+        # Replicas that share a GPU start one after another.
+        start_s=engines_per_gpu * (START_S + step.model.weight_bytes / LOAD_BYTES_PER_S),
     )
 
 
-def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, shares_card: bool) -> StepConfig:
+def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, shares_gpu: bool) -> StepConfig:
     drafts, width = args.speculative_config, args.tensor_parallel_size
     method = drafts.method if drafts else None
     if method == "mtp" and not model.mtp_layers:
@@ -110,7 +110,7 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
     if args.quantization and model.precision == "bf16":
         model = replace(model, precision=precision_in(args.quantization) or model.precision)
     return StepConfig(
-        card=machine.card,
+        gpu=machine.gpu,
         model=model,
         tensor_parallel=width,
         expert_parallel=args.enable_expert_parallel,
@@ -119,7 +119,7 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
         overlap=args.async_scheduling is not False and method != "ngram",
         draft_tokens=drafts.tokens if drafts else 0,
         draft_head=method in ("mtp", "eagle"),
-        shares_card=shares_card,
+        shares_gpu=shares_gpu,
     )
 
 
@@ -130,11 +130,11 @@ def _context(model: ModelShape, args: EngineArgs) -> int:
     return asked if asked > 0 else model.context
 
 
-def _limits(card: Profile, args: EngineArgs, context: int) -> tuple[int, int]:
+def _limits(gpu: Profile, args: EngineArgs, context: int) -> tuple[int, int]:
     """The tokens and the sequences of a step, as `engine/arg_utils.py` settles them."""
-    large = card.memory_gib >= 70 and "A100" not in card.name and not card.unified_memory
+    large = gpu.memory_gib >= 70 and "A100" not in gpu.name and not gpu.unified_memory
     scale = 2 if args.performance_mode == "throughput" else 1
-    batched = scale * (2048 if not large else 8192 if card.memory_gib < 160 else 16384)
+    batched = scale * (2048 if not large else 8192 if gpu.memory_gib < 160 else 16384)
     sequences = args.max_num_seqs or scale * (1024 if large else 256)
     if not args.enable_chunked_prefill:
         batched = max(batched, context)
@@ -149,12 +149,12 @@ def _limits(card: Profile, args: EngineArgs, context: int) -> tuple[int, int]:
     return batched, sequences
 
 
-def graph_tokens(card: Profile, args: EngineArgs, sequences: int) -> int:
+def graph_tokens(gpu: Profile, args: EngineArgs, sequences: int) -> int:
     """The largest step that gets a CUDA graph, as `config/vllm.py` settles it."""
     if args.enforce_eager:
         return 0
     width = 1 + (args.speculative_config.tokens if args.speculative_config else 0)
-    return args.max_cudagraph_capture_size or min(2 * sequences * width, card.graph_tokens)
+    return args.max_cudagraph_capture_size or min(2 * sequences * width, gpu.graph_tokens)
 
 
 def _cache(step: StepConfig, args: EngineArgs, memory: float, batched: int, context: int) -> tuple[int, int]:
@@ -171,7 +171,7 @@ def _cache(step: StepConfig, args: EngineArgs, memory: float, batched: int, cont
         room = asked
     elif asked or room < block_bytes:
         raise Crashed(
-            f"Out of memory: {model.name} needs {(memory - room + (asked or 0)) / GIB:.1f} GiB on each card, "
+            f"Out of memory: {model.name} needs {(memory - room + (asked or 0)) / GIB:.1f} GiB on each GPU, "
             f"{model.weight_bytes / width / GIB:.1f} of them for its weights, and may use {memory / GIB:.1f}."
         )
     fitting = bisect_right(range(1, context + 1), room, key=size)

@@ -1,4 +1,4 @@
-"""The time and power of one step, from the model's shape and the card's bandwidth, compute and clock.
+"""The time and power of one step, from the model's shape and the GPU's bandwidth, compute and clock.
 
 The work of a step is first timed at the top clock. Compute and small kernels then stretch as the clock falls, and
 memory traffic does so below a knee. A power limit picks the highest clock whose mean power stays under it.
@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from perwatt.hardware.gpus import Profile
 from perwatt.hardware.ceilings import all_reduces, link_bytes, peak_flops
+from perwatt.hardware.gpus import Profile
 from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape
 
 CLOCK_LEVELS = 24  # between which a power limit's clock is interpolated: about 8% apart
-# The limit holds on a mean, so a card that has just rested may draw more. In the H100 sweeps a lone prompt's step runs
+# The limit holds on a mean, so a GPU that has just rested may draw more. In the H100 sweeps a lone prompt's step runs
 # at a higher clock than steps back to back do, by what a rest of this length allows.
 LONGEST_REST_S = 0.02
 # A step that holds a prompt runs its attention outside the CUDA graph. In the H200's step logs that takes the host a
@@ -28,10 +28,10 @@ KNEE_POWER = 1.3  # in the V100's sweep, reading slows somewhat faster than the 
 class StepConfig(Struct, frozen=True, kw_only=True):
     """All that the cost of a step depends on, besides what is in it."""
 
-    card: Profile
+    gpu: Profile
     model: ModelShape
     tensor_parallel: int = 1
-    expert_parallel: bool = False  # each card holds whole experts, not a slice of all
+    expert_parallel: bool = False  # each GPU holds whole experts, not a slice of all
     across_hosts: bool = False
     kv_value_bytes: float = 2
     overlap: bool = True  # async scheduling: the CPU prepares a step while the last one runs
@@ -39,13 +39,13 @@ class StepConfig(Struct, frozen=True, kw_only=True):
     top_p: bool = False
     draft_tokens: int = 0
     draft_head: bool = False  # drafts come from a layer of the model, not from a look-up
-    shares_card: bool = False
+    shares_gpu: bool = False
     power_limit_w: float | None = None
     clock_mhz: float | None = None
 
 
 class Cost(NamedTuple):
-    """Of one step, on each of its cards."""
+    """Of one step, on each of its GPUs."""
 
     seconds: float
     watts: float
@@ -66,12 +66,12 @@ class _Level(NamedTuple):
 
 class StepModel:
     def __init__(self, config: StepConfig) -> None:
-        card, model, cards, fit = config.card, config.model, config.tensor_parallel, config.card.fit
+        gpu, model, gpus, fit = config.gpu, config.model, config.tensor_parallel, config.gpu.fit
         self._config, self._fit, self._model = config, fit, model
-        self._levels = _levels(card, min(config.clock_mhz or card.max_clock_mhz, card.max_clock_mhz))
+        self._levels = _levels(gpu, min(config.clock_mhz or gpu.max_clock_mhz, gpu.max_clock_mhz))
         self.idle_w, self.idle_clock_mhz = self._levels[-1].idle_w, self._levels[-1].clock_mhz
-        self._limit_w = config.power_limit_w or card.power_limit_w
-        self._bandwidth, self._flops = card.bytes_per_s, card.tflops * 1e12
+        self._limit_w = config.power_limit_w or gpu.power_limit_w
+        self._bandwidth, self._flops = gpu.bytes_per_s, gpu.tflops * 1e12
 
         # A draft head is one more layer and the output head, run once for each draft token.
         passes = config.draft_tokens if config.draft_head else 0
@@ -80,32 +80,32 @@ class StepModel:
         active = model.active_parameters - model.head_parameters
         routed = model.expert_parameters * model.experts_touched(1) / active
         # Products are counted as the plain 16-bit ones that take as long and as much energy.
-        narrow = self._flops / peak_flops(card, model) / (fit.quantized_compute if quantized else 1)
+        narrow = self._flops / peak_flops(gpu, model) / (fit.quantized_compute if quantized else 1)
         narrow *= 1 - routed + routed / fit.expert_compute
-        self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / cards
-        self._weight_bandwidth = card.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
-        self._expert_bytes = model.expert_bytes * depth / cards
+        self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / gpus
+        self._weight_bandwidth = gpu.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
+        self._expert_bytes = model.expert_bytes * depth / gpus
         self._imbalance = 0.0
         if config.expert_parallel and model.experts:
-            # All wait for the card with the most experts to read: the expected largest of so many draws, by Blom.
-            self._imbalance = NormalDist().inv_cdf((cards - 0.375) / (cards + 0.25)) * sqrt(cards / model.experts)
-        self._token_flops = 2 * active * depth * narrow / cards
-        self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / cards
-        self._kv_bytes = model.kv_layer_bytes(cards, config.kv_value_bytes) * depth
-        self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / cards  # 32 bits, read and written
-        self._pair_flops = 4 * model.heads * model.head_dim / cards
+            # All wait for the GPU with the most experts to read: the expected largest of so many draws, by Blom.
+            self._imbalance = NormalDist().inv_cdf((gpus - 0.375) / (gpus + 0.25)) * sqrt(gpus / model.experts)
+        self._token_flops = 2 * active * depth * narrow / gpus
+        self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / gpus
+        self._kv_bytes = model.kv_layer_bytes(gpus, config.kv_value_bytes) * depth
+        self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / gpus  # 32 bits, read and written
+        self._pair_flops = 4 * model.heads * model.head_dim / gpus
         self._full_layers = model.kv_layers - model.window_layers
-        activations = fit.activation_passes * model.layers * (model.hidden + model.widest / cards)
+        activations = fit.activation_passes * model.layers * (model.hidden + model.widest / gpus)
         copies = fit.routing_passes * model.expert_layers * model.experts_per_token * model.hidden
         self._token_bytes = (activations + copies) * ACTIVATION_BYTES
         self._widening = 2 * model.expert_parameters / model.expert_bytes if model.experts else 1.0
         self._sample_s = fit.top_p_ps * 1e-12 * model.vocab if config.top_p else 0.0
         self._kernels_s = (model.layers * fit.layer_us + model.expert_layers * fit.expert_layer_us) * depth * 1e-6
         self._launch_s = model.layers * fit.launch_us * depth * 1e-6
-        latency_us = card.network_latency_us if config.across_hosts else fit.all_reduce_us
-        self._link_s = all_reduces(model) * latency_us * 1e-6 if cards > 1 else 0.0
-        link_gbs = card.network_gbs if config.across_hosts else card.link_gbs
-        self._token_link_s = link_bytes(model, cards) / (link_gbs * 1e9 * fit.link_bandwidth)
+        latency_us = gpu.network_latency_us if config.across_hosts else fit.all_reduce_us
+        self._link_s = all_reduces(model) * latency_us * 1e-6 if gpus > 1 else 0.0
+        link_gbs = gpu.network_gbs if config.across_hosts else gpu.link_gbs
+        self._token_link_s = link_bytes(model, gpus) / (link_gbs * 1e9 * fit.link_bandwidth)
 
     def cost(
         self,
@@ -119,7 +119,7 @@ class StepModel:
     ) -> Cost:
         """`decodes` sequences with `context` tokens among them, beside chunks of `prompts` with `tokens` among them.
 
-        `pairs` adds up, over the chunks' tokens, how many tokens each attends to. The card has rested for `rest_s`, or
+        `pairs` adds up, over the chunks' tokens, how many tokens each attends to. The GPU has rested for `rest_s`, or
         the host began on this step `lead_s` before the last one ended.
         """
         fit, model, config = self._fit, self._model, self._config
@@ -153,12 +153,12 @@ class StepModel:
         host_s = (fit.host_step_us + fit.host_sequence_us * sequences) * 1e-6
         moved = self._trunk_bytes + expert_bytes + kv_bytes + activation_bytes
         memory_j = moved * fit.memory_pj * 1e-12
-        # Inside the chip an expert's weights are widened to 16 bits, and a card that waits for the busiest spins.
+        # Inside the chip an expert's weights are widened to 16 bits, and a GPU that waits for the busiest spins.
         handled = moved + expert_bytes * (self._widening - 1) + busiest_bytes - expert_bytes
         flops = matmul_flops + attention_flops
         core_j = (handled * fit.core_byte_pj + kv_bytes * fit.kv_byte_pj + flops * fit.flop_pj) * 1e-12
-        shared, rest_s = config.shares_card, min(rest_s, LONGEST_REST_S)
-        # The card can't finish before its last kernel is launched. Without overlap it waits out the preparing too.
+        shared, rest_s = config.shares_gpu, min(rest_s, LONGEST_REST_S)
+        # The GPU can't finish before its last kernel is launched. Without overlap it waits out the preparing too.
         least_s, before_s = (host_s + launch_s - lead_s, 0.0) if config.overlap else (launch_s, host_s)
         host_s += launch_s
 
@@ -171,7 +171,7 @@ class StepModel:
             gpu_s += hypot(kv_s * memory, attention_s * stretch) + kernels_s * stretch + link_s
             step_s = before_s + (gpu_s if gpu_s > least_s else least_s)
             joules = memory_j + core_j * voltage + active_w * gpu_s
-            # On a shared card the neighbour fills the gaps.
+            # On a shared GPU the neighbour fills the gaps.
             return step_s, gpu_s, joules, idle_w + joules / (gpu_s if shared else step_s + rest_s)
 
         levels, limit_w = self._levels, self._limit_w
@@ -189,7 +189,7 @@ class StepModel:
             else:
                 high, above = middle, trial
         below = below or at(levels[0])
-        # Between two clocks the card alternates. At the lowest it can do no more, and overdraws.
+        # Between two clocks the GPU alternates. At the lowest it can do no more, and overdraws.
         share = (limit_w - below[3]) / (above[3] - below[3]) if below[3] < limit_w else 0.0
         rest = 1 - share
         step_s, gpu_s = below[0] * rest + above[0] * share, below[1] * rest + above[1] * share
@@ -204,14 +204,14 @@ def _padded(tokens: float) -> int:
 
 
 @lru_cache(maxsize=64)
-def _levels(card: Profile, highest_mhz: float) -> list[_Level]:
-    ratio = card.max_clock_mhz / card.min_clock_mhz
-    clocks = [card.min_clock_mhz * ratio ** (i / CLOCK_LEVELS) for i in range(CLOCK_LEVELS)]
-    return [_level(card, clock) for clock in [*(clock for clock in clocks if clock < highest_mhz), highest_mhz]]
+def _levels(gpu: Profile, highest_mhz: float) -> list[_Level]:
+    ratio = gpu.max_clock_mhz / gpu.min_clock_mhz
+    clocks = [gpu.min_clock_mhz * ratio ** (i / CLOCK_LEVELS) for i in range(CLOCK_LEVELS)]
+    return [_level(gpu, clock) for clock in [*(clock for clock in clocks if clock < highest_mhz), highest_mhz]]
 
 
-def _level(card: Profile, clock_mhz: float) -> _Level:
-    fit, share = card.fit, clock_mhz / card.max_clock_mhz
+def _level(gpu: Profile, clock_mhz: float) -> _Level:
+    fit, share = gpu.fit, clock_mhz / gpu.max_clock_mhz
     lift = max(0.0, (share - fit.voltage_knee) / (1 - fit.voltage_knee)) ** fit.voltage_curve
     voltage = fit.voltage_floor + (1 - fit.voltage_floor) * lift
     return _Level(
@@ -219,6 +219,6 @@ def _level(card: Profile, clock_mhz: float) -> _Level:
         stretch=1 / share,
         memory_stretch=max(1 + fit.memory_clock_share * (1 / share - 1), (fit.memory_knee / share) ** KNEE_POWER),
         voltage=voltage,
-        idle_w=card.idle_w * (fit.idle_floor + (1 - fit.idle_floor) * share * voltage),
-        active_w=card.power_limit_w * fit.active_share * share * voltage,
+        idle_w=gpu.idle_w * (fit.idle_floor + (1 - fit.idle_floor) * share * voltage),
+        active_w=gpu.power_limit_w * fit.active_share * share * voltage,
     )

@@ -10,6 +10,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from perwatt.host.files import expanded
+from perwatt.inputs.shell import split_command
+from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 from perwatt.knobs.parse import checked_knob
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
@@ -20,9 +23,6 @@ from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
 from perwatt.study.stored import as_typed, settings_beside
-from perwatt.host.files import expanded
-from perwatt.inputs.shell import split_command
-from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 
 LONGEST_SIMULATION_S = 10 * 86400  # more than a week's trace, and some minutes of real time
 
@@ -79,7 +79,7 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
 
 
 def _name_or_file(folder: Path, text: str | None) -> str | None:
-    """A built-in name as it is, and a file beside the study (`my-card.yaml:2`) by its full path."""
+    """A built-in name as it is, and a file beside the study (`my-GPU.yaml:2`) by its full path."""
     return file_in(folder, text) if text and os.path.lexists(folder / text.partition(":")[0]) else text
 
 

@@ -19,11 +19,11 @@ def goal_name(text: str, classes: list[str], place: str) -> str:
 def resolve_goal(study: Study, measures_energy: bool) -> Goal:
     if study.goal == "energy" and not measures_energy:
         raise InputError(
-            "The goal is energy, but no card's energy can be measured for this engine. "
+            "The goal is energy, but no GPU's energy can be measured for this engine. "
             "Run perwatt on the GPU's host, give --dcgm URL, or choose another goal, such as throughput."
         )
     if study.goal:
         return Goal(study.goal)
     if measures_energy:
         return Goal("energy", "No goal was given, so it is energy.")
-    return Goal("throughput", "No goal was given and no card's energy can be measured, so it is throughput.")
+    return Goal("throughput", "No goal was given and no GPU's energy can be measured, so it is throughput.")

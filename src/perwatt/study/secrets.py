@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.host import secrets
+from perwatt.host.secret_shapes import REDACTED
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
-from perwatt.host import secrets
-from perwatt.host.secret_shapes import REDACTED
 
 
 def remember_secrets(study: Study) -> None:

@@ -5,8 +5,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from perwatt.records.errors import InputError
 from perwatt.host.files import read_json
+from perwatt.records.errors import InputError
 
 _USERS_OWN = ("knobs", "settings", "fields", "headers")  # whose keys are not ours
 

@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from perwatt.doctor.parsers.gathered import Gathered
 from perwatt.doctor.parsers.scrapes import ScrapeReader
+from perwatt.net.http import Unreachable, address_of, call
+from perwatt.net.prometheus import pattern_of, series_in
 from perwatt.records.errors import InputError
 from perwatt.records.load import MAX_TOKENS, Distribution
 from perwatt.records.units import format_seconds
-from perwatt.net.http import Unreachable, address_of, call
-from perwatt.net.prometheus import pattern_of, series_in
 
 # A series of either engine, and what it counts. Each has `_bucket`, `_sum` and `_count`.
 HISTOGRAMS = {

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.study.traffic import Traffic, read_traffic
+from perwatt.host.files import read_json
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study
-from perwatt.host.files import read_json
+from perwatt.study.traffic import Traffic, read_traffic
 
 
 def with_traffic(study: Study, say: Callable[[str], None], *, resumed: Path | None, needs_rate: bool) -> Study:

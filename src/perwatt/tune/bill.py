@@ -1,18 +1,18 @@
-"""The answer for a whole day: each level before and after, the kWh and their cost, and the cards that are needed."""
+"""The answer for a whole day: each level before and after, the kWh and their cost, and the GPUs that are needed."""
 
 import math
 from collections.abc import Mapping
 
 from perwatt.analysis.summary import pool
-from perwatt.tune.catalogue.fewer_gpus import cards_in_use, replicas_of
 from perwatt.records.day import Day
 from perwatt.records.reasons import Headroom
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import FreedGpu, LevelResult, PerDay, Trial
-from perwatt.tune.day import mean_power_w
 from perwatt.results.journal import Measured
+from perwatt.tune.catalogue.fewer_gpus import gpus_in_use, replicas_of
+from perwatt.tune.day import mean_power_w
 from perwatt.tune.proof.headroom import ENOUGH
 from perwatt.tune.runner import TrialRunner
 from perwatt.workload.source import streams_of
@@ -57,10 +57,10 @@ def per_day(runner: TrialRunner, levels: list[LevelResult], baseline: Trial, bes
     after_w = _power_w(day, {level.name: level.best for level in levels}, best.summary)
     if before_w is None or after_w is None or baseline.summary is None:
         return None
-    kwh, cards = (before_w * HOURS / 1000, after_w * HOURS / 1000), len(baseline.summary.gpus)
+    kwh, gpus = (before_w * HOURS / 1000, after_w * HOURS / 1000), len(baseline.summary.gpus)
     costs: list[float | None] = [None, None]
     if study.price_per_kwh or study.price_per_gpu_hour:
-        rented = cards, cards - freed
+        rented = gpus, gpus - freed
         costs = [
             used * (study.price_per_kwh or 0) + count * HOURS * (study.price_per_gpu_hour or 0)
             for used, count in zip(kwh, rented, strict=True)
@@ -68,10 +68,10 @@ def per_day(runner: TrialRunner, levels: list[LevelResult], baseline: Trial, bes
     return PerDay(baseline_kwh=kwh[0], best_kwh=kwh[1], baseline_cost=costs[0], best_cost=costs[1])
 
 
-def freed_cards(facts: RigFacts, recipe: Settings) -> list[FreedGpu]:
+def freed_gpus(facts: RigFacts, recipe: Settings) -> list[FreedGpu]:
     """Those that the baseline uses and the recipe does not: engines take theirs from the front."""
-    freed = facts.cards[cards_in_use(recipe, facts) : cards_in_use({}, facts)]
-    return [FreedGpu(uuid=card.uuid, index=card.index, host=card.host) for card in freed]
+    freed = facts.gpus[gpus_in_use(recipe, facts) : gpus_in_use({}, facts)]
+    return [FreedGpu(uuid=gpu.uuid, index=gpu.index, host=gpu.host) for gpu in freed]
 
 
 def _power_w(day: Day | None, by_level: Mapping[str, Summary], summary: Summary | None) -> float | None:

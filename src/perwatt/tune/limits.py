@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from perwatt.analysis.latency import latency_interval
-from perwatt.analysis.score import from_share, lead, merit, merit_of, value
+from perwatt.analysis.score import from_share, lead, score, score_of, value
 from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study
@@ -20,14 +20,14 @@ class Limit(Struct, frozen=True):
     tolerance: float = 0.0  # of the baseline's figure, where there is no SLO
 
     def floor(self, baseline: float) -> float:
-        """The lowest merit that is allowed beside a baseline of this merit."""
+        """The lowest score that is allowed beside a baseline of this score."""
         if self.slo_s is not None:
-            return merit(self.figure, self.slo_s)
+            return score(self.figure, self.slo_s)
         return baseline + from_share(self.figure, -self.tolerance)
 
     def slack(self, summary: Summary, baseline: Summary) -> float | None:
-        """The merit to spare: negative where the limit is broken, None where a figure is missing."""
-        own, base = merit_of(summary, self.figure), merit_of(baseline, self.figure)
+        """The score to spare: negative where the limit is broken, None where a figure is missing."""
+        own, base = score_of(summary, self.figure), score_of(baseline, self.figure)
         return None if own is None or (base is None and self.slo_s is None) else own - self.floor(base or 0.0)
 
     def broken(self, summary: Summary, baseline: Summary) -> bool:

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from perwatt.analysis.latency import SHARES, latency_s, measured
 from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
-from perwatt.tune.catalogue.pacing import READING_PACE_S
-from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
 from perwatt.knobs.pace import pace_s
 from perwatt.knobs.values import pace_value
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
+from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Run
+from perwatt.tune.catalogue.pacing import READING_PACE_S
 from perwatt.tune.limits import Limit
 from perwatt.workload.lengths import conversations
 from perwatt.workload.levels import long_traces

@@ -12,7 +12,6 @@ from perwatt.doctor.after_run import diagnose_run
 from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import why_not_paceable
 from perwatt.hardware.gpus import BATCH_SIZE_ERROR
-from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
@@ -32,10 +31,11 @@ from perwatt.report.reasons import (
     untried_note,
 )
 from perwatt.report.traffic import traffic_notes
-from perwatt.tune.bill import freed_cards, level_results, per_day
+from perwatt.results.journal import Began
+from perwatt.tune.bill import freed_gpus, level_results, per_day
+from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
-from perwatt.results.journal import Began
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts
@@ -122,7 +122,7 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
         findings.append(headroom_finding(room, peak_given=bool(runner.study.peak_rate)))
     if replicas_of(recipe, facts) == 1 < replicas_of({}, facts):
         notes.insert(0, LOST_REDUNDANCY)
-    freed = freed_cards(facts, recipe)
+    freed = freed_gpus(facts, recipe)
     return replace(
         result,
         levels=levels,
@@ -150,7 +150,7 @@ def _facts(runner: TrialRunner) -> RigFacts:
     facts = runner.rig.facts
     for began in runner.journal.all(Began):
         known = {name: getattr(began.facts, name) for name in ("version", "model") if getattr(facts, name) is None}
-        facts = replace(facts, **known, cards=facts.cards or began.facts.cards)
+        facts = replace(facts, **known, gpus=facts.gpus or began.facts.gpus)
     return facts
 
 
@@ -169,7 +169,7 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
                 found[finding.code, finding.evidence] = replace(
                     finding, evidence=under + finding.evidence, advice=advice
                 )
-    # Beside settings that were not kept, an idle cap says nothing of the user's card.
+    # Beside settings that were not kept, an idle cap says nothing of the user's GPU.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
     capped = [run for run in runner.runs if run.idle_cap]
     if idle := [run for run in capped if settings_key(without(run.settings, POWER_LIMIT)) in beside]:
@@ -198,7 +198,7 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
 
 
 def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
-    """What a win may hide: values that the user named and that had no run, and a clock that rests on other cards."""
+    """What a win may hide: values that the user named and that had no run, and a clock that rests on other GPUs."""
     runner, notes = surrogate.runner, []
     left = untried(surrogate, trials) if recipe and runner.study.knobs else None
     if left and search_time_s(surrogate)[0] < SLACK * runner.trial_s:

@@ -9,32 +9,32 @@ from msgspec.structs import replace
 
 from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
-from perwatt.analysis.score import value
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
+from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
-from perwatt.records.plan import Plan
-from perwatt.tune.catalogue.rules import needs_gate
+from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import POWER_LIMIT, restart_key, restart_part
 from perwatt.knobs.pace import pace_s, server_pace_s
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.day import Day
 from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
+from perwatt.records.listener import Listener
 from perwatt.records.load import DEFAULT_DURATION_S, Load
+from perwatt.records.plan import Plan
 from perwatt.records.reasons import Breach, Cut
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings, format_settings, settings_key, without_defaults
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.records.listener import Listener
 from perwatt.report.phrases import goal_figure, number
 from perwatt.report.reasons import why_none_succeeded
+from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
 from perwatt.rigs.protocol import Rig
-from perwatt.host.signals import uninterrupted
+from perwatt.tune.catalogue.rules import needs_gate
 from perwatt.tune.day import at_level, in_order, level_of, limits_at_levels, merged, merged_summary, worth_searching
 from perwatt.tune.gate import LONG_TOKENS, sample_output
-from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
 from perwatt.tune.limits import Limit, breaches, latency_bounds, limits_of
 from perwatt.tune.losses import lost_requests
 from perwatt.tune.narration import line_for

@@ -1,6 +1,6 @@
 """A study on several lanes at once.
 
-Cards differ, so each lane measures a baseline of its own and compares only with that. The lanes share out the
+GPUs differ, so each lane measures a baseline of its own and compares only with that. The lanes share out the
 settings. Then the lane with the best leader prunes and confirms it, alone.
 """
 
@@ -16,13 +16,13 @@ from msgspec.structs import replace
 
 from perwatt.knobs.families import restart_key
 from perwatt.records.errors import Crashed, NodeLost, OutOfTime
+from perwatt.records.listener import Listener
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import TuneResult
-from perwatt.records.listener import Listener
-from perwatt.rigs.protocol import Rig
 from perwatt.results.journal import Began, Crash, Ended, Journal, Look
+from perwatt.rigs.protocol import Rig
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.search.next_trial import try_out
 from perwatt.tune.tuner import Tuner
@@ -145,7 +145,7 @@ class SideBySide:
         return [(name, leader) for _, name, leader in sorted(found, key=lambda lead: -lead[0])]
 
     def _final_lane(self) -> str:
-        """A proof that was begun goes on where it is: its pairs are from those cards."""
+        """A proof that was begun goes on where it is: its pairs are from those GPUs."""
         won = [name for name, tuner in self._lanes.items() if tuner.runner.winner]
         begun = [name for name in self._live if self._lanes[name].runner.journal.all(Look)]
         leading = [name for name, _ in self._leaders() if name in self._live]

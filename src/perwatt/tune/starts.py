@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from perwatt.tune.catalogue.rules import compile_key
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.results.journal import Measured
+from perwatt.tune.catalogue.rules import compile_key
 
 RECENT_STARTS = 4  # The first start may also download the model.
 

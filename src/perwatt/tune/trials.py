@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from perwatt.analysis.score import merit, merit_of
+from perwatt.analysis.score import score, score_of
 from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
@@ -39,7 +39,7 @@ def _searched(runner: TrialRunner, settings: dict[str, Any]) -> list[Measured]:
 
 def _summary(runner: TrialRunner, runs: list[Measured]) -> Summary | None:
     """The middle run by the goal. Repeats send the same requests, so pooling them would count each twice."""
-    ordered = sorted(runs, key=lambda run: merit_of(run.summary, runner.goal) or 0.0)
+    ordered = sorted(runs, key=lambda run: score_of(run.summary, runner.goal) or 0.0)
     return ordered[(len(ordered) - 1) // 2].summary if ordered else None
 
 
@@ -81,18 +81,18 @@ def _wholly_past(surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bo
     own, base = _ends(runs, limit.figure), _ends(_searched(surrogate.runner, {}), limit.figure)
     if not own or not (base or limit.slo_s is not None):
         return False
-    (own_merit, own_reach, _), (base_merit, _, base_reach) = own, base or (0.0, 0.0, 0.0)
+    (own_score, own_reach, _), (base_score, _, base_reach) = own, base or (0.0, 0.0, 0.0)
     noise = 2 * surrogate.noise_sd(limit)
     reaches = [own_reach, noise / math.sqrt(len(runs)), *([base_reach, noise] if limit.slo_s is None else [])]
-    return own_merit + math.hypot(*reaches) < limit.floor(base_merit)
+    return own_score + math.hypot(*reaches) < limit.floor(base_score)
 
 
 def _ends(runs: list[Measured], figure: str) -> tuple[float, float, float] | None:
-    """The mean merit, and how far its interval reaches up and down."""
+    """The mean score, and how far its interval reaches up and down."""
     ends = []
     for run in runs:
-        if (own := merit_of(run.summary, figure)) is not None:
-            best, worst = (merit(figure, end) for end in run.bounds[figure]) if figure in run.bounds else (own, own)
+        if (own := score_of(run.summary, figure)) is not None:
+            best, worst = (score(figure, end) for end in run.bounds[figure]) if figure in run.bounds else (own, own)
             ends.append((own, max(0.0, best - own), max(0.0, own - worst)))
     if not ends:
         return None

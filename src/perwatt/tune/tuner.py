@@ -7,22 +7,22 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from perwatt.records.plan import Plan
+from perwatt.host.files import write_json
+from perwatt.host.secrets import without_secrets
 from perwatt.knobs.families import is_pace
 from perwatt.records.errors import InputError, OutOfTime
+from perwatt.records.listener import Listener
+from perwatt.records.plan import Plan
 from perwatt.records.run import Run
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.report.day import day_notes
-from perwatt.records.listener import Listener
 from perwatt.report.outlook import Outlook, outlook_lines
 from perwatt.report.reasons import spared_note
+from perwatt.results.journal import Began, Ended, Journal, Judged, Look, Spared
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
-from perwatt.host.files import write_json
-from perwatt.host.secrets import without_secrets
-from perwatt.results.journal import Began, Ended, Journal, Judged, Look, Spared
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.space import Space
 from perwatt.tune.model.surrogate import Surrogate
@@ -186,11 +186,11 @@ class Tuner:
 
 
 def _check_same_rig(began: Began, goal: str, rig: Rig, folder: Path) -> None:
-    before, now = ({card.uuid for card in facts.cards} for facts in (began.facts, rig.facts))
+    before, now = ({gpu.uuid for gpu in facts.gpus} for facts in (began.facts, rig.facts))
     if began.goal != goal:
         difference = f"its goal was {began.goal}, and would now be {goal}"
     elif before and now and not before & now:
-        difference = "it was measured on other cards"
+        difference = "it was measured on other GPUs"
     else:
         return
     raise InputError(f"The study in {folder} can't be resumed here: {difference}. Give --out another folder.")

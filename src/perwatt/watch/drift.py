@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from perwatt.analysis.gpu_checks import LOCK_SLACK_MHZ
 from perwatt.analysis.series import MOSTLY, column
 from perwatt.doctor.evidence import Launch
+from perwatt.host.secret_shapes import REDACTED
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.units import format_seconds
 from perwatt.records.watch_status import Drift, Rates
-from perwatt.host.secret_shapes import REDACTED
 from perwatt.watch.proved import Proved, work
 
 LIKE = 1.25  # times a load that the study measured: further off, its figures say too little
@@ -111,19 +111,19 @@ def launch_drift(proved: Proved, launches: Sequence[Launch]) -> Iterator[Drift]:
         yield _drift("flags", None, bool(changed), f"These differ from the recipe: {', '.join(sorted(changed))}.")
 
 
-def card_drift(proved: Proved, gpus: Sequence[GpuHistory]) -> Iterator[Drift]:
+def gpu_drift(proved: Proved, gpus: Sequence[GpuHistory]) -> Iterator[Drift]:
     """A reboot takes a cap and a lock away."""
     lost, compared = [], False
     for gpu in gpus:
-        limit_w, clocks = gpu.card.power_limit_w, column(gpu.samples, "sm_clock_mhz")
+        limit_w, clocks = gpu.info.power_limit_w, column(gpu.samples, "sm_clock_mhz")
         if proved.power_limit_w and limit_w:
             compared = True
             if round(limit_w) != round(proved.power_limit_w):
-                lost.append(f"{gpu.card.label} has a limit of {limit_w:g} W, not {proved.power_limit_w:g} W.")
+                lost.append(f"{gpu.info.label} has a limit of {limit_w:g} W, not {proved.power_limit_w:g} W.")
         if proved.clock_mhz and clocks:
             compared = True
             if sum(clock > proved.clock_mhz + LOCK_SLACK_MHZ for clock in clocks) >= MOSTLY * len(clocks):
-                lost.append(f"{gpu.card.label} runs above its lock at {proved.clock_mhz:g} MHz.")
+                lost.append(f"{gpu.info.label} runs above its lock at {proved.clock_mhz:g} MHz.")
     if compared:
         yield _drift("gpu_settings", None, bool(lost), " ".join(lost[:1]))
 

@@ -52,7 +52,7 @@ def _is_new_process(last: Scrape, scrape: Scrape) -> bool:
     return fell or (None not in (last.started, scrape.started) and last.started != scrape.started)
 
 
-class CardTotal:
+class GpuTotal:
     """The counter has the last word. While it stands still, as dcgm-exporter's does, power bridges the time."""
 
     def __init__(self) -> None:
@@ -75,27 +75,27 @@ class CardTotal:
 
 class _Mark(Struct, frozen=True, gc=False):
     t_s: float
-    joules: float | None  # None unless every card answered
+    joules: float | None  # None unless every GPU answered
     counts: Mapping[str, float] | None  # None unless every engine answered
 
 
 class Ledger:
     def __init__(self, uuids: Sequence[str], engines: Sequence[str], kept_s: float) -> None:
-        self.cards = {uuid: CardTotal() for uuid in uuids}
+        self.gpus = {uuid: GpuTotal() for uuid in uuids}
         self.engines = {name: EngineTotals() for name in engines}
         self._marks: deque[_Mark] = deque()
         self._kept_s = kept_s
 
     def add(self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape], *, mark: bool) -> None:
-        """`samples` holds the cards that gave their power or their energy. Rates run from mark to mark."""
-        for uuid, card in self.cards.items():
-            card.add(samples.get(uuid))
+        """`samples` holds the GPUs that gave their power or their energy. Rates run from mark to mark."""
+        for uuid, gpu in self.gpus.items():
+            gpu.add(samples.get(uuid))
         for name, engine in self.engines.items():
             engine.add(scrapes[name])
         if not mark:
             return
-        all_cards = bool(self.cards) and len(samples) == len(self.cards)
-        joules = sum(card.joules for card in self.cards.values()) if all_cards else None
+        all_gpus = bool(self.gpus) and len(samples) == len(self.gpus)
+        joules = sum(gpu.joules for gpu in self.gpus.values()) if all_gpus else None
         self._marks.append(_Mark(t_s, joules, self.counts() if all(s.ranks for s in scrapes.values()) else None))
         while t_s - self._marks[0].t_s > self._kept_s:
             self._marks.popleft()

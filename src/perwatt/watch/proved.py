@@ -16,8 +16,8 @@ from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.watch_status import Rates
-from perwatt.results.read import Saved, read_folder
 from perwatt.results.journal import stored_facts
+from perwatt.results.read import Saved, read_folder
 from perwatt.workload.levels import OUTPUT_WORK
 
 
@@ -25,7 +25,7 @@ class Proved(Struct, frozen=True, kw_only=True):
     levels: list[Rates]  # under the recipe, from the lightest load up
     baseline: list[Rates] = []  # none where there is no recipe, and so nothing to save
     idle_w: float | None = None
-    cards: int = 0
+    gpus: int = 0
     replicas: int = 1
     version: str | None = None
     flags: dict[str, Any] | None = None
@@ -59,7 +59,7 @@ def proved_in(folder: Path) -> Proved:
         levels=sorted(map(_rates, best), key=work),
         baseline=sorted(map(_rates, baseline), key=work),
         idle_w=summary.energy.idle_power_w if summary.energy else None,
-        cards=len(summary.gpus),
+        gpus=len(summary.gpus),
         replicas=replicas,
         version=None if result.simulated else facts.version,
         flags=flags,
@@ -79,7 +79,7 @@ def _facts(saved: Saved) -> RigFacts:
 def _deployed(saved: Saved, facts: RigFacts, settings: Settings) -> tuple[dict[str, Any] | None, int]:
     """The flags of one replica, and how many there are."""
     if saved.study and saved.study.engine.command:
-        with suppress(PerwattError):  # such as a layout whose cards the folder does not list
+        with suppress(PerwattError):  # such as a layout whose GPUs the folder does not list
             replicas = deployment_of(saved.study.engine, facts, settings).replicas
             return replicas[0].flags, len(replicas)
     return None, 1

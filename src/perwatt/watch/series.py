@@ -18,9 +18,9 @@ _OF_THE_WINDOW = [
     ("mean_tpot_seconds", "tpot_s", "Mean time for each later token, over the window."),
 ]
 _OF_A_GPU = [
-    ("gpu_energy_joules_total", "joules", "Energy of a card since the watch began."),
-    ("gpu_power_watts", "power_w", "Power of a card."),
-    ("gpu_sm_clock_megahertz", "sm_clock_mhz", "Clock of a card."),
+    ("gpu_energy_joules_total", "joules", "Energy of a GPU since the watch began."),
+    ("gpu_power_watts", "power_w", "Power of a GPU."),
+    ("gpu_sm_clock_megahertz", "sm_clock_mhz", "Clock of a GPU."),
 ]
 _OF_AN_ENGINE = [
     ("engine_output_tokens_total", "output_tokens", "Tokens made by an engine since the watch began."),
@@ -45,7 +45,7 @@ def series_of(status: WatchStatus) -> Iterator[Metric]:
         ([gpu.uuid, gpu.name, gpu.host, "" if gpu.index is None else str(gpu.index)], gpu.joules is not None)
         for gpu in gpus
     )
-    yield from _family("gpu_up", "1 while a card answers.", ["uuid", "model", "host", "gpu"], answering)
+    yield from _family("gpu_up", "1 while a GPU answers.", ["uuid", "model", "host", "gpu"], answering)
     yield from _family(
         "engine_up", "1 while an engine answers.", ["engine"], (([e.name], not e.fault) for e in engines)
     )

@@ -14,9 +14,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from perwatt.net.loop import run_to_end
 from perwatt.records.errors import InputError
 from perwatt.records.watch_status import WatchStatus
-from perwatt.net.loop import run_to_end
 from perwatt.watch.proved import proved_in
 from perwatt.watch.series import series_of
 from perwatt.watch.sources import Sources
@@ -47,7 +47,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 class _Latest(Collector):
-    """A scrape gets the last round's figures, and so costs the cards and engines nothing."""
+    """A scrape gets the last round's figures, and so costs the GPUs and engines nothing."""
 
     status: WatchStatus | None = None
 
@@ -66,10 +66,10 @@ def watch(options: Options, show: Callable[[WatchStatus], None]) -> None:
     proved = proved_in(options.against) if options.against else None
     sources = Sources(options.urls, options.gpus, options.dcgm, round(options.window_s / options.period_s))
     latest, registry = _Latest(), CollectorRegistry()
-    watcher = Watcher(sources.cards, sources.names, options.period_s, options.window_s, proved)
+    watcher = Watcher(sources.gpus, sources.names, options.period_s, options.window_s, proved)
     watcher.notes += sources.notes
-    if not sources.cards:
-        watcher.notes.append("No card is metered, so there are no joules: see --gpus and --dcgm.")
+    if not sources.gpus:
+        watcher.notes.append("No GPU is metered, so there are no joules: see --gpus and --dcgm.")
     registry.register(latest)
     try:
         server, _ = start_http_server(options.port, options.host, registry)

@@ -1,4 +1,4 @@
-"""Reading the cards and the engines. A source that hangs or is gone delays a round only so long, and is left out."""
+"""Reading the GPUs and the engines. A source that hangs or is gone delays a round only so long, and is left out."""
 
 import asyncio
 import re
@@ -14,13 +14,13 @@ from msgspec.structs import replace
 from perwatt.doctor.evidence import Launch
 from perwatt.doctor.live import launch_at
 from perwatt.engines.metrics import parse_metrics
-from perwatt.gpu.metered import cards_behind
+from perwatt.gpu.metered import gpus_behind
 from perwatt.gpu.nvml import Device
-from perwatt.gpu.sampler import CardReader
-from perwatt.records.errors import InputError
-from perwatt.records.gpu import Card, GpuSample
-from perwatt.net.http import address_of, fetch
+from perwatt.gpu.sampler import GpuReader
 from perwatt.host.secrets import environment_key
+from perwatt.net.http import address_of, fetch
+from perwatt.records.errors import InputError
+from perwatt.records.gpu import Gpu, GpuSample
 from perwatt.watch.ledger import Scrape
 from perwatt.watch.watcher import NO_METRICS, Round
 
@@ -30,13 +30,13 @@ Samples = dict[str, GpuSample]  # by UUID
 PATIENCE_S = 3.0
 STALE_S = 120.0  # four of dcgm-exporter's default periods
 # Eight energy counters each 5 s would take 0.7% of a core, so past these they are read every other round.
-FEW_CARDS, MANY_ROUNDS = 4, 6
+FEW_GPUS, MANY_ROUNDS = 4, 6
 ASKS = 3  # for an engine's version, which it may not know while it loads
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 
 
 class _Errand(Generic[T]):
-    """A blocking call, on a thread that nobody has to wait for: a call to a card that has hung never returns."""
+    """A blocking call, on a thread that nobody has to wait for: a call to a GPU that has hung never returns."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._call = call
@@ -67,8 +67,8 @@ async def _patiently(errand: _Errand[Samples]) -> Samples:
         return {}
 
 
-def _read_exporter(exporter: CardReader, changed: Samples, origin: float) -> Samples:
-    """`changed` keeps each card's last new reading: an exporter whose DCGM has died repeats it for ever."""
+def _read_exporter(exporter: GpuReader, changed: Samples, origin: float) -> Samples:
+    """`changed` keeps each GPU's last new reading: an exporter whose DCGM has died repeats it for ever."""
     samples = exporter.read(origin)
     for uuid, sample in samples.items():
         if uuid not in changed or replace(sample, t_s=changed[uuid].t_s) != changed[uuid]:
@@ -128,17 +128,17 @@ class Sources:
         self.names = [engine.name for engine in self._engines]
         if len(set(self.names)) < len(urls):
             raise InputError("--url names one server twice, and its tokens would count twice.")
-        self._readers, self.notes = cards_behind(urls, gpus, dcgm)
+        self._readers, self.notes = gpus_behind(urls, gpus, dcgm)
         self._devices = [reader for reader in self._readers if isinstance(reader, Device)]
         exporters = [reader for reader in self._readers if not isinstance(reader, Device)]
-        self._spares_counters = len(self._devices) > FEW_CARDS and rounds_a_window >= MANY_ROUNDS
+        self._spares_counters = len(self._devices) > FEW_GPUS and rounds_a_window >= MANY_ROUNDS
         self._counting = False
         self._errands = [_Errand(self._read_devices)]
         self._errands += [_Errand(partial(_read_exporter, exporter, {}, self._origin)) for exporter in exporters]
 
     @property
-    def cards(self) -> list[Card]:
-        return [card for reader in self._readers for card in reader.cards]
+    def gpus(self) -> list[Gpu]:
+        return [gpu for reader in self._readers for gpu in reader.gpus]
 
     def _read_devices(self) -> Samples:
         """In one go, since a thread for each would cost more than all the rest of a round."""
@@ -146,7 +146,7 @@ class Sources:
         for device in self._devices:
             device.refresh_limit()
             t_s = time.monotonic() - self._origin
-            samples[device.card.uuid] = device.sample(t_s, energy=self._counting, event_counters=False)
+            samples[device.info.uuid] = device.sample(t_s, energy=self._counting, event_counters=False)
         return samples
 
     async def read(self) -> Round:
@@ -157,7 +157,7 @@ class Sources:
         )
         return Round(
             t_s=time.monotonic() - self._origin,
-            cards=self.cards,
+            gpus=self.gpus,
             samples={uuid: sample for some in samples for uuid, sample in some.items()},
             scrapes=dict(zip(self.names, scrapes, strict=True)),
             counted=self._counting,

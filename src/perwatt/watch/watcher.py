@@ -7,11 +7,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.analysis.series import column, mean
-from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.diagnose import diagnose
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.records.finding import Finding
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.watch_status import Drift, Rates, WatchedEngine, WatchedGpu, WatchStatus
 from perwatt.watch import drift
 from perwatt.watch.ledger import Ledger, Scrape
@@ -24,7 +24,7 @@ NO_METRICS = "it serves none of an engine's metrics"
 
 class Round(Struct, frozen=True, kw_only=True):
     t_s: float
-    cards: Sequence[Card]  # all that are watched, with their present limits
+    gpus: Sequence[Gpu]  # all that are watched, with their present limits
     samples: Mapping[str, GpuSample]  # by UUID, of those that answered
     scrapes: Mapping[str, Scrape]  # by engine
     launches: Mapping[str, Launch] = {}
@@ -33,18 +33,18 @@ class Round(Struct, frozen=True, kw_only=True):
 
 class Watcher:
     def __init__(
-        self, cards: Sequence[Card], engines: Sequence[str], period_s: float, window_s: float, proved: Proved | None
+        self, gpus: Sequence[Gpu], engines: Sequence[str], period_s: float, window_s: float, proved: Proved | None
     ) -> None:
         self._window_s, self._proved = window_s, proved
         self._slack_s = period_s / 2  # Rounds come a little early or late.
-        self._ledger = Ledger([card.uuid for card in cards], engines, DRIFT_WINDOWS * window_s + self._slack_s)
+        self._ledger = Ledger([gpu.uuid for gpu in gpus], engines, DRIFT_WINDOWS * window_s + self._slack_s)
         self._rounds: deque[Round] = deque(maxlen=round(DOCTOR_WINDOWS * window_s / period_s) + 1)
         self._judged_s = 0.0
         self._findings: list[Finding] = []
         self._drift: list[Drift] = []
         self._saved_j: float | None = None
-        self._copies, self._same_cards = _copies(proved, len(cards), len(engines))
-        self.notes = list(_notes(proved, len(cards), same_cards=self._same_cards))
+        self._copies, self._same_gpus = _copies(proved, len(gpus), len(engines))
+        self.notes = list(_notes(proved, len(gpus), same_gpus=self._same_gpus))
 
     def add(self, now: Round) -> WatchStatus:
         metered = {uuid: s for uuid, s in now.samples.items() if s.power_w is not None or s.energy_j is not None}
@@ -54,7 +54,7 @@ class Watcher:
         # Judging costs more than reading, and says little on less than a window.
         if now.counted and now.t_s - self._judged_s >= self._window_s - self._slack_s:
             evidence = self._evidence()
-            self._findings = [_as_meant(finding, self._proved, now.cards) for finding in diagnose([evidence])[0]]
+            self._findings = [_as_meant(finding, self._proved, now.gpus) for finding in diagnose([evidence])[0]]
             if self._proved:
                 self._drift = self._drift_from(self._proved, evidence)
                 self._count_saving(self._proved, self._ledger.rates(now.t_s - self._judged_s + self._slack_s))
@@ -62,7 +62,7 @@ class Watcher:
         counts = self._ledger.counts() if any(scrape.ranks for scrape in now.scrapes.values()) else {}
         return WatchStatus(
             elapsed_s=now.t_s,
-            gpus=[self._gpu(card, metered.get(card.uuid)) for card in now.cards],
+            gpus=[self._gpu(gpu, metered.get(gpu.uuid)) for gpu in now.gpus],
             engines=[self._engine(name, scrape) for name, scrape in now.scrapes.items()],
             prompt_tokens=counts.get("prompt_tokens"),
             output_tokens=counts.get("output_tokens"),
@@ -79,11 +79,11 @@ class Watcher:
         now, lock_mhz = self._rounds[-1], self._proved and self._proved.clock_mhz
         gpus = [
             GpuHistory(
-                card=replace(card, locked_clock_mhz=int(lock_mhz) if lock_mhz else None),
-                samples=[sample for each in self._rounds if (sample := each.samples.get(card.uuid))],
+                info=replace(gpu, locked_clock_mhz=int(lock_mhz) if lock_mhz else None),
+                samples=[sample for each in self._rounds if (sample := each.samples.get(gpu.uuid))],
             )
-            for card in now.cards
-            if card.uuid in now.samples
+            for gpu in now.gpus
+            if gpu.uuid in now.samples
         ]
         engines = [
             EngineHistory(
@@ -109,11 +109,11 @@ class Watcher:
             *(drift.traffic_drift(proved, rates) if rates else ()),
             *drift.pace_drift(proved, [engine.samples[-1].pace_s for engine in evidence.engines], rates),
             *drift.launch_drift(proved, list(self._rounds[-1].launches.values())),
-            *drift.card_drift(proved, evidence.gpus),
+            *drift.gpu_drift(proved, evidence.gpus),
         ]
 
     def _as_studied(self, rates: Rates) -> Rates:
-        return drift.per_copy(rates if self._same_cards else replace(rates, power_w=None), self._copies)
+        return drift.per_copy(rates if self._same_gpus else replace(rates, power_w=None), self._copies)
 
     def _count_saving(self, proved: Proved, rates: Rates | None) -> None:
         """What the study's baseline drew at this load, less what was drawn. Where it never ran so, nothing counts."""
@@ -122,13 +122,13 @@ class Watcher:
             if baseline_w is not None:
                 self._saved_j = (self._saved_j or 0) + (baseline_w - now.power_w) * now.seconds * self._copies
 
-    def _gpu(self, card: Card, sample: GpuSample | None) -> WatchedGpu:
+    def _gpu(self, gpu: Gpu, sample: GpuSample | None) -> WatchedGpu:
         return WatchedGpu(
-            uuid=card.uuid,
-            name=card.name,
-            host=card.host,
-            index=card.index,
-            joules=self._ledger.cards[card.uuid].joules if sample else None,
+            uuid=gpu.uuid,
+            name=gpu.name,
+            host=gpu.host,
+            index=gpu.index,
+            joules=self._ledger.gpus[gpu.uuid].joules if sample else None,
             power_w=sample.power_w if sample else None,
             utilization_pct=sample.utilization_pct if sample else None,
             sm_clock_mhz=sample.sm_clock_mhz if sample else None,
@@ -152,24 +152,24 @@ def _sum(ranks: Sequence[EngineSample], gauge: str) -> float | None:
     return sum(values) if (values := column(ranks, gauge)) else None
 
 
-def _copies(proved: Proved | None, cards: int, engines: int) -> tuple[float, bool]:
-    """How many deployments like the study's are watched, and whether the cards are those that they would have."""
-    if proved is None or (cards and cards == proved.cards):
+def _copies(proved: Proved | None, gpus: int, engines: int) -> tuple[float, bool]:
+    """How many deployments like the study's are watched, and whether the GPUs are those that they would have."""
+    if proved is None or (gpus and gpus == proved.gpus):
         return 1, True
     copies = max(1, engines / proved.replicas)
-    return copies, cards == proved.cards * copies
+    return copies, gpus == proved.gpus * copies
 
 
-def _notes(proved: Proved | None, cards: int, *, same_cards: bool) -> list[str]:
+def _notes(proved: Proved | None, gpus: int, *, same_gpus: bool) -> list[str]:
     notes = []
     if proved and proved.simulated:
         notes.append("The study was simulated, so drift from it and the saving are only as good as the simulator.")
-    if proved and cards and not same_cards:
-        notes.append(f"Energy is not compared: the study metered {proved.cards} cards, and {cards} are watched.")
+    if proved and gpus and not same_gpus:
+        notes.append(f"Energy is not compared: the study metered {proved.gpus} GPUs, and {gpus} are watched.")
     return notes
 
 
-def _as_meant(finding: Finding, proved: Proved | None, cards: Sequence[Card]) -> Finding:
+def _as_meant(finding: Finding, proved: Proved | None, gpus: Sequence[Gpu]) -> Finding:
     """The recipe's own cap is no problem."""
-    meant = proved and proved.power_limit_w and all(card.power_limit_w == proved.power_limit_w for card in cards)
+    meant = proved and proved.power_limit_w and all(gpu.power_limit_w == proved.power_limit_w for gpu in gpus)
     return replace(finding, severity="note") if meant and finding.code == "power-capped" else finding

@@ -32,7 +32,7 @@ MOST_EXTREMES = 2  # beside the peak: each adds a run to every trial
 ALIKE = 0.15  # One level will do where the roots of the windows' work differ by less than this share.
 NAMES = (["usual"], ["low", "high"], ["low", "medium", "high"])
 HARDEST, NEAREST = 3, 12  # the stretches of an extreme level, all of which a proof plays, and of another
-IDLE_RUN_S = 20.0  # An idle card's power is steady.
+IDLE_RUN_S = 20.0  # An idle GPU's power is steady.
 TIMELINE_STEPS = 336  # a week in half hours
 
 Floats = NDArray[np.float64]

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perwatt.records.errors import InputError
 from perwatt.inputs.cells import DAY_S, BadCell
+from perwatt.records.errors import InputError
 from perwatt.workload import files, trace_columns
 from perwatt.workload.trace_columns import Column, Numbers
 from perwatt.workload.trace_rows import Batch, Rows

@@ -11,9 +11,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from perwatt.records.load import MAX_TOKENS
 from perwatt.inputs import cells
 from perwatt.inputs.cells import DAY_S, BadCell
+from perwatt.records.load import MAX_TOKENS
 from perwatt.workload.trace_header import UNIT_OF
 
 Numbers = NDArray[np.float64]

@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from perwatt.records.errors import InputError
 from perwatt.inputs import cells
+from perwatt.records.errors import InputError
 from perwatt.workload import files
 from perwatt.workload.trace_header import EXAMPLE, UNIT_OF, Layout, is_left_out, layout_of, marks_in, recognised
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perwatt.doctor import files
+from perwatt.doctor.diagnosis import diagnosis_of
 from perwatt.doctor.files import read_paths
 from perwatt.doctor.saved import check_destination, save_evidence
-from perwatt.doctor.diagnosis import diagnosis_of
+from perwatt.host.files import to_json
 from perwatt.records.errors import InputError
 from perwatt.report.doctor import show_diagnosis
-from perwatt.host.files import to_json
 from tests.doctor.pastes import (
     GB10,
     XML,
@@ -36,7 +36,7 @@ PASTES = [
     query(**GB10, power=15, clock=700),
     table(),
     XML,
-    dmon((card, 60 + n, 80 + n, 30 * n, 0, 1900 - 500 * n) for n in range(4) for card in (0, 1)),
+    dmon((gpu, 60 + n, 80 + n, 30 * n, 0, 1900 - 500 * n) for n in range(4) for gpu in (0, 1)),
     "timestamp, power.draw [W], utilization.gpu [%]\n" + "2026/03/02 10:00:00.001, 47.50 W, 96 %\n" * 3,
     "10:00:00 gpu0 power=47.5W util=96%\n",
     dcgm(),
@@ -105,7 +105,7 @@ def test_a_folder_of_folders_is_several_machines(tmp_path):
 
 
 def test_unreadable_files_are_named_and_the_rest_are_used(tmp_path):
-    write(tmp_path, notes="The card draws 47 W, and I don't know why.\n", empty="")
+    write(tmp_path, notes="The GPU draws 47 W, and I don't know why.\n", empty="")
     (tmp_path / "wide").write_bytes(table().encode("utf-16"))
     (tmp_path / "good.gz").write_bytes(gzip.compress(table().encode()))
     (tmp_path / "bad.gz").write_bytes(b"\x1f\x8b not whole")

@@ -65,7 +65,7 @@ ROCM = {
 
 
 @pytest.mark.parametrize("form", ROCM)
-def test_every_form_of_rocm_smi_gives_the_same_cards(tmp_path, form):
+def test_every_form_of_rocm_smi_gives_the_same_gpus(tmp_path, form):
     diagnosis = ask_about(tmp_path, ROCM[form])
     read = [
         (g.index, g.sm_clock_mhz, g.power_w, g.power_limit_w, g.temperature_c, g.utilization_pct)

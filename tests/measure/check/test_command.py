@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from perwatt import api
-from perwatt.measure.check.run import settings_to_apply
 from perwatt.cli.app import app
+from perwatt.host.secrets import without_secrets
+from perwatt.measure.check.run import settings_to_apply
 from perwatt.records.study import Study, Target
 from perwatt.report.check import _text
 from perwatt.results.read import read_folder
-from perwatt.host.secrets import without_secrets
 from tests.standins import server as standin
 
 STUDY = {"engine": {"simulate": "h100-sxm", "model": "qwen3-8b"}, "workload": {"main": {"rate": 4}}, "duration": "10s"}
@@ -44,7 +44,7 @@ def test_an_unchanged_target_is_the_same_under_the_stored_settings(stored, raw_r
     assert energy["low"] < 0 < energy["high"]
 
 
-def test_a_slower_card_is_worse_and_the_hardware_is_named(stored):
+def test_a_slower_gpu_is_worse_and_the_hardware_is_named(stored):
     status, found = document(stored, "--simulate", "a100")
     assert (status, found["verdict"]) == (3, "worse")
     assert "The hardware differs" in found["notes"][0] and "A100" in found["notes"][0]
@@ -53,7 +53,7 @@ def test_a_slower_card_is_worse_and_the_hardware_is_named(stored):
     assert shown.startswith("### perwatt check: worse") and "| TPOT p95 of main |" in shown and "simulated" in shown
 
 
-def test_real_cards_get_a_simulated_clock_only_when_asked(stored):
+def test_real_gpus_get_a_simulated_clock_only_when_asked(stored):
     with pytest.raises(api.Error, match="--gpu-control"):
         check(stored, command=("vllm", "serve", "m"))
 

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from perwatt import api
-from perwatt.records.run import RequestRecord, Run
-from perwatt.records.listener import Listener
-from perwatt.study.file import study_of
 from perwatt.measure.sweep.loads import busiest, load_at
 from perwatt.measure.sweep.run import sweep
+from perwatt.records.listener import Listener
+from perwatt.records.run import RequestRecord, Run
+from perwatt.study.file import study_of
 from perwatt.workload.arrivals import arrivals
 from tests.standins.server import scripted
 from tests.tune.scripted_rig import FACTS

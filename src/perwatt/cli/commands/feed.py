@@ -5,9 +5,9 @@ import typer
 from typer import Option
 
 from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
+from perwatt.host.secrets import environment_key
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_list, parse_seconds
-from perwatt.host.secrets import environment_key
 
 
 def feed(
@@ -25,8 +25,8 @@ def feed(
     timeout: Annotated[str, Option(metavar="TIME", help="The longest wait for one reply.")] = "1h",
     concurrency: Annotated[int | None, Option(metavar="N", min=1, help="Fix it, for each replica.")] = None,
     processes: Annotated[int | None, Option(metavar="N", min=1, max=64, help="[default: as many as needed]")] = None,
-    gpus: Annotated[str, Option(metavar="0,1|UUIDS|none", help="The cards to meter. [default: the servers']")] = "",
-    dcgm: Annotated[str, Option(metavar="URL,...", help="dcgm-exporters that meter cards on other hosts.")] = "",
+    gpus: Annotated[str, Option(metavar="0,1|UUIDS|none", help="The GPUs to meter. [default: the servers']")] = "",
+    dcgm: Annotated[str, Option(metavar="URL,...", help="dcgm-exporters that meter GPUs on other hosts.")] = "",
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
@@ -51,7 +51,7 @@ def feed(
 
     options = Options(urls, key, timeout_s, concurrency, processes)
     defaults = Defaults(model, max_tokens, chat=api.lower() == "chat", text=files[0].suffix.lower() == ".txt")
-    cards, exporters = parse_list(gpus), parse_list(dcgm)
+    named_gpus, exporters = parse_list(gpus), parse_list(dcgm)
     with progress_line() as (say, show):
         try:
             result = run_feed(
@@ -59,7 +59,7 @@ def feed(
                 out,
                 options,
                 defaults,
-                gpus=cards,
+                gpus=named_gpus,
                 dcgm=exporters,
                 retry_failed=retry_failed,
                 say=say,

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from perwatt.cli.options import Json, Verbose, print_json
+from perwatt.host.files import write_file
 from perwatt.records.errors import InputError
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
-from perwatt.host.files import write_file
 
 
 def report(
@@ -25,10 +25,10 @@ def report(
     """Show one result, or compare two."""
     from perwatt.report import terminal
     from perwatt.report.compare import compare
-    from perwatt.results.read import read_folder
     from perwatt.report.html import comparison_page, result_page, sweep_page
     from perwatt.report.sweep import compare_sweeps, show_sweep, show_sweeps
     from perwatt.report.tune_answer import show_tune
+    from perwatt.results.read import read_folder
 
     if form is not None:
         if other or html or as_json:

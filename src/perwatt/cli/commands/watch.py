@@ -9,8 +9,8 @@ Texts = list[str] | None
 
 def watch(
     url: Annotated[Texts, Option("--url", metavar="URL", help="A server to watch. Repeat it for replicas.")] = None,
-    gpus: Annotated[str, Option(metavar="0,1|UUIDS|none", help="The cards. [default: the servers']")] = "",
-    dcgm: Annotated[Texts, Option(metavar="URL,...", help="dcgm-exporters that show cards on other hosts.")] = None,
+    gpus: Annotated[str, Option(metavar="0,1|UUIDS|none", help="The GPUs. [default: the servers']")] = "",
+    dcgm: Annotated[Texts, Option(metavar="URL,...", help="dcgm-exporters that show GPUs on other hosts.")] = None,
     against: Annotated[Path | None, Option(metavar="FOLDER", help="A result to report drift from.")] = None,
     port: Annotated[int, Option(metavar="N", help="Where to serve /metrics; 0 takes a free port.")] = 9477,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
@@ -30,9 +30,9 @@ def watch(
     """
     import msgspec
 
+    from perwatt.host.secrets import without_secrets
     from perwatt.records.units import parse_list, parse_seconds
     from perwatt.report.watch import watch_view
-    from perwatt.host.secrets import without_secrets
     from perwatt.watch import serve
 
     if file is not None:

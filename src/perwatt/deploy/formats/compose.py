@@ -15,15 +15,15 @@ from perwatt.deploy.formats.container import (
     router_arguments,
 )
 from perwatt.deploy.formats.definition import CannotChange, Written, looks_like_engine
-from perwatt.deploy.places import card_ids, inner_port
+from perwatt.deploy.places import gpu_ids, inner_port
 from perwatt.deploy.text.quoting import COMPOSE, split
 from perwatt.deploy.text.variables import REFERENCE, Variables, read_text, read_variables
 from perwatt.deploy.text.words import Text, Word, fixed_word, unplaced
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.engines.pacing import CONTAINER_FOLDER
+from perwatt.inputs.yaml_values import MAX_DEPTH
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
-from perwatt.inputs.yaml_values import MAX_DEPTH
 
 _DEVICES = ("deploy", "resources", "reservations", "devices")
 _ROUTER_STOP = "5m"  # as long as the router drains
@@ -110,7 +110,7 @@ class ComposeService(ContainerDefinition):
         mount = f"./{PACE_FILE}:{CONTAINER_FOLDER}/{PACE_FILE}:ro"
         return Written(self.file.append((*self.place, "volumes"), mount).as_before_outside(self.place, self.file).text)
 
-    def with_card_count(self, count: int) -> str:
+    def with_gpu_count(self, count: int) -> str:
         place = (*self.place, *_DEVICES, 0, "count")
         return self.file.set(place, count).text if str(self.file.get(place)).isdecimal() else self.text
 
@@ -118,11 +118,11 @@ class ComposeService(ContainerDefinition):
         if self._service.get("network_mode") or self._service.get("extends"):
             raise CannotChange("a router can't be put before a service that has `network_mode` or `extends`")
         file = self.file.remove((*self.place, "ports"))
-        places = card_ids(deployment)
+        places = gpu_ids(deployment)
         if len(places) * self.replicas > 1:
             file = file.remove((*self.place, "container_name"))
         file = file.as_before_outside(self.place, self.file)
-        if len(set(places)) > 1:  # Compose gives every replica of one service the same cards.
+        if len(set(places)) > 1:  # Compose gives every replica of one service the same GPUs.
             hosts = [self.name, *(f"{self.name}-{number}" for number in range(2, len(places) + 1))]
             file = self._one_service_each(file, dict(zip(hosts, places, strict=True)))
             services = hosts
@@ -144,14 +144,14 @@ class ComposeService(ContainerDefinition):
         clients = f"The router has the published ports. Point other services at {self.name}-router, not {self.name}."
         return Written(_added(file, f"{self.name}-router", router).text, steps=[BUILD_ROUTER, clients])
 
-    def _one_service_each(self, file: YamlFile, cards: dict[str, tuple[str, ...]]) -> YamlFile:
+    def _one_service_each(self, file: YamlFile, gpus: dict[str, tuple[str, ...]]) -> YamlFile:
         if self.replicas > 1:
-            raise CannotChange("it has replicas already, and Compose can't give each its own cards")
+            raise CannotChange("it has replicas already, and Compose can't give each its own GPUs")
         bare = self.reread(file.remove((*self.place, "gpus")).text)
         for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
             bare = bare.reread(bare.with_variable(name, None))
         file = bare.file
-        for name, ids in cards.items():
+        for name, ids in gpus.items():
             place: Place = (0, "services", name)
             if name != self.name:
                 file = _added(file, name, file.get(self.place))

@@ -15,8 +15,8 @@ from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.variables import Variables
 from perwatt.deploy.text.words import Word, values_of
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
-from perwatt.records.errors import InputError
 from perwatt.host.secrets import is_safe
+from perwatt.records.errors import InputError
 
 ROUTER_IMAGE = f"perwatt:{version('perwatt')}"
 ROUTER_FILE = "/etc/perwatt/router.yaml"

@@ -80,7 +80,7 @@ class Definition(ABC):
     @abstractmethod
     def with_pace_file(self) -> Written: ...
 
-    def with_card_count(self, count: int) -> str:
+    def with_gpu_count(self, count: int) -> str:
         return self.text
 
     @abstractmethod

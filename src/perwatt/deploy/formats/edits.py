@@ -10,23 +10,23 @@ from perwatt.deploy.text.words import stands_alone, values_of, with_word, with_w
 from perwatt.engines.command import Command
 from perwatt.engines.flags import Flag, same_flag
 from perwatt.engines.pacing import is_paced
-from perwatt.engines.spec import cards_each
+from perwatt.engines.spec import gpus_each
 from perwatt.records.errors import InputError
 
 D = TypeVar("D", bound=Definition)
 
-# They say which cards of the rig a trial had, which each format says in its own way.
-CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
+# They say which GPUs of the rig a trial had, which each format says in its own way.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
 _VLLM_DEFAULTS = {"enable-prefix-caching": True}  # The Helm chart must spell it out.
 
 
 def rewritten(found: Definition, deployment: Deployment) -> Written:
     """The file that deploys it. Raises CannotChange."""
     old, new = found.command, deployment.replicas[0]
-    chose_cards = len(deployment.replicas) == 1  # Among several replicas, the cards are the layout's business.
-    edited = changed_to(found, old, new, with_cards=chose_cards)
-    if cards_each(new.flags) != cards_each(old.flags):
-        edited = edited.reread(edited.with_card_count(cards_each(new.flags)))
+    chose_gpus = len(deployment.replicas) == 1  # Among several replicas, the GPUs are the layout's business.
+    edited = changed_to(found, old, new, with_gpus=chose_gpus)
+    if gpus_each(new.flags) != gpus_each(old.flags):
+        edited = edited.reread(edited.with_gpu_count(gpus_each(new.flags)))
     edited = edited.reread(edited.as_before_elsewhere(found))
     parts = [Written(edited.text)]
     if is_paced(new) and not is_paced(old):
@@ -37,7 +37,7 @@ def rewritten(found: Definition, deployment: Deployment) -> Written:
     return Written(parts[-1].text, files, [step for part in parts for step in part.steps])
 
 
-def changed_to(found: D, old: Command, new: Command, *, with_cards: bool) -> D:
+def changed_to(found: D, old: Command, new: Command, *, with_gpus: bool) -> D:
     added = [flag for flag in new.args if flag not in old.args]
     for flag in (flag for flag in old.args if flag not in new.args):
         successor = next((other for other in added if same_flag(other.name, flag.name)), None)
@@ -47,7 +47,7 @@ def changed_to(found: D, old: Command, new: Command, *, with_cards: bool) -> D:
         found = _with_flag(found, None, flag)
     before, after = old.variables, new.variables
     for name in before | after:
-        if before.get(name) != after.get(name) and (with_cards or name not in CARD_VARIABLES):
+        if before.get(name) != after.get(name) and (with_gpus or name not in GPU_VARIABLES):
             found = found.reread(found.with_variable(name, after.get(name)))
             if found.command.variables.get(name) != after.get(name):
                 raise CannotChange(f"{name} is set in a file or a script that outranks it")

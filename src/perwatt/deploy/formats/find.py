@@ -11,9 +11,9 @@ from perwatt.deploy.formats.helm import HelmModel
 from perwatt.deploy.formats.kubernetes import KubernetesContainer
 from perwatt.deploy.formats.systemd import SystemdUnit
 from perwatt.deploy.text.variables import read_text
+from perwatt.host.secrets import remember_command
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
-from perwatt.host.secrets import remember_command
 
 FORMATS: tuple[type[Definition], ...] = (SystemdUnit, ComposeService, KubernetesContainer, HelmModel)
 

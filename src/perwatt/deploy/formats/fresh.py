@@ -10,14 +10,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.deploy.formats.edits import CARD_VARIABLES
+from perwatt.deploy.formats.edits import GPU_VARIABLES
 from perwatt.deploy.formats.pod import GPU
 from perwatt.deploy.formats.systemd import environment_line, exec_words
 from perwatt.deploy.serve_script import names_relative_path
 from perwatt.deploy.text.yaml_spelling import block
 from perwatt.engines.address import engine_port, public_address
 from perwatt.engines.command import Command
-from perwatt.engines.spec import cards_each
+from perwatt.engines.spec import gpus_each
 from perwatt.host.secrets import Secret, split_secrets
 
 _IMAGES = {
@@ -25,7 +25,7 @@ _IMAGES = {
     "sglang": ("lmsysorg/sglang:{tag}", ["python3", "-m", "sglang.launch_server"]),
     "llama.cpp": ("ghcr.io/ggml-org/llama.cpp:server-cuda", ["/app/llama-server"]),
 }
-_OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "VIRTUAL_ENV", "HOME", *CARD_VARIABLES)
+_OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "VIRTUAL_ENV", "HOME", *GPU_VARIABLES)
 # Docker's options that a new file carries over, or sets in its own way.
 _CARRIED = (
     "env", "volume", "publish", "gpus", "entrypoint", "ipc", "shm-size", "runtime", "name", "restart", "rm", "detach",
@@ -55,8 +55,8 @@ class _Container(Struct, frozen=True):
 def fresh_compose(command: Command, version: str | None) -> Fresh:
     one = _container(command, version, lambda variable: f"${{{variable}:?}}")
     host, outer = public_address(command)
-    ids = command.docker.devices(None) if command.docker else (command.env.get(CARD_VARIABLES[0]) or "all").split(",")
-    cards = {"count": "all"} if "all" in ids else {"device_ids": ids}
+    ids = command.docker.devices(None) if command.docker else (command.env.get(GPU_VARIABLES[0]) or "all").split(",")
+    gpus = {"count": "all"} if "all" in ids else {"device_ids": ids}
     cache = [] if command.docker else ["~/.cache/huggingface:/root/.cache/huggingface"]
     service = {
         "image": one.image,
@@ -67,9 +67,7 @@ def fresh_compose(command: Command, version: str | None) -> Fresh:
         "volumes": [volume.replace("$", "$$") for volume in (*cache, *one.volumes)],
         "ipc": "host",
         "restart": "unless-stopped",
-        "deploy": {
-            "resources": {"reservations": {"devices": [{"driver": "nvidia", **cards, "capabilities": ["gpu"]}]}}
-        },
+        "deploy": {"resources": {"reservations": {"devices": [{"driver": "nvidia", **gpus, "capabilities": ["gpu"]}]}}},
     }
     named = {source: {"name": source} for volume in one.volumes if "/" not in (source := volume.partition(":")[0])}
     text = block(_filled({"services": {one.name: _filled(service)}, "volumes": named}), "")
@@ -98,7 +96,7 @@ def fresh_kubernetes(command: Command, version: str | None) -> Fresh:
         "env": env,
         "ports": [{"containerPort": one.port}],
         "readinessProbe": {"httpGet": {"path": "/health", "port": one.port}},
-        "resources": {"limits": {GPU: cards_each(command.flags)}},
+        "resources": {"limits": {GPU: gpus_each(command.flags)}},
         "volumeMounts": mounts,
     }
     # A Service named vllm would set VLLM_PORT to a URL, on which vLLM stops.

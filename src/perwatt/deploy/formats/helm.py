@@ -6,7 +6,7 @@ from typing import Any
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.formats import pod
 from perwatt.deploy.formats.definition import Written
-from perwatt.deploy.places import shares_cards
+from perwatt.deploy.places import shares_gpus
 from perwatt.deploy.text.words import fixed_word
 from perwatt.deploy.text.yaml_file import yaml_file
 from perwatt.deploy.text.yaml_spelling import Plain, block
@@ -76,9 +76,9 @@ class HelmModel(pod.PodDefinition):
         step = f"First create the pacing file's ConfigMap in the release's namespace: `kubectl apply -f {name}`"
         return Written(file.text, {name: block(pod.pace_map(None), "") + "\n"}, [step])
 
-    def with_card_count(self, count: int) -> str:
+    def with_gpu_count(self, count: int) -> str:
         limits = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]
-        return pod.with_card_counts(self.file, [(*self.place, "requestGPU"), *limits], count)
+        return pod.with_gpu_counts(self.file, [(*self.place, "requestGPU"), *limits], count)
 
     def with_layout(self, deployment: Deployment) -> Written:
         steps = [f"{pod.OWN_BALANCING} The chart has a router of its own."]
@@ -87,7 +87,7 @@ class HelmModel(pod.PodDefinition):
         if len(deployment.replicas) == 1:
             return Written(self.text, steps=steps)
         file = self.file.set((*self.place, "replicaCount"), self.replicas * len(deployment.replicas))
-        return Written(file.text, steps=[*steps, pod.SHARED_CARDS] if shares_cards(deployment) else steps)
+        return Written(file.text, steps=[*steps, pod.SHARED_GPUS] if shares_gpus(deployment) else steps)
 
 
 def _flags(model: dict[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.formats import pod
 from perwatt.deploy.formats.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, router_arguments
 from perwatt.deploy.formats.definition import CannotChange, Written, looks_like_engine
-from perwatt.deploy.places import inner_port, shares_cards
+from perwatt.deploy.places import inner_port, shares_gpus
 from perwatt.deploy.serve_script import router_file
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.records.errors import InputError
@@ -50,9 +50,9 @@ class KubernetesContainer(pod.PodDefinition):
             file = file.with_document(pod.pace_map(self._metadata.get("namespace")))
         return Written(file.text)
 
-    def with_card_count(self, count: int) -> str:
+    def with_gpu_count(self, count: int) -> str:
         places = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]
-        return pod.with_card_counts(self.file, places, count)
+        return pod.with_gpu_counts(self.file, places, count)
 
     def with_layout(self, deployment: Deployment) -> Written:
         file, steps, count = self.file, [], self.replicas * len(deployment.replicas)
@@ -61,7 +61,7 @@ class KubernetesContainer(pod.PodDefinition):
             if kind not in ("Deployment", "StatefulSet", "ReplicaSet"):
                 raise CannotChange(f"a {kind} has no replicas")
             file = file.set((*self._workload, "spec", "replicas"), count)
-            steps += [pod.SHARED_CARDS] if shares_cards(deployment) else []
+            steps += [pod.SHARED_GPUS] if shares_gpus(deployment) else []
         if not deployment.router:
             return Written(file.text, steps=[*steps, f"{pod.OWN_BALANCING} Your Service picks one at random."])
         name, port = self._metadata["name"], inner_port(deployment)

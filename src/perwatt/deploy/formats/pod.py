@@ -16,16 +16,16 @@ from perwatt.deploy.text.yaml_file import YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
 from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
-from perwatt.pace.file import NAME as PACE_FILE
-from perwatt.pace.file import source
 from perwatt.host.secrets import remember, variable_for
 from perwatt.inputs.yaml_values import parse_yaml
+from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import source
 
 GPU = "nvidia.com/gpu"
 PACE_MAP = "perwatt-pace"
 PACE_MOUNT = {"name": PACE_MAP, "mountPath": CONTAINER_FOLDER, "readOnly": True}
 PACE_VOLUME = {"name": PACE_MAP, "configMap": {"name": PACE_MAP}}
-SHARED_CARDS = "The replicas were measured sharing cards. A cluster allows that only with time-slicing or MPS."
+SHARED_GPUS = "The replicas were measured sharing GPUs. A cluster allows that only with time-slicing or MPS."
 OWN_BALANCING = "The replicas were measured behind `perwatt route`, which sends each request to the least loaded."
 
 
@@ -38,8 +38,8 @@ class PodDefinition(ContainerDefinition):
         self._env = self._environment(container)
         options = ["--ipc", "host"] if pod.get("hostIPC") == "true" else []
         resources = container.get("resources") or {}
-        if (cards := {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.get(GPU, "0")) != "0":
-            options += ["--gpus", cards]
+        if (gpus := {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.get(GPU, "0")) != "0":
+            options += ["--gpus", gpus]
         options += ["--workdir", container["workingDir"]] if container.get("workingDir") else []
         volumes = {volume["name"]: volume for volume in pod.get("volumes") or []}
         filled = {mount["name"] for one in pod.get("initContainers") or [] for mount in one.get("volumeMounts") or []}
@@ -158,7 +158,7 @@ def metadata(name: str, namespace: str | None) -> dict[str, str]:
     return {"name": name, "namespace": namespace} if namespace else {"name": name}
 
 
-def with_card_counts(file: YamlFile, places: Sequence[tuple[Any, ...]], count: int) -> str:
+def with_gpu_counts(file: YamlFile, places: Sequence[tuple[Any, ...]], count: int) -> str:
     for place in places:
         file = file.set(place, count) if file.get(place) else file
     return file.text

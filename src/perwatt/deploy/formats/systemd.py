@@ -10,7 +10,7 @@ from perwatt.deploy.deployment import INSTALLED, Deployment
 from perwatt.deploy.formats.definition import CannotChange, Definition, Written
 from perwatt.deploy.formats.edits import changed_to
 from perwatt.deploy.formats.secrets import secrets_in_variable, secrets_in_words
-from perwatt.deploy.places import replica_ports, shares_cards
+from perwatt.deploy.places import replica_ports, shares_gpus
 from perwatt.deploy.text.quoting import SYSTEMD, split
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.variables import NAME, Variables, read_text, read_variables
@@ -159,7 +159,7 @@ class SystemdUnit(Definition):
         stem, units = self.path.stem, dict[str, str]()
         for number, (replica, port) in enumerate(zip(deployment.replicas, replica_ports(deployment), strict=True), 1):
             name = self.path.name if number == 1 else f"{stem}-{number}.service"
-            units[name] = changed_to(self, self.command, on_loopback(replica, port), with_cards=True).text
+            units[name] = changed_to(self, self.command, on_loopback(replica, port), with_gpus=True).text
         router = _ROUTER_UNIT.format(
             replicas=" ".join(units),
             command=exec_words([sys.executable, "-m", "perwatt", "route", f"{INSTALLED}/router.yaml"]),
@@ -170,8 +170,8 @@ class SystemdUnit(Definition):
             f"Install the router's file: `sudo install -Dm644 -t {INSTALLED} router.yaml`",
             f"Install the new units too, and enable {stem}-router.service, which takes the engine's address.",
         ]
-        if shares_cards(deployment):
-            steps.append("Replicas that share a card must start one at a time: each measures its free memory.")
+        if shares_gpus(deployment):
+            steps.append("Replicas that share a GPU must start one at a time: each measures its free memory.")
         return Written(units.pop(self.path.name), units | {f"{stem}-router.service": router}, steps)
 
     def secrets(self) -> list[str]:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from perwatt.records.errors import InputError
 from perwatt.inputs.yaml_values import MAX_BYTES
+from perwatt.records.errors import InputError
 
 NAME = r"[A-Za-z_]\w*"
 _BRACES = r"\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*\}"  # defaults may nest three deep

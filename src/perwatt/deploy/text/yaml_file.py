@@ -13,8 +13,8 @@ from yaml.resolver import Resolver
 
 from perwatt.deploy.text.words import Text, Word, fixed_word, line_end, line_start
 from perwatt.deploy.text.yaml_spelling import Plain, block, flow, quoted, scalar_text, spelling
-from perwatt.records.errors import InputError
 from perwatt.inputs.yaml_values import MAX_DEPTH, MAX_VALUES
+from perwatt.records.errors import InputError
 
 Place = tuple[Any, ...]  # the document's number, then keys and positions
 

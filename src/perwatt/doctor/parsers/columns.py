@@ -51,12 +51,12 @@ _NAMES = [
 _PATTERNS = [(field, re.compile(pattern)) for field, pattern in _NAMES]
 _UNITS = {"w", "mw", "kw", "watts", "mhz", "ghz", "c", "degc", "celsius", "pct", "percent", "mb", "mib", "gb", "gib"}
 _UNITS |= {"s", "sec", "seconds", "ms", "us"}
-# A log of several cards or machines side by side: gpu0_power, gpu1_power, or head_w, worker_w.
+# A log of several GPUs or machines side by side: gpu0_power, gpu1_power, or head_w, worker_w.
 _OWNER = re.compile(r"\b(?:gpu ?(\d{1,3})|(head|worker(?: ?\d+)?|(?:node|spark|host) ?\d+))\b")
 
 
 class Column(NamedTuple):
-    field: str  # of GpuSample or Card, or `event:NAME`, `total:NAME`, `time`, `date`
+    field: str  # of GpuSample or GPU, or `event:NAME`, `total:NAME`, `time`, `date`
     rank: int
     unit: str = ""
     owner: tuple[str, Any] | None = None  # such as ("index", 0)
@@ -83,7 +83,7 @@ def column_named(name: str) -> Column | None:
 def cell_reader(column: Column, comma_separated: bool) -> Callable[[str], Any]:
     """From a cell's text to its value, or to None."""
     field, scale = column.field, SCALES.get(column.unit, 1)
-    # No card runs at 1.980 MHz, but one may well draw 47.125 W.
+    # No GPU runs at 1.980 MHz, but one may well draw 47.125 W.
     thousands = ",." if field.endswith(("_mhz", "_bytes")) and scale == 1 else "," if comma_separated else ""
 
     def quantity(cell: str) -> float | None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from perwatt.doctor.parsers.bench_serve import benchmark_in
 from perwatt.doctor.parsers.gathered import Gathered, Reader
+from perwatt.doctor.parsers.rocm_smi import add_json_gpus
 from perwatt.doctor.results import result_evidence
-from perwatt.doctor.parsers.rocm_smi import add_json_cards
 from perwatt.doctor.saved import MARK, load_evidence
 from perwatt.records.errors import InputError
 
@@ -53,4 +53,4 @@ class Documents(Reader):
             self.gathered.benchmarks.append(result)
         else:
             self.kind = "rocm-smi"
-            add_json_cards(self.cards, document)
+            add_json_gpus(self.gpus, document)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 
 from perwatt.doctor.evidence import Crash, Evidence, Launch, Offload
-from perwatt.doctor.parsers.host_gpus import HostCards
+from perwatt.doctor.parsers.host_gpus import HostGpus
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory, EngineSample
 
@@ -13,7 +13,7 @@ Counts = list[tuple[float, float]]
 
 class Gathered:
     def __init__(self, machine: str) -> None:
-        self.host_cards = HostCards(machine)
+        self.host_gpus = HostGpus(machine)
         self.scraped: defaultdict[tuple[str, str], list[EngineSample]] = defaultdict(list)  # by server and rank
         self.ttft_counts: defaultdict[str, list[Counts]] = defaultdict(list)  # by server
         self.logged: list[EngineHistory] = []
@@ -42,7 +42,7 @@ class Gathered:
             + self.responses.total()
             + self.error_lines
         )
-        return self.host_cards.readings + sum(map(len, self.scraped.values())) + others
+        return self.host_gpus.readings + sum(map(len, self.scraped.values())) + others
 
     def add_log(self, rank: str, samples: list[EngineSample]) -> None:
         """Logs that overlap in time are of different replicas. Others are pieces of one log."""
@@ -66,8 +66,8 @@ class Gathered:
         ]
         benchmark = self.benchmarks[-1] if self.benchmarks else None
         return Evidence(
-            machine=self.host_cards.host,
-            gpus=self.host_cards.histories(),
+            machine=self.host_gpus.host,
+            gpus=self.host_gpus.histories(),
             # A log and a scrape show the same requests, so they must not be added up.
             engines=max(scraped, self.logged, key=lambda engines: sum(len(engine.samples) for engine in engines)),
             launch=self._launch(),
@@ -98,7 +98,7 @@ class Reader(ABC):
     kind: str
 
     def __init__(self, gathered: Gathered) -> None:
-        self.gathered, self.cards = gathered, gathered.host_cards
+        self.gathered, self.gpus = gathered, gathered.host_gpus
 
     @abstractmethod
     def take(self, line: str) -> bool:

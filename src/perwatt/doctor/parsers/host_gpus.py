@@ -1,26 +1,26 @@
-"""The cards of one machine, as readings of them turn up in any format and order."""
+"""The GPUs of one machine, as readings of them turn up in any format and order."""
 
 from operator import attrgetter
 from typing import Any
 
 from perwatt.records.errors import InputError
-from perwatt.records.gpu import Card, GpuHistory, GpuSample
+from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 
-MAX_CARDS = 1024
+MAX_GPUS = 1024
 MAX_READINGS = 5_000_000
 IDENTITY = ("host", "uuid", "bus", "index", "name")
 _WHOLE = ("index", "memory_bytes", "max_sm_clock_mhz", "min_sm_clock_mhz")
 
 
 class Slot:
-    """One card. `facts` holds fields of Card, and `bus`."""
+    """One GPU. `facts` holds fields of GPU, and `bus`."""
 
     def __init__(self) -> None:
         self.facts: dict[str, Any] = {}
         self.samples: list[GpuSample] = []
 
 
-class HostCards:
+class HostGpus:
     def __init__(self, host: str) -> None:
         self.host = host
         self.readings = 0
@@ -28,11 +28,11 @@ class HostCards:
         self._slots: dict[tuple[Any, ...], Slot] = {}
 
     def slot(self, facts: dict[str, Any]) -> Slot:
-        """The card that is named in this way. Different names for one card are merged at the end."""
+        """The GPU that is named in this way. Different names for one GPU are merged at the end."""
         key = tuple(map(facts.get, IDENTITY))
         if key not in self._slots:
-            if len(self._slots) >= MAX_CARDS:
-                raise InputError(f"it names more than the limit of {MAX_CARDS:,} cards.")
+            if len(self._slots) >= MAX_GPUS:
+                raise InputError(f"it names more than the limit of {MAX_GPUS:,} GPUs.")
             self._slots[key] = Slot()
         self._slots[key].facts |= {name: value for name, value in facts.items() if value is not None}
         return self._slots[key]
@@ -45,9 +45,9 @@ class HostCards:
 
     def histories(self) -> list[GpuHistory]:
         merged: list[Slot] = []
-        # The best-known cards come first, so that a bare index or a nameless log finds its card.
+        # The best-known GPUs come first, so that a bare index or a nameless log finds its GPU.
         for slot in sorted(self._slots.values(), key=lambda slot: -sum(name in slot.facts for name in IDENTITY)):
-            fitting = [other for other in merged if _same_card(slot.facts, other.facts)]
+            fitting = [other for other in merged if _same_gpu(slot.facts, other.facts)]
             if len(fitting) == 1:
                 name = max(slot.facts.get("name", ""), fitting[0].facts.get("name", ""), key=len)
                 fitting[0].facts = slot.facts | fitting[0].facts | ({"name": name} if name else {})
@@ -57,19 +57,19 @@ class HostCards:
                 merged[-1].facts, merged[-1].samples = slot.facts, slot.samples
         several_hosts = len({slot.facts["host"] for slot in merged if "host" in slot.facts}) > 1
         histories = [self._history(slot, several_hosts) for slot in merged]
-        return sorted(histories, key=lambda gpu: (gpu.card.host, gpu.card.index or 0))
+        return sorted(histories, key=lambda gpu: (gpu.info.host, gpu.info.index or 0))
 
     def _history(self, slot: Slot, several_hosts: bool) -> GpuHistory:
         facts: dict[str, Any] = {"uuid": "", "name": "", "host": self.host}
         facts |= {name: int(value) if name in _WHOLE else value for name, value in slot.facts.items() if name != "bus"}
         if not several_hosts:
             facts["host"] = self.host
-        return GpuHistory(card=Card(**facts), samples=sorted(slot.samples, key=attrgetter("t_s")))
+        return GpuHistory(info=Gpu(**facts), samples=sorted(slot.samples, key=attrgetter("t_s")))
 
 
-def _same_card(one: dict[str, Any], other: dict[str, Any]) -> bool:
+def _same_gpu(one: dict[str, Any], other: dict[str, Any]) -> bool:
     shared: list[str] = [name for name in ("host", "uuid", "bus") if name in one and name in other]
-    # `nvidia-smi -q -i 3` lists one card and never says its index, so a stronger name outranks it.
+    # `nvidia-smi -q -i 3` lists one GPU and never says its index, so a stronger name outranks it.
     if not set(shared) - {"host"} and "index" in one and "index" in other:
         shared.append("index")
     # The table cuts long names short.

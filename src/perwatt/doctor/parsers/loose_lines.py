@@ -6,8 +6,8 @@ from typing import Any
 from perwatt.doctor.parsers.columns import READINGS, Column, cell_reader, column_named
 from perwatt.doctor.parsers.gathered import Reader
 from perwatt.doctor.parsers.readings import moment
-from perwatt.records.gpu import GpuSample
 from perwatt.inputs.cells import after
+from perwatt.records.gpu import GpuSample
 
 _TIME = re.compile(
     r"\[?((?:\d{4}[-/]\d\d[-/]\d\d[T ]|\w{3} \w{3} +\d\d? )?"
@@ -25,7 +25,7 @@ _BY_UNIT = {
     "c": ("temperature_c",),
     "mib": ("memory_used_bytes", "memory_bytes"),
 }
-_CARD_NAME = re.compile(r"(?:NVIDIA|Tesla) [\w -]{2,40}")
+_GPU_NAME = re.compile(r"(?:NVIDIA|Tesla) [\w -]{2,40}")
 _INDEX = re.compile(r"^[ ,]*(\d{1,2}),|\bgpu ?(\d{1,2})\b(?! ?%)", re.I)
 MOST_OTHER_WORDS = 3
 
@@ -39,8 +39,8 @@ class LooseLines(Reader):
             return False
         time = _TIME.match(line)
         rest = line[time.end() :] if time else line
-        name, index = _CARD_NAME.search(rest), _INDEX.search(rest)
-        rest = _CARD_NAME.sub("", rest)
+        name, index = _GPU_NAME.search(rest), _INDEX.search(rest)
+        rest = _GPU_NAME.sub("", rest)
         values = _figures(rest)
         words = [word for word in re.findall(r"[A-Za-z]{2,}", _FIGURE.sub("", rest)) if not column_named(word)]
         # A clock alone may be the memory's or the CPU's.
@@ -52,7 +52,7 @@ class LooseLines(Reader):
         facts = {"name": name and name[0].strip(), "index": index and int(index[1] or index[2])}
         facts |= {field: values[field] for field in ("index", "power_limit_w", "memory_bytes") if field in values}
         readings = {field: value for field, value in values.items() if field in READINGS}
-        self.cards.add(self.cards.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
+        self.gpus.add(self.gpus.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
         return True
 
 

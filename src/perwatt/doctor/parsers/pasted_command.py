@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.launch import launch_of, launch_of_text
+from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.records.errors import InputError
 
 _COMMAND = re.compile(

@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from perwatt.doctor.parsers.gathered import Gathered, Reader
-from perwatt.doctor.parsers.host_gpus import HostCards
+from perwatt.doctor.parsers.host_gpus import HostGpus
 from perwatt.doctor.parsers.readings import date_line, number
 from perwatt.records.gpu import GpuSample
 
-AMD = "AMD"  # begins the name of each card, since the table gives none
+AMD = "AMD"  # begins the name of each GPU, since the table gives none
 # Its columns differ from version to version, but not the order of the readings, which all have units.
 _ROW = re.compile(
     r"(\d{1,3})\s.*?(?:(\d+\.\d+) ?°?C|N/A)\s+(?:(\d+\.\d+) ?W|N/A)\s.*?(?:(\d+)Mhz|N/A|None)\s+(?:\d+Mhz|N/A|None)\s"
@@ -18,7 +18,7 @@ _ROW = re.compile(
     re.I,
 )
 _LISTED = re.compile(r"GPU\[(\d{1,3})\]\s*: ([^:]{1,80}):\s*(.+)")
-_CARD = re.compile(r"card(\d{1,3})")
+_GPU = re.compile(r"card(\d{1,3})")
 _LABELS = {
     "power_limit_w": "max graphics package power",
     "power_w": "graphics package power",
@@ -37,7 +37,7 @@ class RocmSmi(Reader):
     def __init__(self, gathered: Gathered) -> None:
         super().__init__(gathered)
         self._t_s = self._next_s = 0.0
-        self._listed: defaultdict[int, dict[str, str]] = defaultdict(dict)  # Each section lists every card.
+        self._listed: defaultdict[int, dict[str, str]] = defaultdict(dict)  # Each section lists every GPU.
         self._header: list[str] = []
 
     def take(self, line: str) -> bool:
@@ -55,13 +55,13 @@ class RocmSmi(Reader):
         if line.lower().startswith("device,") and any(map(_field_of, line.split(","))):
             self._header = line.split(",")
             return True
-        if self._header and (card := _CARD.match(line)):
-            add_card(self.cards, int(card[1]), zip(self._header, line.split(","), strict=False), self._next_s)
+        if self._header and (gpu := _GPU.match(line)):
+            add_gpu(self.gpus, int(gpu[1]), zip(self._header, line.split(","), strict=False), self._next_s)
             return True
         if len(line) < LONGEST_ROW and "%" in line and (row := _ROW.match(line)):
             temperature, power, clock, limit, busy = (number(cell or "") for cell in row.groups()[1:])
-            slot = self.cards.slot({"index": int(row[1]), "name": AMD, "power_limit_w": limit or None})
-            self.cards.add(
+            slot = self.gpus.slot({"index": int(row[1]), "name": AMD, "power_limit_w": limit or None})
+            self.gpus.add(
                 slot,
                 GpuSample(
                     t_s=self._next_s, power_w=power, sm_clock_mhz=clock, temperature_c=temperature, utilization_pct=busy
@@ -73,17 +73,17 @@ class RocmSmi(Reader):
 
     def close(self) -> None:
         for index, figures in self._listed.items():
-            add_card(self.cards, index, figures.items(), self._t_s)
+            add_gpu(self.gpus, index, figures.items(), self._t_s)
         self._listed.clear()
 
 
-def add_json_cards(cards: HostCards, document: dict[str, Any]) -> None:
+def add_json_gpus(gpus: HostGpus, document: dict[str, Any]) -> None:
     for name, figures in document.items():
-        if (card := _CARD.fullmatch(name)) and isinstance(figures, dict):
-            add_card(cards, int(card[1]), figures.items(), 0)
+        if (gpu := _GPU.fullmatch(name)) and isinstance(figures, dict):
+            add_gpu(gpus, int(gpu[1]), figures.items(), 0)
 
 
-def add_card(cards: HostCards, index: int, figures: Iterable[tuple[str, Any]], t_s: float) -> None:
+def add_gpu(gpus: HostGpus, index: int, figures: Iterable[tuple[str, Any]], t_s: float) -> None:
     values: dict[str, Any] = {}
     for label, value in figures:
         field, text = _field_of(label), str(value).strip()
@@ -95,7 +95,7 @@ def add_card(cards: HostCards, index: int, figures: Iterable[tuple[str, Any]], t
             values[field] = max(figure, values.get(field, 0))  # of several temperatures, the hottest
     facts = {"index": index, "name": values.pop("name", AMD), "power_limit_w": values.pop("power_limit_w", None)}
     if values:
-        cards.add(cards.slot(facts), GpuSample(t_s=t_s, **values))
+        gpus.add(gpus.slot(facts), GpuSample(t_s=t_s, **values))
 
 
 def _field_of(label: str) -> str | None:

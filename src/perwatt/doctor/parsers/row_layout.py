@@ -1,4 +1,4 @@
-"""Where one card's figures stand in a row. A day's log has 700,000 rows, so what repeats is worked out once."""
+"""Where one GPU's figures stand in a row. A day's log has 700,000 rows, so what repeats is worked out once."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -6,9 +6,9 @@ from operator import itemgetter
 from typing import Any
 
 from perwatt.doctor.parsers.columns import READINGS, Column, cell_reader
-from perwatt.doctor.parsers.host_gpus import IDENTITY, HostCards, Slot
+from perwatt.doctor.parsers.host_gpus import IDENTITY, HostGpus, Slot
 from perwatt.doctor.parsers.smi_query import active_events
-from perwatt.records.gpu import Card, GpuSample
+from perwatt.records.gpu import Gpu, GpuSample
 
 _KEPT = 1 << 16
 # `dmon -s v`: the percent of the time that power held the clock down, and whether heat did.
@@ -23,12 +23,12 @@ class RowLayout:
 
         self._owner = dict([owner] if owner else [])
         self._readings = cells(lambda field: field in READINGS)
-        self._facts = cells(lambda field: field == "bus" or field in Card.__struct_fields__)
+        self._facts = cells(lambda field: field == "bus" or field in Gpu.__struct_fields__)
         self._events = cells(lambda field: field.startswith(("event", "total:")) or field in _VIOLATIONS)
-        self._card_key, self._event_key = (_picker([place for place, _, _ in c]) for c in (self._facts, self._events))
+        self._gpu_key, self._event_key = (_picker([place for place, _, _ in c]) for c in (self._facts, self._events))
         self._slots: dict[object, Slot] = {}
         self._event_fields: dict[object, dict[str, Any]] = {}
-        self.names_card = bool(owner) or any(field in columns for field in IDENTITY if field != "name")
+        self.names_gpu = bool(owner) or any(field in columns for field in IDENTITY if field != "name")
         self.has_figures = bool(self._readings or self._events)
 
     def sample(self, cells: list[str], t_s: float) -> GpuSample | None:
@@ -45,12 +45,12 @@ class RowLayout:
             values |= fields
         return GpuSample(t_s=t_s, **values) if values else None
 
-    def slot(self, cells: list[str], host_cards: HostCards) -> Slot | None:
+    def slot(self, cells: list[str], host_gpus: HostGpus) -> Slot | None:
         """None for a row of totals or of means, whose index is no number."""
-        if (slot := self._slots.get(key := self._card_key(cells))) is None:
+        if (slot := self._slots.get(key := self._gpu_key(cells))) is None:
             facts = {field: read(cells[place]) for place, field, read in self._facts}
             if facts.get("index", 0) is not None:
-                slot = self._slots[key] = host_cards.slot(facts | self._owner)
+                slot = self._slots[key] = host_gpus.slot(facts | self._owner)
         return slot
 
 

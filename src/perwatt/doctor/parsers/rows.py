@@ -12,8 +12,8 @@ from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.parsers.host_gpus import Slot
 from perwatt.doctor.parsers.readings import moment
 from perwatt.doctor.parsers.row_layout import RowLayout
-from perwatt.records.gpu import GpuSample
 from perwatt.inputs.cells import after
+from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
@@ -95,10 +95,10 @@ class Rows(Reader):
         taken = False
         for layout in self._layouts:
             sample = layout.sample(cells, self._t_s if self._time else 0.0)
-            if sample and (slot := layout.slot(cells, self.cards)):
-                self.cards.add(slot, sample)
+            if sample and (slot := layout.slot(cells, self.gpus)):
+                self.gpus.add(slot, sample)
                 taken = True
-                if not layout.names_card:
+                if not layout.names_gpu:
                     self._unassigned.append((slot, slot.samples.pop()))
         return taken
 
@@ -108,16 +108,16 @@ class Rows(Reader):
             self._t_s = after(t_s, self._t_s) if ":" in text else t_s / 1000 if self._in_ms and t_s < 1e9 else t_s
 
     def close(self) -> None:
-        """Without an index column, `--query-gpu` lists the cards in turn, a few milliseconds apart."""
+        """Without an index column, `--query-gpu` lists the GPUs in turn, a few milliseconds apart."""
         rows, self._unassigned = self._unassigned, []
-        cards = _cards_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
+        gpus = _gpus_in_turn([sample.t_s for _, sample in rows[:200]]) if self._time else 1
         if len(rows) > 1 and not self._time and self.kind == QUERY:
-            self.cards.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one card.")
+            self.gpus.notes.append("A --query-gpu listing has no index and no timestamp, so it was read as one GPU.")
         slots: dict[tuple[int, int], Slot] = {}
         for place, (slot, sample) in enumerate(rows):
-            if cards > 1:
-                key = (id(slot), place % cards)
-                slot = slots.get(key) or slots.setdefault(key, self.cards.slot(slot.facts | {"index": place % cards}))
+            if gpus > 1:
+                key = (id(slot), place % gpus)
+                slot = slots.get(key) or slots.setdefault(key, self.gpus.slot(slot.facts | {"index": place % gpus}))
             slot.samples.append(sample)
 
 
@@ -129,10 +129,10 @@ def _is_header(line: str, found: list[tuple[int, Column]]) -> bool:
     return len(found) >= len(line.split()) / 3 and ("time" in fields or not re.fullmatch(r"[A-Z]\w*( \w+)+", line))
 
 
-def _cards_in_turn(times: Sequence[float]) -> int:
+def _gpus_in_turn(times: Sequence[float]) -> int:
     gaps = [later - earlier for earlier, later in pairwise(times)]
     longest = max(gaps[:MOST_INTERLEAVED], default=0)
-    if longest < 0.03:  # one listing, or one card in a very fast loop
+    if longest < 0.03:  # one listing, or one GPU in a very fast loop
         return len(times) if 0 < len(times) <= MOST_INTERLEAVED and longest else 1
     starts = [0] + [place + 1 for place, gap in enumerate(gaps) if gap > min(0.25, longest / 2)]
     sizes = [later - earlier for earlier, later in pairwise(starts)]

@@ -13,8 +13,8 @@ from perwatt.doctor.parsers.readings import date_line
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.dcgm import parse_dcgm
-from perwatt.records.study import EngineKind
 from perwatt.net.prometheus import pattern_of, series_in
+from perwatt.records.study import EngineKind
 
 LONGEST_LINE = 5000
 _SERIES = re.compile(
@@ -120,6 +120,6 @@ class DcgmScrapes(ScrapeReader):
         return line.rpartition("}")[0] if line.startswith("DCGM_FI_") else None
 
     def read(self, text: str, t_s: float) -> None:
-        for card, sample in parse_dcgm(text, ""):
-            facts = {name: value for name, value in asdict(card).items() if value not in ("", "unknown")}
-            self.cards.add(self.cards.slot(facts), replace(sample, t_s=t_s))
+        for gpu, sample in parse_dcgm(text, ""):
+            facts = {name: value for name, value in asdict(gpu).items() if value not in ("", "unknown")}
+            self.gpus.add(self.gpus.slot(facts), replace(sample, t_s=t_s))

@@ -40,10 +40,10 @@ class SglangLog(Reader):
             return True
         if "#" not in line or not ((batch := _BATCH.search(line)) or (retracted := _RETRACTED.search(line))):
             return False
-        rank, card = (found[0] if (found := pattern.search(line)) else "" for pattern in (_DP, _TP))
+        rank, gpu = (found[0] if (found := pattern.search(line)) else "" for pattern in (_DP, _TP))
         rank = rank.removeprefix("DP") or "0"
-        if self._speakers.setdefault((rank, bool(batch)), card) != card:
-            return True  # Each card of a rank may say the same.
+        if self._speakers.setdefault((rank, bool(batch)), gpu) != gpu:
+            return True  # Each GPU of a rank may say the same.
         if batch:
             return self._take_batch(rank, batch[1], line)
         assert retracted

@@ -46,7 +46,7 @@ _EVENTS = {
 }
 _EVENT = re.compile(rf"(?:clocks(?:event|throttle)reasons?(?:counters)?)?(?:gpu)?({'|'.join(_EVENTS)})")
 _NOT_LETTERS = re.compile(r"[^a-z]")
-_CARD = re.compile(r"GPU ([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)", re.I)
+_GPU = re.compile(r"GPU ([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)", re.I)
 _PAIR = re.compile(r"([A-Za-z][\w .()/-]{0,70})\s*:\s+(.*)")
 _BULLETS = "•·*-– "
 LONGEST_LABEL = 60
@@ -84,7 +84,7 @@ def bus_id(text: str) -> str:
 
 
 class _Listing(Reader):
-    """What one listing says of one card at a time."""
+    """What one listing says of one GPU at a time."""
 
     def __init__(self, gathered: Gathered) -> None:
         super().__init__(gathered)
@@ -98,7 +98,7 @@ class _Listing(Reader):
         self.close()
         self.t_s, self.listed, self.facts = moment(timestamp) or 0.0, 0, {}
 
-    def start_card(self, bus: str) -> None:
+    def start_gpu(self, bus: str) -> None:
         self.close()
         self.facts = {"bus": bus_id(bus), "index": self.listed}
         self.listed += 1
@@ -112,7 +112,7 @@ class _Listing(Reader):
         elif field := _FACTS.get(name) or _FACTS.get(f"{section}.{name}"):
             self.facts[field] = number(text) or self.facts.get(field)
         elif section == "fbmemoryusage" and name in ("total", "used"):
-            # The card's own figures follow those of its MIG slices.
+            # The GPU's own figures follow those of its MIG slices.
             place, field = (self.facts, "memory_bytes") if name == "total" else (self.readings, "memory_used_bytes")
             place[field] = None if (mib := number(text)) is None else int(mib * MIB)
         elif name in _TEXTS:
@@ -139,7 +139,7 @@ class _Listing(Reader):
             readings.setdefault("sm_clock_mhz", readings.pop("graphics_clock_mhz", None))
             events = active_events(self.active)
             sample = GpuSample(t_s=self.t_s, events=events, event_totals_s=dict(self.totals) or None, **readings)
-            self.cards.add(self.cards.slot(self.facts), sample)
+            self.gpus.add(self.gpus.slot(self.facts), sample)
         for values in (readings, self.active, self.totals):
             values.clear()
 
@@ -149,8 +149,8 @@ class QueryText(_Listing):
     _section = _label = ""
 
     def take(self, line: str) -> bool:
-        if card := _CARD.fullmatch(line):
-            self.start_card(card[1])
+        if gpu := _GPU.fullmatch(line):
+            self.start_gpu(gpu[1])
             self._section = ""
             return True
         if pair := _PAIR.fullmatch(line.lstrip(_BULLETS).replace("**", "").replace("`", "")):
@@ -218,7 +218,7 @@ class QueryXml(_Listing):
         if event == "start":
             self._path.append(_NOT_LETTERS.sub("", element.tag))
             if element.tag == "gpu":
-                self.start_card(element.get("id", ""))
+                self.start_gpu(element.get("id", ""))
             return
         name, text = self._path.pop(), (element.text or "").strip()
         if name == "timestamp" and len(self._path) == 1:

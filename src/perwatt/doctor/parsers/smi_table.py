@@ -1,4 +1,4 @@
-"""The table that plain `nvidia-smi` prints. A card takes two lines."""
+"""The table that plain `nvidia-smi` prints. A GPU takes two lines."""
 
 import re
 from collections.abc import Mapping
@@ -13,21 +13,21 @@ _NAME = re.compile(
     r"\| *(\d{1,3}) +(\S.{0,40}?) +(?:On|Off|N/A|WDDM|TCC|MCDM) *\| *([0-9A-Fa-f]{4,8}:[0-9A-Fa-f:.]{7})"
 )
 _READINGS = re.compile(r"\| *\S+ +(\S+) +\S+ +(\S+) */ *([^ |]+) *\| *(?:(\d+)MiB */ *(\d+)MiB|[^|]*)? *\| *(\S+) +\S")
-_ECC_ERRORS = re.compile(r"\| *([1-9]\d{0,18}) *\|$")  # the last cell of a card's first line
+_ECC_ERRORS = re.compile(r"\| *([1-9]\d{0,18}) *\|$")  # the last cell of a GPU's first line
 # What it prints above the table, or in place of it.
 _COMPLAINTS = {
-    "Unable to determine the device handle": "The driver has lost a card, so nvidia-smi leaves it out.",
+    "Unable to determine the device handle": "The driver has lost a GPU, so nvidia-smi leaves it out.",
     "Failed to initialize NVML: Driver/library": "The loaded driver and its library are of different versions.",
-    "Failed to initialize NVML: Unknown Error": "NVML can't start, as when a running container loses its cards.",
+    "Failed to initialize NVML: Unknown Error": "NVML can't start, as when a running container loses its GPUs.",
     "NVIDIA-SMI has failed because": "nvidia-smi can't reach the driver.",
-    "No devices were found": "The driver finds no card.",
+    "No devices were found": "The driver finds no GPU.",
 }
 
 
 class SmiTable(Reader):
     kind = "nvidia-smi"
     _t_s = 0.0
-    _facts: Mapping[str, Any] = {}  # from the first of a card's two lines
+    _facts: Mapping[str, Any] = {}  # from the first of a GPU's two lines
 
     def take(self, line: str) -> bool:
         if line.startswith(tuple(_COMPLAINTS)):
@@ -44,10 +44,10 @@ class SmiTable(Reader):
         found = _READINGS.match(line[:200])
         if not found or not re.fullmatch(r"\d+C|N/A|ERR!", found[1]):
             return False
-        if found[1] == "ERR!":  # Sound cards may show it for a fan or for power, but not for their temperature.
+        if found[1] == "ERR!":  # Sound GPUs may show it for a fan or for power, but not for their temperature.
             self.gathered.gpu_faults.append(f"GPU {self._facts.get('index', '?')} shows ERR! in place of its readings.")
         temperature, power, limit, used, total, utilization = (number(cell or "") for cell in found.groups())
-        slot = self.cards.slot({**self._facts, "power_limit_w": limit, "memory_bytes": total and total * MIB})
+        slot = self.gpus.slot({**self._facts, "power_limit_w": limit, "memory_bytes": total and total * MIB})
         sample = GpuSample(
             t_s=self._t_s,
             power_w=power,
@@ -55,6 +55,6 @@ class SmiTable(Reader):
             utilization_pct=utilization,
             memory_used_bytes=None if used is None else int(used * MIB),
         )
-        self.cards.add(slot, sample)
+        self.gpus.add(slot, sample)
         self._facts = {}
         return True

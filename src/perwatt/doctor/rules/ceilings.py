@@ -1,11 +1,11 @@
-"""Memory bandwidth, compute or the link between cards: which one binds."""
+"""Memory bandwidth, compute or the link between GPUs: which one binds."""
 
 import re
 from collections.abc import Iterator
 
 from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.doctor.evidence import Evidence
-from perwatt.doctor.usage import Usage, card_of, model_of, usage_of
+from perwatt.doctor.usage import Usage, gpu_of, model_of, usage_of
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 # Datasheet ceilings are never reached: well-tuned decoding gets 60 to 85% of the bandwidth, and MoE models less.
@@ -13,19 +13,24 @@ NEAR, IN_PLAY = 0.45, 0.15
 CURES = {
     "memory": "Every step reads the weights again, so more requests at once are nearly free, and low power is normal. "
     "One stream gets faster only with smaller weights or speculative decoding. `perwatt tune` tries those that apply.",
-    "compute": "The cards are full: only a smaller model, fp8 weights, cached prefixes or more cards add speed. "
+    "compute": "The GPUs are full: only a smaller model, fp8 weights, cached prefixes or more GPUs add speed. "
     "`perwatt tune --gpu-control` shows what a lower clock would save.",
-    "link": "Split the model over fewer cards and run replicas, or use pipeline parallelism or a faster link: "
+    "link": "Split the model over fewer GPUs and run replicas, or use pipeline parallelism or a faster link: "
     "`perwatt tune --knob layout.tensor-parallel=1,2 -- COMMAND`. `nvidia-smi topo -m` shows the links.",
 }
 WAITING_PCT = 65
-FITS = 0.6  # of a card's memory, so that the KV cache has room too
+FITS = 0.6  # of a GPU's memory, so that the KV cache has room too
 
 
 def ceilings(evidence: Evidence) -> Iterator[Outcome]:
     usage = usage_of(evidence)
     if isinstance(usage, Undecided):
-        if evidence.model or evidence.tokens_per_s or evidence.link_gbps or any(card.busy for card in evidence.cards):
+        if (
+            evidence.model
+            or evidence.tokens_per_s
+            or evidence.link_gbps
+            or any(gpu.busy for gpu in evidence.gpu_states)
+        ):
             yield usage
         return
     shares = {"memory": usage.memory, "compute": usage.compute, "link": usage.link + usage.link_latency}
@@ -43,8 +48,8 @@ def ceilings(evidence: Evidence) -> Iterator[Outcome]:
             evidence=f"{text} The {binding} ceiling binds first.{over if share > 1.05 else ''}",
             advice=CURES[binding],
         )
-    if usage.cards > 1 and binding != "link":
-        full = f"The link between the cards is {_percent(usage.link)} full, so a faster one would change little."
+    if usage.gpus > 1 and binding != "link":
+        full = f"The link between the GPUs is {_percent(usage.link)} full, so a faster one would change little."
         yield RuledOut(code="link-bound", evidence=full)
 
 
@@ -53,19 +58,19 @@ def _percent(share: float) -> str:
 
 
 def _side_by_side(usage: Usage) -> str:
-    card = usage.card
+    gpu = usage.gpu
     parts = [
-        f"{_percent(usage.memory)} of memory bandwidth ({usage.memory * card.bandwidth_gbs:,.0f} of "
-        f"{card.bandwidth_gbs:,.0f} GB/s)",
+        f"{_percent(usage.memory)} of memory bandwidth ({usage.memory * gpu.bandwidth_gbs:,.0f} of "
+        f"{gpu.bandwidth_gbs:,.0f} GB/s)",
         f"{_percent(usage.compute)} of compute",
     ]
-    if usage.cards > 1:
+    if usage.gpus > 1:
         parts.append(f"{_percent(usage.link)} of the {usage.link_bytes_per_s * 8e-9:,.4g} Gb/s link")
     waits = f" Waiting on the link's latency takes about {_percent(usage.link_latency)} of the time."
     batch = f"{usage.batch:,.0f} at a time{' (assumed)' if usage.batch_assumed else ''}"
     each = f"Each of {usage.replicas} replicas of " if usage.replicas > 1 else ""
     return (
-        f"{each}{usage.model.name} ({usage.model.precision}) on {usage.cards} × {card.name.removeprefix('NVIDIA ')} at "
+        f"{each}{usage.model.name} ({usage.model.precision}) on {usage.gpus} × {gpu.name.removeprefix('NVIDIA ')} at "
         f"{usage.tokens_per_s:,.0f} tokens/s, with {batch}, "
         f"uses {', '.join(parts[:-1])} and {parts[-1]}.{waits if usage.link_latency else ''}"
     )
@@ -75,16 +80,16 @@ def needless_split(evidence: Evidence) -> Iterator[Outcome]:
     width, utilization = evidence.launch.tensor_parallel or 1, evidence.working_utilization_pct
     if width < 2 or utilization is None or utilization >= WAITING_PCT:
         return
-    profile, weights = card_of(evidence), _weight_bytes(evidence)
-    memory = evidence.cards[0].card.memory_bytes or (profile.memory_bytes if profile else None)
+    profile, weights = gpu_of(evidence), _weight_bytes(evidence)
+    memory = evidence.gpu_states[0].info.memory_bytes or (profile.memory_bytes if profile else None)
     if weights and memory and weights <= FITS * memory:
         yield Finding(
             code="link-bound",
             severity="problem" if width > 2 and not evidence.own_load else "note",
             confidence="possible",
-            evidence=f"The model's {weights / 2**30:.1f} GiB of weights fit one {memory / 2**30:.0f} GiB card, yet "
+            evidence=f"The model's {weights / 2**30:.1f} GiB of weights fit one {memory / 2**30:.0f} GiB GPU, yet "
             f"are split over {width:.0f}, which were {utilization:.0f}% busy. They must meet twice in every layer.",
-            advice=f"Run a replica on each card instead: `--tensor-parallel-size 1 --data-parallel-size {width:.0f}`.",
+            advice=f"Run a replica on each GPU instead: `--tensor-parallel-size 1 --data-parallel-size {width:.0f}`.",
         )
 
 

@@ -1,4 +1,4 @@
-"""A card is broken, or the engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
+"""A GPU is broken, or the engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -13,9 +13,9 @@ from perwatt.records.units import format_seconds
 HUNG_S = 120  # longer than the prefill of any prompt that a GPU is given
 MANY_FAILED = 0.01
 MAKE_ROOM = {
-    "vllm": "If it never started, raise `--gpu-memory-utilization`, lower `--max-model-len`, or free the card. If it "
+    "vllm": "If it never started, raise `--gpu-memory-utilization`, lower `--max-model-len`, or free the GPU. If it "
     "was serving, lower `--gpu-memory-utilization` or `--max-num-batched-tokens`.",
-    "sglang": "If it never started, raise `--mem-fraction-static`, or free the card. If it was serving, lower "
+    "sglang": "If it never started, raise `--mem-fraction-static`, or free the GPU. If it was serving, lower "
     "`--mem-fraction-static` or `--chunked-prefill-size`.",
 }
 SMALLER = "Use a shorter context, fewer parallel requests or smaller weights, and see what else holds the memory."
@@ -51,7 +51,7 @@ def engine_crashed(evidence: Evidence) -> Iterator[Outcome]:
             advice="Give it room first."
             if last.out_of_memory
             else "Read the log from its first error on: later ones follow from it. "
-            "`sudo dmesg | grep -i -e xid -e oom` shows a fault of the card, or a kill for the host's memory.",
+            "`sudo dmesg | grep -i -e xid -e oom` shows a fault of the GPU, or a kill for the host's memory.",
         )
     elif (hung_s := max(map(_hung_s, evidence.engines), default=0)) >= HUNG_S and not evidence.own_load:
         yield Finding(

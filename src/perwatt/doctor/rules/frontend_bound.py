@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.series import rate
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 FULL_CORE, FULL_GPU_PCT = 0.85, 90
@@ -30,7 +30,7 @@ def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
         yield RuledOut(code="frontend-bound", evidence=f"The API server used {share:.0%} of a core.")
         return
     servers = evidence.launch.number("api-server-count") or evidence.launch.data_parallel
-    # Tiny batches keep a card busy too, so utilisation clears the API server only while requests get past it.
+    # Tiny batches keep a GPU busy too, so utilisation clears the API server only while requests get past it.
     inside = sum(engine.busy_mean(gauge) or 0 for gauge in ("running", "waiting")) if engine else 0
     offered = evidence.in_flight or 0
     held_up = 0 < inside < offered / 2

@@ -8,8 +8,8 @@ from typing import Literal
 
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column
-from perwatt.doctor.evidence import Evidence, Request
 from perwatt.doctor.commands import PROBE
+from perwatt.doctor.evidence import Evidence, Request
 from perwatt.doctor.rules.kv_pressure import FULL
 from perwatt.doctor.rules.priority_ignored import schedules_by_priority
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided

@@ -1,17 +1,17 @@
-"""What doing nothing costs: a card or a core that spins, and the draw of a card that waits."""
+"""What doing nothing costs: a GPU or a core that spins, and the draw of a GPU that waits."""
 
 from collections.abc import Iterator
 from itertools import groupby
 from statistics import median
 
-from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, CardState, is_working, listed
+from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, GpuState, is_working, listed
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
 from perwatt.doctor.evidence import Evidence
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 
 SPINNING_CORE = 0.8
-NO_WORK = 0.4  # of the limit: a card that only polls draws less
+NO_WORK = 0.4  # of the limit: a GPU that only polls draws less
 # A GB10 idles at about 15 W, and draws 33 W or more when it decodes.
 GB10_NO_WORK_W = 25
 SETTLED_S = 3  # or readings, where they have no times
@@ -22,7 +22,7 @@ KWH_A_DAY_PER_W = 0.024
 
 def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
     no_traffic = evidence.engine is not None and evidence.engine.is_idle
-    polling = [sentence for card in evidence.cards if (sentence := _polling(card, evidence, no_traffic))]
+    polling = [sentence for gpu in evidence.gpu_states if (sentence := _polling(gpu, evidence, no_traffic))]
     if polling:
         yield Finding(
             code="busy-wait",
@@ -30,7 +30,7 @@ def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
             confidence="likely",
             evidence=f"{listed(polling)} It is probably polling its peer, unless another program is using it.",
             advice="A rank that waits for its peer keeps a kernel running, so this utilisation is not work and not a "
-            "fault. Judge the card by power and tokens. `nvidia-smi pmon -c 5` shows which process it is.",
+            "fault. Judge the GPU by power and tokens. `nvidia-smi pmon -c 5` shows which process it is.",
         )
     spinning = [p for p in evidence.processes if p.cpu_share >= SPINNING_CORE] if no_traffic else []
     if spinning:
@@ -44,71 +44,71 @@ def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
             if evidence.launch.engine == "sglang"
             else "It costs CPU power only. `py-spy dump --pid PID` shows where it spins.",
         )
-    if no_traffic and not polling and not spinning and (evidence.processes or evidence.cards):
+    if no_traffic and not polling and not spinning and (evidence.processes or evidence.gpu_states):
         yield RuledOut(code="busy-wait", evidence="With no traffic, nothing is spinning.")
 
 
-def workless(card: CardState) -> list[GpuSample]:
-    """Readings in which the card is busy at full clock, yet shows none of the signs of work."""
-    limit = card.card.power_limit_w
-    if card.is_gb10 or not card.card.name:
+def workless(gpu: GpuState) -> list[GpuSample]:
+    """Readings in which the GPU is busy at full clock, yet shows none of the signs of work."""
+    limit = gpu.info.power_limit_w
+    if gpu.is_gb10 or not gpu.info.name:
         return [
             s
-            for s in card.busy
+            for s in gpu.busy
             if 0 < (s.power_w or 0) < GB10_NO_WORK_W
-            and (s.sm_clock_mhz or (GB10_HEALTHY_MHZ if card.is_gb10 else 0)) >= GB10_HEALTHY_MHZ
+            and (s.sm_clock_mhz or (GB10_HEALTHY_MHZ if gpu.is_gb10 else 0)) >= GB10_HEALTHY_MHZ
         ]
-    return [s for s in card.busy if s.memory_utilization_pct == 0 and 0 < (s.power_w or 0) < NO_WORK * (limit or 0)]
+    return [s for s in gpu.busy if s.memory_utilization_pct == 0 and 0 < (s.power_w or 0) < NO_WORK * (limit or 0)]
 
 
-def _polling(card: CardState, evidence: Evidence, no_traffic: bool) -> str | None:
-    if not card.busy or evidence.own_load:
+def _polling(gpu: GpuState, evidence: Evidence, no_traffic: bool) -> str | None:
+    if not gpu.busy or evidence.own_load:
         return None
-    always = len(card.busy) >= NEARLY_ALL * len(card.samples)
+    always = len(gpu.busy) >= NEARLY_ALL * len(gpu.samples)
     if no_traffic and always:
-        return f"{_busy_text(card, card.busy)} with no request in the engine."
-    quiet = workless(card)
+        return f"{_busy_text(gpu, gpu.busy)} with no request in the engine."
+    quiet = workless(gpu)
     # One stray reading is the edge of a request: power and utilisation are averaged over different times.
-    if quiet and len(quiet) >= min(FEWEST_READINGS, len(card.busy)):
-        return f"{_busy_text(card, quiet)}, which is about what it draws with no work."
-    for peer in evidence.cards if always else []:
-        twin = peer.card.host != card.card.host and peer.card.name == card.card.name
-        if twin and min(card.utilization) >= BUSY_PCT and _idled_meanwhile(peer, card):
-            return f"{_busy_text(card, card.busy)} even while {peer.label} was idle."
+    if quiet and len(quiet) >= min(FEWEST_READINGS, len(gpu.busy)):
+        return f"{_busy_text(gpu, quiet)}, which is about what it draws with no work."
+    for peer in evidence.gpu_states if always else []:
+        twin = peer.info.host != gpu.info.host and peer.info.name == gpu.info.name
+        if twin and min(gpu.utilization) >= BUSY_PCT and _idled_meanwhile(peer, gpu):
+            return f"{_busy_text(gpu, gpu.busy)} even while {peer.label} was idle."
     return None
 
 
-def _idled_meanwhile(peer: CardState, card: CardState) -> bool:
+def _idled_meanwhile(peer: GpuState, gpu: GpuState) -> bool:
     idle = peer.at_utilization(0, IDLE_PCT)
     # Two machines that are busy and idle in turn may just be separate servers. A pair of Sparks seldom is.
-    return len(idle) >= min(FEWEST_READINGS, len(peer.samples)) > 0 and (card.is_gb10 or not card.memory_utilization)
+    return len(idle) >= min(FEWEST_READINGS, len(peer.samples)) > 0 and (gpu.is_gb10 or not gpu.memory_utilization)
 
 
-def _busy_text(card: CardState, samples: list[GpuSample]) -> str:
+def _busy_text(gpu: GpuState, samples: list[GpuSample]) -> str:
     power = mean(column(samples, "power_w"))
-    utilization = mean(column(samples, "utilization_pct")) or card.working_utilization_pct
-    return f"{card.label} shows {utilization:.0f}% utilisation" + (f" at {power:.1f} W" if power else "")
+    utilization = mean(column(samples, "utilization_pct")) or gpu.working_utilization_pct
+    return f"{gpu.label} shows {utilization:.0f}% utilisation" + (f" at {power:.1f} W" if power else "")
 
 
 def idle_draw(evidence: Evidence) -> Iterator[Outcome]:
-    sentences = [sentence for card in evidence.cards if (sentence := _idle_sentence(card))]
+    sentences = [sentence for gpu in evidence.gpu_states if (sentence := _idle_sentence(gpu))]
     if sentences:
         yield Finding(
             code="idle-draw",
             severity="note",
             evidence=listed(sentences),
-            advice="A loaded engine keeps a card awake, which adds 25 to 65 W however little it serves. Put the "
-            "traffic on fewer cards, or stop the engine when it is not needed. "
-            "`nvidia-smi --query-compute-apps=pid,name --format=csv` lists what holds the card.",
+            advice="A loaded engine keeps a GPU awake, which adds 25 to 65 W however little it serves. Put the "
+            "traffic on fewer GPUs, or stop the engine when it is not needed. "
+            "`nvidia-smi --query-compute-apps=pid,name --format=csv` lists what holds the GPU.",
         )
 
 
-def idle_power_w(card: CardState) -> float | None:
+def idle_power_w(gpu: GpuState) -> float | None:
     """A gap between requests is not idleness: power is a mean over the last second, and falls for some more."""
-    if card.idle_power_w or card.is_idle:
-        return card.idle_power_w or median(card.column("power_w") or [0])
+    if gpu.idle_power_w or gpu.is_idle:
+        return gpu.idle_power_w or median(gpu.column("power_w") or [0])
     settled: list[GpuSample] = []
-    for works, group in groupby(card.samples, is_working):
+    for works, group in groupby(gpu.samples, is_working):
         if not works:
             rest = list(group)
             timed = rest[-1].t_s > rest[0].t_s
@@ -117,13 +117,13 @@ def idle_power_w(card: CardState) -> float | None:
     return median(column(settled, "power_w") or [0]) or None
 
 
-def _idle_sentence(card: CardState) -> str | None:
-    if not (idle := idle_power_w(card)):
+def _idle_sentence(gpu: GpuState) -> str | None:
+    if not (idle := idle_power_w(gpu)):
         return None
-    limit = card.card.default_power_limit_w or card.card.power_limit_w
-    text = f"{card.label} draws {idle:.0f} W when idle ({idle * KWH_A_DAY_PER_W:.1f} kWh a day)"
-    if card.idle_power_w:
-        drawn = card.mean_power_w
+    limit = gpu.info.default_power_limit_w or gpu.info.power_limit_w
+    text = f"{gpu.label} draws {idle:.0f} W when idle ({idle * KWH_A_DAY_PER_W:.1f} kWh a day)"
+    if gpu.idle_power_w:
+        drawn = gpu.mean_power_w
         high = drawn and idle >= HIGH_SHARE_OF_DRAW * drawn
         return f"{text}, against {drawn:.0f} W under this load." if high else None
     return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None

@@ -1,4 +1,4 @@
-"""Replicas, or machines with the same cards, work unequally."""
+"""Replicas, or machines with the same GPUs, work unequally."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from statistics import fmean
 
 from perwatt.analysis.engine_state import EngineState, in_flight
 from perwatt.analysis.series import column, mean
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.idle import workless
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
@@ -26,7 +26,7 @@ FIGURES = [("sm_clock_mhz", " MHz", 0.15), ("power_w", " W", 0.25), ("utilizatio
 def replica_imbalance(evidence: Evidence) -> Iterator[Outcome]:
     replicas = {replica.name: EngineState(replica.samples) for replica in evidence.engines if replica.samples}
     if len(replicas) < 2:
-        yield from _from_cards(evidence)
+        yield from _from_gpus(evidence)
         return
     loads = {name: fmean(map(in_flight, replica.samples)) for name, replica in replicas.items()}
     light, heavy = min(loads, key=loads.__getitem__), max(loads, key=loads.__getitem__)
@@ -49,9 +49,9 @@ def replica_imbalance(evidence: Evidence) -> Iterator[Outcome]:
     )
 
 
-def _from_cards(evidence: Evidence) -> Iterator[Outcome]:
+def _from_gpus(evidence: Evidence) -> Iterator[Outcome]:
     ranks = evidence.launch.data_parallel
-    loads = {card.label: fmean(card.utilization) for card in evidence.cards if len(card.utilization) > 2}
+    loads = {gpu.label: fmean(gpu.utilization) for gpu in evidence.gpu_states if len(gpu.utilization) > 2}
     if ranks < 2 or evidence.own_load:
         return
     if len(loads) == ranks * (evidence.launch.tensor_parallel or 1):
@@ -67,13 +67,13 @@ def _from_cards(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def node_imbalance(evidence: Evidence) -> Iterator[Outcome]:
-    cards = [card for card in evidence.cards if card.working_utilization_pct]
-    if len({card.card.host for card in cards}) < 2 or len({card.card.name for card in cards} - {""}) > 1:
+    gpus = [gpu for gpu in evidence.gpu_states if gpu.working_utilization_pct]
+    if len({gpu.info.host for gpu in gpus}) < 2 or len({gpu.info.name for gpu in gpus} - {""}) > 1:
         return
     hosts: defaultdict[str, list[GpuSample]] = defaultdict(list)
-    for card in cards:
-        polling = set(map(id, workless(card)))
-        hosts[card.card.host] += (sample for sample in card.working if id(sample) not in polling)
+    for gpu in gpus:
+        polling = set(map(id, workless(gpu)))
+        hosts[gpu.info.host] += (sample for sample in gpu.working if id(sample) not in polling)
     apart, alike = {}, []
     for field, unit, allowed in FIGURES:
         means = sorted((value, host) for host, samples in hosts.items() if (value := mean(column(samples, field))))

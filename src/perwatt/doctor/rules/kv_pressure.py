@@ -48,7 +48,7 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
         severity="problem" if serious else "note",
         confidence="certain" if preempted else "likely" if blocked else "possible",
         evidence="; ".join(facts).replace("there have", "There have", not usage) + ".",
-        advice="Admit fewer requests at once, or make room with a larger memory share, an 8-bit cache or more cards. "
+        advice="Admit fewer requests at once, or make room with a larger memory share, an 8-bit cache or more GPUs. "
         "Swapping to the CPU does not help. On vLLM, `perwatt tune --knob engine.max-num-seqs=16,64 "
         "--knob engine.kv-cache-dtype=fp8 -- COMMAND` tries both and checks the text.",
     )

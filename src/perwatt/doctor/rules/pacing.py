@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from perwatt.analysis.series import FEWEST_READINGS, rate
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.idle import idle_power_w
-from perwatt.doctor.usage import card_of, model_of
+from perwatt.doctor.usage import gpu_of, model_of
 from perwatt.pace.rule import CROWDED_SHARE
 from perwatt.records.finding import Finding, Outcome, Undecided
 from perwatt.records.units import format_seconds
@@ -57,16 +57,16 @@ def paced(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def seems_paced(evidence: Evidence) -> bool:
-    """Where neither the command nor the gauge was seen: one card that mostly rests, under a steady batch."""
+    """Where neither the command nor the gauge was seen: one GPU that mostly rests, under a steady batch."""
     engine, launch = evidence.engine, evidence.launch
     if launch.engine != "vllm" or launch.flags is not None or launch.paced is False or evidence.own_load:
         return False
     if not engine or engine.is_queueing or (engine.busy_mean("running") or 0) < FIXED_STREAMS:
         return False
-    if len(evidence.cards) != 1 or _is_closed_loop(evidence):
+    if len(evidence.gpu_states) != 1 or _is_closed_loop(evidence):
         return False
-    (card,) = evidence.cards
-    return len(card.utilization) >= FEWEST_READINGS and not card.is_idle and max(card.utilization) < RESTING_PCT
+    (gpu,) = evidence.gpu_states
+    return len(gpu.utilization) >= FEWEST_READINGS and not gpu.is_idle and max(gpu.utilization) < RESTING_PCT
 
 
 def could_pace(evidence: Evidence) -> Iterator[Outcome]:
@@ -161,10 +161,10 @@ def _saved_above_idle(evidence: Evidence, traffic: Traffic, pace_s: float) -> fl
 
 
 def _saving_text(evidence: Evidence, saved: float) -> str:
-    profile, drawn, spare = card_of(evidence), 0.0, 0.0
-    for card in evidence.cards:
-        power, idle = card.mean_power_w, idle_power_w(card) or (profile and profile.idle_w)
-        if power and idle and not card.is_idle:
+    profile, drawn, spare = gpu_of(evidence), 0.0, 0.0
+    for gpu in evidence.gpu_states:
+        power, idle = gpu.mean_power_w, idle_power_w(gpu) or (profile and profile.idle_w)
+        if power and idle and not gpu.is_idle:
             drawn, spare = drawn + power, spare + saved * max(0, power - idle)
     # No more digits than the estimate has.
     if not spare:

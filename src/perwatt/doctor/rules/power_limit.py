@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from perwatt.analysis.capping import CAP, clock_cost, is_capped
-from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, CardState, listed
+from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, GpuState, listed
 from perwatt.analysis.series import MOSTLY, growth
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import THROTTLES
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.slow_clock import is_slow, too_hot
 from perwatt.knobs.families import GPU
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
@@ -21,15 +21,15 @@ PUZZLING = 0.5  # of the limit
 
 
 def power_capped(evidence: Evidence) -> Iterator[Outcome]:
-    capped = [card for card in evidence.cards if is_capped(card)]
+    capped = [gpu for gpu in evidence.gpu_states if is_capped(gpu)]
     if not capped:
         return
-    card = min(capped, key=_share_of_default)
-    limit, default = card.card.power_limit_w, card.card.default_power_limit_w
+    gpu = min(capped, key=_share_of_default)
+    limit, default = gpu.info.power_limit_w, gpu.info.default_power_limit_w
     if limit and default and limit < default:
         knee = " This far down, a cap often costs speed and saves no energy per token."
         advice = (
-            f"The cap is a setting, not a fault.{knee if _share_of_default(card) < KNEE else ''} If speed matters more "
+            f"The cap is a setting, not a fault.{knee if _share_of_default(gpu) < KNEE else ''} If speed matters more "
             f"than energy, {_restoring(capped)} puts the default back, and "
             "`perwatt tune --gpu-control` measures the trade."
         )
@@ -37,23 +37,23 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
         advice = "The limit binds part of the time, as in prefill. `perwatt tune --gpu-control` measures the cost."
     else:
         advice = (
-            "The card is doing all that its power limit allows. "
+            "The GPU is doing all that its power limit allows. "
             "`perwatt tune --gpu-control` shows what a lower limit or clock would save per token."
         )
     yield Finding(
         code="power-capped",
-        # Under a load that was sent to measure the card, reaching its limit is the expected result.
+        # Under a load that was sent to measure the GPU, reaching its limit is the expected result.
         severity="note" if evidence.own_load or all((clock_cost(c) or FELT) < FELT for c in capped) else "problem",
-        confidence="likely" if card.share(CAP) is None or clock_cost(card) is None else "certain",
-        evidence=listed([_sentence(card) for card in capped]),
+        confidence="likely" if gpu.share(CAP) is None or clock_cost(gpu) is None else "certain",
+        evidence=listed([_sentence(gpu) for gpu in capped]),
         advice=advice,
     )
 
 
-def _restoring(cards: list[CardState]) -> str:
-    """A command for each host and default, which names all of its lowered cards."""
+def _restoring(gpus: list[GpuState]) -> str:
+    """A command for each host and default, which names all of its lowered GPUs."""
     groups: defaultdict[tuple[str, float], list[str]] = defaultdict(list)
-    for each in (state.card for state in cards if _share_of_default(state) < 1):
+    for each in (state.info for state in gpus if _share_of_default(state) < 1):
         name = str(each.index) if each.index is not None else each.uuid or "0"
         groups[each.host, each.default_power_limit_w or 0].append(name)
     several_hosts = len({host for host, _ in groups}) > 1
@@ -63,31 +63,31 @@ def _restoring(cards: list[CardState]) -> str:
     )
 
 
-def _share_of_default(card: CardState) -> float:
-    limit, default = card.card.power_limit_w, card.card.default_power_limit_w
+def _share_of_default(gpu: GpuState) -> float:
+    limit, default = gpu.info.power_limit_w, gpu.info.default_power_limit_w
     return limit / default if limit and default else 1
 
 
-def _sentence(card: CardState) -> str:
-    limit, power = card.card.power_limit_w, card.working_power_w
+def _sentence(gpu: GpuState) -> str:
+    limit, power = gpu.info.power_limit_w, gpu.working_power_w
     return (
-        f"{card.label} sat at its "
+        f"{gpu.label} sat at its "
         + (f"{limit:.0f} W limit" if limit else "power limit")
-        + (f" (the default is {card.card.default_power_limit_w:.0f} W)" if _share_of_default(card) < 1 else "")
-        + (f" {card.how_long(CAP)}" if card.share(CAP) else "")
-        + (f", drawing {power:.0f} W{' on average' if len(card.samples) > 1 else ''}" if power else "")
-        + card.clock_text()
-        + (f", which costs {cost:.0%} of its clock." if (cost := clock_cost(card)) else ".")
+        + (f" (the default is {gpu.info.default_power_limit_w:.0f} W)" if _share_of_default(gpu) < 1 else "")
+        + (f" {gpu.how_long(CAP)}" if gpu.share(CAP) else "")
+        + (f", drawing {power:.0f} W{' on average' if len(gpu.samples) > 1 else ''}" if power else "")
+        + gpu.clock_text()
+        + (f", which costs {cost:.0%} of its clock." if (cost := clock_cost(gpu)) else ".")
     )
 
 
 def not_capped(evidence: Evidence) -> Iterator[Outcome]:
-    # An idle card proves nothing, but its large counter is worth explaining.
-    cards = [card for card in evidence.cards if card.working or any(card.counter(CAP)[0])]
-    if not cards or any(map(is_capped, cards)):
+    # An idle GPU proves nothing, but its large counter is worth explaining.
+    gpus = [gpu for gpu in evidence.gpu_states if gpu.working or any(gpu.counter(CAP)[0])]
+    if not gpus or any(map(is_capped, gpus)):
         return
-    reasons = {card.label: reason for card in cards if (reason := _reason(card))}
-    if unknown := [card for card in cards if card.label not in reasons and card.working]:
+    reasons = {gpu.label: reason for gpu in gpus if (reason := _reason(gpu))}
+    if unknown := [gpu for gpu in gpus if gpu.label not in reasons and gpu.working]:
         grown = growth(unknown[0].counter(CAP)[0])
         missing = (
             f"{unknown[0].label}: the power cap counter grew by {format_seconds(grown)}, in readings without a time."
@@ -99,45 +99,45 @@ def not_capped(evidence: Evidence) -> Iterator[Outcome]:
         return
     text = listed([f"{label} is not capped: {reason}." for label, reason in reasons.items()])
     # After a run, it is worth a finding only where the power is low enough to puzzle.
-    expected = evidence.own_load and not _puzzling(evidence, cards)
-    if expected or any(is_slow(c) or too_hot(c) or c.braked for c in cards):
+    expected = evidence.own_load and not _puzzling(evidence, gpus)
+    if expected or any(is_slow(c) or too_hot(c) or c.braked for c in gpus):
         yield RuledOut(code="power-capped", evidence=text)
         return
     spark = " A DGX Spark that decodes at 35 to 50 W and about 2,500 MHz is healthy."
     yield Finding(
         code="not-capped",
         severity="note",
-        confidence="certain" if all(card.share(CAP) is not None for card in cards) else "likely",
-        evidence=text + (spark if any(card.is_gb10 and card.busy for card in cards) else ""),
+        confidence="certain" if all(gpu.share(CAP) is not None for gpu in gpus) else "likely",
+        evidence=text + (spark if any(gpu.is_gb10 and gpu.busy for gpu in gpus) else ""),
         advice="A higher limit would change nothing. High utilisation means that a kernel was running, not that the "
-        "card was full, and decoding draws little because it waits for memory. A lower clock may save energy at the "
+        "GPU was full, and decoding draws little because it waits for memory. A lower clock may save energy at the "
         "same speed: `perwatt tune --gpu-control`.",
     )
 
 
-def _puzzling(evidence: Evidence, cards: list[CardState]) -> bool:
-    low = all((card.working_power_w or 0) < PUZZLING * (card.card.power_limit_w or math.inf) for card in cards)
+def _puzzling(evidence: Evidence, gpus: list[GpuState]) -> bool:
+    low = all((gpu.working_power_w or 0) < PUZZLING * (gpu.info.power_limit_w or math.inf) for gpu in gpus)
     return low and not GPU.part(evidence.chosen or {}) and (evidence.working_utilization_pct or 0) >= BUSY_PCT
 
 
-def _reason(card: CardState) -> str | None:
-    power, limit, clock = card.working_power_w, card.card.power_limit_w, card.working_clock_mhz
-    drawn = f"it draws {power:.0f}{f' of {limit:.0f}' if limit else ''} W{card.clock_text()}" if power else ""
-    if drawn and card.working_utilization_pct:
-        drawn += f", while {card.working_utilization_pct:.0f}% busy"
-    if card.share(CAP) is None:
-        if is_capped(card) is False and drawn:
+def _reason(gpu: GpuState) -> str | None:
+    power, limit, clock = gpu.working_power_w, gpu.info.power_limit_w, gpu.working_clock_mhz
+    drawn = f"it draws {power:.0f}{f' of {limit:.0f}' if limit else ''} W{gpu.clock_text()}" if power else ""
+    if drawn and gpu.working_utilization_pct:
+        drawn += f", while {gpu.working_utilization_pct:.0f}% busy"
+    if gpu.share(CAP) is None:
+        if is_capped(gpu) is False and drawn:
             return drawn
-        if (card.is_gb10 or card.seems_gb10) and clock and clock >= GB10_HEALTHY_MHZ:
+        if (gpu.is_gb10 or gpu.seems_gb10) and clock and clock >= GB10_HEALTHY_MHZ:
             return drawn or f"it runs at {clock:,.0f} MHz"
         return None
-    counter, span = card.counter(CAP)
-    if is_capped(card) is None or (growth(counter) and not span):
+    counter, span = gpu.counter(CAP)
+    if is_capped(gpu) is None or (growth(counter) and not span):
         return None
     state = "SW Power Cap is not active"
-    if card.held_by(CAP):
-        state = f"SW Power Cap was active {card.how_long(CAP)}, but cost only {clock_cost(card) or 0:.1%} of the clock"
-    elif share := card.share(CAP):
+    if gpu.held_by(CAP):
+        state = f"SW Power Cap was active {gpu.how_long(CAP)}, but cost only {clock_cost(gpu) or 0:.1%} of the clock"
+    elif share := gpu.share(CAP):
         state = f"SW Power Cap was active for only {share:.1%} of the time"
     elif any(counter):
         moved = f"did not move{f' in {format_seconds(span)}' if span else ''}"

@@ -3,11 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.doctor.commands import PROBE
-from perwatt.tune.catalogue.rules import heeds_priority
+from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
+from perwatt.tune.catalogue.rules import heeds_priority
 
 # Requests that are already admitted keep their place under any policy, and vLLM plans two steps ahead.
 ADMITTED_STEPS = 3

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from perwatt.doctor.evidence import Evidence, Launch
-from perwatt.engines.known import ENGINES
 from perwatt.engines.defaults import engine_default, since, typed
-from perwatt.tune.catalogue.rules import invalid
+from perwatt.engines.known import ENGINES
 from perwatt.knobs.families import ENGINE
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.rig_facts import RigFacts
+from perwatt.tune.catalogue.rules import invalid
 
 # vLLM 0.30 has none of these. When each one went is not recorded, so an earlier version gets no verdict on them.
 _SPECULATION = "Use `--speculative-config`."
@@ -56,7 +56,7 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
         advice = 'Change one of them, then check again with `perwatt doctor --command "..."`.'
         yield Finding(code="stale-flag", severity="problem", evidence=f"Flags conflict. {conflict}", advice=advice)
     if percent := next((flag for flag in SHARES if (launch.number(flag) or 0) > 1), None):
-        text = f"`--{percent}` is a share of the card's memory, so it can't be {launch.number(percent):g}."
+        text = f"`--{percent}` is a share of the GPU's memory, so it can't be {launch.number(percent):g}."
         yield Finding(code="stale-flag", severity="problem", evidence=text, advice="Give at most 1, such as 0.9.")
     idle = {flag: text for flag, text in _needless(launch, facts) if ENGINE.knob(flag) not in (evidence.chosen or {})}
     if idle := {flag: text for flag, text in idle.items() if flag not in fatal}:

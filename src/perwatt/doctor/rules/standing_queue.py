@@ -6,8 +6,8 @@ from statistics import fmean
 
 from perwatt.analysis.engine_state import EngineState, has_queue
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, NEARLY_ALL, column, span_s
-from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.rules.kv_pressure import cache_is_full
 from perwatt.engines.known import ENGINES
 from perwatt.records.engine import EngineSample
@@ -63,7 +63,7 @@ def _limit(queued: list[EngineSample], launch: Launch) -> tuple[str, str]:
     if sum(map(cache_is_full, queued)) >= MOSTLY * len(queued):
         return (
             "The KV cache is the limit: it has no room for one more request like those that run.",
-            "Make room with a larger memory share, an 8-bit cache or more cards.",
+            "Make room with a larger memory share, an 8-bit cache or more GPUs.",
         )
     if not most:
         return "None is admitted.", "Look for a prompt that is too long for the cache, or for a worker that has hung."

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.engine_state import EngineState
+from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column
-from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.commands import WATCH
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED
 from perwatt.doctor.rules.pacing import seems_paced
@@ -23,7 +23,7 @@ def underfed(evidence: Evidence) -> Iterator[Outcome]:
     starved = utilization is not None and utilization < BUSY_PCT
     if engine is None:
         if starved:
-            yield _from_cards(evidence)
+            yield _from_gpus(evidence)
     elif not engine.busy:
         return
     elif engine.is_queueing:
@@ -36,7 +36,7 @@ def underfed(evidence: Evidence) -> Iterator[Outcome]:
 
 
 def _is_a_fault(evidence: Evidence) -> bool:
-    """llama.cpp samples on the CPU and uses its cards in turn, so it leaves them waiting even when all is well."""
+    """llama.cpp samples on the CPU and uses its GPUs in turn, so it leaves them waiting even when all is well."""
     return not evidence.own_load and evidence.launch.engine != "llama.cpp"
 
 
@@ -48,20 +48,20 @@ def _has_room(evidence: Evidence, engine: EngineState) -> bool:
 
 
 def _gpu_text(evidence: Evidence) -> str:
-    values = sorted(value for card in evidence.cards for value in card.column("utilization_pct", card.working))
+    values = sorted(value for gpu in evidence.gpu_states for value in gpu.column("utilization_pct", gpu.working))
     low, high = values[len(values) // 20], values[-1 - len(values) // 20]
     swing = f", swinging between {low:.0f} and {high:.0f}%" if high - low >= 10 else ""
     return f"The GPUs were {evidence.working_utilization_pct:.0f}% busy{swing}."
 
 
-def _from_cards(evidence: Evidence) -> Outcome:
+def _from_gpus(evidence: Evidence) -> Outcome:
     known_server = evidence.launch.engine is not None or evidence.metrics_hidden
-    steady = [c for c in evidence.cards if len(c.working) >= max(FEWEST_READINGS, STEADY * len(c.samples))]
+    steady = [c for c in evidence.gpu_states if len(c.working) >= max(FEWEST_READINGS, STEADY * len(c.samples))]
     if not (known_server or steady):
         return Undecided(
             code="underfed", missing=f"{_gpu_text(evidence)} The engine's queue was not seen.", command=WATCH
         )
-    in_bursts = any(len(card.working) < STEADY * len(card.samples) for card in evidence.cards if card.working)
+    in_bursts = any(len(gpu.working) < STEADY * len(gpu.samples) for gpu in evidence.gpu_states if gpu.working)
     limits = (
         f" A limit of {slots:,.0f} requests at once helps only if so many arrive."
         if (slots := evidence.launch.slots)

@@ -6,20 +6,20 @@ from typing import Any
 from perwatt.analysis.garbled import bad_output, garbled_replies
 from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
+from perwatt.doctor.after_run import diagnose_run
+from perwatt.host.secrets import alike
+from perwatt.knobs.families import CLIENT, GPU
 from perwatt.measure.check.judge import Key, Readings, judged, overall
 from perwatt.measure.check.stored import StoredRun, stored_runs, stored_starts
-from perwatt.doctor.after_run import diagnose_run
-from perwatt.knobs.families import CLIENT, GPU
 from perwatt.records.check_result import CheckResult
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.finding import Finding
+from perwatt.records.listener import Listener
 from perwatt.records.settings import format_settings, without
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.results.read import Saved
-from perwatt.records.listener import Listener
 from perwatt.rigs.protocol import Rig
-from perwatt.host.secrets import alike
 from perwatt.tune.limits import TAILS
 
 MORE_FAILURES = 0.01  # of the requests. Past it, the figures are of other work than the stored ones.
@@ -31,11 +31,11 @@ def settings_to_apply(saved: Saved, study: Study) -> dict[str, Any]:
     settings = dict(saved.settings)
     if study.engine.url and saved.study and not alike(saved.study.engine.url, study.engine.url):
         return CLIENT.part(settings)
-    if not (cards := GPU.part(settings)) or study.gpu_control is False:
-        return without(settings, *cards)
+    if not (gpus := GPU.part(settings)) or study.gpu_control is False:
+        return without(settings, *gpus)
     if saved.result.simulated and not study.engine.simulate and not study.gpu_control:
         raise InputError(
-            f"{format_settings(cards)} was only ever simulated. Add --gpu-control to set these real cards so, or "
+            f"{format_settings(gpus)} was only ever simulated. Add --gpu-control to set these real GPUs so, or "
             "--no-gpu-control to leave them as they are."
         )
     return settings
@@ -103,8 +103,8 @@ def _failed_share(summaries: list[Summary]) -> float:
 def _differences(saved: Saved, study: Study, now: Summary, rig: Rig) -> list[str]:
     """What, beside the engine, may have moved the figures."""
     notes = []
-    if (then := _hardware(saved.summary, saved.result.simulated)) != (cards := _hardware(now, rig.facts.simulated)):
-        notes.append(f"The hardware differs: the stored figures are from {then}, and these from {cards}.")
+    if (then := _hardware(saved.summary, saved.result.simulated)) != (gpus := _hardware(now, rig.facts.simulated)):
+        notes.append(f"The hardware differs: the stored figures are from {then}, and these from {gpus}.")
     if left := without(saved.settings, *study.settings):
         notes.append(f"{format_settings(left)} was not applied: the target is taken to run with it already.")
     return notes
@@ -112,5 +112,5 @@ def _differences(saved: Saved, study: Study, now: Summary, rig: Rig) -> list[str
 
 def _hardware(summary: Summary | None, simulated: bool) -> str:
     names = Counter(gpu.name or "GPU" for gpu in (summary.gpus if summary else []))
-    cards = ", ".join(f"{count} × {name}" for name, count in sorted(names.items())) or "no metered card"
-    return f"a simulation of {cards}" if simulated else cards
+    gpus = ", ".join(f"{count} × {name}" for name, count in sorted(names.items())) or "no metered GPU"
+    return f"a simulation of {gpus}" if simulated else gpus

@@ -13,8 +13,8 @@ from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
-from perwatt.results.read import Saved, read_run, shown_run
 from perwatt.results.journal import Journal, Measured
+from perwatt.results.read import Saved, read_run, shown_run
 
 BELOW_CAPACITY = 0.75  # At a sweep's capacity, latency swings too widely to show a change.
 

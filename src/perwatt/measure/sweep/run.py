@@ -10,22 +10,22 @@ from perwatt.analysis.capacity import FEWEST_REQUESTS, bracket_rate, shortfall
 from perwatt.analysis.latency import latencies, measured
 from perwatt.analysis.summary import spread_of, summarize, window_totals
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.host.files import write_json
+from perwatt.host.secrets import without_secrets
+from perwatt.inputs.yaml_values import convert_field
+from perwatt.measure.sweep.capacity import capacity_of
+from perwatt.measure.sweep.loads import busiest, closed_loop, load_at, peak_rate
 from perwatt.records.errors import InputError, PerwattError
+from perwatt.records.listener import Listener
 from perwatt.records.load import Load
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import Point, SweepResult
 from perwatt.records.units import parse_list
-from perwatt.records.listener import Listener
 from perwatt.report.reasons import why_none_succeeded
 from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
-from perwatt.measure.sweep.capacity import capacity_of
-from perwatt.measure.sweep.loads import busiest, closed_loop, load_at, peak_rate
-from perwatt.host.files import write_json
-from perwatt.host.secrets import without_secrets
-from perwatt.inputs.yaml_values import convert_field
 from perwatt.workload.check import check_load
 from perwatt.workload.scale import at_rate
 

@@ -13,25 +13,25 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perwatt.host.signals import ENDING
 from perwatt.records.errors import InputError, NodeLost, PerwattError
-from perwatt.records.gpu import Card
+from perwatt.records.gpu import Gpu
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.host import Host
-from perwatt.host.signals import ENDING
 
 POLL_S = 1.0  # as often as a local rig reports progress
 PLACING_S = 120.0  # a busy node is slow to start a worker and import perwatt
-CLOSING_S = 180.0  # an engine may take minutes to let go of its cards
+CLOSING_S = 180.0  # an engine may take minutes to let go of its GPUs
 
 
 class Node(Struct, frozen=True):
     id: str
     address: str
-    free_cards: int
-    cards: int
+    free_gpus: int
+    gpus: int
 
-    def hosting(self, card: Card) -> Card:
-        return replace(card, host=self.address)
+    def hosting(self, gpu: Gpu) -> Gpu:
+        return replace(gpu, host=self.address)
 
 
 @contextmanager
@@ -84,8 +84,8 @@ def _nodes() -> list[Node]:
         Node(
             id=node["NodeID"],
             address=node["NodeManagerAddress"],
-            free_cards=int(free.get(node["NodeID"], {}).get("GPU", 0)),
-            cards=int(node["Resources"].get("GPU", 0)),
+            free_gpus=int(free.get(node["NodeID"], {}).get("GPU", 0)),
+            gpus=int(node["Resources"].get("GPU", 0)),
         )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"]
@@ -94,15 +94,15 @@ def _nodes() -> list[Node]:
 
 
 class Remote:
-    """An object on a node, with so many of the node's cards reserved for it."""
+    """An object on a node, with so many of the node's GPUs reserved for it."""
 
-    def __init__(self, node: Node, cards: int, say: Say) -> None:
+    def __init__(self, node: Node, gpus: int, say: Say) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         self.node, self._say, self._closing = node, say, False
         pinned = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        options = {"num_cpus": 0, "num_gpus": cards, "max_concurrency": 4, "scheduling_strategy": pinned}
+        options = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": 4, "scheduling_strategy": pinned}
         self._actor: Any = ray.remote(Host).options(**options).remote()
 
     def wait_until_placed(self) -> None:
@@ -114,7 +114,7 @@ class Remote:
             cause = str(error).strip().splitlines()[-1]
             raise InputError(
                 f"Can't run perwatt on the node {self.node.address}: {cause} Every node needs the same perwatt, "
-                "installed beside Ray, and its cards free."
+                "installed beside Ray, and its GPUs free."
             ) from None
 
     def call(self, name: str, *args: Any, meanwhile: Callable[[], None] | None = None, **keywords: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A local rig as it runs on a Ray node: with its own cards, and copies of the driver's files."""
+"""A local rig as it runs on a Ray node: with its own GPUs, and copies of the driver's files."""
 
 import os
 import shutil
@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from perwatt.engines.address import without_port
 from perwatt.engines.command import parse_command
-from perwatt.engines.layout import on_cards
+from perwatt.engines.layout import on_gpus
 from perwatt.gpu import choose
 from perwatt.gpu.nvml import devices
+from perwatt.host.secrets import remember, remember_command
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings
@@ -20,7 +21,6 @@ from perwatt.records.study import Study
 from perwatt.rigs.guards import check_port_free
 from perwatt.rigs.local import LocalRig
 from perwatt.rigs.protocol import Say
-from perwatt.host.secrets import remember, remember_command
 
 
 class NodeRig(LocalRig):
@@ -29,10 +29,10 @@ class NodeRig(LocalRig):
         remember([key])
         remember_command(study.engine.command)
         self._users = command = parse_command(study.engine.command, study.engine.kind)
-        # Ray names the cards that it reserved for us by NVML's indexes.
-        reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.card for device in devices()])
+        # Ray names the GPUs that it reserved for us by NVML's indexes.
+        reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.info for device in devices()])
         if reserved:
-            command = on_cards(command, reserved)
+            command = on_gpus(command, reserved)
         self._folder = Path(tempfile.mkdtemp(prefix="perwatt-"))
         self._copies = {name: self._folder / f"{i}-{Path(name).name}" for i, name in enumerate(files)}
         for name, copy in self._copies.items():
@@ -55,7 +55,7 @@ class NodeRig(LocalRig):
 
     def rest(self) -> None:
         self._stop()
-        self._cards.apply({})
+        self._gpus.apply({})
 
     def measure(self, load: Load) -> Run:
         def watch(progress: Progress) -> bool:

@@ -1,4 +1,4 @@
-"""Rigs for trials side by side: each runs on one node, with cards of its own."""
+"""Rigs for trials side by side: each runs on one node, with GPUs of its own."""
 
 import hashlib
 import os
@@ -12,7 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.engines.command import parse_command
-from perwatt.engines.spec import cards_each
+from perwatt.engines.spec import gpus_each
+from perwatt.host.files import hand_over, make_folder
+from perwatt.host.signals import uninterrupted
 from perwatt.records.errors import Crashed, InputError, NodeLost
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
@@ -22,8 +24,6 @@ from perwatt.records.study import Study
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.cluster import Node, Remote
 from perwatt.rigs.ray.node_rig import NodeRig
-from perwatt.host.files import hand_over, make_folder
-from perwatt.host.signals import uninterrupted
 
 
 class RemoteRig:
@@ -33,15 +33,15 @@ class RemoteRig:
         self._remote, self._study, self._folder = remote, study, folder
         self._facts: RigFacts = remote.call("facts")
         self._logs: dict[str, Path] = {}
-        # The name outlasts a restart of Ray, and changes with the cards, so that a resume finds each rig's own runs.
-        cards = "".join(card.uuid for card in self._facts.cards)
-        own = hashlib.sha256(cards.encode()).hexdigest()[:6] if cards else str(place)
+        # The name outlasts a restart of Ray, and changes with the GPUs, so that a resume finds each rig's own runs.
+        gpus = "".join(gpu.uuid for gpu in self._facts.gpus)
+        own = hashlib.sha256(gpus.encode()).hexdigest()[:6] if gpus else str(place)
         self.name = f"{remote.node.address.replace(':', '_')}-{own}"
 
     @property
     def facts(self) -> RigFacts:
-        cards = [self._remote.node.hosting(card) for card in self._facts.cards]
-        return replace(self._facts, command=self._study.engine.command, cards=cards)
+        gpus = [self._remote.node.hosting(gpu) for gpu in self._facts.gpus]
+        return replace(self._facts, command=self._study.engine.command, gpus=gpus)
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
         self._call("check", knob, values)
@@ -55,13 +55,13 @@ class RemoteRig:
                 self._remote.call("end_run")
 
         run: Run = self._call("measure", load, meanwhile=look)
-        return replace(run, gpus=[replace(gpu, card=self._remote.node.hosting(gpu.card)) for gpu in run.gpus])
+        return replace(run, gpus=[replace(gpu, gpu=self._remote.node.hosting(gpu.info)) for gpu in run.gpus])
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         return list(self._call("generate", conversations, fields))
 
     def rest(self) -> None:
-        """End the engine and put the cards back, until the next `apply`."""
+        """End the engine and put the GPUs back, until the next `apply`."""
         self._call("rest")
 
     def now_s(self) -> float:
@@ -105,12 +105,12 @@ def open_remote_rigs(
 ) -> Iterator[list[RemoteRig]]:
     if study.gpus not in ((), ("none",)) or study.dcgm:
         raise InputError(
-            "Ray hands each trial its cards. Leave out --gpus and --dcgm, or add --nodes for one engine across nodes."
+            "Ray hands each trial its GPUs. Leave out --gpus and --dcgm, or add --nodes for one engine across nodes."
         )
     places = _places(nodes, study)[:most]
     named = {name for kind in study.workload.values() for name in (kind.trace, kind.prompts) if name}
     files = {name: Path(name).read_bytes() for name in named}
-    remotes = [Remote(node, cards, say) for node, cards, _ in places]
+    remotes = [Remote(node, gpus, say) for node, gpus, _ in places]
 
     def opened(remote: Remote, place: int) -> RemoteRig:
         remote.wait_until_placed()
@@ -127,22 +127,22 @@ def open_remote_rigs(
 
 
 def _places(nodes: Sequence[Node], study: Study) -> list[tuple[Node, int, int]]:
-    """For each rig: its node, its number of cards, and its place among the rigs of that host."""
-    width = _widest(study) if any(node.cards for node in nodes) else 0
+    """For each rig: its node, its number of GPUs, and its place among the rigs of that host."""
+    width = _widest(study) if any(node.gpus for node in nodes) else 0
     places: list[tuple[Node, int, int]] = []
     for node in nodes:
         on_host = sum(other.address == node.address for other, _, _ in places)
-        room = min(study.trials_per_node - on_host, node.free_cards // width if width else study.trials_per_node)
+        room = min(study.trials_per_node - on_host, node.free_gpus // width if width else study.trials_per_node)
         places += [(node, width, on_host + i) for i in range(room)]
     if not places:
         raise InputError(
-            f"A trial needs {width} cards, and no node has so many free. For one engine across nodes, add --nodes N."
+            f"A trial needs {width} GPUs, and no node has so many free. For one engine across nodes, add --nodes N."
         )
     return places
 
 
 def _widest(study: Study) -> int:
-    """The cards of the widest replica that a knob asks for. More replicas than that share them."""
+    """The GPUs of the widest replica that a knob asks for. More replicas than that share them."""
     command = parse_command(study.engine.command, study.engine.kind)
     each = [{knob: value} for knob, values in study.knobs.items() for value in values]
-    return max(cards_each(command.with_settings(settings).flags) for settings in [{}, *each])
+    return max(gpus_each(command.with_settings(settings).flags) for settings in [{}, *each])

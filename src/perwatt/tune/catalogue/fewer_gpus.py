@@ -1,16 +1,16 @@
-"""The same traffic on fewer cards: a card that serves anything at all draws most of its full power."""
+"""The same traffic on fewer GPUs: a GPU that serves anything at all draws most of its full power."""
 
 from collections.abc import Callable, Iterator
 
 from perwatt.engines.defaults import default_value, given
-from perwatt.tune.catalogue.rules import cards_needed
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
 from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
+from perwatt.tune.catalogue.rules import gpus_needed
+from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
 
 RANK_FLAGS = ("data-parallel-size", "dp-size")
-PROMISE = 85  # above other restarts: no flag saves as much as a card that stops
+PROMISE = 85  # above other restarts: no flag saves as much as a GPU that stops
 
 
 def replicas_of(settings: Settings, facts: RigFacts) -> int:
@@ -19,22 +19,22 @@ def replicas_of(settings: Settings, facts: RigFacts) -> int:
     return int(settings.get(REPLICAS, 1)) * max(ranks, default=1)
 
 
-def cards_in_use(settings: Settings, facts: RigFacts) -> int:
-    return int(settings.get(REPLICAS, 1)) * cards_needed(settings, facts)
+def gpus_in_use(settings: Settings, facts: RigFacts) -> int:
+    return int(settings.get(REPLICAS, 1)) * gpus_needed(settings, facts)
 
 
 def tips(s: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
-    """`fits` says whether the model fits so many cards, given how many it runs on now."""
+    """`fits` says whether the model fits so many GPUs, given how many it runs on now."""
     if s.goal != "energy" or all(kind.closed for kind in s.classes) or s.count("nnodes", 1) > 1:
         return
-    premise = "Where the traffic fits fewer cards, the rest draw only their idle power, and can go to other work."
+    premise = "Where the traffic fits fewer GPUs, the rest draw only their idle power, and can go to other work."
     flag = next((flag for flag in RANK_FLAGS if s.count(flag, 1) > 1), None)
     if flag:
         fewer = _fewer(s.count(flag, 1))
         yield Tip(ENGINE.knob(flag), fewer, premise, PROMISE)
         yield from (Move({ENGINE.knob(flag): ranks}, PROMISE) for ranks in fewer[:2])
     now = default_value(TENSOR_PARALLEL, s.facts)
-    if not isinstance(now, int) or now > s.cards or s.facts.engine == "llama.cpp":
+    if not isinstance(now, int) or now > s.gpus or s.facts.engine == "llama.cpp":
         return
     if not (widths := [width for width in range(1, now) if now % width == 0 and fits(width, now)]):
         return

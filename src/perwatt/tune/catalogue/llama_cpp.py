@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from perwatt.tune.catalogue import output_risks
-from perwatt.tune.catalogue import scheduling
 from perwatt.engines.defaults import since
 from perwatt.records.plan import LeftOut
+from perwatt.tune.catalogue import output_risks, scheduling
 from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
 
 AUTO_SLOTS = 4
@@ -23,13 +22,13 @@ def tips(s: Situation) -> Iterator[Advice]:
         values = within([physical * 2, physical // 2, physical // 4], 64, s.count("batch-size", 2048))
         premise = "The tokens that are computed in one pass: a GPU tends to like more, a CPU fewer."
         promise = s.promise(energy=45, throughput=45, ttft=50, tpot=30)
-        yield Tip("engine.ubatch-size", values if s.facts.cards else sorted(values), premise, promise)
+        yield Tip("engine.ubatch-size", values if s.facts.gpus else sorted(values), premise, promise)
     if s.flag("cont-batching") is False:
         yield Tip("engine.cont-batching", [True], "New requests join the running batch.", 90)
     if s.flag("flash-attn") == "off":
         yield Tip("engine.flash-attn", ["auto"], "It saves memory traffic with long contexts.", 50)
-    if s.facts.cards and isinstance(s.flag("gpu-layers"), int) and s.flag("gpu-layers") < 30:
-        yield Tip("engine.gpu-layers", [999], "Layers on the CPU slow every step. Only if all fit on the card.", 80)
+    if s.facts.gpus and isinstance(s.flag("gpu-layers"), int) and s.flag("gpu-layers") < 30:
+        yield Tip("engine.gpu-layers", [999], "Layers on the CPU slow every step. Only if all fit on the GPU.", 80)
     yield from output_risks.small_kv_cache(s, {"engine.cache-type-k": "q8_0", "engine.cache-type-v": "q8_0"})
     if since(s.facts, SPEC_TYPE_BUILD):
         yield from output_risks.speculation(s, "engine.spec-type", ngram=["ngram-mod"], mtp=["draft-mtp"])

@@ -1,32 +1,32 @@
-"""Tips around the engine: the cards' power and clock, the layout, the router and the clients."""
+"""Tips around the engine: the GPUs' power and clock, the layout, the router and the clients."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
 
-from perwatt.engines.spec import SPREADING_FLAGS
-from perwatt.tune.catalogue import fewer_gpus as fewer_cards
 from perwatt.engines.defaults import GIB, default_value
+from perwatt.engines.spec import SPREADING_FLAGS
+from perwatt.knobs.families import CLIENT
 from perwatt.records.plan import LeftOut
+from perwatt.tune.catalogue import fewer_gpus as fewer_gpus
 from perwatt.tune.catalogue.routing import router_tips
 from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
-from perwatt.knobs.families import CLIENT
 
 CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)  # the likeliest first, as are the clocks
 CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9)
-CLOCK_STEP_MHZ = 15  # NVIDIA cards have a clock at each multiple
+CLOCK_STEP_MHZ = 15  # NVIDIA GPUs have a clock at each multiple
 SMALL_MODEL_BYTES = 4 * GIB  # a step of such a model is so short that the engine's CPU shows
 USABLE_MEMORY = 0.9  # the share that engines take by default
-RUNTIME_BYTES = 2 * GIB  # of each process on a card: its context, graphs and activations
+RUNTIME_BYTES = 2 * GIB  # of each process on a GPU: its context, graphs and activations
 
 
 def tips(s: Situation) -> Iterator[Advice]:
-    if s.facts.cards:
+    if s.facts.gpus:
         yield from _power(s)
-    layouts = list(_layout(s)) if s.cards else []
+    layouts = list(_layout(s)) if s.gpus else []
     yield from layouts
-    if s.cards:
-        yield from fewer_cards.tips(s, partial(_fits, s))
+    if s.gpus:
+        yield from fewer_gpus.tips(s, partial(_fits, s))
     yield from router_tips(s, layouts)
     yield from _clients(s)
 
@@ -35,17 +35,17 @@ def _power(s: Situation) -> Iterator[Advice]:
     if s.goal != "energy":
         yield LeftOut("gpu.power-limit and gpu.clock", "They trade speed for energy, and the goal is not energy.")
         return
-    cards = [card for card in s.facts.cards if card.max_sm_clock_mhz or card.min_power_limit_w]  # this host's
+    gpus = [gpu for gpu in s.facts.gpus if gpu.max_sm_clock_mhz or gpu.min_power_limit_w]  # this host's
     limit, top = default_value("gpu.power-limit", s.facts), default_value("gpu.clock", s.facts)
-    if limit and cards and all(card.min_power_limit_w for card in cards):
-        floor = max(card.min_power_limit_w or 0 for card in cards)
+    if limit and gpus and all(gpu.min_power_limit_w for gpu in gpus):
+        floor = max(gpu.min_power_limit_w or 0 for gpu in gpus)
         caps = within((max(math.ceil(floor), 5 * round(share * limit / 5)) for share in CAP_SHARES), floor, limit - 1)
-        premise = "It saves energy only where the card would draw more than the cap, as in prefill and large batches."
+        premise = "It saves energy only where the GPU would draw more than the cap, as in prefill and large batches."
         yield Tip("gpu.power-limit", caps, premise, 90)
     else:
-        yield LeftOut("gpu.power-limit", "These cards have no power limit that can be set.")
+        yield LeftOut("gpu.power-limit", "These GPUs have no power limit that can be set.")
     if top:
-        floor = max(card.min_sm_clock_mhz or 0 for card in cards)
+        floor = max(gpu.min_sm_clock_mhz or 0 for gpu in gpus)
         clocks = within((CLOCK_STEP_MHZ * round(share * top / CLOCK_STEP_MHZ) for share in CLOCK_SHARES), floor, top)
         premise = "Decoding waits for memory, so a lower, steady clock costs little speed, even where no cap engages."
         yield Tip("gpu.clock", clocks, premise, 95)
@@ -53,43 +53,43 @@ def _power(s: Situation) -> Iterator[Advice]:
 
 
 def _layout(s: Situation) -> Iterator[Advice]:
-    cards, now = s.cards, default_value("layout.tensor-parallel", s.facts)
+    gpus, now = s.gpus, default_value("layout.tensor-parallel", s.facts)
     spread = [f for f in (*SPREADING_FLAGS, "nnodes", "attn-dp-size") if s.count(f, 1) > 1]
     if spread == ["data-parallel-size"] and isinstance(now, int) and now > 1 and _fits(s, 1, now):
         ranks = {"engine.tensor-parallel-size": 1, "engine.data-parallel-size": now * s.count(spread[0], 1)}
-        premise = "The model fits one card, and ranks that each hold all of it need no traffic between cards."
+        premise = "The model fits one GPU, and ranks that each hold all of it need no traffic between GPUs."
         promise = s.promise(energy=75, throughput=90, ttft=55, tpot=40)
         yield from (Tip(knob, [value], premise, promise) for knob, value in ranks.items())
         yield Move(ranks, promise)
-    if spread or not isinstance(now, int) or now > cards:
-        yield LeftOut("layout", "The command spreads the model over its cards in a way of its own.")
+    if spread or not isinstance(now, int) or now > gpus:
+        yield LeftOut("layout", "The command spreads the model over its GPUs in a way of its own.")
         return
-    if len(s.facts.cards) > cards:
-        yield LeftOut("layouts on more cards", f"The command uses {cards}. Name those that it may use with --gpus.")
+    if len(s.facts.gpus) > gpus:
+        yield LeftOut("layouts on more GPUs", f"The command uses {gpus}. Name those that it may use with --gpus.")
     splits = s.facts.engine != "llama.cpp"
-    widths = [width for width in range(1, cards + 1 if splits else 2) if cards % width == 0 and _fits(s, width, now)]
+    widths = [width for width in range(1, gpus + 1 if splits else 2) if gpus % width == 0 and _fits(s, width, now)]
     # With one request at a time, replicas stand idle: only splitting the model wider can help.
-    layouts = [(width, 1 if s.one_at_a_time else cards // width) for width in widths]
+    layouts = [(width, 1 if s.one_at_a_time else gpus // width) for width in widths]
     layouts = [layout for layout in layouts if layout != (now, 1)]
     promise = s.promise(energy=75, throughput=90, ttft=55, tpot=55)
     for place, (width, replicas) in enumerate(layouts[:: -1 if "tpot" in s.goal else 1][:2]):
         yield Move({"layout.tensor-parallel": width, "layout.replicas": replicas}, promise - 30 * place)
     counts = [replicas for _, replicas in layouts]
-    if splits and s.model and cards == 1 and s.model.weight_bytes > SMALL_MODEL_BYTES:
-        yield LeftOut("two replicas on each GPU", "One engine keeps a card busy with a model of this size.")
+    if splits and s.model and gpus == 1 and s.model.weight_bytes > SMALL_MODEL_BYTES:
+        yield LeftOut("two replicas on each GPU", "One engine keeps a GPU busy with a model of this size.")
     elif splits and s.model and s.streams >= 4 and _fits(s, 1, now, sharing=2):
-        counts.append(2 * cards)
-        yield Move({"layout.tensor-parallel": 1, "layout.replicas": 2 * cards}, 15)
+        counts.append(2 * gpus)
+        yield Move({"layout.tensor-parallel": 1, "layout.replicas": 2 * gpus}, 15)
     elif splits:
-        yield LeftOut("two replicas on each GPU", "It needs several streams, and a model known to fit a card twice.")
-    premise = "Splitting the model shortens a step but adds traffic between cards. Tried with the replicas that fit."
+        yield LeftOut("two replicas on each GPU", "It needs several streams, and a model known to fit a GPU twice.")
+    premise = "Splitting the model shortens a step but adds traffic between GPUs. Tried with the replicas that fit."
     yield Tip("layout.tensor-parallel", [width for width, _ in layouts], premise, promise)
-    premise = "Replicas need no traffic between cards. Two on one card each read the weights, which may cost energy."
+    premise = "Replicas need no traffic between GPUs. Two on one GPU each read the weights, which may cost energy."
     yield Tip("layout.replicas", counts, premise, promise if layouts else 15)
 
 
 def _fits(s: Situation, width: int, now: int, sharing: int = 1) -> bool:
-    memory = min((card.memory_bytes for card in s.facts.cards if card.memory_bytes), default=0)
+    memory = min((gpu.memory_bytes for gpu in s.facts.gpus if gpu.memory_bytes), default=0)
     if not s.model or not memory:
         return sharing == 1 and now / 2 <= width <= 2 * now  # a start that fails will tell
     need = s.model.weight_bytes + s.model.kv_bytes_per_token * max(kind.longest for kind in s.classes)

@@ -14,7 +14,7 @@ FEW_STREAMS = 32  # a larger batch has no spare compute for drafts
 def small_kv_cache(s: Situation, settings: dict[str, Any]) -> Iterator[Advice]:
     name = " and ".join(settings)
     context = max(kind.typical + kind.output for kind in s.classes)
-    if not s.facts.cards:
+    if not s.facts.gpus:
         yield LeftOut(name, "An 8-bit KV cache pays on a GPU, and none is in use.")
     elif context * s.streams < 8 * LONG_CONTEXT and context < LONG_CONTEXT:
         yield LeftOut(name, "An 8-bit KV cache pays only with long contexts or many streams.")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from perwatt.records.plan import LeftOut
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.values import pace_value
+from perwatt.records.plan import LeftOut
+from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 
 READING_PACE_S = 0.025  # 40 tokens a second: faster than anyone reads, and most of what pacing can save
 PROMISE = 100  # It needs neither root nor a restart.
@@ -17,6 +17,6 @@ def tips(s: Situation) -> Iterator[Advice]:
     if any(kind.closed for kind in s.classes):
         yield LeftOut(PACE_TPOT, "In a closed loop, pacing only slows the work. It needs a rate or a trace.")
         return
-    premise = "The card rests between fuller steps, and replies take longer. The baseline's run sets the paces to try."
+    premise = "The GPU rests between fuller steps, and replies take longer. The baseline's run sets the paces to try."
     yield Tip(PACE_TPOT, [pace_value(READING_PACE_S)], premise, PROMISE)
     yield Move({PACE_TPOT: pace_value(READING_PACE_S)}, PROMISE)

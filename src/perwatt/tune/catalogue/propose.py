@@ -7,18 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.tune.catalogue import llama_cpp
-from perwatt.tune.catalogue import machine
-from perwatt.tune.catalogue import pacing
-from perwatt.tune.catalogue import rules
-from perwatt.tune.catalogue import sglang
-from perwatt.tune.catalogue import vllm
 from perwatt.engines.defaults import is_default, long_name
-from perwatt.records.plan import LeftOut, Plan, Proposal
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 from perwatt.knobs.families import ENGINE, GPU, is_pace, needs_restart
+from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
+from perwatt.tune.catalogue import llama_cpp, machine, pacing, rules, sglang, vllm
+from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 
 ENGINE_TIPS = {"vllm": vllm.tips, "sglang": sglang.tips, "llama.cpp": llama_cpp.tips}
 WORTH_A_FIRST_GUESS = 15  # of promise: a lesser move is not worth a start of its own
@@ -111,7 +106,7 @@ def _permitted(knob: str, facts: RigFacts) -> bool:
 def _barred(knob: str, value: Any, facts: RigFacts) -> str | None:
     if not _permitted(knob, facts):
         if GPU.owns(knob):
-            return "Cards are changed only with --gpu-control, which needs root."
+            return "GPUs are changed only with --gpu-control, which needs root."
         if (needs_restart(knob) or is_pace(knob)) and not facts.command and not facts.simulated:
             return "It needs a restart: give the server's command after -- in place of --url."
         return "This rig can't set it."

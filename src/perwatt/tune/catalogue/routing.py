@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from perwatt.knobs.families import REPLICAS
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
-from perwatt.knobs.families import REPLICAS
 
 POLICY = "router.policy"
 
@@ -13,7 +13,7 @@ def router_tips(s: Situation, layouts: Iterable[Advice]) -> Iterator[Advice]:
     spread = [move for move in layouts if isinstance(move, Move) and move.settings.get(REPLICAS, 1) > 1]
     policies: dict[str, tuple[int, str]] = {}  # the promise and the premise of each that applies
     if s.mixed and not s.one_at_a_time:
-        promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if s.cards > 1 else -10)
+        promise = s.promise(energy=25, throughput=20, ttft=40, tpot=20) + (10 if s.gpus > 1 else -10)
         premise = "With mixed prompt lengths, it sends like with like and keeps short prompts from behind long ones."
         policies["length"] = promise, premise
         premise = "A longer hold than 3 ms gathers more, and adds as much to TTFT."
@@ -24,9 +24,9 @@ def router_tips(s: Situation, layouts: Iterable[Advice]) -> Iterator[Advice]:
     if spread and any(kind.shares_prefix for kind in s.classes):
         premise = "With replicas, affinity keeps a conversation or a shared prefix where it is cached."
         policies["affinity"] = s.promise(energy=80, throughput=95, ttft=90, tpot=60), premise
-    # A closed loop only slows down on fewer cards, and replicas on one card leave none to rest.
-    if spread and s.cards > 1 and s.goal == "energy" and not any(kind.closed for kind in s.classes):
-        premise = "With replicas, gather fills few of them inside the SLOs, and the other cards rest."
+    # A closed loop only slows down on fewer GPUs, and replicas on one GPU leave none to rest.
+    if spread and s.gpus > 1 and s.goal == "energy" and not any(kind.closed for kind in s.classes):
+        premise = "With replicas, gather fills few of them inside the SLOs, and the other GPUs rest."
         policies["gather"] = (90 if any(kind.limited for kind in s.classes) else 50), premise
     if policies:
         ordered = sorted(policies, key=lambda name: -policies[name][0])

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from perwatt.engines.known import ENGINES
-from perwatt.engines.spec import cards_each
 from perwatt.engines.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
+from perwatt.engines.known import ENGINES
+from perwatt.engines.spec import gpus_each
 from perwatt.knobs.families import ENGINE, ENV, REPLICAS, TENSOR_PARALLEL, family_of, is_client_priority, needs_restart
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -100,9 +100,9 @@ def invalid(settings: Settings, facts: RigFacts) -> str | None:
     return next((fault for fault in _faults(settings, facts) if fault not in already), None)
 
 
-def cards_needed(settings: Settings, facts: RigFacts) -> int:
+def gpus_needed(settings: Settings, facts: RigFacts) -> int:
     """By one replica."""
-    return cards_each(flags_under(settings, facts))
+    return gpus_each(flags_under(settings, facts))
 
 
 def _has_own_priority(kind: RequestClass) -> bool:
@@ -120,9 +120,9 @@ def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
         gone = flag in removed and facts.version and since(facts, *map(int, removed[flag].split(".")))
         if gone and given(flag, settings, facts) is not None:
             yield f"--{flag} was removed in version {removed[flag]}."
-    # A command that needs more cards than we see has the rest on other hosts.
-    if cards_needed({}, facts) <= len(facts.cards) < (needed := cards_needed(settings, facts)):
-        yield f"One replica would need {needed} cards, and there are {len(facts.cards)}."
+    # A command that needs more GPUs than we see has the rest on other hosts.
+    if gpus_needed({}, facts) <= len(facts.gpus) < (needed := gpus_needed(settings, facts)):
+        yield f"One replica would need {needed} GPUs, and there are {len(facts.gpus)}."
     if facts.engine == "vllm":
         yield from _vllm_faults(settings, facts)
     if facts.engine == "sglang" and given("enable-priority-scheduling", settings, facts):

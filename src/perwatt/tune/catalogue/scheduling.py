@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from perwatt.knobs.families import CLIENT
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue.situation import LONG_PROMPT, Advice, Move, Situation, Tip, power_of_two, within
-from perwatt.knobs.families import CLIENT
 
 SMALLEST_STEP = 256  # below it, a GPU spends a step on reading the weights, not on the prompt
 LARGEST_STEP = 16384  # above it, a step is all compute already

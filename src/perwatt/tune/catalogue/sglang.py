@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from perwatt.tune.catalogue import output_risks
-from perwatt.tune.catalogue import scheduling
 from perwatt.engines.defaults import since
+from perwatt.tune.catalogue import output_risks, scheduling
 from perwatt.tune.catalogue.situation import LONG_PROMPT, Advice, Situation, Tip
 
 STEP = "engine.chunked-prefill-size"
 
 
 def tips(s: Situation) -> Iterator[Advice]:
-    step = s.count("chunked-prefill-size", 4096)  # SGLang picks its own by the card's memory
+    step = s.count("chunked-prefill-size", 4096)  # SGLang picks its own by the GPU's memory
     yield from scheduling.step_size(s, STEP, step)
     if slots := s.count("max-running-requests", 0):
         yield from scheduling.batch_size(s, "engine.max-running-requests", slots, most=4096)

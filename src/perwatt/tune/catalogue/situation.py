@@ -41,7 +41,7 @@ class Situation(Struct, frozen=True, kw_only=True):
     facts: RigFacts
     goal: str
     classes: list[Traffic]
-    cards: int = 0  # how many a layout may use
+    gpus: int = 0  # how many a layout may use
     model: Model | None = None  # None where its shape is not known
 
     @property

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from perwatt.tune.catalogue import output_risks
-from perwatt.tune.catalogue import scheduling
 from perwatt.engines.defaults import since
 from perwatt.records.plan import LeftOut
+from perwatt.tune.catalogue import output_risks, scheduling
 from perwatt.tune.catalogue.situation import LONG_PROMPT, Advice, Move, Situation, Tip, power_of_two, within
 
 STEP = "engine.max-num-batched-tokens"
@@ -13,11 +12,11 @@ SLOTS = "engine.max-num-seqs"
 THRESHOLD = "engine.long-prefill-token-threshold"
 GRAPH = "engine.max-cudagraph-capture-size"
 USUAL_GRAPH = 512  # tokens
-GRAPH_SIZES = (1024, 2048)  # A larger step keeps the card busy for longer than its launches take.
+GRAPH_SIZES = (1024, 2048)  # A larger step keeps the GPU busy for longer than its launches take.
 
 
 def tips(s: Situation) -> Iterator[Advice]:
-    step, slots = s.count("max-num-batched-tokens", 2048), s.count("max-num-seqs", 256 if s.facts.cards else 128)
+    step, slots = s.count("max-num-batched-tokens", 2048), s.count("max-num-seqs", 256 if s.facts.gpus else 128)
     # A step may not be smaller than a number of sequences that the command gives.
     small = max(scheduling.small_step(s, step), slots if "max-num-seqs" in s.facts.flags else 0)
     yield from scheduling.step_size(s, STEP, step)
@@ -33,7 +32,7 @@ def tips(s: Situation) -> Iterator[Advice]:
     mtp = [{"method": "mtp" if since(s.facts, 0, 11) else "deepseek_mtp", "num_speculative_tokens": n} for n in (2, 1)]
     yield from output_risks.speculation(s, "engine.speculative-config", ngram=ngram, mtp=mtp)
     yield LeftOut("engine.swap-space", "vLLM recomputes and never swaps; the flag was removed in 0.18.")
-    if s.facts.cards and "quantization" not in s.facts.flags:
+    if s.facts.gpus and "quantization" not in s.facts.flags:
         why = "The gate catches broken text, not a slightly worse model. Name it as a knob to try it."
         yield LeftOut("engine.quantization", why)
 
@@ -44,7 +43,7 @@ def _threshold(s: Situation, step: int) -> Iterator[Advice]:
         return
     # A newcomer gets in only if the long prompts that run together leave part of the step free.
     crowd = sum(kind.at_once for kind in s.classes if kind.long >= LONG_PROMPT)
-    first = max(128 if s.facts.cards else 32, min(power_of_two(s.long / 16), power_of_two(step / (3 * crowd)), 512))
+    first = max(128 if s.facts.gpus else 32, min(power_of_two(s.long / 16), power_of_two(step / (3 * crowd)), 512))
     values = within([first, first * 2, first // 2, first * 4], 32, min(step, s.long) - 1)
     promise = s.promise(energy=20, throughput=15, ttft=95 if s.mixed else 20, tpot=75)
     premise = "Only with long prompts: it caps each one's share of a step, so others get in."
@@ -52,7 +51,7 @@ def _threshold(s: Situation, step: int) -> Iterator[Advice]:
 
 
 def _graph_size(s: Situation, step: int) -> Iterator[Advice]:
-    if not s.facts.cards or s.flag("enforce-eager") or "compilation-config" in s.facts.flags:
+    if not s.facts.gpus or s.flag("enforce-eager") or "compilation-config" in s.facts.flags:
         return
     largest = s.count("max-cudagraph-capture-size", min(USUAL_GRAPH, 2 * s.count("max-num-seqs", USUAL_GRAPH)))
     # A step holds a prompt beside the streams that are decoding.
@@ -91,7 +90,7 @@ def _switched_off(s: Situation) -> Iterator[Advice]:
         yield Tip("engine.async-scheduling", [True], "It schedules the next step while the GPU runs this one.", promise)
     else:
         yield LeftOut("engine.async-scheduling", "It is on by default since 0.14, and absent before 0.10.")
-    if flags.get("enforce-eager") is True and s.facts.cards:
+    if flags.get("enforce-eager") is True and s.facts.gpus:
         premise = "CUDA graphs shorten every decode step, and cost some memory and a slower start."
         yield from Tip("engine.enforce-eager", ["unset"], premise, 88).as_first_guess()
     if flags.get("enable-prefix-caching") is False and any(kind.shares_prefix for kind in s.classes):
@@ -100,12 +99,12 @@ def _switched_off(s: Situation) -> Iterator[Advice]:
 
 
 def _memory_share(s: Situation) -> Iterator[Advice]:
-    share, cards = s.flag("gpu-memory-utilization"), s.facts.cards
+    share, gpus = s.flag("gpu-memory-utilization"), s.facts.gpus
     # The GB10's memory is the host's too, and a share that leaves it none hangs the machine.
-    if not isinstance(share, float) or not s.model or not cards or "GB10" in cards[0].name:
+    if not isinstance(share, float) or not s.model or not gpus or "GB10" in gpus[0].name:
         return
-    room = share * (cards[0].memory_bytes or 0) * s.count("tensor-parallel-size", 1) - s.model.weight_bytes
+    room = share * (gpus[0].memory_bytes or 0) * s.count("tensor-parallel-size", 1) - s.model.weight_bytes
     need = s.model.kv_bytes_per_token * sum(kind.at_once * (kind.typical + kind.output) for kind in s.classes)
     if share < 0.9 and 0 < room < 2 * need:
-        premise = "The KV cache may be too small for these requests. Only if nothing else shares the card."
+        premise = "The KV cache may be too small for these requests. Only if nothing else shares the GPU."
         yield Tip("engine.gpu-memory-utilization", [0.9], premise, 65)

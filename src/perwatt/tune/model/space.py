@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perwatt.engines.defaults import default_value
-from perwatt.records.plan import Plan
-from perwatt.tune.catalogue.rules import inert, invalid, recompiles
 from perwatt.knobs.families import is_pace, needs_restart, restart_key
 from perwatt.records.load import RequestClass
+from perwatt.records.plan import Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, Settings, settings_key, without, without_defaults
 from perwatt.records.units import parse_seconds
+from perwatt.tune.catalogue.rules import inert, invalid, recompiles
 from perwatt.tune.model.gp import Floats, Points
 
 SMOOTH = 0.95  # The rest of a value's effect is its own: engines have cliffs.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perwatt.analysis.score import from_share, merit, merit_of, value
+from perwatt.analysis.score import from_share, score, score_of, value
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.knobs.pace import pace_s
 from perwatt.records.settings import DEFAULT, Settings, settings_key
@@ -19,8 +19,8 @@ from perwatt.tune.model.gp import Floats, Points, Process, chance_above, fit
 from perwatt.tune.model.space import Space
 from perwatt.tune.runner import TrialRunner
 
-KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in merit are squeezed.
-FAR_PAST = 0.5  # in merit: 65% past a limit
+KNEE = 0.3  # A disaster says only "not here": this far past what is acceptable, differences in score are squeezed.
+FAR_PAST = 0.5  # in score: 65% past a limit
 NEAR = 0.04  # A limit that no run has come this close to needs no model.
 MEAN_NOISE, TAIL_NOISE = 0.02, 0.03  # from run to run, until repeats show better
 PACED_SD = 0.01  # of a TPOT that a pace holds, from run to run
@@ -28,7 +28,7 @@ MOST_SAMPLING_SD = 0.1  # A few requests leave a p95 so open that nothing would 
 PAIRED_SHARE = 0.25  # of a percentile's sampling error, left when both sides get the same requests
 FAIR_CHANCE = 0.25  # Below this, a proof is likelier wasted than the search is to find better.
 SAFE_IN_PROOF = 0.9  # the chance of keeping the limits that a fallback needs
-CLIFF_SD = 0.04  # in merit. Without it, a few flat runs would close the search with values untried.
+CLIFF_SD = 0.04  # in score. Without it, a few flat runs would close the search with values untried.
 MOST_NOISE = 0.1  # Runs that differ by more show real effects, as do simulated ones, which repeat exactly.
 NO_SIGNAL = 0.003  # Then only each value's own effect is left, and effects add up.
 OCCAM = 4.0  # as a logarithm: how much better the full model must fit. It can take any noise for knobs that interact.
@@ -36,7 +36,7 @@ REFUTED = ("no-gain", "over-limit", "faulty")
 
 
 class Surrogate:
-    """Gains are differences in merit. It holds for the journal as it was when it was made."""
+    """Gains are differences in score. It holds for the journal as it was when it was made."""
 
     def __init__(self, runner: TrialRunner, space: Space) -> None:
         self.runner, self.space = runner, space
@@ -45,7 +45,7 @@ class Surrogate:
         self._points = space.points(run.settings for run in self._runs)
         self._origin = space.points([{}])
         self.min_gain = from_share(runner.goal, runner.study.min_gain)
-        self.goal = self._fit(runner.goal, merit_of(runner.baseline, runner.goal) or 0.0, of_limit=False)
+        self.goal = self._fit(runner.goal, score_of(runner.baseline, runner.goal) or 0.0, of_limit=False)
 
     def gain(self, points: Points, over: Settings | None = None) -> tuple[Floats, Floats]:
         return self.goal.predict(points, self.space.points([over or {}]))
@@ -81,7 +81,7 @@ class Surrogate:
     def _sampling_sd(self, limit: Limit) -> float:
         """The search sends one set of requests, and a percentile of other requests will differ."""
         low, high = self.runner.runs[0].bounds.get(limit.figure, (1.0, 1.0))
-        sd = (merit(limit.figure, low) - merit(limit.figure, high)) / 4
+        sd = (score(limit.figure, low) - score(limit.figure, high)) / 4
         return min(MOST_SAMPLING_SD, sd * (PAIRED_SHARE if limit.slo_s is None else 1.0))
 
     def noise_sd(self, limit: Limit) -> float:
@@ -107,7 +107,7 @@ class Surrogate:
         """The settings that were measured and could still be the recipe."""
         out = {settings_key(j.settings) for j in self.runner.journal.all(Judged) if j.outcome in REFUTED}
         out |= {run.key for run in self._runs if run.cut or run.idle_pace}
-        # A cap that never held a card back changes nothing: it is the baseline again, or a setting that is out.
+        # A cap that never held a GPU back changes nothing: it is the baseline again, or a setting that is out.
         twins = {run.key: settings_key({**run.settings, POWER_LIMIT: DEFAULT}) for run in self._runs if run.idle_cap}
         out |= {key for key, uncapped in twins.items() if uncapped in out or uncapped == settings_key({})}
         # No model may talk a plain breach away as noise.
@@ -142,9 +142,9 @@ class Surrogate:
 
     def _seen_gain(self, settings: Settings) -> float:
         """The plain difference of means in the search, where every run has the same seed."""
-        sides = [[merit_of(run.summary, self.runner.goal) for run in self.runner.runs_of(side) if run.against is None]
+        sides = [[score_of(run.summary, self.runner.goal) for run in self.runner.runs_of(side) if run.against is None]
                  for side in ({}, settings)]  # fmt: skip
-        before, after = ([merit for merit in side if merit is not None] for side in sides)
+        before, after = ([score for score in side if score is not None] for side in sides)
         return float(np.mean(after) - np.mean(before)) if before and after else 0.0
 
     @cached_property
@@ -152,18 +152,18 @@ class Surrogate:
         """A model of the slack of each limit that matters, and what to add to its prediction."""
         models = {}
         for limit in self.runner.limits:
-            baseline = merit_of(self.runner.baseline, limit.figure)
-            merits = [merit for run in self._runs if (merit := run_merit(run, limit.figure)) is not None]
-            if not merits or (baseline is None and limit.slo_s is None):
+            baseline = score_of(self.runner.baseline, limit.figure)
+            scores = [score for run in self._runs if (score := run_score(run, limit.figure)) is not None]
+            if not scores or (baseline is None and limit.slo_s is None):
                 continue
             floor = limit.floor(baseline or 0.0)
-            if min(merits) < floor + NEAR + 2 * self._sampling_sd(limit):
+            if min(scores) < floor + NEAR + 2 * self._sampling_sd(limit):
                 slack = 0.0 if limit.slo_s is not None else float(squeezed((baseline or 0.0) - floor, of_limit=True))
                 models[limit] = self._fit(limit.figure, floor, of_limit=True), slack
         return models
 
     def _fit(self, figure: str, zero: float, *, of_limit: bool) -> Process:
-        values = np.array([run_merit(run, figure) for run in self._runs], dtype=float) - zero
+        values = np.array([run_score(run, figure) for run in self._runs], dtype=float) - zero
         values = squeezed(values, of_limit)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
         known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
@@ -175,12 +175,12 @@ class Surrogate:
         return additive if additive.surprise < process.surprise + OCCAM else process
 
 
-def squeezed(merits: Floats | float, of_limit: bool | NDArray[np.bool_]) -> Floats:
+def squeezed(scores: Floats | float, of_limit: bool | NDArray[np.bool_]) -> Floats:
     """How far a disaster goes says little, and no more does the room under a limit. A gain in the goal stays whole."""
-    return np.where(of_limit | (merits < 0), KNEE * np.arcsinh(merits / KNEE), merits)
+    return np.where(of_limit | (scores < 0), KNEE * np.arcsinh(scores / KNEE), scores)
 
 
-def run_merit(run: Measured, figure: str) -> float | None:
+def run_score(run: Measured, figure: str) -> float | None:
     if figure in run.at_least:
-        return merit(figure, run.at_least[figure])
-    return merit_of(run.summary, figure)
+        return score(figure, run.at_least[figure])
+    return score_of(run.summary, figure)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.intervals import TAIL, Interval, can_show, mean_difference
-from perwatt.analysis.score import from_share, merit, merit_of, to_gain
+from perwatt.analysis.score import from_share, score, score_of, to_gain
 from perwatt.analysis.summary import pool
 from perwatt.knobs.families import family_of
 from perwatt.records.day import Day
@@ -17,8 +17,8 @@ from perwatt.records.reasons import Gained, Missed, Reason, Rescued
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
-from perwatt.tune.day import merged_summary, weighted
 from perwatt.results.journal import Judged, Look, Measured, Outcome
+from perwatt.tune.day import merged_summary, weighted
 from perwatt.tune.limits import Limit
 from perwatt.tune.losses import losses
 from perwatt.tune.model.faults import Faults
@@ -115,14 +115,14 @@ def _run_next(runner: TrialRunner, recipe: dict[str, Any], pair: int) -> bool:
     return runner.measure(side, "confirm", seed=seed, fresh=runner.restarts(recipe), against=recipe) is not None
 
 
-def _merits(pairs: list[Pair], figure: str, day: Day | None = None) -> tuple[list[float], list[float]]:
+def _scores(pairs: list[Pair], figure: str, day: Day | None = None) -> tuple[list[float], list[float]]:
     """With a `day`, of the figure weighted over its levels."""
 
     def of(run: Measured) -> float | None:
         if day is None:
-            return merit_of(run.summary, figure)
+            return score_of(run.summary, figure)
         amount = weighted(figure, day, {level: each.summary for level, each in run.levels.items()})
-        return None if amount is None else merit(figure, amount)
+        return None if amount is None else score(figure, amount)
 
     both = [(of(first), of(second)) for first, second in pairs]
     whole = [(before, after) for before, after in both if before is not None and after is not None]
@@ -130,12 +130,12 @@ def _merits(pairs: list[Pair], figure: str, day: Day | None = None) -> tuple[lis
 
 
 def _lead(runner: TrialRunner, pairs: list[Pair], figure: str, tail: float, paired: bool) -> Interval | None:
-    before, after = _merits(pairs, figure, runner.day if figure == runner.goal else None)
+    before, after = _scores(pairs, figure, runner.day if figure == runner.goal else None)
     return mean_difference(before, after, tail, paired=paired) if len(before) >= FEWEST_PAIRS else None
 
 
 def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
-    before, after = _merits(pairs, limit.figure)
+    before, after = _scores(pairs, limit.figure)
     floors = list(map(limit.floor, before))
     return len(after) >= FEWEST_PAIRS and mean_difference(floors, after, TAIL, paired=True).high < 0
 
@@ -189,7 +189,7 @@ def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome
     gained = _lead(runner, pairs, runner.goal, look.tail, look.paired)
     differences = [
         after - before
-        for before, after in zip(*_merits(pairs, tested, runner.day if tested == runner.goal else None), strict=True)
+        for before, after in zip(*_scores(pairs, tested, runner.day if tested == runner.goal else None), strict=True)
     ]
     judged = Judged(
         settings=look.settings,

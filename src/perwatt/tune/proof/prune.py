@@ -12,7 +12,7 @@ from perwatt.tune.runner import TrialRunner
 WORTH_KEEPING = 0.5  # of min_gain
 STANDS_OUT = 2  # deviations
 MOST_AT_STAKE = 1 / 3  # of the recipe's gain: a change that may well carry more stays
-SAME = 0.003  # in merit
+SAME = 0.003  # in score
 SAFE_ENOUGH = 0.9  # Above this chance of keeping the limits, more of it is no reason to keep a change.
 RISKIER = 0.15  # by so much less of that chance, a recipe is worse without the change
 

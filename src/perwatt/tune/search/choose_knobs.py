@@ -7,14 +7,14 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from perwatt.hardware.models import known_model
-from perwatt.records.plan import LeftOut, Plan
-from perwatt.tune.catalogue.propose import arrange, propose
-from perwatt.tune.catalogue.rules import cards_needed, inert
-from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
+from perwatt.records.plan import LeftOut, Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
+from perwatt.tune.catalogue.propose import arrange, propose
+from perwatt.tune.catalogue.rules import gpus_needed, inert
+from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.workload.arrivals import arrivals
 from perwatt.workload.lengths import conversations
 from perwatt.workload.saturate import saturating
@@ -27,9 +27,7 @@ def choose_knobs(study: Study, facts: RigFacts, goal: str, peak: Load | None = N
     """The study's own knobs where it names any, else the catalogue's."""
     load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else peak or study.load
     classes = [traffic_of(load, name) for name in load.classes]
-    situation = Situation(
-        facts=facts, goal=goal, classes=classes, cards=_cards(study, facts), model=_model(study, facts)
-    )
+    situation = Situation(facts=facts, goal=goal, classes=classes, gpus=_gpus(study, facts), model=_model(study, facts))
     if not study.knobs:
         return propose(situation)
     plan = arrange(study.knobs, situation)
@@ -60,10 +58,10 @@ def traffic_of(load: Load, name: str) -> Traffic:
     )
 
 
-def _cards(study: Study, facts: RigFacts) -> int:
-    """Unless the study names its cards, a layout keeps to as many as the command uses: the rest may be another's."""
-    local = sum(card.max_sm_clock_mhz is not None for card in facts.cards)  # dcgm-exporter gives no clock range
-    return local if facts.simulated or study.gpus else min(local, cards_needed({}, facts))
+def _gpus(study: Study, facts: RigFacts) -> int:
+    """Unless the study names its GPUs, a layout keeps to as many as the command uses: the rest may be another's."""
+    local = sum(gpu.max_sm_clock_mhz is not None for gpu in facts.gpus)  # dcgm-exporter gives no clock range
+    return local if facts.simulated or study.gpus else min(local, gpus_needed({}, facts))
 
 
 def _largest_burst(load: Load, name: str, count: int) -> int:

@@ -16,7 +16,7 @@ from perwatt.tune.search.screen import screening
 from perwatt.tune.search.shortlist import shortlist
 
 NOTHING_TO_LEARN = 0.1  # an expected gain of this share of min_gain
-CHANGE_COST = 0.005  # in merit: of two equal settings, the one with fewer changes is tried
+CHANGE_COST = 0.005  # in score: of two equal settings, the one with fewer changes is tried
 STRIDE = 2  # Each change beyond so many from the best setting halves a trial's promise.
 SAFE = 0.85  # A setting at the very edge of a limit may fail its proof, so it is not the one to beat.
 BOLD = 0.1  # the least chance of keeping the limits at which a flag might bring a setting within them
@@ -99,7 +99,7 @@ def on_the_first_engine(surrogate: Surrogate, spare_s: float) -> Choice:
 def _first_guess(surrogate: Surrogate, spare_s: float) -> Choice:
     """The plan's own moves. Their parts may be useless or bad alone, so no model would lead there.
 
-    They run on the most promising pace and settings of the cards, even just past a limit: a flag may make room.
+    They run on the most promising pace and settings of the GPUs, even just past a limit: a flag may make room.
     """
     runner, space = surrogate.runner, surrogate.space
     for guess in runner.plan.companions:

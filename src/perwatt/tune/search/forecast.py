@@ -18,7 +18,7 @@ TOGETHER = 0.7  # the share of the variance of a value's own effect that all fig
 
 
 class Errors(NamedTuple):
-    """Deviations, in merit or as a share of the forecast."""
+    """Deviations, in score or as a share of the forecast."""
 
     factor: float
     smooth: float  # along each knob
@@ -35,15 +35,15 @@ IGNORED = Errors(factor=0.0, smooth=0.08, of_effect=0.5, seen=0.04, unseen=0.05,
 
 class Forecasts(NamedTuple):
     points: Points
-    merits: Floats  # over the baseline's: a row for each setting, and a column for each figure
+    scores: Floats  # over the baseline's: a row for each setting, and a column for each figure
 
     def at(self, places: list[int]) -> "Forecasts":
-        return Forecasts(self.points[places], self.merits[places])
+        return Forecasts(self.points[places], self.scores[places])
 
 
 class Misses(NamedTuple):
     places: list[int]  # of each run's settings among the forecasts
-    merits: Floats  # what each run gave, less what was expected; NaN where it gave no such figure
+    scores: Floats  # what each run gave, less what was expected; NaN where it gave no such figure
     run_sd: Floats  # of each figure
     luck: Floats  # the covariance that each two runs have from their starts
 
@@ -57,18 +57,18 @@ class Corrected:
         self._apart: list[Floats] = []  # the same, for each figure by itself
         alone = (every.points != 0).sum(axis=1) == 1
         for alike, own_sd, column in zip(space.likeness, self._own_sd, every.points.T, strict=True):
-            effects = np.abs(every.merits[alone & (column != 0)]).max(axis=0, initial=0)
+            effects = np.abs(every.scores[alone & (column != 0)]).max(axis=0, initial=0)
             from_default = (alike - alike[:, :1] - alike[:1] + 1) / 2
             own = np.diag(own_sd**2)
             smooth = (errors.smooth + errors.of_effect * effects)[:, None, None] ** 2 * from_default
             self._common.append(TOGETHER * own)
             self._apart.append(smooth + (1 - TOGETHER) * own)
-        count, figures = misses.merits.shape
-        self._known = ~np.isnan(misses.merits.T.ravel())
+        count, figures = misses.scores.shape
+        self._known = ~np.isnan(misses.scores.T.ravel())
         noise = np.kron(np.eye(figures), np.full((count, count), LEVEL_SD**2))
         noise += np.diag(np.repeat(misses.run_sd**2, count)) + np.tile(misses.luck, (figures, figures))
         whole = (np.concatenate(self._with_runs(self._runs)) + noise[:, self._known])[self._known]
-        self._inverse, missed = np.linalg.inv(whole), misses.merits.T.ravel()[self._known]
+        self._inverse, missed = np.linalg.inv(whole), misses.scores.T.ravel()[self._known]
         self._pull = self._inverse @ missed
         self.log_likelihood = -0.5 * float(missed @ self._pull + np.linalg.slogdet(whole)[1])
 
@@ -81,12 +81,12 @@ class Corrected:
         own = self._variance()
         prior = own + own[:, [less]] - 2 * (common + apart)[:, :, 0]
         variance = prior - (cross @ self._inverse * cross).sum(axis=2)
-        return (every.merits - every.merits[less]).T + cross @ self._pull, np.sqrt(np.maximum(variance, 1e-12))
+        return (every.scores - every.scores[less]).T + cross @ self._pull, np.sqrt(np.maximum(variance, 1e-12))
 
     def apart_from_runs(self) -> Floats:
         """By how much each setting could differ from the run that is most like it, in the figure that differs most."""
         every, runs = self._every, self._runs
-        variance = np.abs(every.merits[:, None] - runs.merits).max(axis=2) ** 2
+        variance = np.abs(every.scores[:, None] - runs.scores).max(axis=2) ** 2
         for own, other, sd in zip(every.points.T, runs.points.T, self._own_sd, strict=True):
             variance += (own[:, None] != other) * (sd[own, None] ** 2 + sd[other] ** 2)
         nearest: Floats = np.sqrt(variance.min(axis=1))
@@ -100,7 +100,7 @@ class Corrected:
 
     def _covariance(self, rows: Forecasts, columns: Forecasts) -> tuple[Floats, Floats]:
         """What all figures share, and what each has by itself."""
-        own, other = rows.merits.T[:, :, None], columns.merits.T[:, None, :]
+        own, other = rows.scores.T[:, :, None], columns.scores.T[:, None, :]
         same = own == other  # Settings that the simulator can't tell apart share its error.
         apart = own * other * (self._errors.factor**2 + same * self._errors.whole**2)
         common = np.zeros(apart.shape[1:])
@@ -111,7 +111,7 @@ class Corrected:
         return common, apart
 
     def _variance(self) -> Floats:
-        total: Floats = self._every.merits.T**2 * (self._errors.factor**2 + self._errors.whole**2)
+        total: Floats = self._every.scores.T**2 * (self._errors.factor**2 + self._errors.whole**2)
         for values, shared, single in zip(self._every.points.T, self._common, self._apart, strict=True):
             total += (shared + single)[:, values, values]
         return total

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.score import lead, merit_of
+from perwatt.analysis.score import lead, score_of
 from perwatt.records.settings import Settings, settings_key, without_defaults
 from perwatt.tune.model.faults import HOPELESS_RISK
 from perwatt.tune.model.gp import Floats, chance_above, expected_excess
 from perwatt.tune.model.space import Space
-from perwatt.tune.model.surrogate import TAIL_NOISE, Surrogate, run_merit, squeezed
+from perwatt.tune.model.surrogate import TAIL_NOISE, Surrogate, run_score, squeezed
 from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.tune.search.explore import CHANGE_COST, Choice, is_new, trial_costs_s
 from perwatt.tune.search.forecast import IGNORED, TRUSTED, Corrected, Errors, Forecasts, Misses
@@ -23,7 +23,7 @@ BENEFIT_OF_DOUBT = 1.5  # the logarithm of the odds that the simulator is of use
 WORTH_A_START = 0.5  # of min_gain: the least gain that it must see, where it can see
 WORTH_A_RUN = 0.25  # of min_gain: the least expected gain of a trial on the engine that is up
 FAIR_HOPE = 0.2  # the least chance of keeping the limits that is worth a trial
-SURPRISE = 0.12  # in merit: three times the noise of a difference between two runs
+SURPRISE = 0.12  # in score: three times the noise of a difference between two runs
 MOST_MATCHES, MATCHED_RUNS = 3, 3  # Each match makes all the forecasts stale.
 MENDABLE = 0.5  # A search among forecasts also goes on from the best gain less this share of its worst breach.
 
@@ -127,23 +127,23 @@ class Guide:
         for settings in many:
             seen = self._seen(settings)
             if (key := settings_key(seen)) not in self._simulated:
-                self._simulated[key] = self._twin.merits(seen, self._figures)
-            merits = self._simulated[key] - self._simulated[settings_key({})]
-            if not settings or not np.isnan(merits[0]):
-                self._pool.setdefault(settings_key(settings), (dict(settings), np.nan_to_num(merits)))
+                self._simulated[key] = self._twin.scores(seen, self._figures)
+            scores = self._simulated[key] - self._simulated[settings_key({})]
+            if not settings or not np.isnan(scores[0]):
+                self._pool.setdefault(settings_key(settings), (dict(settings), np.nan_to_num(scores)))
 
     def _corrected(self, surrogate: Surrogate, errors: Errors, figures: list[str]) -> Corrected:
         """Of these figures, which are the first of all."""
         runner, keys, noise = self._runner, list(self._pool), surrogate.goal
         of_limit = np.array(figures) != runner.goal
-        merits = squeezed(np.array([merits[: len(figures)] for _, merits in self._pool.values()]), of_limit)
-        every = Forecasts(self._space.points(settings for settings, _ in self._pool.values()), merits)
+        scores = squeezed(np.array([scores[: len(figures)] for _, scores in self._pool.values()]), of_limit)
+        every = Forecasts(self._space.points(settings for settings, _ in self._pool.values()), scores)
         runs = [run for run in runner.runs if run.key in self._pool]
         places, starts = [keys.index(run.key) for run in runs], np.array([run.start for run in runs])
-        measured = np.array([[run_merit(run, figure) for figure in figures] for run in runs], dtype=float)
-        measured = squeezed(measured - [merit_of(runner.baseline, figure) or 0.0 for figure in figures], of_limit)
+        measured = np.array([[run_score(run, figure) for figure in figures] for run in runs], dtype=float)
+        measured = squeezed(measured - [score_of(runner.baseline, figure) or 0.0 for figure in figures], of_limit)
         run_sd = np.where(of_limit, max(noise.run_sd, TAIL_NOISE), noise.run_sd)
-        missed = measured - merits[places] if errors is TRUSTED else measured
+        missed = measured - scores[places] if errors is TRUSTED else measured
         misses = Misses(places, missed, run_sd, noise.start_sd**2 * (starts[:, None] == starts))
         return Corrected(self._space, self._unseen, errors, every, misses)
 
@@ -153,7 +153,7 @@ class Guide:
         means, sds = model.predict(less=0)
         holds, slack = np.ones(len(keys)), np.full(len(keys), np.inf)
         for limit in runner.limits:
-            if (baseline := merit_of(runner.baseline, limit.figure)) is None:
+            if (baseline := score_of(runner.baseline, limit.figure)) is None:
                 continue
             row = self._figures.index(limit.figure)
             room = means[row] - squeezed(limit.floor(baseline) - baseline, of_limit=limit.figure != runner.goal)

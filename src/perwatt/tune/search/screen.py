@@ -11,11 +11,11 @@ from perwatt.tune.model.gp import Floats, Points
 from perwatt.tune.model.surrogate import CLIFF_SD, Surrogate
 
 QUIET = 0.012  # With less noise than this, one run shows a gain that is worth having.
-STANDS_OUT = 0.18  # in merit: a setting that gains or loses more gives the search something to follow
+STANDS_OUT = 0.18  # in score: a setting that gains or loses more gives the search something to follow
 EVEN_STARTS = 2  # for each value, before any is favoured
 STARTS_EACH = 3  # for each value at least: they halve the noise
 MOST_STARTS = 4  # for each value on average. The search must also get to what helps only in combination.
-PROVABLE = 0.04  # in merit: about the least gain that a proof can show under such noise
+PROVABLE = 0.04  # in score: about the least gain that a proof can show under such noise
 SETTLED = 1.2  # deviations between a value's gain and that, beyond which it needs no more starts
 
 

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.score import merit_of
+from perwatt.analysis.score import score_of
 from perwatt.analysis.summary import summarize
-from perwatt.hardware.gpus import Coefficients, profile_of
 from perwatt.engines.defaults import knows_flags
+from perwatt.hardware.gpus import Coefficients, profile_of
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.load import Load
 from perwatt.records.settings import Settings
 from perwatt.records.study import Target
 from perwatt.records.summary import Summary
+from perwatt.results.journal import Measured
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.sim.startup import Machine
 from perwatt.tune.day import merged_summary
-from perwatt.results.journal import Measured
 from perwatt.tune.model.gp import Floats
 from perwatt.tune.runner import TrialRunner
 
@@ -37,7 +37,7 @@ _SCALED = (
 )
 USUAL_SCALES = np.array(
     [0.2, 0.2, 0.5, 0.2, 0.15, 0.15]
-)  # as logarithms; hosts differ far more than cards of one model do
+)  # as logarithms; hosts differ far more than GPUs of one model do
 # What is matched, and by how much noise and the simulator's own error may leave each off.
 MATCHED = {"tpot_p50": 0.04, "ttft_p50": 0.1, "tpot_p95": 0.1, "ttft_p95": 0.15, "throughput": 0.04, "energy": 0.04}
 NUDGE = 0.1  # large enough to stand out of the jumps that one request more in a step makes
@@ -52,15 +52,15 @@ class Twin:
         facts = runner.rig.facts
         self._study = replace(runner.study, engine=Target(command=facts.command, kind="vllm"), gpu_control=None)
         self._machine, self._loads, self._day = machine, loads, runner.day
-        self._limit_w = facts.cards[0].power_limit_w
+        self._limit_w = facts.gpus[0].power_limit_w
         self.misfit = math.inf
         self.scale(np.zeros(len(_SCALED)))
 
     def scale(self, logarithms: Floats) -> None:
-        card = self._machine.card
+        gpu = self._machine.gpu
         self.scales: tuple[float, ...] = tuple(logarithms.round(2).tolist())
-        fitted = replace(card, fit=_scaled(card.fit, self.scales))
-        self._rig = SimulatedRig(self._study, replace(self._machine, card=fitted))
+        fitted = replace(gpu, fit=_scaled(gpu.fit, self.scales))
+        self._rig = SimulatedRig(self._study, replace(self._machine, gpu=fitted))
 
     def sees(self, knob: str, value: Any) -> bool:
         try:
@@ -69,7 +69,7 @@ class Twin:
             return False
         return True
 
-    def merits(self, settings: Settings, figures: Sequence[str]) -> Floats:
+    def scores(self, settings: Settings, figures: Sequence[str]) -> Floats:
         """NaN for a figure that it can't give, as where the engine would not start."""
         as_found = {POWER_LIMIT: self._limit_w} if self._limit_w and self.sees(POWER_LIMIT, self._limit_w) else {}
         try:
@@ -77,20 +77,20 @@ class Twin:
             summaries = {level: summarize(self._rig.run(load)) for level, load in self._loads.items()}
         except (Crashed, InputError):
             return np.full(len(figures), np.nan)
-        return _merits(merged_summary(summaries, self._day), figures)
+        return _scores(merged_summary(summaries, self._day), figures)
 
     def match(self, runs: Sequence[Measured]) -> None:
-        """Gauss-Newton steps on the slopes at the start, held back by how much cards and hosts usually differ.
+        """Gauss-Newton steps on the slopes at the start, held back by how much GPUs and hosts usually differ.
 
         The first run is the baseline's. Of the others, only the figures that a search acts on are matched.
         """
         figures = list(MATCHED)
-        measured = np.array([_merits(run.summary, figures) for run in runs])
+        measured = np.array([_scores(run.summary, figures) for run in runs])
         measured[1:, [figure.endswith("p50") for figure in figures]] = np.nan
 
         def misses(logarithms: Floats) -> Floats:
             self.scale(logarithms)
-            simulated = np.array([self.merits(run.settings, figures) for run in runs])
+            simulated = np.array([self.scores(run.settings, figures) for run in runs])
             if np.isnan(simulated[0]).all():
                 raise Crashed("The simulated baseline does not start.")
             off = np.nan_to_num(simulated - measured) / list(MATCHED.values())
@@ -110,13 +110,13 @@ class Twin:
 
 
 def twin_of(runner: TrialRunner) -> Twin | None:
-    """None where the simulator does not know the engine, the card or the model, or can't come near the baseline."""
+    """None where the simulator does not know the engine, the GPU or the model, or can't come near the baseline."""
     facts, first = runner.rig.facts, runner.runs[0]
     if facts.simulated or facts.engine != "vllm" or not knows_flags(facts):
         return None
-    if len({card.name for card in facts.cards}) != 1 or not (card := profile_of(facts.cards[0].name)):
+    if len({gpu.name for gpu in facts.gpus}) != 1 or not (gpu := profile_of(facts.gpus[0].name)):
         return None
-    machine = Machine(card=card, count=len(facts.cards), hosts=len({card.host for card in facts.cards}))
+    machine = Machine(gpu=gpu, count=len(facts.gpus), hosts=len({gpu.host for gpu in facts.gpus}))
     kept = {level: first.levels.get(level, first) for level in runner.searched_levels}
     loads = {level: _shortened(runner.journal.run(run.file).load, run.summary) for level, run in kept.items()}
     with suppress(InputError, Crashed):
@@ -139,8 +139,8 @@ def _scaled(fit: Coefficients, logarithms: Sequence[float]) -> Coefficients:
     return replace(fit, voltage_knee=min(fit.voltage_knee, HIGHEST_KNEE))
 
 
-def _merits(summary: Summary, figures: Sequence[str]) -> Floats:
-    return np.array([merit_of(summary, figure) for figure in figures], dtype=float)
+def _scores(summary: Summary, figures: Sequence[str]) -> Floats:
+    return np.array([score_of(summary, figure) for figure in figures], dtype=float)
 
 
 def _shortened(load: Load, measured: Summary) -> Load:
