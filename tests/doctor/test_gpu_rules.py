@@ -100,7 +100,7 @@ def test_a_loaded_a10_that_idles_at_52_watts_is_noted(tmp_path):
 
 def test_ceilings_need_no_capture_where_the_gpu_is_named():
     # 16.1 GB of weights less a 1.05 GB embedding table, 30 times a second, of 600 GB/s.
-    (found,) = ask(model="llama-3.1-8b", gpu="a10", tokens_per_s=30).findings
+    (found,) = ask(model="llama-3.1-8b", card="a10", tokens_per_s=30).findings
     assert found.code == "memory-bound" and "75% of memory bandwidth" in found.evidence
-    assert codes(ask(model="llama-3.1-8b", gpu="a10", tokens_per_s=5000, concurrency=256)) == ["compute-bound"]
-    assert "None is near" in ruled_out(ask(model="llama-3.1-8b", gpu="h100", tokens_per_s=5))["memory-bound"]
+    assert codes(ask(model="llama-3.1-8b", card="a10", tokens_per_s=5000, concurrency=256)) == ["compute-bound"]
+    assert "None is near" in ruled_out(ask(model="llama-3.1-8b", card="h100", tokens_per_s=5))["memory-bound"]

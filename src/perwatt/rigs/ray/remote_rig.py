@@ -55,7 +55,7 @@ class RemoteRig:
                 self._remote.call("end_run")
 
         run: Run = self._call("measure", load, meanwhile=look)
-        return replace(run, gpus=[replace(gpu, gpu=self._remote.node.hosting(gpu.info)) for gpu in run.gpus])
+        return replace(run, gpus=[replace(gpu, info=self._remote.node.hosting(gpu.info)) for gpu in run.gpus])
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         return list(self._call("generate", conversations, fields))

@@ -133,7 +133,7 @@ class SpanGpus:
             yield self
         finally:
             found = zip(self._remotes, self._each("end_sampling"), strict=True)
-            self._histories = [replace(h, gpu=r.node.hosting(h.info)) for r, each in found for h in each]
+            self._histories = [replace(h, info=r.node.hosting(h.info)) for r, each in found for h in each]
 
     def joules(self, last_s: float) -> float | None:
         each = self._each("joules", last_s)
