@@ -37,18 +37,11 @@ def register():
         config.scheduler_config.async_scheduling = True
     CpuPlatform.check_and_update_config = classmethod(check_then_overlap)
 """
-# Without Triton, vLLM 0.30 dies on its first draft. This plugin points it at its own kernel for the CPU.
-SPECULATION = """
-def register():
-    from vllm.utils.cpu_triton_utils import rejection_greedy_sample_kernel
-    from vllm.v1.sample import rejection_sampler
-    rejection_sampler._rejection_greedy_sample.kernel = rejection_greedy_sample_kernel
-"""
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 EVEN_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}  # the model's nine can't be halved
 LAYOUTS = {
     "asynchronous": (ASYNCHRONOUS, []),
-    "speculation": (SPECULATION, ["--speculative-config", json.dumps(NGRAM)]),
+    "speculation": (None, ["--speculative-config", json.dumps(NGRAM)]),
     "tensor-parallel": (None, ["-tp", 2, "--load-format", "dummy", "--hf-overrides", json.dumps(EVEN_HEADS)]),
 }
 
@@ -133,7 +126,7 @@ def compare(server):
     full_step_s = statistics.median(reply.tpot_s for reply in together(server, [{}] * 3))
     print(f"a step of three requests takes {full_step_s * 1000:.0f} ms", flush=True)
     paced_alone = ask(server, pace_ms=pace_ms)
-    # Turn about, since the machine's speed drifts.
+    # Paced and unpaced pairs alternate, because the machine's speed drifts.
     pairs = [together(server, [{"tokens": 10}, {"tokens": 14, "pace_ms": ms}]) for _ in range(3) for ms in (pace_ms, 0)]
     # At the slowest pace, each rest would add most of a second.
     free_queue_s, queue_s = (last_of_a_queue_s(server, ms) for ms in (0, 1000))

@@ -1,4 +1,4 @@
-"""Real vLLM and llama.cpp on the CPU, and the public data. A test here fails where they are missing; it never skips."""
+"""Real engines on the CPU, and the public data. A test fails without its engine, and skips without the data."""
 
 import os
 import shutil
@@ -25,7 +25,9 @@ def program(name, folder):
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(os.environ.get("PERWATT_SHARED") or Path(__file__).absolute().parents[3] / "shared")
-    assert folder.is_dir(), f"{folder} is missing: see CONTRIBUTING.md"
+    if not folder.is_dir():
+        assert not os.environ.get("PERWATT_SHARED"), f"PERWATT_SHARED names {folder}, which is not a folder."
+        pytest.skip("The public data is not in ../shared: see CONTRIBUTING.md.")
     return folder
 
 

@@ -22,7 +22,7 @@ def output(*words):
     return subprocess.run(list(map(str, words)), capture_output=True, text=True, check=True).stdout
 
 
-def test_installing_beside_vllm_changes_none_of_its_packages(tmp_path):
+def test_installing_beside_vllm_changes_none_of_its_packages(tmp_path, monkeypatch):
     """The new environment sees all of vLLM's packages, and shadows any that pip wants in another version."""
     (theirs,) = (ENGINES / "vllm" / "venv").glob("lib/python3*/site-packages")
     output(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
@@ -38,5 +38,6 @@ def test_installing_beside_vllm_changes_none_of_its_packages(tmp_path):
     after = installed()
     assert "vllm" in before and "perwatt" in after.keys() - before.keys()
     assert {name: after[name] for name in before} == before
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # The installer has cached the model.
     counted, expected = output(python, "-c", COUNT).split()
     assert counted == expected
