@@ -1,4 +1,4 @@
-# A stock vLLM on one card.
+# A stock vLLM on one GPU.
 services:
   llm:
     image: vllm/vllm-openai:v0.30.0
