@@ -1,16 +1,20 @@
 """Each expected value is from SGLang's source, 0.5.16 to 1.0.1."""
 
+import math
 import shlex
+import sys
 
 import pytest
+from msgspec.structs import replace
 
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.feed import replica as feed_replica
-from perwatt.records.errors import InputError
+from perwatt.records.errors import Crashed, InputError
 from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
-from perwatt.rigs.guards import cookbook_doubt
+from perwatt.rigs.guards import baseline_warning
+from perwatt.rigs.service import Service
 from perwatt.tune.catalogue.rules import gpus_needed, invalid
 from tests.conftest import wait_until
 from tests.feed.test_job import Batch
@@ -74,9 +78,9 @@ def test_a_bare_command_is_refused_where_our_flags_would_turn_off_its_cookbook()
         return command_of(f"docker run lmsysorg/sglang:{tag} sglang serve M {rest}")
 
     with pytest.raises(InputError, match="sglang serve M --dry-run"):
-        cookbook_doubt(in_image("v1.0.1"))
-    assert "Cookbook" in cookbook_doubt(in_image("latest"))
-    assert cookbook_doubt(in_image("v0.5.23")) is cookbook_doubt(in_image("v1.0.1", "--tp 2")) is None
+        baseline_warning(in_image("v1.0.1"))
+    assert "Cookbook" in baseline_warning(in_image("latest"))
+    assert baseline_warning(in_image("v0.5.23")) is baseline_warning(in_image("v1.0.1", "--tp 2")) is None
 
 
 def test_the_router_asks_only_once_for_the_health_that_makes_a_token():
@@ -92,3 +96,13 @@ def test_feed_asks_only_once_too(tmp_path, monkeypatch):
         batch.run(server)
     paths = [seen.path for seen in server.others]
     assert (paths.count("/health"), "/ready" in paths) == (1, True)
+
+
+def test_a_removed_flag_is_blamed_on_the_engine_that_removed_it(tmp_path):
+    script = "import sys; sys.exit('sglang: error: unrecognized arguments: --cuda-graph-max-bs')"
+    (tmp_path / "serve.py").write_text(script)
+    command = parse_command([sys.executable, "--cuda-graph-max-bs", "8"], "sglang")
+    service = Service("engine", 1, tmp_path / "engine.log")
+    service.start_engine(replace(command, program=(sys.executable, str(tmp_path / "serve.py"))))
+    with pytest.raises(Crashed, match=r"SGLang 0\.5\.20"):
+        service.wait(lambda: "not ready", timeout_s=30, silence_s=30, deadline_s=math.inf)

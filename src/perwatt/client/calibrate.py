@@ -10,6 +10,7 @@ from perwatt.client.counting import TIMEOUT_S, text_counter, tokenize
 from perwatt.client.filler import WORDS
 from perwatt.client.once import negotiate
 from perwatt.client.server import Dialect, Scale, Server
+from perwatt.engines.known import spec_of
 from perwatt.net.http import ask
 from perwatt.records.load import RequestClass
 
@@ -21,15 +22,16 @@ def calibrate(server: Server, kind: RequestClass, timeout_s: float) -> tuple[Dia
     """It generates only where it must, since that adds to a server's counters. A failure is the run's to show."""
     fields = {name: value for name, value in kind.fields.items() if name in _TEMPLATE_FIELDS}
     key = kind.api + msgspec.json.encode(fields).decode()
+    spec = spec_of(server.kind)
 
     def by_endpoint(messages: Messages) -> int | None:
         text = messages[0]["content"]
-        if server.kind != "llama.cpp":
+        if not spec.template_path:
             return tokenize(server, {"messages": messages} | fields if kind.api == "chat" else {"prompt": text})
         if kind.api == "chat":
-            templated = ask(server.address, "/apply-template", {"messages": messages} | fields, timeout_s=TIMEOUT_S)
+            templated = ask(server.address, spec.template_path, {"messages": messages} | fields, timeout_s=TIMEOUT_S)
             text = templated.get("prompt")
-        return text and tokenize(server, {"content": text, "add_special": True})
+        return text and tokenize(server, {spec.tokenize_field: text, "add_special": True})
 
     def by_usage(messages: Messages) -> int | None:
         usage = negotiate(server, kind, messages, 1, timeout_s).usage

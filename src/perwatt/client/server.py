@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from perwatt.client.reply import cause_in
 from perwatt.client.tokenizer import load_tokenizer
-from perwatt.engines.known import ENGINES
+from perwatt.engines.known import ENGINES, spec_of_owner
 from perwatt.host.secrets import remember
 from perwatt.net.http import Address, Unreachable, address_of, as_object, ask, call, is_server_error
 from perwatt.records.errors import InputError, did_you_mean
@@ -62,19 +62,18 @@ def probe(
     remember([api_key or ""])
     address = address_of(url, api_key)
     entry = _model_entry(address, model, timeout_s)
-    kind = kind or next((spec.kind for spec in ENGINES.values() if spec.owned_by == entry.get("owned_by")), None)
+    spec = ENGINES[kind] if kind else spec_of_owner(entry.get("owned_by"))
     version, context = None, entry.get("max_model_len") or _inside(entry, "meta", "n_ctx")
-    if kind == "llama.cpp":
-        props = ask(address, "/props", timeout_s=timeout_s)
-        version, context = props.get("build_info"), _inside(props, "default_generation_settings", "n_ctx") or context
-    elif kind:
-        version = ask(address, "/version" if kind == "vllm" else "/server_info", timeout_s=timeout_s).get("version")
+    if spec:
+        info = ask(address, spec.info_path, timeout_s=timeout_s)
+        version = info.get(spec.version_key)
+        context = (spec.context_keys and _inside(info, *spec.context_keys)) or context
     if tokenizer:
         load_tokenizer(tokenizer)
     return Server(
         url=url,
         model=str(entry["id"]),
-        kind=kind,
+        kind=spec.kind if spec else None,
         version=str(version) if version else None,
         context_tokens=context if isinstance(context, int) and context > 0 else None,
         api_key=api_key,
@@ -101,8 +100,8 @@ def _model_entry(address: Address, model: str | None, timeout_s: float) -> dict[
     chosen = next((entry for entry in entries if model in (None, entry["id"])), None)
     if chosen := chosen or next((entry for entry in entries if model == entry.get("root")), None):
         return chosen
-    if entries[0].get("owned_by") == ENGINES["llama.cpp"].owned_by and len(entries) == 1:
-        return entries[0]  # it answers to any name
+    if len(entries) == 1 and (owner := spec_of_owner(entries[0].get("owned_by"))) and owner.answers_to_any_model:
+        return entries[0]
     raise InputError(f'{host} does not serve "{model}". {did_you_mean(model, [str(e["id"]) for e in entries[:20]])}')
 
 

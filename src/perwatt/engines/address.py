@@ -17,8 +17,8 @@ _REACH_FLAGS = ("uds", "api-prefix", "reuse-port", "enable-ssl-refresh")
 def engine_port(command: Command) -> int | None:
     """The port that the command tells the engine to listen on."""
     named = command.flags.get("port")
-    if named is None and command.spec.kind == "llama.cpp":
-        named = command.variable("LLAMA_ARG_PORT")
+    if named is None and command.spec.port_variable:
+        named = command.variable(command.spec.port_variable)
     if named is not None and not (str(named).isdecimal() and int(named) < 65536):
         raise InputError(f'The command\'s port "{named}" is not a number up to 65535.')
     return int(named or 0) or None
@@ -29,7 +29,7 @@ def public_address(command: Command) -> tuple[str, int | None]:
     port = engine_port(command)
     if command.docker and not command.docker.on_host_network:
         return command.docker.published(port or command.spec.port) or (LOOPBACK, None)
-    return str(command.flags.get("host") or ("0.0.0.0" if command.spec.kind == "vllm" else LOOPBACK)), port
+    return str(command.flags.get("host") or command.spec.host), port
 
 
 def on_loopback(command: Command, port: int) -> Command:
@@ -37,9 +37,10 @@ def on_loopback(command: Command, port: int) -> Command:
     for name in command.flags:
         if name in _REACH_FLAGS or name.startswith("ssl-"):
             command = command.with_flag(name, UNSET)
-    if "config" in given.flags and "config" not in command.flags and (key := given.api_key):
-        # The file is spelt out, and its key must not show in `ps`.
-        command = command.with_flag("api-key", UNSET).with_env("VLLM_API_KEY", key)
+    variable = command.spec.key_variable
+    if variable and "config" in given.flags and "config" not in command.flags and (key := given.api_key):
+        # The --config file has been expanded into flags, and its API key must not show in `ps`.
+        command = command.with_flag("api-key", UNSET).with_env(variable, key)
     host = LOOPBACK
     if docker := command.docker:
         # A reverse proxy would find the trial by its labels and aliases, and send it live traffic.

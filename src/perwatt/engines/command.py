@@ -95,6 +95,12 @@ class Command(Struct, frozen=True, kw_only=True):
         return None
 
     @property
+    def priorities(self) -> dict[str, int]:
+        """The numbers that mean `high` and `low` to the engine under this command."""
+        sign = -1 if self.flags.get(self.spec.reverse_priority_flag or "") else 1
+        return {level: sign * number for level, number in self.spec.priorities.items()}
+
+    @property
     def api_key(self) -> str | None:
         if isinstance(keys := self.flags.get("api-key"), str):
             return re.split(r"[ ,]", keys)[0]

@@ -11,33 +11,6 @@ from perwatt.records.settings import DEFAULT, UNSET, Settings, format_value
 
 GIB = 2**30
 _SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM reads them
-_ENGINE_DEFAULTS: dict[str | None, dict[str, Any]] = {
-    "vllm": {
-        "data-parallel-size": 1,
-        "enforce-eager": False,
-        "kv-cache-dtype": "auto",
-        "long-prefill-token-threshold": 0,
-        "pipeline-parallel-size": 1,
-        "scheduling-policy": "fcfs",
-        "stream-interval": 1,
-        "tensor-parallel-size": 1,
-    },
-    "sglang": {
-        "dp-size": 1,
-        "enable-mixed-chunk": False,
-        "enable-priority-scheduling": False,
-        "kv-cache-dtype": "auto",
-        "stream-interval": 1,
-        "tp-size": 1,
-    },
-    "llama.cpp": {
-        "batch-size": 2048,
-        "cache-type-k": "f16",
-        "cache-type-v": "f16",
-        "cont-batching": True,
-        "ubatch-size": 512,
-    },
-}
 
 
 def since(facts: RigFacts, *version: int) -> bool:
@@ -126,7 +99,7 @@ def engine_default(flag: str, facts: RigFacts) -> Any:
         return sequences if flag == "max-num-seqs" else tokens
     if facts.engine == "vllm" and flag == "api-server-count":
         return in_force("data-parallel-size", {}, facts) if since(facts, 0, 15) else 1
-    return _ENGINE_DEFAULTS.get(facts.engine, {}).get(flag)
+    return ENGINES[facts.engine].defaults.get(flag) if facts.engine else None
 
 
 def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:

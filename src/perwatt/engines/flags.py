@@ -28,8 +28,9 @@ class Flag(Struct, frozen=True):
 
 def flag_name(spec: EngineSpec, spelling: str) -> str:
     """`-tp`, `tp` and `--tensor_parallel_size=2` are all `tensor-parallel-size`."""
-    if spec.kind == "vllm" and re.fullmatch(r"-O\d", spelling):
-        return "optimization-level"
+    for pattern, name in spec.joined_spellings.items():
+        if re.fullmatch(pattern, spelling):
+            return name
     head, dot, rest = spelling.partition("=")[0].lstrip("-").partition(".")
     head = head.replace("_", "-")
     return (spec.spellings.get(f"-{head}") or spec.spellings.get(f"--{head}") or head) + dot + rest
@@ -42,7 +43,8 @@ def split_flags(spec: EngineSpec, args: Sequence[str]) -> tuple[Flag, ...]:
             groups.append([])
         groups[-1].append(word)
     flags = [Flag(flag_name(spec, words[0]), tuple(words)) for words in groups[1:]]
-    if spec.kind == "vllm" and not groups[0] and not any(flag.name in ("model", "config") for flag in flags):
+    names_model = groups[0] or any(flag.name in (spec.model_flag, "config") for flag in flags)
+    if spec.model_may_follow_flags and not names_model:
         return _model_first(flags)
     return (Flag("", tuple(groups[0])), *flags)
 

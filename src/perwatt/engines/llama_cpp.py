@@ -63,16 +63,38 @@ _FLAGS = """
 
 LLAMA_CPP = EngineSpec(
     kind="llama.cpp",
+    name="llama.cpp",
     program=r"llama-server\b",
     image=r"llama[-_.]?cpp",
+    official_image="ghcr.io/ggml-org/llama.cpp:server-cuda",
+    image_command=("/app/llama-server",),
+    start_s=15.0,  # It maps its weights and compiles nothing.
     owned_by="llamacpp",
+    answers_to_any_model=True,
+    info_path="/props",
+    version_key="build_info",
+    context_keys=("default_generation_settings", "n_ctx"),
+    tokenize_field="content",
+    template_path="/apply-template",
+    port_variable="LLAMA_ARG_PORT",
     port=8080,
     spellings={other: line.split()[-1][2:] for line in _FLAGS.splitlines() for other in line.split()[:-1]},
     on_off=("flash-attn", "fit", "reasoning"),
+    defaults={
+        "batch-size": 2048,
+        "cache-type-k": "f16",
+        "cache-type-v": "f16",
+        "cont-batching": True,
+        "ubatch-size": 512,
+    },
     often_tuned=("batch-size", "ubatch-size", "ctx-size", "parallel", "threads", "flash-attn", "gpu-layers"),
     model_flag="model",
+    needs_model=False,
     key_variable="LLAMA_API_KEY",
     slots_flag="parallel",
+    usual_slots=4,
+    computes_in_api_process=True,
+    leaves_gpus_waiting=True,  # It samples on the CPU, and uses its GPUs one after another.
     metrics_flag="metrics",
     metrics={
         "llamacpp:requests_processing": "running",

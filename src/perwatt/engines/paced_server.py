@@ -28,7 +28,7 @@ def paced_command(
     command = parse_command(words, kind)
     if (reason := why_not_paceable(command)) is None:
         return with_pace(command, period_s, str(_kept_file().parent), fixed=fixed, unstreamed=unstreamed), None
-    if command.spec.kind != "vllm":
+    if command.spec.pacing is None:
         raise InputError(reason)
     return command, f"perwatt pace: off, serving at full speed. {reason}"
 

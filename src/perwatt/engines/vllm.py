@@ -1,12 +1,18 @@
 """vLLM."""
 
 from perwatt.engines.spec import EngineSpec
+from perwatt.engines.vllm_pacing import PACING
 
 VLLM = EngineSpec(
     kind="vllm",
+    name="vLLM",
     program=r"vllm serve\b|vllm\.entrypoints\.",
     image="vllm",
+    official_image="vllm/vllm-openai:{tag}",
+    image_command=("vllm", "serve"),
     owned_by="vllm",
+    info_path="/version",
+    host="0.0.0.0",
     port=8000,
     spellings={
         "-tp": "tensor-parallel-size",
@@ -25,6 +31,17 @@ VLLM = EngineSpec(
         "-O": "optimization-level",
         "-n": "nnodes",
         "-r": "node-rank",
+    },
+    joined_spellings={r"-O\d": "optimization-level"},
+    defaults={
+        "data-parallel-size": 1,
+        "enforce-eager": False,
+        "kv-cache-dtype": "auto",
+        "long-prefill-token-threshold": 0,
+        "pipeline-parallel-size": 1,
+        "scheduling-policy": "fcfs",
+        "stream-interval": 1,
+        "tensor-parallel-size": 1,
     },
     often_tuned=(
         "async-scheduling",
@@ -45,12 +62,18 @@ VLLM = EngineSpec(
         "tensor-parallel-size",
     ),
     model_flag="model",
+    model_may_follow_flags=True,
     key_variable="VLLM_API_KEY",
     removed={"swap-space": "0.18", "disable-log-requests": "0.17"},
     slots_flag="max-num-seqs",
     tensor_parallel_flag="tensor-parallel-size",
     memory_share_flag="gpu-memory-utilization",
     priorities={"high": -1, "low": 1},
+    priority_switch="--scheduling-policy priority",
+    # /v1/messages drops the `priority` field, but reads this header. Older versions know only the field.
+    priority_header=b"x-vllm-priority",
+    without_priority="counts as 0",
+    pacing=PACING,
     metrics={
         "vllm:num_requests_running": "running",
         "vllm:num_requests_waiting": "waiting",

@@ -6,8 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
-from perwatt.engines.known import ENGINES
-from perwatt.engines.llama_cpp import LLAMA_CPP
+from perwatt.engines.known import spec_of_owner
 from perwatt.engines.metrics import parse_metrics
 from perwatt.feed.concurrency import ConcurrencySearch
 from perwatt.net.http import NO_REPLY, WholeCall, as_object, fetch
@@ -55,10 +54,9 @@ class Replica(Backend):
         listed = as_object(bytes(reply.body)).get("data")
         entries = [entry for entry in listed if isinstance(entry, dict)] if isinstance(listed, list) else []
         names = [str(entry["id"]) for entry in entries if "id" in entry]
-        spec = next((one for one in ENGINES.values() if entries and one.owned_by == entries[0].get("owned_by")), None)
+        spec = spec_of_owner(entries[0].get("owned_by")) if entries else None
         self._health_path = spec.health_path if spec else "/health"
-        # llama.cpp answers to any name.
-        if model and names and model not in names and spec is not LLAMA_CPP:
+        if model and names and model not in names and not (spec and spec.answers_to_any_model):
             raise InputError(f'{self.url} does not serve "{model}". {did_you_mean(model, names[:20])}')
         self.models = names
         return None

@@ -30,20 +30,11 @@ def check_startable(command: Command) -> None:
         raise InputError("A trial can't be kept on loopback in another container's network. Remove --network.")
 
 
-def cookbook_doubt(command: Command) -> str | None:
-    """From 1.0, a bare `sglang serve MODEL` picks flags of its own, and any flag of ours turns that off."""
-    if command.spec.kind != "sglang" or command.flags or "serve" not in command.program:
+def baseline_warning(command: Command) -> str | None:
+    """Why the baseline might differ from the user's own server. Raises InputError where it certainly would."""
+    if (check := command.spec.baseline_warning) is None:
         return None
-    version = command.docker.engine_version if command.docker else installed_version(command)
-    if version and version.startswith("0."):
-        return None
-    doubt = (
-        "With no flag, SGLang 1.0 and later take their Cookbook's flags. A trial needs --port, which turns those off, "
-        f"so the baseline is not your server. Give the command that `sglang serve {command.model} --dry-run` prints."
-    )
-    if version:
-        raise InputError(f"{doubt} For SGLang's plain defaults, write --model-path before the model.")
-    return doubt
+    return check(command, command.docker.engine_version if command.docker else installed_version(command))
 
 
 def check_port_free(command: Command) -> None:

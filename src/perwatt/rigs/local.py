@@ -32,7 +32,7 @@ from perwatt.records.study import Study
 from perwatt.rigs import pacing
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.gpus import Gpus
-from perwatt.rigs.guards import check_port_free, check_startable, cookbook_doubt, other_traffic
+from perwatt.rigs.guards import baseline_warning, check_port_free, check_startable, other_traffic
 from perwatt.rigs.outages import Outages
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanGpus
@@ -42,7 +42,6 @@ from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes
 ASK_S = 30.0  # for two tokens, from a server that may still be working off our load
-USUAL_START_S, LLAMA_CPP_START_S = 120.0, 15.0  # llama.cpp maps its weights and compiles nothing
 
 
 class LocalRig:
@@ -60,8 +59,8 @@ class LocalRig:
         if self._command:
             remember(filter(None, [self._command.api_key]))
             check_startable(self._command)
-            if doubt := cookbook_doubt(self._command):
-                self._note(doubt)
+            if warning := baseline_warning(self._command):
+                self._note(warning)
             env, devices = _reach(self._command)
             self._gpus = gpus or Gpus(study, folder, env=env, devices=devices, say=say)
             for name, value in self._gpus.engine_env.items():
@@ -76,9 +75,7 @@ class LocalRig:
     def facts(self) -> RigFacts:
         command, server = self._command, self._server
         kind = command.spec.kind if command else server.kind if server else None
-        priorities = ENGINES[kind].priorities if kind else {}
-        if command and command.flags.get("schedule-low-priority-values-first"):
-            priorities = {level: -value for level, value in priorities.items()}
+        priorities = command.priorities if command else ENGINES[kind].priorities if kind else {}
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
         router = () if _router_refusal(self._study.engine.url) else ("router.*",)
@@ -94,7 +91,7 @@ class LocalRig:
             gpus=self._gpus.gpus,
             measures_energy=self._gpus.measures_energy,
             permitted=(*own, *router, *client, *pace, *self._gpus.permitted),
-            restart_s=0.0 if not command else LLAMA_CPP_START_S if kind == "llama.cpp" else USUAL_START_S,
+            restart_s=command.spec.start_s if command else 0.0,
             notes=[*self._notes, *self._gpus.notes],
         )
 
@@ -106,8 +103,12 @@ class LocalRig:
             check_router_knob(knob, values)
             if refusal := _router_refusal(self._study.engine.url):
                 raise InputError(f"{knob}: the router can't stand before this server. {refusal}")
-            if knob == "router.priority-below" and self.facts.flags.get("schedule-low-priority-values-first"):
-                raise InputError(f"{knob} sends SGLang's usual sign, which this command reverses. Remove that flag.")
+            command = self._command
+            if knob == "router.priority-below" and command and command.priorities != (spec := command.spec).priorities:
+                raise InputError(
+                    f"{knob} sends {spec.name}'s usual sign, which this command reverses. "
+                    f"Remove --{spec.reverse_priority_flag}."
+                )
         elif acts_on == "engine" and self._command:
             check_engine_knob(self._command, knob, self._study.knobs)
             widths = [value for value in values if knob == "layout.tensor-parallel" and value != DEFAULT]

@@ -7,7 +7,8 @@ from perwatt.analysis.summary import summarize
 from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
 from perwatt.engines.command import Command
-from perwatt.engines.pacing import is_paced, only_vllm, why_not_paceable
+from perwatt.engines.known import spec_of
+from perwatt.engines.pacing import is_paced, unsupported_engine, why_not_paceable
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import as_requests, pace_s, server_pace_s
 from perwatt.records.errors import InputError
@@ -26,8 +27,8 @@ def check_command(knob: str, command: Command) -> None:
 
 
 def check_running(knob: str, server: Server) -> None:
-    if server.kind not in ("vllm", None):
-        raise InputError(f"{knob}: {only_vllm(server.kind)}")
+    if (spec := spec_of(server.kind)).pacing is None:
+        raise InputError(f"{knob}: {unsupported_engine(spec)}")
     if all(sample.pace_s is None for sample in scrape(server.url, server.api_key).values()):
         raise InputError(
             f"{knob}: this server does not pace. Start it with `perwatt pace 0 -- vllm serve ...`, or give its command "

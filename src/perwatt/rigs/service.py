@@ -18,13 +18,17 @@ class Service:
     def __init__(self, name: str, port: int, log_path: Path) -> None:
         self.name, self.url, self.log = name, f"http://{LOOPBACK}:{port}", EngineLog(log_path)
         self._child: Process | Container | None = None
-        self._removed: dict[str, str] = {}
+        self._hints: dict[str, str] = {}  # flag: what to say if the engine's error names it
         self._doing = "while starting"
 
     def start_engine(self, command: Command) -> None:
         if (switch := command.spec.metrics_flag) and switch not in command.flags:
             command = command.with_flag(switch, True)
-        self._removed = {flag: version for flag, version in command.spec.removed.items() if flag in command.flags}
+        self._hints = {
+            flag: f"--{flag} was removed in {command.spec.name} {version}. "
+            for flag, version in command.spec.removed.items()
+            if flag in command.flags
+        }
         self._child = Container(command, self.log) if command.docker else Process(command.words, command.env, self.log)
 
     def start_program(self, words: list[str]) -> None:
@@ -69,7 +73,7 @@ class Service:
 
     def failure(self, what: str) -> Crashed:
         cause = cause_in(list(self.log.lines)) or ""
-        hints = [f"--{flag} was removed in vLLM {when}. " for flag, when in self._removed.items() if flag in cause]
+        hints = [hint for flag, hint in self._hints.items() if flag in cause]
         return Crashed(f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}")
 
     def stop(self) -> None:

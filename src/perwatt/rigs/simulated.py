@@ -10,8 +10,8 @@ from msgspec.structs import asdict, replace
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
+from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.engines.pacing import is_paced, why_not_paceable
-from perwatt.engines.vllm import VLLM
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.gpus import GainError, find_gpus
 from perwatt.hardware.models import find_model
@@ -83,7 +83,7 @@ class SimulatedRig:
         elif family.acts_on == "gpus":
             for value in values:
                 gpu_knobs.check_value(knob, value, self.facts.gpus)
-        elif family is ENGINE and (flag := flag_name(VLLM, name)) in FLAGS:
+        elif family is ENGINE and (flag := flag_name(SIMULATED_ENGINE, name)) in FLAGS:
             for value in values:
                 if value != UNSET:
                     read_flag(flag, value)
@@ -121,7 +121,7 @@ class SimulatedRig:
         router = router_config.router_settings(settings, load.classes.values())
         run = simulate(
             replace(cluster, step=step, pace_s=self._server_pace_s(settings)),
-            with_client_settings(load, settings, VLLM.priorities),
+            with_client_settings(load, settings, SIMULATED_ENGINE.priorities),
             router_config.config_for(router) if router else None,
             watch,
             self._deadline_s - self._clock_s,
@@ -178,12 +178,12 @@ class SimulatedRig:
         # A GPU's own errors were measured almost wholly on large dense models.
         errors = GainError() if self._model.experts or self._model.parameters < SMALLEST_FITTED else profile.gain_error
         return RigFacts(
-            engine="vllm",
+            engine=SIMULATED_ENGINE.kind,
             version=(command.docker.engine_version if command and command.docker else None) or VERSION,
             model=model,
             command=target.command,
             flags=flags,
-            priorities=VLLM.priorities,
+            priorities=SIMULATED_ENGINE.priorities,
             gpus=gpus,
             measures_energy=True,
             permitted=(*modelled, *paces, "client.*"),
@@ -215,8 +215,8 @@ def _check_config(command: Command) -> list[str]:
 
 
 def _model_name(target: Target, command: Command | None) -> str:
-    if (kind := command.spec.kind if command else target.kind) not in ("vllm", None):
-        raise InputError(f"The simulator models vLLM only, not {kind}.")
+    if (kind := command.spec.kind if command else target.kind) not in (SIMULATED_ENGINE.kind, None):
+        raise InputError(f"The simulator models {SIMULATED_ENGINE.name} only, not {kind}.")
     if command and str(command.flags.get("pipeline-parallel-size", 1)) != "1":
         raise InputError("The simulator does not model --pipeline-parallel-size. Try --tensor-parallel-size.")
     if not (name := target.model or (command and command.model)):

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from perwatt.engines.known import ENGINES
-from perwatt.engines.vllm import VLLM
+from perwatt.engines.known import DEFAULT_ENGINE, ENGINES
 from perwatt.host.secrets import environment_key
 from perwatt.net.http import WholeCall, fetch
 from perwatt.router.config import RouterConfig
@@ -52,7 +51,7 @@ async def _keep_checking(proxy: Proxy, config: RouterConfig, backend: Backend, c
 
     async def check() -> str | None:
         nonlocal identified
-        path = (backend.engine or VLLM).health_path
+        path = (backend.engine or DEFAULT_ENGINE).health_path
         least_s = LEAST_TIMEOUT_S if engine or identified else UNKNOWN_TIMEOUT_S
         try:
             fault = fault_in(await _get(proxy, backend, path, least_s=least_s), path)
@@ -93,13 +92,14 @@ async def _identify(proxy: Proxy, backend: Backend, *, has_rules: bool) -> None:
             if found := re.search(pattern.format("|".join(by_owner)), text):
                 spec = by_owner[found[1]]
                 break
-    backend.engine = spec or VLLM
+    backend.engine = spec or DEFAULT_ENGINE
     if not has_rules:
         return
     if spec is None:
-        log.info(f"{backend.url} does not say which engine it is. Priority gets vLLM's sign; --engine changes that.")
+        usual = DEFAULT_ENGINE.name
+        log.info(f"{backend.url} does not say which engine it is. Priority gets {usual}'s sign; --engine changes that.")
     elif not spec.priorities:
         log.info(f"{backend.url} is {spec.kind}, which has no priority. It orders only the router's own queue.")
     else:
-        needs = "--scheduling-policy priority" if spec is VLLM else "--enable-priority-scheduling"
+        needs = spec.priority_switch
         log.info(f"{backend.url} is {spec.kind}: high is {spec.priorities['high']}. It is ignored without {needs}.")

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from perwatt.engines.vllm import VLLM
 from perwatt.net.connection import CLOSED, Connection, Headers
 from perwatt.net.http import why_unreachable
 from perwatt.router.downstream import Downstream, InProgress
@@ -12,7 +11,7 @@ from perwatt.router.policies import Ticket
 from perwatt.router.proxy import Proxy
 from perwatt.router.record import Row
 from perwatt.router.requests import (
-    PRIORITY_HEADER,
+    PRIORITY_HEADERS,
     Reading,
     generates,
     priority_number,
@@ -85,13 +84,13 @@ class Exchange:
         own: tuple[bytes, ...] = (b"host", b"content-length", b"expect", b"x-forwarded-for")
         added: Headers = []
         if reading.rewrite:
-            own += (PRIORITY_HEADER,)
+            own += PRIORITY_HEADERS
             body = with_priority(body, reading.given_priority, backend.priorities)
-            # vLLM drops the field on /v1/messages, and heeds the header. Older versions know only the field.
-            if backend.engine is VLLM and (number := priority_number(reading.given_priority, VLLM.priorities)):
-                added.append((PRIORITY_HEADER, b"%d" % number))
-        if reading.given_pace and self._generates and backend.engine is VLLM:
-            body = with_pace(body, reading.pace_s)
+            header = backend.engine.priority_header if backend.engine else None
+            if header and (number := priority_number(reading.given_priority, backend.priorities)):
+                added.append((header, b"%d" % number))
+        if reading.given_pace and self._generates and backend.engine and backend.engine.pacing:
+            body = with_pace(body, reading.pace_s, backend.engine.pacing.request_field)
         earlier = [value for name, value in request.headers if name.lower() == b"x-forwarded-for"]
         headers = [(b"Host", address.headers["Host"].encode()), *end_to_end(request.headers, own), *added]
         headers += [(b"Via", self.proxy.via), (b"X-Forwarded-For", b", ".join([*earlier, request.peer]))]

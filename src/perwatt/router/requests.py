@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from perwatt.engines.known import ENGINES
 from perwatt.pace.rule import REQUEST_FIELD, period_of
 from perwatt.router.config import PriorityRule, RouterConfig
 from perwatt.router.prefixes import NO_PREFIX, Prefix, prefix_of_json
@@ -16,7 +17,9 @@ from perwatt.router.wire import Request
 BYTES_PER_TOKEN = 4
 MEDIA_TOKENS = 512  # an image or a sound, whatever the size of its encoding
 MAX_WALKED_BYTES = 1 << 20  # a larger prompt is long whatever it holds, and walking it would stall every stream
-PRIORITY_HEADER = b"x-vllm-priority"
+# A request is read before its replica is chosen, so every engine's spelling counts.
+PRIORITY_HEADERS = tuple(spec.priority_header for spec in ENGINES.values() if spec.priority_header)
+_PACE_FIELDS = [spec.pacing.request_field for spec in ENGINES.values() if spec.pacing]
 
 # The last part of each path on which an engine runs the model. Other paths skip the window and the queue.
 _INFERENCE = frozenset(
@@ -93,7 +96,8 @@ def read_request(request: Request, config: RouterConfig, *, recording: bool = Fa
         start = hash(tuple(bytes(fields.get(name, b"")) for name in _CACHE_FIELDS))
         reading.prefix = prefix_of_json(b"".join(parts), reading.prompt_tokens, start)
     _read_priority(reading, request, fields, config)
-    if isinstance(extras := _extras_in(fields), dict):
+    pace_field = next((name for name in _PACE_FIELDS if name in fields), _PACE_FIELDS[0])
+    if isinstance(extras := _extras_in(fields, pace_field), dict):
         own_s = period_of(_decoded(extras.get(REQUEST_FIELD, b""), float), -1.0)
         reading.given_pace = pace_s is not None and (own_s < 0 or config.override_pace)
         reading.pace_s = (pace_s or 0.0) if reading.given_pace else max(own_s, 0.0)
@@ -101,7 +105,8 @@ def read_request(request: Request, config: RouterConfig, *, recording: bool = Fa
 
 
 def _read_priority(reading: Reading, request: Request, fields: dict[str, msgspec.Raw], config: RouterConfig) -> None:
-    sent = request.named.get(PRIORITY_HEADER) or bytes(fields.get("priority", b"null"))
+    in_header = next(filter(None, map(request.named.get, PRIORITY_HEADERS)), None)
+    sent = in_header or bytes(fields.get("priority", b"null"))
     if sent != b"null" and not config.override_priority:
         reading.own_priority = _decoded(sent, int)
         return
@@ -128,15 +133,15 @@ def with_priority(body: bytes | bytearray, priority: str | int | None, prioritie
     return msgspec.json.encode(fields)
 
 
-def with_pace(body: bytes | bytearray, pace_s: float) -> bytes:
+def with_pace(body: bytes | bytearray, pace_s: float, pace_field: str) -> bytes:
     fields: dict[str, Any] = _decode_fields(body)
-    fields["vllm_xargs"] = (_extras_in(fields) or {}) | {REQUEST_FIELD: round(pace_s * 1000, 3)}
+    fields[pace_field] = (_extras_in(fields, pace_field) or {}) | {REQUEST_FIELD: round(pace_s * 1000, 3)}
     return msgspec.json.encode(fields)
 
 
-def _extras_in(fields: dict[str, Any]) -> dict[str, Any] | None:
+def _extras_in(fields: dict[str, Any], name: str) -> dict[str, Any] | None:
     """None where they are no object, which the engine will refuse."""
-    extras = fields.get("vllm_xargs", b"null")
+    extras = fields.get(name, b"null")
     return {} if bytes(extras) == b"null" else _decoded(extras, dict[str, msgspec.Raw])
 
 

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from perwatt.engines.vllm import VLLM
+from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, RequestRecord, Run
@@ -139,7 +139,7 @@ class _Simulation:
     def _submit(self, router: Dispatcher[Call], call: Call, now_s: float) -> None:
         sequence, tenant = call.sequence, self._load.classes[call.request.class_name].tenant
         if not sequence.priority and sequence.prompt_tokens < (router.config.priority_below or 0):
-            sequence.priority = VLLM.priorities["high"]
+            sequence.priority = SIMULATED_ENGINE.priorities["high"]
         call.ticket = Ticket(call, sequence.prompt_tokens, tenant or "", sequence.priority)
         if sequence.period_s != self._server_pace_s:  # the router sees only a request's own
             call.ticket.pace_s = sequence.period_s

@@ -6,15 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.engines.known import spec_of
 from perwatt.knobs.families import short_name
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 
 _SLOT_FLAGS = ("max-num-seqs", "max-running-requests", "parallel", "np")
 _COPY_FLAGS = ("data-parallel-size", "dp-size")
-# Where nothing says how many requests run at once: vLLM's usual default, and llama.cpp's.
-_USUAL_SLOTS = {"llama.cpp": 4}
-_OTHER_SLOTS = 256
 QUEUED_SHARE = 0.25  # A short queue fills each slot as soon as it is free.
 
 
@@ -23,7 +21,7 @@ def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) 
     open_loops = [name for name, kind in load.classes.items() if not kind.concurrency]
     if not open_loops:
         return load, None
-    baseline = _widest(_SLOT_FLAGS, facts, {}) or _USUAL_SLOTS.get(facts.engine or "", _OTHER_SLOTS)
+    baseline = _widest(_SLOT_FLAGS, facts, {}) or spec_of(facts.engine).usual_slots
     streams = max(baseline, _widest(_SLOT_FLAGS, facts, knobs))
     streams *= max(_widest(_COPY_FLAGS, facts, knobs), 1) * max([1, *_whole(knobs.get("layout.replicas", ()))])
     streams += math.ceil(streams * QUEUED_SHARE)
