@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 from perwatt.cli.app import app
 from perwatt.engines.address import free_port
 from tests.standins.server import scripted
-from tests.study.test_traffic import scrape
+from tests.study.scrapes import scrape
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

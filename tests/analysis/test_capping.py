@@ -5,7 +5,7 @@ from pytest import approx
 from perwatt.analysis.capping import clock_cost, is_capped
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.gpu_state import GpuState
-from tests.analysis.test_energy import GPU, history, run_of
+from tests.analysis.histories import GPU, history, run_of
 
 BIG = replace(GPU, power_limit_w=600, max_sm_clock_mhz=2000)
 ON = ("sw_power_cap",)

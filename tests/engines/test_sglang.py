@@ -17,7 +17,7 @@ from perwatt.rigs.guards import baseline_warning
 from perwatt.rigs.service import Service
 from perwatt.tune.catalogue.rules import gpus_needed, invalid
 from tests.conftest import wait_until
-from tests.feed.test_job import Batch
+from tests.feed.batch import Batch
 from tests.router.harness import router
 from tests.standins.server import scripted
 

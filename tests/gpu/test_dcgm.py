@@ -11,19 +11,9 @@ from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.gpu.dcgm import Exporter, parse_dcgm
 from perwatt.gpu.sampler import sampling
 from perwatt.records.errors import InputError
-from tests.analysis.test_energy import run_of
-from tests.standins.server import Fault, scripted
-
-
-def scrape(uuid="GPU-far", gpu=0, labels="", **values):
-    named = f'gpu="{gpu}",UUID="{uuid}",modelName="NVIDIA L4",Hostname="worker"{labels}'
-    return "".join(
-        f"# TYPE DCGM_FI_DEV_{name} gauge\nDCGM_FI_DEV_{name}{{{named}}} {v}\n" for name, v in values.items()
-    )
-
-
-def exporter(text):
-    return scripted(script=lambda seen: Fault(status=200, body=text().encode()) if seen.path == "/metrics" else None)
+from tests.analysis.histories import run_of
+from tests.standins.dcgm import exporter, scrape
+from tests.standins.server import scripted
 
 
 def test_units_are_converted_and_blanks_are_not_readings():

@@ -15,7 +15,7 @@ from perwatt.analysis.gpu_series import gpu_energy
 from perwatt.analysis.gpu_state import GpuState
 from perwatt.gpu.nvml import devices, driver_fault
 from perwatt.gpu.sampler import sampling
-from tests.analysis.test_energy import run_of
+from tests.analysis.histories import run_of
 from tests.standins.nvml import GB10
 
 

@@ -1,25 +1,11 @@
 """Real engines on the CPU, and the public data. A test fails without its engine, and skips without the data."""
 
 import os
-import shutil
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from perwatt.engines.command import parse_command
-from perwatt.records.load import RequestClass
-from perwatt.records.study import Study, Target
-from perwatt.rigs.fleet import Fleet
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENGINES = Path(os.environ.get("PERWATT_ENGINES", "~/.cache/perwatt-engines")).expanduser()
-
-
-def program(name, folder):
-    found = shutil.which(name, path=f"{ENGINES / folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    assert found, f"{name} is neither under {ENGINES} nor on PATH: see CONTRIBUTING.md"
-    return found
+from tests.real.installed import ENGINES, MODEL, program, running
 
 
 @pytest.fixture(scope="session")
@@ -40,17 +26,6 @@ def llama_command():
 @pytest.fixture(scope="session")
 def vllm_command():
     return [program("vllm", "vllm"), "serve", MODEL, "--dtype", "float32", "--max-model-len", "4096", "--enforce-eager"]
-
-
-@contextmanager
-def running(command, logs):
-    """The URL of an engine that serves, on a free port."""
-    fleet = Fleet(Study(engine=Target(start_timeout_s=600), workload={"main": RequestClass()}), logs)
-    try:
-        fleet.start_engines([parse_command(command)], None, {})
-        yield fleet.front.url
-    finally:
-        fleet.stop()
 
 
 @pytest.fixture(scope="session")

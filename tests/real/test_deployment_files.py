@@ -25,7 +25,7 @@ from tests.conftest import wait_until
 from tests.deploy import files
 from tests.deploy.test_changed_file import patch, recipe
 from tests.deploy.test_serve_script import recipe as script_recipe
-from tests.real.conftest import program
+from tests.real.installed import program
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(600)]
 

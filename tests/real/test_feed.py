@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.real.conftest import ENGINES, MODEL, running
+from tests.real.installed import ENGINES, MODEL, running
 
 pytestmark = pytest.mark.engines
 

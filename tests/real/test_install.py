@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.real.conftest import ENGINES, MODEL
+from tests.real.installed import ENGINES, MODEL
 
 pytestmark = pytest.mark.engines
 

@@ -13,7 +13,7 @@ from perwatt.client.server import probe
 from perwatt.records.load import Load, RequestClass
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.trace import read_trace
-from tests.real.conftest import running
+from tests.real.installed import running
 
 pytestmark = pytest.mark.engines
 

@@ -12,7 +12,7 @@ from perwatt.client.once import generate
 from perwatt.client.server import probe
 from perwatt.pace.rule import PROMPT_MEMORY_S
 from perwatt.records.load import Load, RequestClass
-from tests.real.conftest import running
+from tests.real.installed import running
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 PACE_S = 0.8  # several times a step, even on a busy machine

@@ -8,7 +8,7 @@ from perwatt.client.metrics import scrape
 from perwatt.client.server import probe
 from perwatt.records.load import Load, RequestClass
 from perwatt.workload.trace import read_trace
-from tests.real.conftest import running
+from tests.real.installed import running
 from tests.router.harness import router, until
 
 pytestmark = pytest.mark.engines

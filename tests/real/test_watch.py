@@ -24,7 +24,7 @@ from perwatt.watch.proved import Proved
 from perwatt.watch.series import series_of
 from perwatt.watch.serve import shipped_file
 from perwatt.watch.watcher import Watcher
-from tests.real.conftest import program
+from tests.real.installed import program
 from tests.watch.rounds import GPU, round_of, scrape
 from tests.watch.running import eventually, watching
 

@@ -13,19 +13,9 @@ from perwatt.study import traffic
 from perwatt.study.traffic import read_traffic
 from perwatt.workload.lengths import draw
 from tests.standins.server import Fault, scripted
+from tests.study.scrapes import scrape
 
-BOUNDS = (1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000)
 SIMULATED = {"simulate": "h100-sxm", "model": "qwen3-8b"}
-
-
-def scrape(prompts, outputs, started=1.7e9):
-    lines = [f"process_start_time_seconds {started}"]
-    for name, lengths in (("prompt", prompts), ("generation", outputs)):
-        series = f"vllm:request_{name}_tokens"
-        lines += [f'{series}_bucket{{le="{b}.0",model_name="m"}} {sum(n <= b for n in lengths)}.0' for b in BOUNDS]
-        lines += [f'{series}_bucket{{le="+Inf",model_name="m"}} {len(lengths)}.0']
-        lines += [f'{series}_count{{model_name="m"}} {len(lengths)}', f'{series}_sum{{model_name="m"}} {sum(lengths)}']
-    return "\n".join(lines) + "\n"
 
 
 def saved(folder, *scrapes):

@@ -9,6 +9,7 @@ from perwatt.watch.watcher import Round
 
 PERIOD_S, WINDOW_S = 5.0, 30.0
 GPU = Gpu(uuid="GPU-a", name="NVIDIA A10", host="here", index=0, power_limit_w=150)
+GONE, SILENT = Scrape(fault="nothing listens there", refused=True), Scrape(fault="it does not answer")
 
 
 def scrape(tokens, t_s=0, started=None, **more):

@@ -12,11 +12,10 @@ from perwatt.net.loop import run_to_end
 from perwatt.report import watch as view
 from perwatt.watch import sources
 from perwatt.watch.watcher import Watcher
-from tests.gpu.test_dcgm import exporter
+from tests.standins.dcgm import exporter
 from tests.standins.server import scripted
-from tests.watch.rounds import GPU, round_of, scrape
+from tests.watch.rounds import GONE, GPU, round_of, scrape
 from tests.watch.running import watching
-from tests.watch.test_totals import GONE
 
 
 def generate(server, tokens):

@@ -7,12 +7,10 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.records.gpu import GpuSample
-from perwatt.watch.ledger import EngineTotals, GpuTotal, Scrape
+from perwatt.watch.ledger import EngineTotals, GpuTotal
 from perwatt.watch.series import series_of
 from perwatt.watch.watcher import Watcher
-from tests.watch.rounds import GPU, round_of, scrape
-
-GONE, SILENT = Scrape(fault="nothing listens there", refused=True), Scrape(fault="it does not answer")
+from tests.watch.rounds import GONE, GPU, SILENT, round_of, scrape
 
 
 def shown(status):
