@@ -8,6 +8,7 @@ from perwatt.analysis.score import score_of
 from perwatt.analysis.summary import summarize
 from perwatt.engines.defaults import default_value
 from perwatt.records.errors import Crashed
+from perwatt.records.metric import Metric
 from perwatt.records.settings import DEFAULT, without_defaults
 from perwatt.tune.limits import limits_of
 from tests.tune.scripted_rig import ScriptedRig
@@ -58,13 +59,13 @@ def _search_s(table, sampler, seed):
         except Crashed:
             # Plainly bad, but no outlier: one would flatten a Gaussian process's view of all the rest.
             trial.set_constraint("limits", 1.0)
-            search.tell(trial, score_of(baseline, study.goal) - 0.5)
+            search.tell(trial, score_of(baseline, Metric.parse(study.goal)) - 0.5)
             continue
         if table.near_best(settings):
             return rig.now_s()
         baseline = baseline or summary
         trial.set_constraint("limits", -min(limit.slack(summary, baseline) for limit in limits))
-        search.tell(trial, score_of(summary, study.goal))
+        search.tell(trial, score_of(summary, Metric.parse(study.goal)))
     return MOST_S
 
 

@@ -39,16 +39,16 @@ def perwatt_s(table, seed, guide):
     """
     rig, simulate = TableRig(table, seed), Twin.scores
 
-    def scores(twin, settings, figures):
+    def scores(twin, settings, metrics):
         if guide == "exact":
             row = table.modelled(settings)
-            return np.array([score(f, row.get(f.removesuffix("_p95"), np.nan)) for f in figures])
-        if (key := f"{twin.scales} {settings_key(settings)} {figures}") not in kept:
+            return np.array([score(m, row.get(m.name.removesuffix("_p95"), np.nan)) for m in metrics])
+        if (key := f"{twin.scales} {settings_key(settings)} {[m.name for m in metrics]}") not in kept:
             began_s = time.process_time()
-            kept[key] = simulate(twin, settings, figures), time.process_time() - began_s
+            kept[key] = simulate(twin, settings, metrics), time.process_time() - began_s
         found, took_s = kept[key]
         rig.clock_s += took_s
-        return 2 * scores(twin, {}, figures) - found if guide == "wrong" and settings else np.array(found)
+        return 2 * scores(twin, {}, metrics) - found if guide == "wrong" and settings else np.array(found)
 
     with (
         tempfile.TemporaryDirectory() as folder,

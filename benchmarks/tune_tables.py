@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
 from perwatt.engines.defaults import is_default
 from perwatt.hardware.gpus import find_gpus
 from perwatt.knobs.families import ENGINE
 from perwatt.records.errors import Crashed
 from perwatt.records.load import Distribution, RequestClass
+from perwatt.records.metric import ENERGY, THROUGHPUT, Metric
 from perwatt.records.settings import DEFAULT, settings_key, without, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
@@ -188,7 +188,7 @@ def _simulate(rig, study, settings, percentile="p95"):
         summary = summarize(rig.run(study.load))
     except Crashed as crash:
         return {"refuses": str(crash)}
-    row = {figure: value(summary, figure) for figure in ("energy", "throughput")}
+    row = {metric.name: metric.value(summary) for metric in (ENERGY, THROUGHPUT)}
     for name, metric in itertools.product(study.workload, ("ttft", "tpot", "e2e")):
-        row[f"{name}.{metric}"] = value(summary, f"{name}.{metric}_{percentile}")
+        row[f"{name}.{metric}"] = Metric(metric, percentile, name).value(summary)
     return row if all(row.values()) and not summary.requests.failed else {"dies": "It did not serve every class."}

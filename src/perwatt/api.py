@@ -85,7 +85,7 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
         with open_rigs(study, folder, tuning=True, say=lambda line: say(line)) as rigs:
             tuner = tuner_for(study, rigs, folder)
             if progress:
-                terminal.show_plan(tuner.runner.plan, goal=tuner.runner.goal, lines=_outlook(tuner), dry_run=False)
+                terminal.show_plan(tuner.runner.plan, goal=tuner.runner.goal.name, lines=_outlook(tuner), dry_run=False)
             with _listening(progress) as listener:
                 say = listener.say  # A line that went past the live display would tear it.
                 result = tuner.run(listener)

@@ -175,7 +175,7 @@ def test_any_data_gives_a_study_or_a_message(data):
 
 def test_the_goal_is_energy_where_it_can_be_measured():
     study = study_of("--url h")
-    assert [resolve_goal(study, sensor).name for sensor in (True, False)] == ["energy", "throughput"]
+    assert [resolve_goal(study, sensor).metric.name for sensor in (True, False)] == ["energy", "throughput"]
     with pytest.raises(InputError, match="no GPU's energy can be measured"):
         resolve_goal(study_of("--url h --goal energy"), measures_energy=False)
 

@@ -8,6 +8,7 @@ from perwatt.engines.command import parse_command
 from perwatt.engines.defaults import is_default
 from perwatt.records.gpu import Gpu
 from perwatt.records.load import RequestClass
+from perwatt.records.metric import Metric
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from perwatt.tune.catalogue.rules import changes_text, inert, invalid
@@ -40,7 +41,7 @@ def rig(command, gpus=(), **more):
 def plan_for(facts, goal, workload=None, knobs=None, **main):
     workload = workload or {"main": RequestClass(**main)}
     study = Study(engine=Target(command=facts.command), workload=workload, knobs=knobs or {})
-    return choose_knobs(study, facts, goal)
+    return choose_knobs(study, facts, Metric.parse(goal))
 
 
 def values(plan):

@@ -1,6 +1,7 @@
 import pytest
 
 from perwatt.analysis.summary import summarize
+from perwatt.records.metric import ENERGY
 from perwatt.records.run import Progress
 from perwatt.tune.limits import limits_of
 from perwatt.tune.search.cutoff import hopeless
@@ -19,7 +20,7 @@ def cut(elapsed_s, share_done, *, waits=(), failed=0, tokens_per_s=1000):
         output_tokens=tokens_per_s * elapsed_s,
         ttft_s={"main": [*waits, *[0.2] * (50 - len(waits))]},
     )
-    return hopeless(progress, BASELINE, limits_of(STUDY), "energy")
+    return hopeless(progress, BASELINE, limits_of(STUDY), ENERGY)
 
 
 @pytest.mark.parametrize(

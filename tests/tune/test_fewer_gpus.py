@@ -1,4 +1,5 @@
 from perwatt.records.load import RequestClass
+from perwatt.records.metric import Metric
 from perwatt.records.study import Study, Target
 from perwatt.tune.bill import freed_gpus
 from perwatt.tune.search.choose_knobs import choose_knobs
@@ -9,7 +10,7 @@ RANKS, WIDTH = "engine.data-parallel-size", "layout.tensor-parallel"
 
 def guesses(facts, goal="energy", **load):
     study = Study(engine=Target(command=facts.command), workload={"main": RequestClass(**load or {"rate": 4})})
-    return choose_knobs(study, facts, goal).companions
+    return choose_knobs(study, facts, Metric.parse(goal)).companions
 
 
 def test_half_and_a_quarter_of_the_ranks_are_the_first_restarts():

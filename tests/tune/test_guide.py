@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from perwatt.hardware.gpus import find_profile
 from perwatt.knobs.families import restart_part
 from perwatt.records.load import RequestClass
+from perwatt.records.metric import THROUGHPUT
 from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
@@ -49,7 +50,7 @@ def begun(study, rig, folder):
 def test_the_twin_is_scaled_to_the_measured_baseline(tmp_path):
     study = study_with(FLAT, duration_s=6)
     runner = begun(study, Disguised(study, slower=1.4), tmp_path).runner
-    (score,) = twin_of(runner).scores({}, ["throughput"])
+    (score,) = twin_of(runner).scores({}, [THROUGHPUT])
     assert math.exp(score) == pytest.approx(runner.baseline.output_tokens_per_s, rel=0.05)
 
 

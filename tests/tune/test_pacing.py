@@ -80,7 +80,7 @@ def test_an_engine_that_cannot_load_the_file_is_still_tuned(tmp_path):
     class Refusing(Rig):
         def apply(self, settings, *, fresh_start=False, live_pace=False):
             if live_pace or PACE in settings:
-                raise Crashed("ModuleNotFoundError: No module named 'perwatt_pace'")
+                raise Crashed("ModuleNotFoundError: No module named 'perwatt_pace'", "pacing-file")
             super().apply(settings, fresh_start=fresh_start)
 
     rig = Refusing(lambda settings: {"energy": 0.2} if SEQS in settings else {}, FACTS)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perwatt.analysis.intervals import percentile_bounds
+from perwatt.records.metric import Metric
 from perwatt.records.run import RequestRecord, Run
 
 Samples = NDArray[np.float64]
@@ -27,14 +28,14 @@ def measured(run: Run, class_name: str | None = None) -> list[RequestRecord]:
     ]
 
 
-def latency_s(request: RequestRecord, metric: str) -> float | None:
+def latency_s(request: RequestRecord, quantity: str) -> float | None:
     """`ttft`, `tpot` or `e2e`. For an unfinished request, as far as it has got."""
     first, last = request.first_token_s, request.last_token_s
     if request.status == "failed":
         return None
-    if metric == "ttft":
+    if quantity == "ttft":
         return (request.ended_s if first is None else first) - request.scheduled_s
-    if metric == "e2e":
+    if quantity == "e2e":
         return (last if request.status == "ok" and last is not None else request.ended_s) - request.scheduled_s
     # The first chunk's tokens were all made before the clock starts, however many they are.
     later_tokens = request.output_tokens - request.first_chunk_tokens
@@ -46,16 +47,16 @@ def latency_s(request: RequestRecord, metric: str) -> float | None:
     return max((last - first) / later_tokens, (request.ended_s - first) / (later_tokens + 1))
 
 
-def latencies(requests: Iterable[RequestRecord], metric: str) -> Samples:
+def latencies(requests: Iterable[RequestRecord], quantity: str) -> Samples:
     """One value for each request that has one, in their order.
 
     An unfinished request has only a lower bound, and taking that as its latency would flatter the server. It counts as
     the median of the finished requests that took longer, or with its time so far where none did.
     """
     pairs = [
-        (value, r.status == "unfinished" and (metric == "e2e" or (metric == "ttft" and r.first_token_s is None)))
+        (value, r.status == "unfinished" and (quantity == "e2e" or (quantity == "ttft" and r.first_token_s is None)))
         for r in requests
-        if (value := latency_s(r, metric)) is not None
+        if (value := latency_s(r, quantity)) is not None
     ]
     values = np.array([value for value, _ in pairs], dtype=np.float64)
     bounded = np.array([is_bound for _, is_bound in pairs], dtype=bool)
@@ -66,10 +67,8 @@ def latencies(requests: Iterable[RequestRecord], metric: str) -> Samples:
     return values
 
 
-def latency_interval(run: Run, figure: str) -> tuple[float, float] | None:
-    """The 95% interval of a figure like `chat.ttft_p95`, from this run's requests alone."""
-    name, _, own = figure.rpartition(".")
-    metric, _, statistic = own.partition("_")
-    if not (samples := latencies(measured(run, name), metric).tolist()):
+def latency_interval(run: Run, metric: Metric) -> tuple[float, float] | None:
+    """The 95% interval of one class's latency metric, from this run's requests alone."""
+    if not (samples := latencies(measured(run, metric.request_class), metric.quantity).tolist()):
         return None
-    return (max(samples),) * 2 if statistic == "max" else percentile_bounds(samples, SHARES[statistic])
+    return (max(samples),) * 2 if metric.statistic == "max" else percentile_bounds(samples, SHARES[metric.statistic])

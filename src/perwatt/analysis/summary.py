@@ -1,4 +1,4 @@
-"""From runs to their figures."""
+"""From runs to their metrics."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
@@ -10,6 +10,7 @@ from perwatt.analysis.cache import cached_share
 from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.latency import Samples, latencies, latency_s, measured
 from perwatt.records.load import LatencyFigure
+from perwatt.records.metric import Metric
 from perwatt.records.run import RequestRecord, Run, TokenSource
 from perwatt.records.summary import ClassSummary, RequestCounts, SloResult, Spread, Summary
 
@@ -24,9 +25,9 @@ def summarize(run: Run) -> Summary:
 def pool(runs: Sequence[Run]) -> Summary:
     """Several runs as if they were one: percentiles are of all their requests, never a mean of percentiles."""
     names = dict.fromkeys(name for run in runs for name in run.load.classes)
-    classes = {name: _figures(runs, name) for name in names}
-    whole = asdict(_figures(runs, None))
-    goodputs = [figures.goodput_per_s for figures in classes.values() if figures.goodput_per_s is not None]
+    classes = {name: _metrics(runs, name) for name in names}
+    whole = asdict(_metrics(runs, None))
+    goodputs = [metrics.goodput_per_s for metrics in classes.values() if metrics.goodput_per_s is not None]
     whole["goodput_per_s"] = sum(goodputs) if goodputs else None
     totals = [window_totals(run) for run in runs]
     energy = pool_energy(runs, sum(t[0] for t in totals), whole["prompt_tokens"], sum(t[2] for t in totals))
@@ -62,7 +63,7 @@ def _inside(request: RequestRecord, time_s: float | None, start_s: float, end_s:
     return time_s is not None and time_s <= end_s and (request.measured or time_s > start_s)
 
 
-def _figures(runs: Sequence[Run], name: str | None) -> ClassSummary:
+def _metrics(runs: Sequence[Run], name: str | None) -> ClassSummary:
     by_run = [measured(run, name) for run in runs]
     requests = [request for some in by_run for request in some]
     totals = [window_totals(run, name) for run in runs]
@@ -111,20 +112,20 @@ def _token_source(requests: list[RequestRecord]) -> TokenSource:
 
 def _within(request: RequestRecord, slo: Mapping[LatencyFigure, float]) -> bool:
     """Where one latency has limits at several percentiles, a single request is held to the loosest."""
-    limits = {figure.partition("_")[0]: limit_s for figure, limit_s in sorted(slo.items(), key=lambda item: item[1])}
+    limits = {Metric.parse(name).quantity: limit_s for name, limit_s in sorted(slo.items(), key=lambda item: item[1])}
     return all((latency_s(request, m) or 0) <= limit for m, limit in limits.items())
 
 
 def _judge(
     requests: list[RequestRecord],
-    figure: LatencyFigure,
+    name: LatencyFigure,
     limit_s: float,
     spreads: dict[str, Spread],
     goodput_per_s: float | None,
 ) -> SloResult:
-    metric, _, statistic = figure.partition("_")
-    value_s: float | None = getattr(spreads[f"{metric}_s"], statistic)
-    samples = latencies(requests, metric)
+    metric = Metric.parse(name)
+    value_s: float | None = getattr(spreads[f"{metric.quantity}_s"], metric.statistic)
+    samples = latencies(requests, metric.quantity)
     judged = samples.size + sum(request.status == "failed" for request in requests)
     return SloResult(
         limit_s=limit_s,

@@ -50,7 +50,7 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
         BenchResult(
             **asdict(summary),
             simulated=facts.simulated,
-            goal=goal.name,
+            goal=goal.metric.name,
             settings=without_defaults(settings),
             findings=findings,
             notes=list(dict.fromkeys(filter(None, [goal.note, how, *traffic_notes(study), *facts.notes, *run.notes]))),

@@ -2,6 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
+
+# `pacing-file` means that the engine could not load perwatt's pacing module.
+CrashCause = Literal["pacing-file", "other"]
 
 
 class PerwattError(Exception):
@@ -17,7 +21,11 @@ class InputError(PerwattError):
 
 
 class Crashed(PerwattError):
-    """The engine failed to start, hung or died. The message holds the cause from its log."""
+    """The engine failed to start, hung or died. The message quotes its log."""
+
+    def __init__(self, message: str, cause: CrashCause = "other") -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class OutOfTime(PerwattError):

@@ -5,16 +5,16 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from perwatt.records.settings import Settings
 from perwatt.records.tune_result import Gain, Trial
 
 
 class Breach(Struct, frozen=True, tag=True):
-    """A figure that is past its SLO, or past the tolerance where it has none."""
+    """A metric that is past its SLO, or past the tolerance where it has none."""
 
-    figure: str
+    metric: str = field(name="figure")
     seen: float
     gained: float | None  # over the baseline
     slo_s: float | None
@@ -36,7 +36,7 @@ class Starved(Struct, frozen=True, tag=True):
 class Cut(Struct, frozen=True, tag=True):
     """Why a run was ended early: what it had reached, beside what the baseline did."""
 
-    figure: str  # `duration`, `failures`, `throughput` or a latency
+    metric: str = field(name="figure")  # `duration`, `failures`, `throughput` or a latency
     seen: float
     usual: float
 

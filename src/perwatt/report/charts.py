@@ -7,6 +7,7 @@ from typing import Any
 
 from perwatt.analysis.score import from_share
 from perwatt.records.day import PEAK
+from perwatt.records.metric import Metric
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult
 from perwatt.report.phrases import each_setting, goal_figure, in_words, printable
@@ -36,7 +37,7 @@ def frontiers(result: TuneResult, study: Study | None) -> Iterator[Chart]:
     if not (baseline := result.baseline.summary) or sum(trial.summary is not None for trial in result.trials) < 2:
         return
     cost = "energy" if baseline.energy and result.goal != "throughput" else "throughput"
-    goal_class = result.goal.rpartition(".")[0]
+    goal_class = Metric.parse(result.goal).class_key
     for name in sorted(baseline.classes, key=lambda name: name != goal_class)[:MOST_CLASSES]:
         limits: dict[Any, float] = study.workload[name].limits if study and name in study.workload else {}
         for figure in ("ttft_p95", "tpot_p95"):
@@ -81,7 +82,7 @@ def interaction(found: Interaction, goal: str) -> Chart:
         "orientation": "h",
         "y": names,
         "x": [100 * (gain or 0) for gain in gains],
-        "text": [in_words(goal, gain and from_share(goal, gain)) for gain in gains],
+        "text": [in_words(goal, gain and from_share(Metric.parse(goal), gain)) for gain in gains],
         "textposition": "outside",
         "cliponaxis": False,
         "hoverinfo": "skip",

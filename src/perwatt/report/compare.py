@@ -6,11 +6,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.analysis.score import value
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.errors import PerwattError
 from perwatt.records.finding import Finding
-from perwatt.records.goal import LATENCIES, latency
+from perwatt.records.metric import LATENCIES, Metric
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
 from perwatt.report.phrases import change_share
@@ -48,7 +47,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
 
 def compare(first: Saved, second: Saved) -> Comparison:
     a, b = _side(first), _side(second)
-    joules = [value(side.summary, "energy") for side in (a, b)]
+    joules = [Metric.parse("energy").value(side.summary) for side in (a, b)]
     shared = [name for name in a.summary.classes if name in b.summary.classes]
     return Comparison(
         simulated=a.simulated or b.simulated,
@@ -90,7 +89,10 @@ def _broken_text(name: str, saved: Saved) -> list[Finding]:
 
 
 def _changes(a: ClassSummary, b: ClassSummary) -> dict[str, float | None]:
-    latencies = {figure: change_share(latency(a, figure), latency(b, figure)) for figure in LATENCIES}
+    latencies = {
+        figure: change_share(Metric.parse(figure).latency_s(a), Metric.parse(figure).latency_s(b))
+        for figure in LATENCIES
+    }
     return {"output_tokens_per_s": change_share(a.output_tokens_per_s, b.output_tokens_per_s)} | latencies
 
 

@@ -7,6 +7,7 @@ from perwatt.analysis.score import lead, to_share
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import RequestClass
+from perwatt.records.metric import Metric
 from perwatt.records.reasons import Blocked
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
@@ -27,9 +28,9 @@ def offer(
     for kind in classes.values():
         slo |= {figure: max(slo.get(figure, 0.0), limit_s or math.inf) for figure, limit_s in kind.slo.items()}
     for figure, seen_s in blocked.needs.items():
-        slo[figure] = max(slo.get(figure, 0.0), _rounded_up(MARGINS[figure.partition("_")[0]] * seen_s))
+        slo[figure] = max(slo.get(figure, 0.0), _rounded_up(MARGINS[Metric.parse(figure).quantity] * seen_s))
     flag = ",".join(f"{figure}={_written(limit_s)}" for figure, limit_s in slo.items())
-    gain = to_share(goal, lead(goal, baseline, trial.summary) or 0.0)
+    gain = to_share(Metric.parse(goal), lead(Metric.parse(goal), baseline, trial.summary) or 0.0)
     how = f"Add --slo {flag}" if len(classes) == 1 else f"Give each class the SLOs {flag}"
     pace_s = server_pace_s(trial.settings) or 0.0
     if pace_s > SLOWER * (server_pace_s(recipe) or 0.0) and goal == "energy" and trial.summary:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from perwatt.analysis.score import lead, to_share, value
+from perwatt.analysis.score import lead, to_share
+from perwatt.records.metric import Metric
 from perwatt.records.reasons import Blocked, Breach, Contrast
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
@@ -21,8 +22,8 @@ def interaction(goal: str, baseline: Trial, whole: Trial, parts: Sequence[Trial]
     names = [*(f"{format_settings(part.settings)} alone" for part in parts), "both" if len(parts) == 2 else "all"]
     shares, said = [], []
     for name, trial in zip(names, [*parts, whole], strict=True):
-        gained = lead(goal, baseline.summary, trial.summary)
-        shares.append(None if gained is None else to_share(goal, gained))
+        gained = lead(Metric.parse(goal), baseline.summary, trial.summary)
+        shares.append(None if gained is None else to_share(Metric.parse(goal), gained))
         if trial.status in ("ok", "over-limit"):
             said.append(f"{name}: {in_words(goal, gained)}")
         else:
@@ -48,7 +49,7 @@ def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bo
         for figure, share in figures.items()
         if share and abs(share) >= NOTABLE and figure != "throughput" and f"{kind}.{figure}" != goal
     ]
-    effect = f"{goal_figure(goal)} {in_words(goal, lead(goal, other.summary, trial.summary))}"
+    effect = f"{goal_figure(goal)} {in_words(goal, lead(Metric.parse(goal), other.summary, trial.summary))}"
     where = "in confirmation" if contrast.confirmed else "in the search"
     sentences = [f"{name}, {fate}: {effect}", f"Measured {where}, {_setting(contrast, other, recipe)}"]
     if notable:
@@ -65,17 +66,19 @@ def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bo
 def near_limit(breach: Breach) -> str:
     """A figure beyond its limit by less than one short run can tell."""
     if breach.slo_s is None:
-        seen, limit = in_words(breach.figure, breach.gained), f"a tolerance of {percent(breach.tolerance)}"
+        seen, limit = in_words(breach.metric, breach.gained), f"a tolerance of {percent(breach.tolerance)}"
     else:
         seen, limit = format_seconds(breach.seen), f"an SLO of {format_seconds(breach.slo_s)}"
-    return f"{goal_figure(breach.figure)} is too near its limit for a short run to tell: {seen}, against {limit}"
+    return f"{goal_figure(breach.metric)} is too near its limit for a short run to tell: {seen}, against {limit}"
 
 
 def blocked_note(blocked: Blocked, goal: str, recipe: Settings, how: str = "") -> str:
     """`how` gives the SLOs that would allow it, in place of a list of them."""
     slos = [breach for breach in blocked.breaches if breach.slo_s is not None]
-    needs = [f"an SLO of {format_seconds(SLO_MARGIN * slo.seen)} for {goal_figure(slo.figure)}" for slo in slos]
-    if worse := [-to_share(breach.figure, breach.gained or 0) for breach in blocked.breaches if breach not in slos]:
+    needs = [f"an SLO of {format_seconds(SLO_MARGIN * slo.seen)} for {goal_figure(slo.metric)}" for slo in slos]
+    if worse := [
+        -to_share(Metric.parse(breach.metric), breach.gained or 0) for breach in blocked.breaches if breach not in slos
+    ]:
         needs.append(f"a tolerance of {math.ceil(100 * max(worse))}%")
     buys = f"has {goal_figure(goal)} {in_words(goal, blocked.gained)} than the {'recipe' if recipe else 'baseline'}"
     remedy = how or f"It would take {' and '.join(needs)}."
@@ -100,7 +103,7 @@ def _setting(contrast: Contrast, other: Trial, recipe: Settings) -> str:
 def _class_changes(before: Summary, after: Summary) -> dict[str, dict[str, float | None]]:
     return {
         name: {
-            tail: change_share(value(before, f"{name}.{tail}"), value(after, f"{name}.{tail}"))
+            tail: change_share(Metric.parse(tail, name).value(before), Metric.parse(tail, name).value(after))
             for tail in ("ttft_p95", "tpot_p95", "e2e_p95")
         }
         | {"throughput": change_share(was.output_tokens_per_s, after.classes[name].output_tokens_per_s)}

@@ -6,6 +6,7 @@ import re
 from perwatt.analysis.score import to_share
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.check_result import CheckResult
+from perwatt.records.metric import Metric
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Gain, KnobVerdict, TuneResult
@@ -75,7 +76,7 @@ def in_words(figure: str, gained: float | None) -> str:
     """A difference in score, such as "26% worse" or "25 times better"."""
     if gained is None:
         return "not measured"
-    if abs(share := to_share(figure, gained)) < NO_CHANGE:
+    if abs(share := to_share(Metric.parse(figure), gained)) < NO_CHANGE:
         return "unchanged"
     return f"{size_of(_ratio(share, figure))} {'better' if share > 0 else 'worse'}"
 
@@ -84,10 +85,10 @@ def goal_figure(goal: str) -> str:
     """What the goal measures: `chat.ttft_p95` is "TTFT p95 of chat"."""
     if goal in ("energy", "throughput"):
         return "energy per output token" if goal == "energy" else "throughput"
-    name, _, figure = goal.rpartition(".")
-    latency, _, statistic = figure.partition("_")
-    name = name.replace("@", " at the level ")
-    return f"{LATENCY_NAMES.get(latency, latency)} {statistic}{f' of {name}' if name else ''}"
+    metric = Metric.parse(goal)
+    of_class = f" of {metric.request_class}" if metric.request_class else ""
+    at_level = f" at the level {metric.level}" if metric.level else ""
+    return f"{LATENCY_NAMES.get(metric.quantity, metric.quantity)} {metric.statistic}{of_class}{at_level}"
 
 
 def each_setting(settings: Settings) -> list[str]:

@@ -117,14 +117,14 @@ def budget_flag(budget_s: float) -> str:
 
 
 def _cut(cut: reasons.Cut) -> str:
-    if cut.figure == "failures":
+    if cut.metric == "failures":
         return f"{cut.seen:.0f} requests had failed"
-    if cut.figure == "throughput":
+    if cut.metric == "throughput":
         return f"throughput was {cut.seen / cut.usual:.0%} of the baseline's"
     seen, usual = format_seconds(cut.seen), format_seconds(cut.usual)
-    if cut.figure == "duration":
+    if cut.metric == "duration":
         return f"it had taken {seen} over what the baseline did in {usual}"
-    return f"{goal_figure(cut.figure)} had reached {seen}, against the baseline's {usual}"
+    return f"{goal_figure(cut.metric)} had reached {seen}, against the baseline's {usual}"
 
 
 def _none_of(tried: int) -> str:

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.records.goal import Goal, latency
+from perwatt.records.metric import Metric
 from perwatt.records.summary import ClassSummary, Spread, Summary
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
@@ -54,7 +54,7 @@ class Shown(Struct, frozen=True):
 
 
 def goal_value(summary: Summary | None, goal: str) -> Figure:
-    return figure_of(goal, Goal(goal).value(summary) if summary else None)
+    return figure_of(goal, Metric.parse(goal).value(summary) if summary else None)
 
 
 def figure_of(goal: str, value: float | None) -> Figure:
@@ -112,7 +112,12 @@ def latencies(summary: Summary) -> Iterator[Table]:
 
 def tails_by_class(summary: Summary) -> Table:
     rows = [
-        (name, f"{part.requests.ok:,}", number(part.output_tokens_per_s), *(seconds(latency(part, t)) for t in TAILS))
+        (
+            name,
+            f"{part.requests.ok:,}",
+            number(part.output_tokens_per_s),
+            *(seconds(Metric.parse(t).latency_s(part)) for t in TAILS),
+        )
         for name, part in summary.classes.items()
     ]
     return Table("", ("Class", "ok", "tokens/s", *map(goal_figure, TAILS)), rows)
@@ -185,7 +190,8 @@ def key_figures(before: Summary, after: Summary, names: tuple[str, str], goal: s
     shared = {name: part for name, part in after.classes.items() if name in before.classes}
     of_classes = [f"{name}.{figure}" for name, part in shared.items() for figure in (*TAILS, *part.slo)]
     if len(after.classes) == 1 or not shared:  # A lone class needs no name.
-        goal, of_classes = goal.rpartition(".")[2], [figure.rpartition(".")[2] for figure in of_classes or TAILS]
+        goal = Metric.parse(goal).short_name
+        of_classes = [Metric.parse(name).short_name for name in of_classes or TAILS]
     figures = dict.fromkeys([goal, "energy", "throughput", *of_classes])
     sides = (
         [
@@ -207,7 +213,7 @@ def of_tune(result: TuneResult) -> Iterator[Table]:
 
 def headlines(before: Summary | None, after: Summary, goal: str) -> list[Shown]:
     """The goal's figure, then those that a reader asks for next."""
-    name = goal.rpartition(".")[0]
+    name = Metric.parse(goal).class_key
     others = ["throughput", *(f"{name}.{tail}".lstrip(".") for tail in ("ttft_p95", "tpot_p95"))]
     chosen = list(dict.fromkeys([goal, "energy" if after.energy else goal, *others]))[:4]
     return [_shown(goal_value(before, figure), goal_value(after, figure)) for figure in chosen]

@@ -10,6 +10,7 @@ from perwatt.engines.command import Command
 from perwatt.engines.container import Container
 from perwatt.engines.log import EngineLog, cause_in
 from perwatt.engines.process import Process
+from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.units import format_seconds
 
@@ -74,7 +75,8 @@ class Service:
     def failure(self, what: str) -> Crashed:
         cause = cause_in(list(self.log.lines)) or ""
         hints = [hint for flag, hint in self._hints.items() if flag in cause]
-        return Crashed(f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}")
+        message = f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}"
+        return Crashed(message, "pacing-file" if PACE_FILE.removesuffix(".py") in cause else "other")
 
     def stop(self) -> None:
         if self._child:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perwatt.records.load import LatencyFigure
+from perwatt.records.metric import Metric
 from perwatt.router.fair_queue import Ticket
 from perwatt.router.replica import Replica
 
@@ -30,11 +31,11 @@ MOST_TIMES_NEEDED = 2  # times the replicas that there are: a limit that can't b
 
 class Gather:
     def __init__(self, replicas: Sequence[Replica], slo: Mapping[LatencyFigure, float | None]) -> None:
-        self.slo = {figure: limit_s for figure, limit_s in slo.items() if limit_s} or DEFAULT_SLO
+        self.slo = {name: limit_s for name, limit_s in slo.items() if limit_s} or DEFAULT_SLO
         self.width = 1  # the replicas in use are the first so many
         self.room = FIRST_ROOM
         self._replicas = replicas
-        waits_s = [limit_s for figure, limit_s in self.slo.items() if not figure.startswith("tpot")]
+        waits_s = [limit_s for name, limit_s in self.slo.items() if Metric.parse(name).quantity != "tpot"]
         self._ttft_limit_s = min(waits_s, default=DEFAULT_SLO["ttft_p95"])
         self._read_s, self._read_tokens = FIRST_S_PER_TOKEN * FIRST_TOKENS, float(FIRST_TOKENS)
         self._latencies_s: dict[str, list[float]] = {"ttft": [], "tpot": [], "e2e": []}
@@ -113,12 +114,12 @@ class Gather:
         self._latencies_s = {metric: [] for metric in self._latencies_s}
 
     def _strain(self, share: float | None = None) -> float:
-        """The worst figure as a share of its limit: at its own percentile, or at the one given."""
+        """The worst latency as a share of its limit: at its own percentile, or at the one given."""
         strains = [0.0]
-        for figure, limit_s in self.slo.items():
-            metric, _, statistic = figure.partition("_")
-            at = share or (1.0 if statistic == "max" else int(statistic[1:]) / 100)
-            if values := self._latencies_s[metric]:
+        for name, limit_s in self.slo.items():
+            metric = Metric.parse(name)
+            at = share or (1.0 if metric.statistic == "max" else int(metric.statistic[1:]) / 100)
+            if values := self._latencies_s[metric.quantity]:
                 strains.append(_percentile(values, at) / limit_s)
         return max(strains)
 

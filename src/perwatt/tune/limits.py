@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from perwatt.analysis.latency import latency_interval
-from perwatt.analysis.score import from_share, lead, score, score_of, value
+from perwatt.analysis.score import from_share, lead, score, score_of
+from perwatt.records.metric import THROUGHPUT, Metric
 from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study
@@ -15,19 +16,19 @@ TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
 
 
 class Limit(Struct, frozen=True):
-    figure: str
+    metric: Metric
     slo_s: float | None = None
-    tolerance: float = 0.0  # of the baseline's figure, where there is no SLO
+    tolerance: float = 0.0  # of the baseline's metric, where there is no SLO
 
     def floor(self, baseline: float) -> float:
         """The lowest score that is allowed beside a baseline of this score."""
         if self.slo_s is not None:
-            return score(self.figure, self.slo_s)
-        return baseline + from_share(self.figure, -self.tolerance)
+            return score(self.metric, self.slo_s)
+        return baseline + from_share(self.metric, -self.tolerance)
 
     def slack(self, summary: Summary, baseline: Summary) -> float | None:
-        """The score to spare: negative where the limit is broken, None where a figure is missing."""
-        own, base = score_of(summary, self.figure), score_of(baseline, self.figure)
+        """The score to spare: negative where the limit is broken, None where a metric is missing."""
+        own, base = score_of(summary, self.metric), score_of(baseline, self.metric)
         return None if own is None or (base is None and self.slo_s is None) else own - self.floor(base or 0.0)
 
     def broken(self, summary: Summary, baseline: Summary) -> bool:
@@ -35,15 +36,15 @@ class Limit(Struct, frozen=True):
         return slack is not None and slack < -1e-9
 
     def breach(self, summary: Summary, baseline: Summary) -> Breach:
-        seen, gained = value(summary, self.figure) or 0.0, lead(self.figure, baseline, summary)
-        return Breach(self.figure, seen, gained, self.slo_s, self.tolerance)
+        seen, gained = self.metric.value(summary) or 0.0, lead(self.metric, baseline, summary)
+        return Breach(self.metric.name, seen, gained, self.slo_s, self.tolerance)
 
 
 def limits_of(study: Study) -> list[Limit]:
-    limits = [Limit("throughput", tolerance=study.tolerance)]
+    limits = [Limit(THROUGHPUT, tolerance=study.tolerance)]
     for name, kind in study.workload.items():
-        limits += [Limit(f"{name}.{figure}", slo_s=bound) for figure, bound in kind.limits.items()]
-        limits += [Limit(f"{name}.{tail}", tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
+        limits += [Limit(Metric.parse(metric, name), slo_s=bound) for metric, bound in kind.limits.items()]
+        limits += [Limit(Metric.parse(tail, name), tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
     return limits
 
 
@@ -54,7 +55,7 @@ def breaches(limits: Sequence[Limit], summary: Summary, baseline: Summary) -> li
     return [limit.breach(summary, baseline) for limit in broken]
 
 
-def latency_bounds(run: Run, limits: list[Limit]) -> dict[str, tuple[float, float]]:
+def latency_bounds(run: Run, limits: list[Limit]) -> dict[Metric, tuple[float, float]]:
     """The 95% interval of each latency that has a limit, from this run's requests alone."""
-    latencies = [limit.figure for limit in limits if limit.figure != "throughput"]
-    return {figure: interval for figure in latencies if (interval := latency_interval(run, figure))}
+    latencies = [limit.metric for limit in limits if limit.metric != THROUGHPUT]
+    return {metric: interval for metric in latencies if (interval := latency_interval(run, metric))}

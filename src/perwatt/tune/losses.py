@@ -1,4 +1,4 @@
-"""Lost requests have no latency and cost no energy, so a setting that loses them must not be judged by its figures."""
+"""Lost requests have no latency and cost no energy, so a setting that loses them must not be judged by its metrics."""
 
 from collections.abc import Sequence
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from perwatt.analysis.score import lead
+from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings
 from perwatt.report.phrases import number
 from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
@@ -15,7 +16,7 @@ def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance:
     match event:
         case Measured(stage="search") if event.settings:
             began = journal.all(Began)[0]
-            line = _first_sight(event, journal.all(Measured)[0], began.goal, limits, tolerance)
+            line = _first_sight(event, journal.all(Measured)[0], Metric.parse(began.goal), limits, tolerance)
             return f"{line} (simulated)" if began.facts.simulated else line
         case Crash():
             return f"{format_settings(event.settings)}: crashed. {event.reason}".partition("\n")[0]
@@ -30,13 +31,13 @@ def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance:
     return None
 
 
-def _first_sight(run: Measured, baseline: Measured, goal: str, limits: Sequence[Limit], tolerance: float) -> str:
+def _first_sight(run: Measured, baseline: Measured, goal: Metric, limits: Sequence[Limit], tolerance: float) -> str:
     if run.cut:
         return f"{format_settings(run.settings)}: cut short, {reason_text(run.cut)}"
     if run.idle_cap and len(run.settings) == 1:
         return f"{format_settings(run.settings)}: the cap is not binding"
     if run.idle_pace:
         return f"{format_settings(run.settings)}: {IDLE_PACE}"
-    broken = (breach for breach in breaches(limits, run.summary, baseline.summary) if breach.figure != goal)
+    broken = (breach for breach in breaches(limits, run.summary, baseline.summary) if breach.metric != goal.name)
     fault = losses([run], [baseline], tolerance) or next(broken, None)
-    return trial_line(run.settings, goal, lead(goal, baseline.summary, run.summary), fault)
+    return trial_line(run.settings, goal.name, lead(goal, baseline.summary, run.summary), fault)

@@ -8,12 +8,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from perwatt.analysis.latency import SHARES, latency_s, measured
-from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
 from perwatt.knobs.pace import pace_s
 from perwatt.knobs.values import pace_value
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
+from perwatt.records.metric import Metric
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Run
 from perwatt.tune.catalogue.pacing import READING_PACE_S
@@ -52,7 +52,7 @@ def paced_warmup_s(load: Load, named: dict[str, list[Any]]) -> float:
 
 def paced_load(load: Load, warmup_s: float) -> Load:
     """A short trace that played once would end with the slowest reply, as if a paced server made fewer tokens."""
-    waits = all(any(figure.startswith("e2e") for figure in kind.slo) for kind in load.classes.values())
+    waits = all(any(Metric.parse(name).quantity == "e2e" for name in kind.slo) for kind in load.classes.values())
     if (
         waits
         and not long_traces(load)
@@ -70,7 +70,7 @@ def fit_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> P
     for run in baseline:
         for name, part in summarize(run).classes.items():
             fastest_s = min(fastest_s, part.tpot_s.p50 or math.inf)
-            own = [_allowed_s(run, name, limit) for limit in limits if limit.figure.startswith(f"{name}.")]
+            own = [_allowed_s(run, name, limit) for limit in limits if limit.metric.class_key == name]
             allowed[name] = min([allowed.get(name, math.inf), *own])
     allowed = {
         name: min(SLOWEST_S, UNDER_LIMIT * each) if each < math.inf else UNLIMITED_S for name, each in allowed.items()
@@ -103,15 +103,15 @@ def fit_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> P
 
 def _allowed_s(run: Run, name: str, limit: Limit) -> float:
     """The slowest pace at which this run's requests would have kept the limit."""
-    metric, _, statistic = limit.figure.rpartition(".")[2].partition("_")
+    metric = limit.metric
     served = [request for request in measured(run, name) if request.status == "ok" and request.output_tokens > 1]
-    if metric == "ttft" or not served:
+    if metric.quantity == "ttft" or not served:
         return math.inf
-    bound_s = limit.slo_s or (value(summarize(run), limit.figure) or math.inf) * (1 + limit.tolerance)
-    if metric != "e2e":
+    bound_s = limit.slo_s or (limit.metric.value(summarize(run)) or math.inf) * (1 + limit.tolerance)
+    if metric.quantity != "e2e":
         return bound_s
     each = [(bound_s - (latency_s(request, "ttft") or 0)) / (request.output_tokens - 1) for request in served]
-    return float(np.quantile(each, 1 - SHARES[statistic]))
+    return float(np.quantile(each, 1 - SHARES[metric.statistic]))
 
 
 def _rounded(seconds: float) -> str:

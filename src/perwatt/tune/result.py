@@ -15,6 +15,7 @@ from perwatt.hardware.gpus import BATCH_SIZE_ERROR
 from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
+from perwatt.records.metric import ENERGY
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
@@ -54,7 +55,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
     result = partial(
         TuneResult,
         simulated=facts.simulated,
-        goal=runner.goal,
+        goal=runner.goal.name,
         gain=won.gain if won else None,
         profile_grade=facts.profile_grade,
         spent_s=runner.journal.spent_s,
@@ -82,16 +83,16 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
-    knobs = [knob_verdict(each, runner.goal, recipe, settled=verdict != "inconclusive") for each in contrasts]
+    knobs = [knob_verdict(each, runner.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
     offers, forgone = _forgone(surrogate, at_levels, recipe)
     found = result(
         verdict=verdict,
-        reason=conclusion_text(conclusion, runner.goal, simulated=facts.simulated),
+        reason=conclusion_text(conclusion, runner.goal.name, simulated=facts.simulated),
         findings=_findings(runner, facts, baseline, best),
         baseline=baseline,
         best=best,
         trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
-        interactions=[interaction(runner.goal, searched[settings_key({})], *each) for each in together],
+        interactions=[interaction(runner.goal.name, searched[settings_key({})], *each) for each in together],
         contract=contract(recipe, facts.priorities),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
         offers=offers,
@@ -111,7 +112,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
 def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> TuneResult:
     won, recipe, day = runner.winner, result.best.settings, runner.day
     pairs = pairs_of(runner, recipe)[: won.pairs] if won else [(runner.runs[0], runner.runs[0])]
-    room = headroom(runner, recipe) if runner.goal == "energy" and (won or day) else None
+    room = headroom(runner, recipe) if runner.goal == ENERGY and (won or day) else None
     levels = level_results(runner, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
     findings, notes, capacity = list(result.findings), list(result.notes), None
     if room and room.held_per_s and room.baseline_per_s:
@@ -141,7 +142,7 @@ def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
     facts, settings = _facts(runner), result.best.settings
     unsent = settings_key(parts.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
-    recipe = recipe_of(replace(runner.study, goal=runner.goal), facts, result, not_sent)
+    recipe = recipe_of(replace(runner.study, goal=runner.goal.name), facts, result, not_sent)
     result.notes[:0] = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
 
 
@@ -183,17 +184,17 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
 def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> tuple[list[Offer], list[str]]:
     """What more time would buy, and what relaxing a limit would: a pace alone, the nearest to passing, and the best."""
     runner, better = surrogate.runner, passed_over(surrogate)
-    offers, notes = [], [passed_over_note(better, runner.goal)] if better else []
+    offers, notes = [], [passed_over_note(better, runner.goal.name)] if better else []
     blocked = parts.blocked(surrogate, trials, recipe)
     best = sorted(blocked, key=lambda each: (each.rescues, each.gained), reverse=True)
     paced = [each for each in best if all(map(is_pace, each.trial.settings))]
     baseline = trials[settings_key({})].summary or runner.baseline
     for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
         if each.needs and each.gained > 0:
-            offers.append(offer(each, runner.goal, recipe, baseline, runner.study.workload))
+            offers.append(offer(each, runner.goal.name, recipe, baseline, runner.study.workload))
             notes.append(offers[-1].text)
         else:
-            notes.append(blocked_note(each, runner.goal, recipe))
+            notes.append(blocked_note(each, runner.goal.name, recipe))
     return offers, notes
 
 
@@ -211,7 +212,7 @@ def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings)
 def _unpaced(runner: TrialRunner) -> list[str]:
     facts = runner.rig.facts
     command = parse_command(facts.command, "vllm") if facts.command and facts.engine == "vllm" else None
-    if command and runner.goal == "energy" and (why_not := why_not_paceable(command)):
+    if command and runner.goal == ENERGY and (why_not := why_not_paceable(command)):
         return [f"No pace was tried. {why_not}"]
     paced = [run for run in runner.runs if any(map(is_pace, run.settings))]
     return [f"In every trial that had one, {IDLE_PACE}."] if paced and all(run.idle_pace for run in paced) else []

@@ -11,16 +11,15 @@ from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
-from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
 from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import POWER_LIMIT, restart_key, restart_part
 from perwatt.knobs.pace import pace_s, server_pace_s
-from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.day import Day
 from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
 from perwatt.records.listener import Listener
 from perwatt.records.load import DEFAULT_DURATION_S, Load
+from perwatt.records.metric import Metric
 from perwatt.records.plan import Plan
 from perwatt.records.reasons import Breach, Cut
 from perwatt.records.run import Progress, Run
@@ -33,7 +32,15 @@ from perwatt.report.reasons import why_none_succeeded
 from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.catalogue.rules import needs_gate
-from perwatt.tune.day import at_level, in_order, level_of, limits_at_levels, merged, merged_summary, worth_searching
+from perwatt.tune.day import (
+    at_level,
+    in_order,
+    limits_at_levels,
+    merged,
+    merged_metrics,
+    merged_summary,
+    worth_searching,
+)
 from perwatt.tune.gate import LONG_TOKENS, sample_output
 from perwatt.tune.limits import Limit, breaches, latency_bounds, limits_of
 from perwatt.tune.losses import lost_requests
@@ -49,12 +56,12 @@ STOPPING_S, STOPPING_SHARE = 10.0, 0.02  # The lesser is kept from the budget fo
 HUNG_START, HUNG_SHARE = 10, 0.25  # A start has hung past both: so many usual starts, and this share of the budget.
 GATE_REPLIES = 1.5  # The gate takes about as long as so many of its long replies.
 
-Cutoff = Callable[[Progress, Summary, Sequence[Limit], str], Cut | None]
+Cutoff = Callable[[Progress, Summary, Sequence[Limit], Metric], Cut | None]
 
 
 class TrialRunner:
     def __init__(
-        self, study: Study, rig: Rig, journal: Journal, goal: str, plan: Plan, load: Load, day: Day | None = None
+        self, study: Study, rig: Rig, journal: Journal, goal: Metric, plan: Plan, load: Load, day: Day | None = None
     ) -> None:
         self.study, self.rig, self.journal, self.goal, self.plan, self.load = study, rig, journal, goal, plan, load
         self.day, self.peak_load = day, load_at(load, day.levels[-1]) if day else load
@@ -85,7 +92,7 @@ class TrialRunner:
     def limits(self) -> list[Limit]:
         """Those that the search's runs can show."""
         searched = {"", *self.searched_levels}
-        return [limit for limit in self.all_limits if level_of(limit.figure) in searched]
+        return [limit for limit in self.all_limits if limit.metric.level in searched]
 
     @property
     def runs(self) -> list[Measured]:
@@ -223,11 +230,13 @@ class TrialRunner:
                 run_s=self.rig.now_s() - began_s,
                 summary=merged_summary(summaries, self.day),
                 levels=kept if self.day else {},
-                bounds=merged({level: latency_bounds(run, self.class_limits) for level, run in runs.items()}, self.day),
+                bounds=merged_metrics(
+                    {level: latency_bounds(run, self.class_limits) for level, run in runs.items()}, self.day
+                ),
                 lost=merged({level: lost_requests(run) for level, run in runs.items()}, self.day),
                 garbled=garbled_replies(runs[usual]),
                 cut=cut,
-                at_least={cut.figure: cut.seen} if cut and "ttft" in cut.figure else {},
+                at_least={cut.metric: cut.seen} if cut and Metric.parse(cut.metric).quantity == "ttft" else {},
                 idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding(list(runs.values()), cap_w)),
                 idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
                 against=against,
@@ -269,8 +278,7 @@ class TrialRunner:
             return run, None
         if not cuts:
             raise OutOfTime
-        of_class = "." in cuts[0].figure
-        return run, replace(cuts[0], figure=at_level(cuts[0].figure, level, self.day)) if of_class else cuts[0]
+        return run, replace(cuts[0], metric=at_level(Metric.parse(cuts[0].metric), level, self.day).name)
 
     def _engine(self, settings: Settings, deployed: bool) -> tuple[str, float | str | None]:
         return restart_key(settings), "any pace" if self._live_pace and not deployed else server_pace_s(settings)
@@ -322,7 +330,7 @@ class TrialRunner:
             self.rig.set_deadline(began_s + patience_s if impatient else self._origin_s + self._usable_s)
             self.rig.apply(settings, fresh_start=fresh, live_pace=self._live_pace and not deployed)
         except Crashed as crash:
-            if not self._live_pace or deployed or PACE_FILE.removesuffix(".py") not in str(crash):
+            if not self._live_pace or deployed or crash.cause != "pacing-file":
                 raise
             self._live_pace = False
             self.listener.say("The engine could not load the pacing file, so it is started without.")
@@ -345,12 +353,12 @@ class TrialRunner:
     def _begin(self, runs: Sequence[Run], summary: Summary) -> None:
         if not summary.requests.ok:
             raise PerwattError(f"No request succeeded under the baseline. {why_none_succeeded(runs[0])}")
-        if value(summary, self.goal) is None:
+        if self.goal.value(summary) is None:
             raise PerwattError(
-                f"The baseline's run gave no {goal_figure(self.goal)}. Try a longer run or another goal."
+                f"The baseline's run gave no {goal_figure(self.goal.name)}. Try a longer run or another goal."
             )
         if not self.journal.all(Began):
             warmup_s, self.plan = self.load.warmup_s if self.load.wraps else None, self.refine(runs)
             self.note(
-                Began(goal=self.goal, plan=self.plan, facts=self.rig.facts, day=self.day, paced_warmup_s=warmup_s)
+                Began(goal=self.goal.name, plan=self.plan, facts=self.rig.facts, day=self.day, paced_warmup_s=warmup_s)
             )

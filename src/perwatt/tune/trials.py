@@ -1,9 +1,10 @@
-"""Each setting that was tried, with its figures and its status."""
+"""Each setting that was tried, with its metrics and its status."""
 
 import math
 from typing import Any
 
 from perwatt.analysis.score import score, score_of
+from perwatt.records.metric import Metric
 from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
@@ -18,7 +19,7 @@ from perwatt.tune.runner import TrialRunner
 
 
 def trials_of(surrogate: Surrogate) -> dict[str, Trial]:
-    """By the key of their settings, in the order tried. Their figures are the search's, all from the same requests."""
+    """By the key of their settings, in the order tried. Their metrics are the search's, all from the same requests."""
     runner = surrogate.runner
     tried = {settings_key(event.settings): event.settings for event in runner.journal.attempts()}
     baseline = _summary(runner, _searched(runner, {})) or runner.baseline
@@ -78,7 +79,7 @@ def _status(
 
 def _wholly_past(surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bool:
     """A short run's p95 is uncertain twice over: from its few requests, and from run to run."""
-    own, base = _ends(runs, limit.figure), _ends(_searched(surrogate.runner, {}), limit.figure)
+    own, base = _ends(runs, limit.metric), _ends(_searched(surrogate.runner, {}), limit.metric)
     if not own or not (base or limit.slo_s is not None):
         return False
     (own_score, own_reach, _), (base_score, _, base_reach) = own, base or (0.0, 0.0, 0.0)
@@ -87,12 +88,14 @@ def _wholly_past(surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bo
     return own_score + math.hypot(*reaches) < limit.floor(base_score)
 
 
-def _ends(runs: list[Measured], figure: str) -> tuple[float, float, float] | None:
+def _ends(runs: list[Measured], metric: Metric) -> tuple[float, float, float] | None:
     """The mean score, and how far its interval reaches up and down."""
     ends = []
     for run in runs:
-        if (own := score_of(run.summary, figure)) is not None:
-            best, worst = (score(figure, end) for end in run.bounds[figure]) if figure in run.bounds else (own, own)
+        if (own := score_of(run.summary, metric)) is not None:
+            best, worst = (
+                (score(metric, end) for end in run.bounds[metric.name]) if metric.name in run.bounds else (own, own)
+            )
             ends.append((own, max(0.0, best - own), max(0.0, own - worst)))
     if not ends:
         return None

@@ -12,6 +12,7 @@ from perwatt.host.secrets import without_secrets
 from perwatt.knobs.families import is_pace
 from perwatt.records.errors import InputError, OutOfTime
 from perwatt.records.listener import Listener
+from perwatt.records.metric import ENERGY, THROUGHPUT
 from perwatt.records.plan import Plan
 from perwatt.records.run import Run
 from perwatt.records.settings import settings_key
@@ -54,20 +55,20 @@ class Tuner:
         facts, journal = rig.facts, Journal(folder, lane)
         goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
         if began:
-            _check_same_rig(began[0], goal.name, rig, folder)
+            _check_same_rig(began[0], goal.metric.name, rig, folder)
         load, saturated = study.load, None
         if began:
             plan, day, warmup_s = began[0].plan, began[0].day, began[0].paced_warmup_s
         else:
-            day = None if goal.name == "throughput" else find_day(load, study.peak_rate)
-            plan = choose_knobs(study, facts, goal.name, load_at(load, day.levels[-1]) if day else load)
+            day = None if goal.metric == THROUGHPUT else find_day(load, study.peak_rate)
+            plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load)
             warmup_s = paced_warmup_s(load, study.knobs) if has_pace(plan) else None
         if warmup_s is not None:
             load = paced_load(load, warmup_s)
-        if goal.name == "throughput":
+        if goal.metric == THROUGHPUT:
             load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
-        self.notes = list(filter(None, [goal.note, saturated, *day_notes(study, goal.name, day)]))
-        self.runner = TrialRunner(study, rig, journal, goal.name, plan, load, day)
+        self.notes = list(filter(None, [goal.note, saturated, *day_notes(study, goal.metric.name, day)]))
+        self.runner = TrialRunner(study, rig, journal, goal.metric, plan, load, day)
         self.runner.refine = self._refined
         self.agreed: dict[str, Plan] = {"plan": plan} if began else {}  # Lanes share it, and so try the same values.
         self.space = Space(plan, began[0].facts if began else facts, study.workload)
@@ -137,7 +138,7 @@ class Tuner:
                 break
             keep_look(runner, self.space, look)
         # Where the baseline stands, its capacity still says how many replicas each level needs.
-        if runner.goal == "energy" and (won or runner.day):
+        if runner.goal == ENERGY and (won or runner.day):
             measure_headroom(runner, won.settings if won else {})
         if won:
             measure_parts(runner, self.space, won.settings)

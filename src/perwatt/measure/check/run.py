@@ -4,7 +4,6 @@ from collections import Counter
 from typing import Any
 
 from perwatt.analysis.garbled import bad_output, garbled_replies
-from perwatt.analysis.score import value
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.host.secrets import alike
@@ -15,6 +14,7 @@ from perwatt.records.check_result import CheckResult
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.finding import Finding
 from perwatt.records.listener import Listener
+from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings, without
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
@@ -89,10 +89,14 @@ def _readings(
     for level, runs in stored.items():
         classes = runs[0].load.classes
         tails = [f"{name}.{figure}" for name, kind in classes.items() for figure in (*TAILS, *kind.limits)]
-        for figure in dict.fromkeys(["energy", "throughput", *tails, *([goal] if "." in goal else [])]):
-            then = [value(run.summary, figure) or 0.0 for run in runs]
+        for figure in dict.fromkeys(
+            ["energy", "throughput", *tails, *([goal] if Metric.parse(goal).request_class else [])]
+        ):
+            then = [Metric.parse(figure).value(run.summary) or 0.0 for run in runs]
             if all(then):
-                readings[level, figure] = Readings(then, starts, [value(now, figure) for now in fresh[level]])
+                readings[level, figure] = Readings(
+                    then, starts, [Metric.parse(figure).value(now) for now in fresh[level]]
+                )
     return readings
 
 

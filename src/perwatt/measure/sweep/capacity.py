@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from perwatt.analysis.backlog import growing_backlog
 from perwatt.analysis.capacity import shortfall
 from perwatt.analysis.latency import latency_interval
+from perwatt.records.metric import Metric
 from perwatt.records.run import Run
 from perwatt.records.sweep_result import Capacity
 
@@ -43,6 +44,6 @@ def _shares_of_limits(run: Run) -> list[tuple[float, float]]:
     return [
         (interval[0] / limit_s, interval[1] / limit_s)
         for name, kind in run.load.classes.items()
-        for figure, limit_s in kind.limits.items()
-        if limit_s and (interval := latency_interval(run, f"{name}.{figure}"))
+        for metric, limit_s in kind.limits.items()
+        if limit_s and (interval := latency_interval(run, Metric.parse(metric, name)))
     ]

@@ -81,7 +81,7 @@ class RemoteRig:
             reason, there = str(crash), self._catch_up()
             for log, here in self._logs.items():
                 reason = reason.replace(f"{there}/{log}", str(here))
-            raise Crashed(reason) from None
+            raise Crashed(reason, crash.cause) from None
         self._catch_up()
         return result
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from perwatt.engines.defaults import default_value, given
 from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
+from perwatt.records.metric import ENERGY
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.tune.catalogue.rules import gpus_needed
@@ -25,7 +26,7 @@ def gpus_in_use(settings: Settings, facts: RigFacts) -> int:
 
 def tips(s: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
     """`fits` says whether the model fits so many GPUs, given how many it runs on now."""
-    if s.goal != "energy" or all(kind.closed for kind in s.classes) or s.count("nnodes", 1) > 1:
+    if s.goal != ENERGY or all(kind.closed for kind in s.classes) or s.count("nnodes", 1) > 1:
         return
     premise = "Where the traffic fits fewer GPUs, the rest draw only their idle power, and can go to other work."
     flag = next((flag for flag in RANK_FLAGS if s.count(flag, 1) > 1), None)

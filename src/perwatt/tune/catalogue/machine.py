@@ -7,6 +7,7 @@ from functools import partial
 from perwatt.engines.defaults import GIB, default_value
 from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.knobs.families import CLIENT
+from perwatt.records.metric import ENERGY, THROUGHPUT
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue import fewer_gpus as fewer_gpus
 from perwatt.tune.catalogue.routing import router_tips
@@ -32,7 +33,7 @@ def tips(s: Situation) -> Iterator[Advice]:
 
 
 def _power(s: Situation) -> Iterator[Advice]:
-    if s.goal != "energy":
+    if s.goal != ENERGY:
         yield LeftOut("gpu.power-limit and gpu.clock", "They trade speed for energy, and the goal is not energy.")
         return
     gpus = [gpu for gpu in s.facts.gpus if gpu.max_sm_clock_mhz or gpu.min_power_limit_w]  # this host's
@@ -72,7 +73,7 @@ def _layout(s: Situation) -> Iterator[Advice]:
     layouts = [(width, 1 if s.one_at_a_time else gpus // width) for width in widths]
     layouts = [layout for layout in layouts if layout != (now, 1)]
     promise = s.promise(energy=75, throughput=90, ttft=55, tpot=55)
-    for place, (width, replicas) in enumerate(layouts[:: -1 if "tpot" in s.goal else 1][:2]):
+    for place, (width, replicas) in enumerate(layouts[:: -1 if s.goal.quantity == "tpot" else 1][:2]):
         yield Move({"layout.tensor-parallel": width, "layout.replicas": replicas}, promise - 30 * place)
     counts = [replicas for _, replicas in layouts]
     if splits and s.model and gpus == 1 and s.model.weight_bytes > SMALL_MODEL_BYTES:
@@ -97,7 +98,7 @@ def _fits(s: Situation, width: int, now: int, sharing: int = 1) -> bool:
 
 
 def _clients(s: Situation) -> Iterator[Advice]:
-    if s.goal != "throughput" or len(s.classes) > 1 or not s.classes[0].closed or s.one_at_a_time:
+    if s.goal != THROUGHPUT or len(s.classes) > 1 or not s.classes[0].closed or s.one_at_a_time:
         return
     kind = s.classes[0]
     premise = "For batch work: a client that keeps too little in flight starves the GPU. Each request takes longer."

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.values import pace_value
+from perwatt.records.metric import ENERGY
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 
@@ -12,7 +13,7 @@ PROMISE = 100  # It needs neither root nor a restart.
 
 
 def tips(s: Situation) -> Iterator[Advice]:
-    if s.goal != "energy" or s.facts.engine != "vllm":
+    if s.goal != ENERGY or s.facts.engine != "vllm":
         return
     if any(kind.closed for kind in s.classes):
         yield LeftOut(PACE_TPOT, "In a closed loop, pacing only slows the work. It needs a rate or a trace.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from perwatt.knobs.families import REPLICAS
+from perwatt.records.metric import ENERGY
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
 
@@ -25,7 +26,7 @@ def router_tips(s: Situation, layouts: Iterable[Advice]) -> Iterator[Advice]:
         premise = "With replicas, affinity keeps a conversation or a shared prefix where it is cached."
         policies["affinity"] = s.promise(energy=80, throughput=95, ttft=90, tpot=60), premise
     # A closed loop only slows down on fewer GPUs, and replicas on one GPU leave none to rest.
-    if spread and s.gpus > 1 and s.goal == "energy" and not any(kind.closed for kind in s.classes):
+    if spread and s.gpus > 1 and s.goal == ENERGY and not any(kind.closed for kind in s.classes):
         premise = "With replicas, gather fills few of them inside the SLOs, and the other GPUs rest."
         policies["gather"] = (90 if any(kind.limited for kind in s.classes) else 50), premise
     if policies:

@@ -28,7 +28,7 @@ def step_size(s: Situation, knob: str, step: int) -> Iterator[Advice]:
     larger = within([base * 2, base * 4], step + 1, min(LARGEST_STEP, 2 * s.streams * s.long))
     if s.one_at_a_time:
         smaller = []
-    if s.goal in ("energy", "throughput") or ("ttft" in s.goal and not s.mixed):
+    if not s.goal.is_latency or (s.goal.quantity == "ttft" and not s.mixed):
         values = [*larger, *sorted(smaller[:2], reverse=True)]
     else:
         values = [*smaller[:3], *larger[:1]]
@@ -48,7 +48,7 @@ def batch_size(s: Situation, knob: str, slots: int, *, most: int, engines: int =
         premise = f"More requests may be in flight than the {slots} that can run; a fuller batch shares each step."
         promise = s.promise(energy=85, throughput=95, ttft=80, tpot=5) if streams > slots else 30
         yield from Tip(knob, values, premise, promise).as_first_guess()
-    elif "tpot" in s.goal and streams >= 8:
+    elif s.goal.quantity == "tpot" and streams >= 8:
         base = power_of_two(min(streams, slots))
         premise = "A smaller batch makes each token faster, and the requests that it leaves out wait longer."
         yield Tip(knob, [base // 2, base // 4], premise, 50)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from perwatt.engines.defaults import in_force
+from perwatt.records.metric import Metric
 from perwatt.records.plan import LeftOut, Proposal
 from perwatt.records.rig_facts import RigFacts
 
@@ -39,7 +40,7 @@ class Model(Struct, frozen=True, kw_only=True):
 
 class Situation(Struct, frozen=True, kw_only=True):
     facts: RigFacts
-    goal: str
+    goal: Metric
     classes: list[Traffic]
     gpus: int = 0  # how many a layout may use
     model: Model | None = None  # None where its shape is not known
@@ -64,7 +65,7 @@ class Situation(Struct, frozen=True, kw_only=True):
     @property
     def urgent(self) -> Traffic:
         """The class that the goal names, or else one with an SLO on TTFT, or else the one with the shortest prompts."""
-        named = [kind for kind in self.classes if kind.name == self.goal.rpartition(".")[0]]
+        named = [kind for kind in self.classes if kind.name == self.goal.request_class]
         return named[0] if named else min(self.classes, key=lambda kind: ("ttft" not in kind.limited, kind.typical))
 
     def flag(self, name: str) -> Any:
@@ -77,9 +78,13 @@ class Situation(Struct, frozen=True, kw_only=True):
 
     def promise(self, *, energy: int, throughput: int, ttft: int, tpot: int) -> int:
         """Picks a tip's promise, from 0 to 100, for the goal in force, or for an SLO that may need it first."""
-        figure = self.goal.rpartition(".")[2].partition("_")[0]
         promises = {"energy": energy, "throughput": throughput, "ttft": ttft, "tpot": tpot, "e2e": (ttft + tpot) // 2}
-        return max([promises[figure], *(promises[limit] * 3 // 4 for kind in self.classes for limit in kind.limited)])
+        return max(
+            [
+                promises[self.goal.quantity],
+                *(promises[limit] * 3 // 4 for kind in self.classes for limit in kind.limited),
+            ]
+        )
 
 
 class Tip(Proposal, frozen=True):

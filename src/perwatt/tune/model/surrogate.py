@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from perwatt.analysis.score import from_share, score, score_of, value
+from perwatt.analysis.score import from_share, score, score_of
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.knobs.pace import pace_s
+from perwatt.records.metric import Metric
 from perwatt.records.settings import DEFAULT, Settings, settings_key
 from perwatt.results.journal import Judged, Measured
 from perwatt.tune.limits import Limit
@@ -72,16 +73,15 @@ class Surrogate:
 
     def _held_by_pace(self, limit: Limit) -> Iterator[tuple[Points, float]]:
         """The settings whose TPOT was their pace, and their slack. Other requests will get that pace too."""
-        name, _, figure = limit.figure.rpartition(".")
-        for run, point in zip(self._runs, self._points, strict=True) if figure.startswith("tpot") else ():
-            period_s, seen_s = pace_s(run.settings, name.partition("@")[0]), value(run.summary, limit.figure)
+        for run, point in zip(self._runs, self._points, strict=True) if limit.metric.quantity == "tpot" else ():
+            period_s, seen_s = pace_s(run.settings, limit.metric.request_class), limit.metric.value(run.summary)
             if limit.slo_s and seen_s and seen_s <= period_s * (1 + 2 * PACED_SD):
                 yield point, math.log(limit.slo_s / seen_s)
 
     def _sampling_sd(self, limit: Limit) -> float:
         """The search sends one set of requests, and a percentile of other requests will differ."""
-        low, high = self.runner.runs[0].bounds.get(limit.figure, (1.0, 1.0))
-        sd = (score(limit.figure, low) - score(limit.figure, high)) / 4
+        low, high = self.runner.runs[0].bounds.get(limit.metric.name, (1.0, 1.0))
+        sd = (score(limit.metric, low) - score(limit.metric, high)) / 4
         return min(MOST_SAMPLING_SD, sd * (PAIRED_SHARE if limit.slo_s is None else 1.0))
 
     def noise_sd(self, limit: Limit) -> float:
@@ -89,7 +89,7 @@ class Surrogate:
 
     @cached_property
     def doubt(self) -> float:
-        """By how much the noise may exceed the model's figure, which is mostly a guess until runs are repeated."""
+        """By how much the noise may exceed the model's estimate, which is mostly a guess until runs are repeated."""
         return 1 + 2 / (1 + len(self._runs) - len({run.key for run in self._runs}))
 
     @cached_property
@@ -152,21 +152,21 @@ class Surrogate:
         """A model of the slack of each limit that matters, and what to add to its prediction."""
         models = {}
         for limit in self.runner.limits:
-            baseline = score_of(self.runner.baseline, limit.figure)
-            scores = [score for run in self._runs if (score := run_score(run, limit.figure)) is not None]
+            baseline = score_of(self.runner.baseline, limit.metric)
+            scores = [score for run in self._runs if (score := run_score(run, limit.metric)) is not None]
             if not scores or (baseline is None and limit.slo_s is None):
                 continue
             floor = limit.floor(baseline or 0.0)
             if min(scores) < floor + NEAR + 2 * self._sampling_sd(limit):
                 slack = 0.0 if limit.slo_s is not None else float(squeezed((baseline or 0.0) - floor, of_limit=True))
-                models[limit] = self._fit(limit.figure, floor, of_limit=True), slack
+                models[limit] = self._fit(limit.metric, floor, of_limit=True), slack
         return models
 
-    def _fit(self, figure: str, zero: float, *, of_limit: bool) -> Process:
-        values = np.array([run_score(run, figure) for run in self._runs], dtype=float) - zero
+    def _fit(self, metric: Metric, zero: float, *, of_limit: bool) -> Process:
+        values = np.array([run_score(run, metric) for run in self._runs], dtype=float) - zero
         values = squeezed(values, of_limit)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
-        known, usual_noise = ~np.isnan(values), MEAN_NOISE if figure in ("energy", "throughput") else TAIL_NOISE
+        known, usual_noise = ~np.isnan(values), TAIL_NOISE if metric.is_latency else MEAN_NOISE
         runs = self._points[known], values[known], starts[known], seeds[known]
         process = fit(self.space.likeness, *runs, usual_noise, 0.0 if of_limit else CLIFF_SD)
         if of_limit or self.runner.rig.facts.simulated or np.std(values[known]) > MOST_NOISE:
@@ -180,7 +180,7 @@ def squeezed(scores: Floats | float, of_limit: bool | NDArray[np.bool_]) -> Floa
     return np.where(of_limit | (scores < 0), KNEE * np.arcsinh(scores / KNEE), scores)
 
 
-def run_score(run: Measured, figure: str) -> float | None:
-    if figure in run.at_least:
-        return score(figure, run.at_least[figure])
-    return score_of(run.summary, figure)
+def run_score(run: Measured, metric: Metric) -> float | None:
+    if metric.name in run.at_least:
+        return score(metric, run.at_least[metric.name])
+    return score_of(run.summary, metric)

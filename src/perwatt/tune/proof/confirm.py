@@ -13,6 +13,7 @@ from perwatt.analysis.summary import pool
 from perwatt.knobs.families import family_of
 from perwatt.records.day import Day
 from perwatt.records.errors import OutOfTime
+from perwatt.records.metric import Metric
 from perwatt.records.reasons import Gained, Missed, Reason, Rescued
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
@@ -62,10 +63,10 @@ def keep_look(runner: TrialRunner, space: Space, look: Look) -> None:
     try:
         while len(pairs := pairs_of(runner, recipe)) < look.pairs and not _lost_already(runner, look, pairs):
             if Faults(runner, space).banned(recipe) or not _run_next(runner, recipe, len(pairs)):
-                _record(runner, look, pairs, "faulty", Missed("crashed", runner.goal, runner.study.min_gain))
+                _record(runner, look, pairs, "faulty", Missed("crashed", runner.goal.name, runner.study.min_gain))
                 return
     except OutOfTime:
-        # The clock ended the look, not the figures, so its one test may be made here.
+        # The clock ended the look, not the metrics, so its one test may be made here.
         if len(pairs) < FEWEST_PAIRS or any(len(pairs) == judged.pairs for judged in judgements(runner, recipe)):
             raise
         look = replace(look, pairs=len(pairs), paired=look.paired and len(pairs) > FEWEST_PAIRS)
@@ -115,27 +116,27 @@ def _run_next(runner: TrialRunner, recipe: dict[str, Any], pair: int) -> bool:
     return runner.measure(side, "confirm", seed=seed, fresh=runner.restarts(recipe), against=recipe) is not None
 
 
-def _scores(pairs: list[Pair], figure: str, day: Day | None = None) -> tuple[list[float], list[float]]:
-    """With a `day`, of the figure weighted over its levels."""
+def _scores(pairs: list[Pair], metric: Metric, day: Day | None = None) -> tuple[list[float], list[float]]:
+    """With a `day`, of the metric weighted over its levels."""
 
     def of(run: Measured) -> float | None:
         if day is None:
-            return score_of(run.summary, figure)
-        amount = weighted(figure, day, {level: each.summary for level, each in run.levels.items()})
-        return None if amount is None else score(figure, amount)
+            return score_of(run.summary, metric)
+        amount = weighted(metric, day, {level: each.summary for level, each in run.levels.items()})
+        return None if amount is None else score(metric, amount)
 
     both = [(of(first), of(second)) for first, second in pairs]
     whole = [(before, after) for before, after in both if before is not None and after is not None]
     return [before for before, _ in whole], [after for _, after in whole]
 
 
-def _lead(runner: TrialRunner, pairs: list[Pair], figure: str, tail: float, paired: bool) -> Interval | None:
-    before, after = _scores(pairs, figure, runner.day if figure == runner.goal else None)
+def _lead(runner: TrialRunner, pairs: list[Pair], metric: Metric, tail: float, paired: bool) -> Interval | None:
+    before, after = _scores(pairs, metric, runner.day if metric == runner.goal else None)
     return mean_difference(before, after, tail, paired=paired) if len(before) >= FEWEST_PAIRS else None
 
 
 def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
-    before, after = _scores(pairs, limit.figure)
+    before, after = _scores(pairs, limit.metric)
     floors = list(map(limit.floor, before))
     return len(after) >= FEWEST_PAIRS and mean_difference(floors, after, TAIL, paired=True).high < 0
 
@@ -158,24 +159,24 @@ def _judge(runner: TrialRunner, look: Look, pairs: list[Pair]) -> tuple[Outcome,
     if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], study.tolerance):
         return "over-limit", lost
     if (gained := _lead(runner, pairs, goal, look.tail, look.paired)) is None:
-        return "faulty", Missed("unmeasured", goal, study.min_gain)
+        return "faulty", Missed("unmeasured", goal.name, study.min_gain)
     if all(pair[1].idle_pace for pair in pairs):
-        return "faulty", Missed("unpaced", goal, study.min_gain)
+        return "faulty", Missed("unpaced", goal.name, study.min_gain)
     min_gain, whole = from_share(goal, study.min_gain), len(pairs) >= look.pairs
     rescued = runner.breaches(before, before)
     if not rescued and gained.estimate < min_gain and (gained.high < min_gain or len(pairs) >= FEWEST_TO_GIVE_UP):
-        return "no-gain", Missed("too-small", goal, study.min_gain)
+        return "no-gain", Missed("too-small", goal.name, study.min_gain)
     if broken := [limit for limit in runner.all_limits if limit.broken(after, before)]:
         again = any(judged.outcome == "near-limit" for judged in judgements(runner, look.settings))
         final = again or not whole or any(_wholly_past(limit, pairs) for limit in broken)
         return "over-limit" if final else "near-limit", broken[0].breach(after, before)
     if not whole:
-        return "no-gain", Missed("behind", goal, study.min_gain)
+        return "no-gain", Missed("behind", goal.name, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
     if not rescued:
-        return "improved" if shown else "unsure", Gained(goal, _gain(runner, look, gained))
+        return "improved" if shown else "unsure", Gained(goal.name, _gain(runner, look, gained))
     # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
-    better = _lead(runner, pairs, rescued[0].figure, look.tail, look.paired)
+    better = _lead(runner, pairs, Metric.parse(rescued[0].metric), look.tail, look.paired)
     return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(rescued[0])
 
 
@@ -185,7 +186,7 @@ def _gain(runner: TrialRunner, look: Look, gained: Interval) -> Gain:
 
 
 def _record(runner: TrialRunner, look: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> None:
-    tested = reason.baseline.figure if isinstance(reason, Rescued) else runner.goal
+    tested = Metric.parse(reason.baseline.metric) if isinstance(reason, Rescued) else runner.goal
     gained = _lead(runner, pairs, runner.goal, look.tail, look.paired)
     differences = [
         after - before

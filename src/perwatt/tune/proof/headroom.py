@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from perwatt.analysis.backlog import growing_backlog
 from perwatt.analysis.summary import summarize
+from perwatt.records.metric import ENERGY
 from perwatt.records.reasons import Headroom
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
@@ -25,7 +26,7 @@ MORE_FAILED = 0.01  # of the requests, above the baseline's share
 
 def headroom_s(runner: TrialRunner) -> float:
     """The time to keep for it. A closed loop has no rate to outgrow, and gets only what is left over."""
-    if runner.goal != "energy" or not rate_of(runner.peak_load):
+    if runner.goal != ENERGY or not rate_of(runner.peak_load):
         return 0.0
     return min(2 * (runner.start_s + USUAL_PROBES * runner.level_s), MOST_KEPT * runner.study.budget_s)
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.analysis.score import lead, value
+from perwatt.analysis.score import lead
 from perwatt.knobs.families import POWER_LIMIT, is_client_priority
+from perwatt.records.metric import THROUGHPUT
 from perwatt.records.reasons import Blocked, Contrast
 from perwatt.records.settings import Settings, settings_key, without
 from perwatt.records.summary import Summary
@@ -96,15 +97,15 @@ def blocked(surrogate: Surrogate, trials: Trials, recipe: Settings) -> list[Bloc
 
 
 def _needs(runner: TrialRunner, summary: Summary, baseline: Summary) -> dict[str, float]:
-    """A figure that has used half of its tolerance may be past it on other requests."""
+    """A metric that has used half of its tolerance may be past it on other requests."""
     needs: dict[str, float] = {}
     for limit in runner.all_limits:
-        if limit.figure == "throughput":
+        if limit.metric == THROUGHPUT:
             if limit.broken(summary, baseline):
                 return {}
         elif replace(limit, tolerance=limit.tolerance / 2).broken(summary, baseline):
-            figure = limit.figure.rpartition(".")[2]
-            needs[figure] = max(needs.get(figure, 0.0), value(summary, limit.figure) or 0.0)
+            name = limit.metric.short_name
+            needs[name] = max(needs.get(name, 0.0), limit.metric.value(summary) or 0.0)
     return needs
 
 

@@ -41,9 +41,9 @@ def prune(surrogate: Surrogate, leader: dict[str, Any]) -> dict[str, Any]:
 
 
 def _twins(runner: TrialRunner, one: Settings, other: Settings) -> bool:
-    """Their runs agree in every figure. At the very edge of a limit, the model may still tell them apart by chance."""
+    """Their runs agree in every metric. At the very edge of a limit, the model may still tell them apart by chance."""
     first, second = (runner.runs_of(settings)[0].summary for settings in (one, other))
-    leads = [lead(figure, first, second) for figure in (runner.goal, *(limit.figure for limit in runner.limits))]
+    leads = [lead(metric, first, second) for metric in (runner.goal, *(limit.metric for limit in runner.limits))]
     return all(abs(each) < SAME for each in leads if each is not None)
 
 

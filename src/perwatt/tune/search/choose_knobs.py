@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from perwatt.hardware.models import known_model
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
+from perwatt.records.metric import THROUGHPUT, Metric
 from perwatt.records.plan import LeftOut, Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
@@ -23,9 +24,9 @@ from perwatt.workload.source import count_of, streams_of
 SAMPLED_REQUESTS = 2000
 
 
-def choose_knobs(study: Study, facts: RigFacts, goal: str, peak: Load | None = None) -> Plan:
+def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None = None) -> Plan:
     """The study's own knobs where it names any, else the catalogue's."""
-    load = saturating(study.load, facts, study.knobs)[0] if goal == "throughput" else peak or study.load
+    load = saturating(study.load, facts, study.knobs)[0] if goal == THROUGHPUT else peak or study.load
     classes = [traffic_of(load, name) for name in load.classes]
     situation = Situation(facts=facts, goal=goal, classes=classes, gpus=_gpus(study, facts), model=_model(study, facts))
     if not study.knobs:
@@ -52,7 +53,7 @@ def traffic_of(load: Load, name: str) -> Traffic:
         output=round(sum(request.output_tokens for request in requests) / len(requests)),
         at_once=min(streams, count_of(load, name) or streams) if streams else _largest_burst(load, name, count),
         closed=bool(streams),
-        limited=tuple(figure.partition("_")[0] for figure in kind.limits),
+        limited=tuple(Metric.parse(name).quantity for name in kind.limits),
         shares_prefix=any(request.blocks for request in requests),
         real_text=bool(kind.prompts),
     )

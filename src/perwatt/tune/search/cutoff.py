@@ -4,20 +4,20 @@ import math
 from collections.abc import Sequence
 
 from perwatt.analysis.latency import SHARES
-from perwatt.analysis.score import value
+from perwatt.records.metric import THROUGHPUT, Metric
 from perwatt.records.reasons import Cut
 from perwatt.records.run import Progress
 from perwatt.records.summary import Summary
 from perwatt.tune.limits import Limit
 
-WORTH_SAVING_S = 10.0  # With less to save, the whole run's figures are worth more.
+WORTH_SAVING_S = 10.0  # With less to save, the whole run's metrics are worth more.
 EARLIEST_SHARE = 0.25  # of the baseline's window
 HOPELESS = 2.0  # times past a limit: well beyond what noise does
 MOST_FAILED = 0.1  # of the requests
 STEADY_REQUESTS = 40  # With fewer in the baseline, throughput swings too much to judge by half a run.
 
 
-def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: str) -> Cut | None:
+def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: Metric) -> Cut | None:
     elapsed_s, done = progress.elapsed_s, max(progress.share_done, 1e-3)
     if cut := _overruns(progress, baseline, limits, goal):
         return cut
@@ -31,10 +31,10 @@ def hopeless(progress: Progress, baseline: Summary, limits: Sequence[Limit], goa
     return None
 
 
-def _overruns(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: str) -> Cut | None:
+def _overruns(progress: Progress, baseline: Summary, limits: Sequence[Limit], goal: Metric) -> Cut | None:
     """A run of a fixed number of requests takes as much longer as its throughput is lower."""
-    must_gain = goal == "throughput" and all(limit.slo_s is None for limit in limits)
-    kept = 1.0 if must_gain else next(1 - limit.tolerance for limit in limits if limit.figure == "throughput")
+    must_gain = goal == THROUGHPUT and all(limit.slo_s is None for limit in limits)
+    kept = 1.0 if must_gain else next(1 - limit.tolerance for limit in limits if limit.metric == THROUGHPUT)
     if progress.elapsed_s * kept > HOPELESS * baseline.duration_s + WORTH_SAVING_S:
         return Cut("duration", progress.elapsed_s, baseline.duration_s)
     return None
@@ -43,7 +43,7 @@ def _overruns(progress: Progress, baseline: Summary, limits: Sequence[Limit], go
 def _too_slow(progress: Progress, baseline: Summary, limit: Limit) -> Cut | None:
     # A window may open on a prefill or on a quiet spell of arrivals, so the first tokens say little.
     settled_s = max(0.5 * baseline.duration_s, 2 * (baseline.e2e_s.p95 or math.inf))
-    if limit.figure != "throughput" or progress.elapsed_s < settled_s or baseline.requests.ok < STEADY_REQUESTS:
+    if limit.metric != THROUGHPUT or progress.elapsed_s < settled_s or baseline.requests.ok < STEADY_REQUESTS:
         return None
     rate, usual = progress.output_tokens / progress.elapsed_s, baseline.output_tokens_per_s or 0
     if rate * HOPELESS < usual * (1 - limit.tolerance):
@@ -52,16 +52,16 @@ def _too_slow(progress: Progress, baseline: Summary, limit: Limit) -> Cut | None
 
 
 def _waits_too_long(progress: Progress, baseline: Summary, limit: Limit) -> Cut | None:
-    name, _, figure = limit.figure.rpartition(".")
-    usual = value(baseline, limit.figure)
-    if not figure.startswith("ttft") or usual is None:
+    name = limit.metric.request_class
+    usual = limit.metric.value(baseline)
+    if limit.metric.quantity != "ttft" or usual is None:
         return None
     # Where the baseline breaks an SLO too, a trial that does no worse shows the search the way.
     bound = usual * (1 + limit.tolerance) if limit.slo_s is None else max(limit.slo_s, usual)
     waits = sorted(progress.ttft_s.get(name, ()), reverse=True)
     count = max(baseline.classes[name].requests.sent, len(waits) / max(progress.share_done, 0.1))
     # Even if every request to come is quick, the percentile is at least this wait.
-    place = math.ceil((1 - SHARES[figure[5:]]) * count) + 1
+    place = math.ceil((1 - SHARES[limit.metric.statistic]) * count) + 1
     if place < len(waits) and waits[place] > HOPELESS * bound:
-        return Cut(limit.figure, waits[place], usual)
+        return Cut(limit.metric.name, waits[place], usual)
     return None

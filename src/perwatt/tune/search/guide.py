@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from perwatt.analysis.score import lead, score_of
+from perwatt.records.metric import Metric
 from perwatt.records.settings import Settings, settings_key, without_defaults
 from perwatt.tune.model.faults import HOPELESS_RISK
 from perwatt.tune.model.gp import Floats, chance_above, expected_excess
@@ -41,7 +42,7 @@ class Prospects(NamedTuple):
 class Guide:
     def __init__(self, runner: TrialRunner, space: Space, twin: Twin) -> None:
         self._runner, self._space, self._twin = runner, space, twin
-        self._figures = list(dict.fromkeys([runner.goal, *(limit.figure for limit in runner.limits)]))
+        self._metrics = list(dict.fromkeys([runner.goal, *(limit.metric for limit in runner.limits)]))
         self._unseen = [
             np.array([not twin.sees(knob, value) for value in values]) for knob, values in space.values.items()
         ]
@@ -97,7 +98,7 @@ class Guide:
         last = runs[-1]
         if len(runs) == self._matched[-1] or len(self._matched) > MOST_MATCHES or last.key not in self._pool:
             return
-        measured = np.array([lead(figure, runs[0].summary, last.summary) for figure in self._figures], dtype=float)
+        measured = np.array([lead(metric, runs[0].summary, last.summary) for metric in self._metrics], dtype=float)
         forecast = self._pool[last.key][1]
         if (np.abs(measured - forecast) > SURPRISE + TRUSTED.whole * np.abs(forecast)).any():
             whole = [run for run in runs[1:] if not run.cut and run.against is None]
@@ -127,21 +128,21 @@ class Guide:
         for settings in many:
             seen = self._seen(settings)
             if (key := settings_key(seen)) not in self._simulated:
-                self._simulated[key] = self._twin.scores(seen, self._figures)
+                self._simulated[key] = self._twin.scores(seen, self._metrics)
             scores = self._simulated[key] - self._simulated[settings_key({})]
             if not settings or not np.isnan(scores[0]):
                 self._pool.setdefault(settings_key(settings), (dict(settings), np.nan_to_num(scores)))
 
-    def _corrected(self, surrogate: Surrogate, errors: Errors, figures: list[str]) -> Corrected:
-        """Of these figures, which are the first of all."""
+    def _corrected(self, surrogate: Surrogate, errors: Errors, metrics: list[Metric]) -> Corrected:
+        """Of these metrics, which are the first of all."""
         runner, keys, noise = self._runner, list(self._pool), surrogate.goal
-        of_limit = np.array(figures) != runner.goal
-        scores = squeezed(np.array([scores[: len(figures)] for _, scores in self._pool.values()]), of_limit)
+        of_limit = np.array([metric != runner.goal for metric in metrics])
+        scores = squeezed(np.array([scores[: len(metrics)] for _, scores in self._pool.values()]), of_limit)
         every = Forecasts(self._space.points(settings for settings, _ in self._pool.values()), scores)
         runs = [run for run in runner.runs if run.key in self._pool]
         places, starts = [keys.index(run.key) for run in runs], np.array([run.start for run in runs])
-        measured = np.array([[run_score(run, figure) for figure in figures] for run in runs], dtype=float)
-        measured = squeezed(measured - [score_of(runner.baseline, figure) or 0.0 for figure in figures], of_limit)
+        measured = np.array([[run_score(run, metric) for metric in metrics] for run in runs], dtype=float)
+        measured = squeezed(measured - [score_of(runner.baseline, metric) or 0.0 for metric in metrics], of_limit)
         run_sd = np.where(of_limit, max(noise.run_sd, TAIL_NOISE), noise.run_sd)
         missed = measured - scores[places] if errors is TRUSTED else measured
         misses = Misses(places, missed, run_sd, noise.start_sd**2 * (starts[:, None] == starts))
@@ -149,14 +150,14 @@ class Guide:
 
     def _prospects(self, surrogate: Surrogate) -> Prospects:
         runner, keys = self._runner, list(self._pool)
-        model = self._corrected(surrogate, TRUSTED, self._figures)
+        model = self._corrected(surrogate, TRUSTED, self._metrics)
         means, sds = model.predict(less=0)
         holds, slack = np.ones(len(keys)), np.full(len(keys), np.inf)
         for limit in runner.limits:
-            if (baseline := score_of(runner.baseline, limit.figure)) is None:
+            if (baseline := score_of(runner.baseline, limit.metric)) is None:
                 continue
-            row = self._figures.index(limit.figure)
-            room = means[row] - squeezed(limit.floor(baseline) - baseline, of_limit=limit.figure != runner.goal)
+            row = self._metrics.index(limit.metric)
+            room = means[row] - squeezed(limit.floor(baseline) - baseline, of_limit=limit.metric != runner.goal)
             holds, slack = np.minimum(holds, chance_above(room, sds[row])), np.minimum(slack, room)
         sound = np.isin(keys, [settings_key(settings) for settings in ({}, *surrogate.candidates)]) & (holds >= 0.5)
         best = int(np.argmax(np.where(sound, means[0], -np.inf)))

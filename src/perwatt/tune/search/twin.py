@@ -15,6 +15,7 @@ from perwatt.hardware.gpus import Coefficients, profile_of
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.load import Load
+from perwatt.records.metric import Metric
 from perwatt.records.settings import Settings
 from perwatt.records.study import Target
 from perwatt.records.summary import Summary
@@ -69,28 +70,28 @@ class Twin:
             return False
         return True
 
-    def scores(self, settings: Settings, figures: Sequence[str]) -> Floats:
-        """NaN for a figure that it can't give, as where the engine would not start."""
+    def scores(self, settings: Settings, metrics: Sequence[Metric]) -> Floats:
+        """NaN for a metric that it can't give, as where the engine would not start."""
         as_found = {POWER_LIMIT: self._limit_w} if self._limit_w and self.sees(POWER_LIMIT, self._limit_w) else {}
         try:
             self._rig.apply({**as_found, **settings})
             summaries = {level: summarize(self._rig.run(load)) for level, load in self._loads.items()}
         except (Crashed, InputError):
-            return np.full(len(figures), np.nan)
-        return _scores(merged_summary(summaries, self._day), figures)
+            return np.full(len(metrics), np.nan)
+        return _scores(merged_summary(summaries, self._day), metrics)
 
     def match(self, runs: Sequence[Measured]) -> None:
         """Gauss-Newton steps on the slopes at the start, held back by how much GPUs and hosts usually differ.
 
-        The first run is the baseline's. Of the others, only the figures that a search acts on are matched.
+        The first run is the baseline's. Of the others, only the metrics that a search acts on are matched.
         """
-        figures = list(MATCHED)
-        measured = np.array([_scores(run.summary, figures) for run in runs])
-        measured[1:, [figure.endswith("p50") for figure in figures]] = np.nan
+        metrics = [Metric.parse(name) for name in MATCHED]
+        measured = np.array([_scores(run.summary, metrics) for run in runs])
+        measured[1:, [metric.statistic == "p50" for metric in metrics]] = np.nan
 
         def misses(logarithms: Floats) -> Floats:
             self.scale(logarithms)
-            simulated = np.array([self.scores(run.settings, figures) for run in runs])
+            simulated = np.array([self.scores(run.settings, metrics) for run in runs])
             if np.isnan(simulated[0]).all():
                 raise Crashed("The simulated baseline does not start.")
             off = np.nan_to_num(simulated - measured) / list(MATCHED.values())
@@ -139,8 +140,8 @@ def _scaled(fit: Coefficients, logarithms: Sequence[float]) -> Coefficients:
     return replace(fit, voltage_knee=min(fit.voltage_knee, HIGHEST_KNEE))
 
 
-def _scores(summary: Summary, figures: Sequence[str]) -> Floats:
-    return np.array([score_of(summary, figure) for figure in figures], dtype=float)
+def _scores(summary: Summary, metrics: Sequence[Metric]) -> Floats:
+    return np.array([score_of(summary, metric) for metric in metrics], dtype=float)
 
 
 def _shortened(load: Load, measured: Summary) -> Load:
