@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import time
 
 import msgspec
@@ -8,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from perwatt.engines import process
+from perwatt.engines.address import free_port, port_in_use
 from perwatt.engines.leftovers import end_leftovers
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Family, Process
@@ -89,3 +91,21 @@ def test_another_users_record_cannot_have_our_process_ended(bystander):
     os.chown(left_by_a_dead_perwatt(ProcessId.of(bystander.pid)), 65534, 65534)
     list(end_leftovers())
     assert psutil.Process(bystander.pid).status() != psutil.STATUS_ZOMBIE
+
+
+def test_stop_waits_for_the_threads_of_a_process_whose_main_thread_has_ended(tmp_path):
+    port = free_port()
+    server = (
+        "import ctypes, socket, threading, time\n"
+        f"listener = socket.create_server(('127.0.0.1', {port}))\n"
+        "threading.Thread(target=time.sleep, args=(20,)).start()\n"
+        "ctypes.CDLL(None).pthread_exit(None)\n"
+    )
+    started = process.Process([sys.executable, "-c", server], {}, EngineLog(tmp_path / "log"))
+    (pid,) = started.pids()
+    deadline = time.monotonic() + 15
+    while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert port_in_use(port)
+    started.stop()
+    assert not port_in_use(port)

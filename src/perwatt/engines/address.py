@@ -10,8 +10,8 @@ from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET
 
 LOOPBACK = "127.0.0.1"
-# They say how the world reaches the server, not how it serves.
-_REACH_FLAGS = ("uds", "api-prefix", "reuse-port", "enable-ssl-refresh")
+# These flags only change how clients reach the server, so a trial drops them.
+_ACCESS_FLAGS = ("uds", "api-prefix", "reuse-port", "enable-ssl-refresh")
 
 
 def engine_port(command: Command) -> int | None:
@@ -35,7 +35,7 @@ def public_address(command: Command) -> tuple[str, int | None]:
 def on_loopback(command: Command, port: int) -> Command:
     given = command
     for name in command.flags:
-        if name in _REACH_FLAGS or name.startswith("ssl-"):
+        if name in _ACCESS_FLAGS or name.startswith("ssl-"):
             command = command.with_flag(name, UNSET)
     variable = command.spec.key_variable
     if variable and "config" in given.flags and "config" not in command.flags and (key := given.api_key):
@@ -52,7 +52,7 @@ def on_loopback(command: Command, port: int) -> Command:
 
 
 def without_port(command: Command) -> Command:
-    """The command with no port of the host's named, so that it gets a free one."""
+    """The command without its host port, so that a trial gives it a free one."""
     if command.docker and not command.docker.on_host_network:
         return replace(command, docker=command.docker.without("publish"))
     return command.with_flag("port", 0)
@@ -64,7 +64,7 @@ def free_port() -> int:
 
 
 def port_in_use(port: int) -> bool:
-    """Binding sees a listener on any address, and connecting sees a port that Docker forwards without one."""
+    """Binding finds a listener on any address. Connecting finds a port that Docker forwards with no listener."""
     for family, anywhere in [(socket.AF_INET, ""), (socket.AF_INET6, "::")]:
         try:
             with socket.socket(family) as probe:

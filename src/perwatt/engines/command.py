@@ -1,10 +1,11 @@
-"""The user's launch command: read into its parts, and changed by settings."""
+"""The user's launch command, parsed so that settings can change its flags and variables."""
 
 import itertools
 import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -19,16 +20,16 @@ from perwatt.inputs.yaml_values import read_yaml
 from perwatt.knobs.families import ENGINE, ENV, LAYOUT, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.settings import UNSET, Settings, format_value
-from perwatt.records.study import EngineKind
+from perwatt.records.study import EngineKind, Target
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 class Command(Struct, frozen=True, kw_only=True):
     spec: EngineSpec
-    env: dict[str, str | None]  # set before the command; None takes a variable away
+    env: dict[str, str | None]  # set before the command; None unsets a variable
     docker: DockerRun | None
-    program: tuple[str, ...]  # `vllm serve` and any wrapper before it; empty where an image's entry point stands in
+    program: tuple[str, ...]  # `vllm serve` and any wrapper before it; empty if the image's entry point is used
     args: tuple[Flag, ...]
 
     @property
@@ -39,7 +40,7 @@ class Command(Struct, frozen=True, kw_only=True):
 
     @property
     def line(self) -> tuple[str, ...]:
-        """The words after their variables, as a user would type them."""
+        """The variable assignments and then the words, as a user would type them."""
         return (*(f"{name}={value}" for name, value in self.env.items() if value is not None), *self.words)
 
     @property
@@ -55,7 +56,7 @@ class Command(Struct, frozen=True, kw_only=True):
 
     @property
     def config_path(self) -> Path | None:
-        """Of vLLM's `--config` file, on this host."""
+        """Where the `--config` file is on this host."""
         named = next((flag.values[0] for flag in self.args[1:] if flag.name == "config" and flag.values), None)
         folder = self.program[2] if self.program[:2] == ("env", "-C") else ""
         return (self.docker.host_path(named) if self.docker else Path(folder, named)) if named else None
@@ -66,7 +67,7 @@ class Command(Struct, frozen=True, kw_only=True):
         return ()
 
     def with_config_spelt_out(self, config: tuple[Flag, ...]) -> "Command":
-        """With these flags in place of `--config`. The command's own outrank them."""
+        """Replace `--config` with the file's flags. Flags on the command line take precedence."""
         model, *own = (flag for flag in self.args if flag.name != "config")
         taken = [flag.name.partition(".")[0] for flag in own] + (["model"] if model.words else [])
         kept = (flag for flag in config if not any(same_flag(flag.name, name) for name in taken))
@@ -79,12 +80,12 @@ class Command(Struct, frozen=True, kw_only=True):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that the command itself gives the engine."""
+        """The environment variables that the command itself sets for the engine."""
         names = [text.partition("=")[0] for text in self.docker.values("env")] if self.docker else self.env
         return {name: value for name in names if (value := self.variable(name)) is not None}
 
     def variable(self, name: str) -> str | None:
-        """Its value as the engine will see it, but for those of a container's image and `--env-file`."""
+        """The value that the engine will see. Values from a container's image or `--env-file` are not known."""
         outside = self.env.get(name, os.environ.get(name))
         if self.docker is None:
             return outside
@@ -117,7 +118,7 @@ class Command(Struct, frozen=True, kw_only=True):
         if in_config := tuple(flag for flag in config if same_flag(flag.name, parent)):
             if key and not any(flag.name.partition(".")[0] == parent for flag in args):
                 args += in_config  # A dotted flag would replace the file's whole mapping.
-            elif value == UNSET and not key:  # No flag takes a key of the file away.
+            elif value == UNSET and not key:  # No flag can unset a key of the file, so the file is expanded.
                 args = self.with_config_spelt_out(config).args
         return replace(self, args=with_flag(self.spec, args, spelling, value))
 
@@ -138,6 +139,16 @@ class Command(Struct, frozen=True, kw_only=True):
         if (width := LAYOUT.part(settings).get(TENSOR_PARALLEL)) and self.spec.tensor_parallel_flag:
             command = command.with_flag(self.spec.tensor_parallel_flag, width)
         return command
+
+
+def command_of(target: Target) -> Command | None:
+    """The target's command, or None if it has none. Every caller gets the same parsed value."""
+    return _parsed(tuple(target.command), target.kind) if target.command else None
+
+
+@lru_cache(maxsize=16)
+def _parsed(words: tuple[str, ...], kind: EngineKind | None) -> Command:
+    return parse_command(words, kind)
 
 
 def parse_command(words: Sequence[str], kind: EngineKind | None = None) -> Command:

@@ -23,7 +23,7 @@ _ID = re.compile(r"[0-9a-f]{12,64}")
 
 class Created(Struct, frozen=True):
     client: tuple[str, ...]
-    name: str  # random, so it stands in for the id until `docker run` has printed that
+    name: str  # random, so it identifies the container until `docker run` has printed its id
     id: str | None = None
 
 
@@ -64,7 +64,7 @@ class Container:
 
     def _state(self) -> dict[str, Any]:
         with suppress(ValueError, LookupError, TypeError):
-            return dict(json.loads(_ask(self._created.client, "inspect", self._created.id or "").stdout)[0]["State"])
+            return dict(json.loads(_docker(self._created.client, "inspect", self._created.id or "").stdout)[0]["State"])
         return {}
 
     def pids(self) -> set[int]:
@@ -82,11 +82,11 @@ class Container:
 
 def remove(created: Created) -> bool:
     """Whether the container is gone."""
-    answer = _ask(created.client, "rm", "-f", created.id or created.name)
+    answer = _docker(created.client, "rm", "-f", created.id or created.name)
     return answer.returncode == 0 or "no such container" in answer.stderr.lower()
 
 
-def _ask(client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
+def _docker(client: Sequence[str], *words: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             [*client, *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120, process_group=0

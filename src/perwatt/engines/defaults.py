@@ -14,14 +14,14 @@ _SUFFIXES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as vLLM
 
 
 def since(facts: RigFacts, *version: int) -> bool:
-    """An engine whose version can't be told is taken for a recent one."""
+    """Whether the engine is at least this version. An unknown version counts as recent."""
     found = re.match(r"[vb]?(\d+(?:\.\d+)*)", facts.version or "")
     numbers = tuple(map(int, found[1].split("."))) if found else ()
     return not any(numbers) or numbers[: len(version)] >= version
 
 
 def knows_flags(facts: RigFacts) -> bool:
-    """Nothing is known of how a running server was started, nor of a settings file inside a container."""
+    """False for a server that was already running, and for a `--config` file inside a container."""
     return bool(facts.command or facts.simulated) and not ("config" in facts.flags and "docker" in facts.command)
 
 
@@ -47,7 +47,7 @@ def flags_under(settings: Settings, facts: RigFacts) -> dict[str, Any]:
 
 
 def typed(value: Any) -> Any:
-    """A flag's text as the number that it means, where it is one."""
+    """A flag's text as a number (`8k` is 8000), or unchanged if it is not a number."""
     if isinstance(value, str) and (found := re.fullmatch(r"(-?\d{1,12}(?:\.\d+)?)([kKmM]?)", value)):
         number = float(found[1]) * _SUFFIXES[found[2]]
         return int(number) if number.is_integer() else number
@@ -55,7 +55,7 @@ def typed(value: Any) -> Any:
 
 
 def default_value(knob: str, facts: RigFacts) -> Any:
-    """None where it can't be told without a start."""
+    """The value that `default` stands for, or None if only starting the engine would show it."""
     if ENGINE.owns(knob):
         return in_force(short_name(long_name(knob, facts)), {}, facts)
     if knob == TENSOR_PARALLEL:
@@ -82,7 +82,7 @@ def is_default(knob: str, value: Any, facts: RigFacts) -> bool:
 
 
 def given(flag: str, settings: Settings, facts: RigFacts) -> Any:
-    """What the command says of a flag under these settings; None where it says nothing."""
+    """The flag's value in the command under these settings, or None if the command does not set it."""
     return typed(flags_under(settings, facts).get(flag))
 
 
@@ -103,12 +103,12 @@ def engine_default(flag: str, facts: RigFacts) -> Any:
 
 
 def _vllm_batch_limits(facts: RigFacts) -> tuple[int, int] | None:
-    """The tokens and the sequences of one step, which vLLM picks by the GPU's memory."""
+    """vLLM's default max-num-batched-tokens and max-num-seqs, which depend on the GPU's memory."""
     if not facts.gpus or not (memory := facts.gpus[0].memory_bytes) or "performance-mode" in facts.flags:
         return None
     name = facts.gpus[0].name.lower()
     if "gb10" in name and not (facts.simulated or since(facts, 0, 35)):
-        return None if since(facts, 0, 31) else (8192, 1024)  # the exception for it came after 0.30
+        return None if since(facts, 0, 31) else (8192, 1024)  # vLLM made the GB10 a special case after 0.30
     if memory >= 160 * GIB:
         return (16384, 1024) if since(facts, 0, 30) else None  # this tier came at some time between 0.10 and 0.30
     return (8192, 1024) if memory >= 70 * GIB and "a100" not in name and "gb10" not in name else (2048, 256)

@@ -51,7 +51,7 @@ class DockerRun(Struct, frozen=True):
         return replace(self, options=tuple(option for option in self.options if option.name not in names))
 
     def unnamed(self) -> "DockerRun":
-        """Without the options that name the container, or say how long it lives and who is attached to it."""
+        """Drop the options for the container's name, restart policy, removal and terminal."""
         return self.without("name", "restart", "rm", "replace", "detach", "interactive", "tty", "attach", "cidfile")
 
     def with_option(self, name: str, value: str | None = None) -> "DockerRun":

@@ -58,7 +58,7 @@ def _model_first(flags: list[Flag]) -> tuple[Flag, ...]:
 
 
 def config_flags(spec: EngineSpec, config: object) -> tuple[Flag, ...]:
-    """The keys of vLLM's `--config` file, as the flags that it makes of them."""
+    """Convert the keys of a `--config` file to flags, as vLLM does."""
     flags: tuple[Flag, ...] = ()
     for key, value in config.items() if isinstance(config, dict) else ():
         if value not in ([], None) and not (value is False and flag_name(spec, str(key)) in _WITHOUT_NO_FORM):
@@ -71,7 +71,7 @@ def same_flag(one: str, other: str) -> bool:
 
 
 def with_flag(spec: EngineSpec, flags: Sequence[Flag], spelling: str, value: Any) -> tuple[Flag, ...]:
-    """The flags with this one in place of every spelling of it, its `--no-` form and its dotted parts."""
+    """Set a flag. This replaces every spelling of it, its `--no-` form and its dotted parts."""
     name = flag_name(spec, spelling)
     parent, _, key = name.partition(".")
     if key and (whole := _json_value(flags, parent)) is not None:

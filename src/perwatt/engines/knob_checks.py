@@ -8,8 +8,8 @@ from perwatt.engines.flags import flag_name, same_flag
 from perwatt.knobs.families import ENGINE, TENSOR_PARALLEL, short_name
 from perwatt.records.errors import InputError
 
-# Near enough for a slip of a letter or two. No real flag of vLLM or llama.cpp is so near to an often tuned one.
-_TYPING_ERROR = 0.92
+# The similarity of a typo of one or two letters. No real flag of vLLM or llama.cpp is this close to a tuned one.
+_TYPO_SIMILARITY = 0.92
 
 
 def check_engine_knob(command: Command, knob: str, others: Iterable[str]) -> None:
@@ -26,7 +26,7 @@ def check_engine_knob(command: Command, knob: str, others: Iterable[str]) -> Non
             raise InputError(f"The knobs {knob} and {other} both set --{name}. Keep one.")
     plain = name.removeprefix("no-").partition(".")[0]
     if plain not in (*spec.often_tuned, *spec.spellings.values(), *command.flags):
-        for near in get_close_matches(plain.lower(), spec.often_tuned, n=1, cutoff=_TYPING_ERROR):
+        for near in get_close_matches(plain.lower(), spec.often_tuned, n=1, cutoff=_TYPO_SIMILARITY):
             raise InputError(f'{knob}: {spec.kind} has no flag --{name}. Did you mean "engine.{near}"?')
 
 

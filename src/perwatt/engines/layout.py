@@ -17,7 +17,7 @@ USUAL_MEMORY_SHARE = 0.9  # of a GPU, where the command names none
 
 
 def replica_commands(command: Command, settings: Settings, gpus: Sequence[Gpu]) -> list[Command]:
-    """Replicas take the GPUs in turn, and those that meet on a GPU divide its memory."""
+    """GPUs are assigned round-robin. Replicas that share a GPU divide its memory."""
     command, spec = command.with_settings(settings), command.spec
     count = LAYOUT.part(settings).get(REPLICAS, 1)
     if count == 1 or not gpus:
@@ -30,7 +30,7 @@ def replica_commands(command: Command, settings: Settings, gpus: Sequence[Gpu]) 
     commands, earlier = [], Counter[str]()
     for place in places:
         fullest = max((gpu.uuid for gpu in place), key=lambda uuid: (tenants[uuid], earlier[uuid]))
-        commands.append(_sharing(on_gpus(command, place), tenants[fullest], earlier[fullest]))
+        commands.append(_with_memory_share(on_gpus(command, place), tenants[fullest], earlier[fullest]))
         earlier.update(gpu.uuid for gpu in place)
     return commands
 
@@ -46,10 +46,10 @@ def on_gpus(command: Command, gpus: Sequence[Gpu]) -> Command:
     return command.with_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").with_env("CUDA_VISIBLE_DEVICES", indexes)
 
 
-def _sharing(command: Command, tenants: int, earlier: int) -> Command:
-    """`earlier` of the GPU's tenants start before this one."""
+def _with_memory_share(command: Command, tenants: int, earlier: int) -> Command:
+    """Divide the memory share among `tenants` replicas, of which `earlier` start before this one."""
     if tenants > 1 and (flag := command.spec.memory_share_flag):
-        with suppress(ValueError, ArithmeticError):  # The engine will refuse it, with its own words.
+        with suppress(ValueError, ArithmeticError):  # The engine will report a share that is not a number.
             share = float(command.flags.get(flag, USUAL_MEMORY_SHARE)) / tenants
             free = 1 - earlier * share if command.spec.share_of_free_memory else 1
             return command.with_flag(flag, int(share / free * 1000 + 1e-6) / 1000)

@@ -12,7 +12,7 @@ def end_leftovers() -> Iterator[tuple[bool, str]]:
     """For each leftover, whether it is gone now and a sentence about it."""
     me = os.geteuid()
     for processes in undo.orphans("process", Family):
-        # Anyone can write a record, so it is good only for its writer's own processes.
+        # Anyone can write a record, so it may end only processes of the user who wrote it.
         uid = processes.uid or None
         count = end_family(processes.change, uid=uid) if processes.this_boot and me in (0, processes.uid) else 0
         if processes.this_boot and (left := members(processes.change, uid=uid)):
@@ -23,7 +23,7 @@ def end_leftovers() -> Iterator[tuple[bool, str]]:
             yield True, f"Ended {count} leftover {'processes' if count > 1 else 'process'} of a killed run."
     for container in undo.orphans("container", Created):
         name = container.change.name
-        if container.uid != me:  # The record names a program to run.
+        if container.uid != me:  # The record names a program to run, so only our own user's is trusted.
             yield False, f"The container {name} is left from a run of user {container.uid}, who can `perwatt restore`."
         elif remove(container.change):
             container.forget()

@@ -18,7 +18,7 @@ _PREFIX = re.compile(
     r"^(\([\w -]+ pid=\d+\) )?((ERROR|CRITICAL) [\d: -]+\[[^\]]*\] |\[[\d: -]+[\w ]*\] |[\d.]+ E )?(\[rank\d+\]: )?"
 )
 _HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|^[\d.]+ [IWD] ")
-# Most telling first. Within a pattern the first line wins, since later errors follow from earlier ones.
+# The most specific pattern comes first. The earliest matching line wins, since later errors follow from it.
 _CAUSES = [
     re.compile(r"^[\w .-]+: error: (.+)"),
     re.compile(r"^\s*Value error, (.+?)(?: \[type=.*)?$"),
@@ -68,7 +68,7 @@ class EngineLog:
 
 
 def cause_in(lines: list[str]) -> str | None:
-    """The line that says best why the engine failed, else its last line."""
+    """The line that best explains why the engine failed, or else the last line."""
     suspects = [_PREFIX.sub("", line) for line in lines if not _HARMLESS.search(line[:80])]
     for pattern in _CAUSES:
         for line in suspects:

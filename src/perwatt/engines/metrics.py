@@ -25,14 +25,14 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
     has_live_tokens = any(name == LIVE_TOKENS for _, name in found)
     ranks: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for (rank, name), series in found.items():
-        # An old and a new name of one series can stand side by side, so one replaces the other.
+        # A scrape can have both the old and the new name of a series, so they are not added up.
         if not (name == ENDED_TOKENS and has_live_tokens):
             ranks[rank][_FIELDS[name]] = _total(_FIELDS[name], series)
     return {rank: EngineSample(t_s=t_s, **shared, **fields) for rank, fields in ranks.items()}
 
 
 def _total(field: str, series: list[tuple[dict[str, str], float]]) -> float:
-    """SGLang repeats a rank's figures for each of its GPUs, and gives a queue's total beside its parts by priority."""
+    """SGLang repeats a rank's values for each of its GPUs, and reports a queue both in total and by priority."""
     first = min(_gpu(labels) for labels, _ in series)
     series = [(labels, value) for labels, value in series if _gpu(labels) == first]
     totals = [value for labels, value in series if field in ("running", "waiting") and labels.get("priority") == ""]

@@ -1,4 +1,4 @@
-"""`perwatt pace`: the user's server takes this process's place, so signals, output and exit status are its own."""
+"""`perwatt pace`: it execs the user's server, so signals, output and the exit status are the server's."""
 
 import hashlib
 import os
@@ -21,20 +21,20 @@ from perwatt.records.units import parse_seconds
 def paced_command(
     words: Sequence[str], tpot: str, kind: EngineKind | None, *, fixed: bool, unstreamed: bool
 ) -> tuple[Command, str | None]:
-    """With a warning where it had to be left as it was: a vLLM that can't be paced must still serve."""
+    """A command that can't be paced is returned unchanged with a warning, because the server must still start."""
     period_s = parse_seconds(pace(tpot, "perwatt pace"), "perwatt pace")
     if not words:
         raise InputError(f"Give the server's command after --: perwatt pace {tpot} -- vllm serve MODEL")
     command = parse_command(words, kind)
     if (reason := why_not_paceable(command)) is None:
-        return with_pace(command, period_s, str(_kept_file().parent), fixed=fixed, unstreamed=unstreamed), None
+        return with_pace(command, period_s, str(_installed_file().parent), fixed=fixed, unstreamed=unstreamed), None
     if command.spec.pacing is None:
         raise InputError(reason)
     return command, f"perwatt pace: off, serving at full speed. {reason}"
 
 
-def _kept_file() -> Path:
-    """Named for its text, so that a newer perwatt never changes it under a server or a container that restarts."""
+def _installed_file() -> Path:
+    """The path holds a hash of the text, so upgrading perwatt never changes the file that a server loads."""
     text = file.source()
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser().absolute()
     path = data / "perwatt" / f"pace-{hashlib.sha256(text.encode()).hexdigest()[:12]}" / file.NAME

@@ -1,4 +1,4 @@
-"""A process that we start, and the end of it and of all that it started."""
+"""Starting a process, and stopping it together with all its descendants."""
 
 import os
 import pwd
@@ -18,7 +18,7 @@ from perwatt.engines.log import EngineLog
 from perwatt.host import undo
 from perwatt.host.files import invoking_user
 from perwatt.host.signals import uninterrupted
-from perwatt.host.undo import ProcessId
+from perwatt.host.undo import ProcessId, has_exited
 from perwatt.records.errors import Crashed
 
 MARK = "PERWATT_STARTED"
@@ -26,7 +26,7 @@ GRACE_S = 10.0  # vLLM hangs on SIGTERM while a stream is open, so SIGKILL must 
 
 
 class Family(Struct, frozen=True):
-    """What we started: the processes that were seen, and a mark in the environment of any that were not."""
+    """The processes that we started. Those that we have not seen yet are found by a mark in their environment."""
 
     mark: str
     seen: tuple[ProcessId, ...] = ()
@@ -34,7 +34,7 @@ class Family(Struct, frozen=True):
 
 class Process:
     def __init__(self, words: Sequence[str], env: Mapping[str, str | None], log: EngineLog, *, as_user: bool = True):
-        """With `as_user`, under sudo it runs as the invoking user."""
+        """With `as_user`, a process started under sudo runs as the user who ran sudo."""
         self._family = Family(uuid.uuid4().hex)
         user, user_env = _as_invoking_user() if as_user else ({}, {})
         merged = {**os.environ, "PYTHONUNBUFFERED": "1", **user_env, **env, MARK: self._family.mark}
@@ -54,24 +54,24 @@ class Process:
             hint = " sudo resets PATH: give the program's full path." if user else ""
             raise Crashed(f"Can't run {words[0]}: {error.strerror}.{hint}") from None
         log.follow(cast(BufferedReader, self._child.stdout))
-        self._see([self._child.pid])
+        self._remember([self._child.pid])
 
     def exit_status(self) -> int | None:
         """None while it runs; negative for a signal."""
-        # It stays unreaped until `stop`, so that no other process can get its id, which is its session's too.
+        # The child is not reaped until `stop`, so that its pid, which is also its session id, can't be reused.
         if self._child.returncode is not None:
             return self._child.returncode
         ended = os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return ended and (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status)
 
     def pids(self) -> set[int]:
-        """Its own and its descendants', which are noted, since they lose their parent if it dies."""
+        """Its pid and its descendants'. They are recorded, because they can't be traced to it after it dies."""
         with suppress(psutil.Error):
             if self.exit_status() is None:
-                self._see(child.pid for child in psutil.Process(self._child.pid).children(recursive=True))
+                self._remember(child.pid for child in psutil.Process(self._child.pid).children(recursive=True))
         return {process.pid for process in self._family.seen}
 
-    def _see(self, pids: Iterable[int]) -> None:
+    def _remember(self, pids: Iterable[int]) -> None:
         known = {process for process in self._family.seen if process.alive()}
         for pid in pids:
             with suppress(OSError, psutil.Error):
@@ -95,7 +95,7 @@ def members(family: Family, session: int | None = None, uid: int | None = None) 
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
             process = psutil.Process(pid)
-            if process.status() != psutil.STATUS_ZOMBIE and uid in (None, process.uids().real):
+            if not has_exited(process) and uid in (None, process.uids().real):
                 everyone.append((process, os.getsid(process.pid)))
                 if process.pid in seen or process.environ().get(MARK) == family.mark:
                     sessions.add(everyone[-1][1])
@@ -119,7 +119,7 @@ def end_family(family: Family, session: int | None = None, uid: int | None = Non
 
 def _running(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and not has_exited(process)
     return False
 
 

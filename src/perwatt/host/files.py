@@ -1,4 +1,4 @@
-"""Files that are whole or absent after a kill at any moment, and that belong to the user who asked for them."""
+"""Atomic file writes. Under sudo, the files belong to the user who ran it."""
 
 import errno
 import gzip
@@ -17,21 +17,21 @@ from perwatt.records.errors import InputError, PerwattError
 
 T = TypeVar("T")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_OF_THE_PATH = (errno.ENOENT, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR)
+_BAD_PATH = (errno.ENOENT, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP, errno.ENOTDIR, errno.EISDIR)
 GZIP_LEVEL = 3  # Higher levels take several times as long over a run's numbers, for little.
 
 
 def expanded(name: str) -> Path:
-    """With `~` as the home folder. `~nobody-here` stays as it is, where Path would raise."""
+    """Expand `~`. An unknown `~user` stays as it is, where Path.expanduser would raise."""
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def error_of(error: OSError) -> PerwattError:
-    """For one that no caller expected. A path that can't be used is bad input, and a full disk is not."""
+    """Convert an unexpected OSError. An unusable path counts as bad input, but a full disk does not."""
     cause = error.strerror or str(error)
     if error.filename is None:
         return PerwattError(f"Can't write the output: {cause}." if error.errno in _NO_ROOM else f"{cause}.")
-    kind = InputError if error.errno in _OF_THE_PATH else PerwattError
+    kind = InputError if error.errno in _BAD_PATH else PerwattError
     return kind(f"Can't use {error.filename}: {cause}.")
 
 

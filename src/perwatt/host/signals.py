@@ -1,4 +1,4 @@
-"""SIGTERM and SIGHUP unwind the program as Ctrl-C does, and no signal breaks into a clean-up."""
+"""SIGTERM and SIGHUP unwind the program as Ctrl-C does, and no signal interrupts a clean-up."""
 
 import signal
 import threading
@@ -10,13 +10,13 @@ ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 def interrupt_on_signals() -> None:
     for number in ENDING:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means what it says
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # ignored under nohup
             signal.signal(number, signal.default_int_handler)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold back the ending signals until the block is done."""
+    """Defer the signals that end the program until the block is done."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

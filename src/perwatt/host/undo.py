@@ -1,6 +1,6 @@
 """Machine-wide locks, and records of what to undo if perwatt is killed before it can clean up.
 
-Every user can write to the folder, so a record is believed only as far as the user who owns its file could act.
+Every user can write to the folder, so a record may cause only what the owner of its file has the right to do.
 """
 
 import fcntl
@@ -36,9 +36,14 @@ class ProcessId(Struct, frozen=True):
 
     def alive(self) -> bool:
         try:
-            return self == ProcessId.of(self.pid) and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+            return self == ProcessId.of(self.pid) and not has_exited(psutil.Process(self.pid))
         except (psutil.Error, OSError, ValueError):
             return False
+
+
+def has_exited(process: psutil.Process) -> bool:
+    """A process shows as a zombie once its main thread ends, but its other threads hold its ports until they end."""
+    return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
 
 
 class _Record(Struct, Generic[T]):
@@ -47,7 +52,7 @@ class _Record(Struct, Generic[T]):
 
 
 class Orphan(Struct, Generic[T], frozen=True):
-    """A change whose perwatt is gone. Remove `path` once it is undone."""
+    """A change made by a perwatt process that has died. Remove `path` once it is undone."""
 
     path: Path
     uid: int  # of the user who wrote it
@@ -60,13 +65,11 @@ class Orphan(Struct, Generic[T], frozen=True):
 
 
 def boot_id() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() if psutil.LINUX else str(psutil.boot_time())
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def _started(pid: int) -> float:
-    if not psutil.LINUX:
-        return psutil.Process(pid).create_time()
-    # Ticks since boot: psutil's figure is wall time, which moves when the clock is set.
+    # In ticks since boot. psutil's create_time() is wall time, which moves when the clock is set.
     return float(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
 
 
@@ -109,7 +112,7 @@ def orphans(kind: str, change_type: type[T]) -> list[Orphan[T]]:
 
 @contextmanager
 def lock(name: str, refusal: str) -> Iterator[None]:
-    """Hold a machine-wide lock, or raise InputError(refusal). The kernel frees it however we end."""
+    """Hold a machine-wide lock, or raise InputError(refusal). The kernel releases it even if we are killed."""
     path = state_folder() / f"{name}.lock"
     try:
         with suppress(FileExistsError):  # In a sticky folder, O_CREAT on another user's file is refused even to root.

@@ -17,7 +17,7 @@ class Family(Struct, frozen=True, eq=False):
     # What a rig changes, and so the recipe's file: serve.sh, gpu.sh, router.yaml or contract.md.
     acts_on: Literal["engine", "gpus", "router", "requests"]
     knobs: dict[str, Check] = {}
-    any_name: str | None = None  # where only the engine knows the names: their pattern, with the plain name in group 1
+    any_name: str | None = None  # for open-ended families: a pattern for knob names, with the name in group 1
     per_class: bool = False  # its knobs are FAMILY.CLASS.NAME
     may_change_text: bool = False
 
@@ -32,7 +32,7 @@ class Family(Struct, frozen=True, eq=False):
         return {knob: value for knob, value in without_defaults(settings).items() if self.owns(knob)}
 
     def values(self, settings: Settings) -> dict[str, Any]:
-        """The same by their short names."""
+        """Like `part`, but keyed by short names."""
         return {short_name(knob): value for knob, value in self.part(settings).items()}
 
     def checks(self, classes: Collection[str] = ()) -> dict[str, Check]:
@@ -82,7 +82,7 @@ def is_client_priority(knob: str) -> bool:
 
 
 def moves_the_engine(knob: str) -> bool:
-    """To other GPUs, or onto more or fewer."""
+    """Whether the knob can change which GPUs the engine uses, or how many."""
     return bool(re.fullmatch(r"layout\..*|env\.CUDA_VISIBLE_DEVICES|engine\.(.*-parallel-size|[tdp]p(-size)?)", knob))
 
 
@@ -99,5 +99,5 @@ def restart_part(settings: Settings) -> dict[str, Any]:
 
 
 def restart_key(settings: Settings) -> str:
-    """Two settings can share one start of the engine when their keys are equal."""
+    """Settings with equal keys need no restart between them."""
     return settings_key(restart_part(settings))

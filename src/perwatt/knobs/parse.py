@@ -1,4 +1,4 @@
-"""Knobs as users write them, checked as far as can be without a rig."""
+"""Parsing the knobs that users write, with every check that needs no rig."""
 
 import re
 from collections.abc import Collection
@@ -27,7 +27,7 @@ def split_assignment(text: str, flag: str) -> tuple[str, list[Any]]:
 
 
 def checked_knob(knob: str, values: list[Any], classes: Collection[str], place: str) -> tuple[str, list[Any]]:
-    """The knob's name and its distinct values, in their plain form."""
+    """The knob's name and its distinct values, normalized."""
     knob, check = _lookup(knob, classes, place)
     place = f"{place} {knob}"
     if not 0 < len(values) <= MAX_VALUES:

@@ -1,4 +1,4 @@
-"""Checks of one value of a knob. Each takes the value and its place, and returns it in its plain form."""
+"""Validators of knob values. Each takes a value and where it was written, and returns it normalized."""
 
 import re
 from collections.abc import Callable, Collection

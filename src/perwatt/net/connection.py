@@ -21,17 +21,17 @@ tls = cache(ssl.create_default_context)  # SSL_CERT_FILE names a private authori
 
 
 class Listener(Protocol):
-    """Whoever waits for a reply."""
+    """The receiver of a reply."""
 
     def relay(self, connection: "Connection", data: bytes, *, complete: bool) -> None:
-        """The head is in, and this is the next part of the body, which may be empty."""
+        """Called once the headers have arrived, with each part of the body. A part may be empty."""
 
     def failed(self, how: str, *, stale: bool = False) -> None:
-        """`stale`: it was a kept connection that gave no byte, which says little about the server."""
+        """`stale` means that a keep-alive connection closed before any reply, which a healthy server may do."""
 
 
 class Pool:
-    """The connections to one server, as many as are asked for."""
+    """The connections to one server. There is no limit on their number."""
 
     reuse_s = 3.0  # vLLM and llama.cpp close a connection that was idle for 5 s
     connect_timeout_s: float | None = 5.0
@@ -71,7 +71,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
-        self.free_s = math.inf  # since when nobody needs it
+        self.free_s = math.inf  # when it became idle
         self.status = self._head_bytes = 0
         self._listener: Listener | None = None
         self._parts: list[bytes] = []
@@ -105,7 +105,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if (listener := self._listener) is None:
-            self.transport.abort()  # nothing was asked, so it must not pass for the next request's reply
+            self.transport.abort()  # unrequested data must not be read as the next request's reply
             return
         broken = False
         try:
@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
 
 
 class Call:
-    """One request, on a kept connection where there is one. A subclass takes the reply."""
+    """One request, on a keep-alive connection if one is idle. A subclass handles the reply."""
 
     def __init__(self, pool: Pool, head: bytes, body: bytes = b"") -> None:
         self.pool, self._request = pool, (head, body)
@@ -181,17 +181,17 @@ class Call:
         raise NotImplementedError
 
     def broke(self, how: str) -> None:
-        """It was sent, and got no whole reply."""
+        """The request was sent, but its reply did not complete."""
         raise NotImplementedError
 
     def failed(self, how: str, *, stale: bool = False) -> None:
-        if stale:  # the server closed a kept connection just as we took it
+        if stale:  # the server closed a keep-alive connection just as we took it
             self.connection, self._pending = None, asyncio.create_task(self._connect())
         else:
             self.broke(how)
 
     def close(self) -> None:
-        """Nothing is reported after it."""
+        """Cancel the request. No callback is called afterwards."""
         if self._pending:
             self._pending.cancel()
         if self.connection:

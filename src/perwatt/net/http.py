@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from time import monotonic
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec import Struct
@@ -15,10 +15,11 @@ from msgspec import Struct
 from perwatt.host.secrets import redact
 from perwatt.net.connection import Call, Connection, Pool
 from perwatt.net.loop import run_to_end
+from perwatt.net.url import parse_url
 from perwatt.records.errors import InputError, PerwattError
 
 MAX_BODY_BYTES = 64 << 20
-UNREACHABLE, NO_REPLY = -1, 0  # in place of a status: it was never sent, or was sent and not answered
+UNREACHABLE, NO_REPLY = -1, 0  # stand in for a status: the request was never sent, or got no reply
 
 
 class Unreachable(PerwattError):
@@ -31,13 +32,13 @@ class Address(Struct, frozen=True, kw_only=True):
     port: int
     root: str  # the path above /v1
     query: str
-    headers: dict[str, str]  # that every request carries
+    headers: dict[str, str]  # sent with every request
 
     def target(self, path: str) -> str:
         return f"{self.root}{path}{self.query}"
 
     def head(self, path: str, body: bytes) -> bytes:
-        """Of a GET, or of a POST where there is a body."""
+        """The request line and headers of a GET, or of a POST if there is a body."""
         sized = {"Content-Type": "application/json", "Content-Length": str(len(body))} if body else {}
         lines = "".join([f"{name}: {value}\r\n" for name, value in (self.headers | sized).items()])
         return f"{'POST' if body else 'GET'} {self.target(path)} HTTP/1.1\r\n{lines}\r\n".encode()
@@ -50,14 +51,9 @@ def server_root(path: str) -> str:
 
 def address_of(url: str, api_key: str | None = None) -> Address:
     """The URL may lack its scheme, and may end in /v1 or in an endpoint."""
-    try:
-        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
-        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
-    except ValueError:
-        host = ""
-    if not re.fullmatch(r"[\w.:%-]+", host) or parts.scheme not in ("http", "https"):
+    if (parsed := parse_url(url)) is None:
         raise InputError(f'"{redact(url)}" is not the URL of a server. Write it like http://localhost:8000.')
-    headers = {"Host": (f"[{host}]" if ":" in host else host) + (f":{port}" if port else ""), "User-Agent": "perwatt"}
+    parts, headers = parsed.parts, {"Host": parsed.authority, "User-Agent": "perwatt"}
     if parts.username:
         login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
         headers["Authorization"] = f"Basic {login}"
@@ -66,9 +62,9 @@ def address_of(url: str, api_key: str | None = None) -> Address:
             raise InputError("The API key holds a character that no header can carry. Check OPENAI_API_KEY.")
         headers["Authorization"] = f"Bearer {api_key}"
     return Address(
-        secure=parts.scheme == "https",
-        host=host,
-        port=port or (443 if parts.scheme == "https" else 80),
+        secure=parsed.secure,
+        host=parsed.host,
+        port=parsed.port,
         root=quote(server_root(parts.path), safe="/%:@"),
         query=f"?{quote(parts.query, safe='=&%+')}" if parts.query else "",
         headers=headers,
@@ -76,7 +72,7 @@ def address_of(url: str, api_key: str | None = None) -> Address:
 
 
 class WholeCall(Call):
-    """It is sent as it is made. When `ended` is called, it has a status and a body, or else a fault."""
+    """A request that is sent on creation. When `ended` is called, it holds a status and a body, or a fault."""
 
     def __init__(self, pool: Pool, head: bytes, body: bytes, ended: Callable[["WholeCall"], None]) -> None:
         self.began_s, self._ended = monotonic(), ended
@@ -117,7 +113,7 @@ def is_server_error(status: int) -> bool:
 async def fetch(
     address: Address, path: str, body: bytes = b"", *, timeout_s: float, pool: Pool | None = None
 ) -> WholeCall:
-    """Raises TimeoutError. Without a pool, it has a connection of its own."""
+    """Raises TimeoutError. Without a pool, the request opens its own connection."""
     ended = asyncio.Event()
     with ExitStack() as stack:
         if pool is None:
@@ -152,7 +148,7 @@ def as_object(data: bytes) -> dict[str, Any]:
 
 
 def ask(address: Address, path: str, body: Any = None, *, timeout_s: float = 10.0) -> dict[str, Any]:
-    """For an endpoint that a server may well lack: empty on any failure."""
+    """For optional endpoints: returns the JSON object, or an empty one on any failure."""
     try:
         status, data = call(address, path, body, timeout_s=timeout_s)
     except Unreachable:

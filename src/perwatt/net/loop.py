@@ -1,4 +1,4 @@
-"""An event loop that an error in any callback ends, as Ctrl-C does."""
+"""Running an event loop that stops on an error in any callback, as it does on Ctrl-C."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -37,7 +37,7 @@ def _run(work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop) -> T:
 
     def stop(_: object, context: dict[str, Any]) -> None:
         error = context.get("exception")
-        if error and not (isinstance(error, OSError) and "transport" in context):  # that also reaches its protocol
+        if error and not (isinstance(error, OSError) and "transport" in context):  # its protocol handles those
             errors.append(error)
             _cancel_tasks(loop)
 

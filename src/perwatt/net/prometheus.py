@@ -1,4 +1,4 @@
-"""Chosen series of a Prometheus scrape. One is 90 kB of histograms, and parsing it whole takes tens of milliseconds."""
+"""Reading a few series of a Prometheus scrape. Parsing all 90 kB of one would take tens of milliseconds."""
 
 import math
 import re
@@ -12,14 +12,14 @@ SHARED_LETTERS = len("vllm:")
 
 
 def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
-    """Grouped by their first letters, so that each line is tried against few of them."""
+    """A pattern for these series. Names are grouped by prefix, so that each line is compared with few of them."""
     groups = groupby(sorted(names), lambda name: name[:SHARED_LETTERS])
     choices = (f"{start}(?:{'|'.join(name[SHARED_LETTERS:] for name in group)})" for start, group in groups)
     return re.compile(rf"\n({'|'.join(choices)})(\{{.*\}}|)[ \t]+(\S+)")
 
 
 def series_in(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, dict[str, str], float]]:
-    """The name, labels and value of each. A line that was cut, or holds no finite number, is left out."""
+    """The name, labels and value of each series. Truncated lines and non-finite values are skipped."""
     for name, label_text, number in pattern.findall(f"\n{text}"):
         try:
             labels, value = _labels(label_text), float(number)

@@ -1,4 +1,4 @@
-"""A module of ours run as a child process. It ends when its socket closes, which a killed parent's does too."""
+"""Running one of our modules as a child process. It exits when its socket closes, even if the parent was killed."""
 
 import asyncio
 import socket
@@ -14,7 +14,7 @@ READ_AHEAD_BYTES = 4 << 20
 
 
 class Channel:
-    """Messages over a socket. Those of one turn of the loop go as one write."""
+    """Messages over a socket. All messages from one iteration of the event loop are sent in one write."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -26,7 +26,7 @@ class Channel:
         self._unsent.append(message)
 
     async def messages(self, kind: Any) -> AsyncIterator[Any]:
-        """Until the other side is gone."""
+        """Yields messages until the other side closes."""
         decode, read = msgspec.msgpack.Decoder(list[kind]).decode, self._reader.readexactly
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:

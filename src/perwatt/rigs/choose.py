@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from perwatt.deploy.formats.find import definition_at, notes_for_trials
-from perwatt.engines.command import parse_command
+from perwatt.engines.command import command_of
 from perwatt.knobs.families import PACE
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
@@ -24,7 +24,7 @@ def open_rig(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[
 @contextmanager
 def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator[dict[str, Rig]]:
     """For a search: one rig with no name, or a named one for each trial that a Ray cluster can run at once."""
-    # Requests can stand in for a running server's pace in a measurement, but no recipe could deploy it.
+    # Per-request paces could measure this knob on a running server, but no recipe could deploy it.
     if study.engine.url and (knob := next(filter(PACE.owns, study.knobs), None)):
         raise InputError(f"{knob} is in the server's command. Tune client.CLASS.pace, or give the command after `--`.")
     with _checked_rigs(study, folder, tuning, say, most=None) as rigs:
@@ -33,7 +33,7 @@ def open_rigs(study: Study, folder: Path, *, tuning: bool, say: Say) -> Iterator
 
 @contextmanager
 def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say, most: int | None) -> Iterator[dict[str, Rig]]:
-    """Whatever is wrong with the study is refused here. The first `apply` refuses a machine at other work."""
+    """Refuses an invalid study. A machine that is busy with other work is refused later, by the first `apply`."""
     for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
     if (target := study.engine).file:
@@ -77,4 +77,5 @@ def _rigs_for(study: Study, folder: Path, tuning: bool, say: Say, most: int | No
 def _spans_nodes(study: Study) -> bool:
     if study.engine.url or study.engine.nodes > 1:
         return True
-    return parse_command(study.engine.command, study.engine.kind).flags.get("distributed-executor-backend") == "ray"
+    command = command_of(study.engine)
+    return command is not None and command.flags.get("distributed-executor-backend") == "ray"

@@ -1,4 +1,4 @@
-"""What a run waits for: a quiet moment to read idle power in, and a level temperature."""
+"""Waits before a run: for the GPUs to idle, so that idle power can be read, and for their temperature to settle."""
 
 import time
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ LEVEL_C = 1.0
 
 
 def idle_power_w(sources: Sequence[GpuReader]) -> dict[str, float | None]:
-    """By UUID. None for a GPU that was not seen doing nothing, at a steady power, for a whole second."""
+    """By UUID. None for a GPU that did not stay idle at a steady power for a whole second."""
     with sampling(sources, time.monotonic()) as meter:
         time.sleep(IDLE_S if sources else 0)
         while True:
             now_s, histories = meter.now_s(), meter.histories()
             found = {history.info.uuid: _idle_w(history, (now_s - IDLE_S, now_s)) for history in histories}
-            awaited = [h for h in histories if found[h.info.uuid] is None and _could_tell(h)]
+            awaited = [h for h in histories if found[h.info.uuid] is None and _reports_power_and_use(h)]
             if not awaited or now_s >= IDLE_PATIENCE_S:
                 return found
             time.sleep(IDLE_S / 4)
@@ -35,7 +35,7 @@ def levelled_off(meter: Meter) -> bool:
     return now_s >= LEVEL_S and all(abs(change or 0) < LEVEL_C for change in changes)
 
 
-def _could_tell(history: GpuHistory) -> bool:
+def _reports_power_and_use(history: GpuHistory) -> bool:
     return any(sample.power_w is not None and sample.utilization_pct is not None for sample in history.samples)
 
 

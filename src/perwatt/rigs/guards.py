@@ -46,7 +46,7 @@ def check_port_free(command: Command) -> None:
 
 
 def other_traffic(server: Server) -> str | None:
-    """What the server is doing before our load: an empty text if nothing, None if it does not say."""
+    """Describes others' traffic on the server. It is empty if there is none, and None if there are no metrics."""
     if not (before := scrape(server.url, server.api_key)):
         return None
     if not (busy := sum((sample.running or 0) + (sample.waiting or 0) for sample in before.values())):

@@ -36,7 +36,7 @@ class Service:
         self._child = Process(words, {}, self.log, as_user=False)
 
     def wait(self, problem: Callable[[], str | None], timeout_s: float, silence_s: float, deadline_s: float) -> None:
-        """Until `problem` finds none. It has hung if it takes `timeout_s`, or writes nothing for `silence_s`."""
+        """Wait until `problem` returns None. The start has hung after `timeout_s`, or `silence_s` without output."""
         began = time.monotonic()
         while True:
             self.check_alive()
@@ -50,8 +50,8 @@ class Service:
             if now > deadline_s:
                 raise OutOfTime(f"The budget ended while {self.name} was starting.")
             time.sleep(min(0.5, 0.03 + (now - began) / 20))
-        self.check_alive()  # Had it lost its port to another server, that one would have answered.
-        self.log.lines.clear()  # Whatever it complained of so far did not stop it.
+        self.check_alive()  # If it lost its port to another server, the answer came from that server.
+        self.log.lines.clear()  # Errors logged so far were not fatal, so they can't explain a later crash.
         self._doing = "under load"
 
     def pids(self) -> set[int]:

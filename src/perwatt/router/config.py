@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 import yaml
 from msgspec import Meta, Struct
@@ -15,6 +14,7 @@ from perwatt.host.secrets import redact
 from perwatt.inputs.yaml_values import convert, plain_key, read_yaml
 from perwatt.knobs.families import ROUTER
 from perwatt.net.http import server_root
+from perwatt.net.url import parse_url
 from perwatt.pace.rule import SLOWEST_S
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import LatencyFigure, RequestClass, Streams, Tokens
@@ -140,12 +140,8 @@ def _checked(config: RouterConfig, where: str) -> RouterConfig:
 def backend_url(text: str) -> str:
     """The server's root, from a URL with or without its scheme and `/v1`."""
     text = text.strip()
-    try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable or url.query or url.fragment or not text.isascii() or any(c <= " " or c == "," for c in text):
+    url = parsed.parts if (parsed := parse_url(text)) else None
+    if not url or url.query or url.fragment or not text.isascii() or any(c <= " " or c == "," for c in text):
         raise InputError(f'"{redact(text)}" is not a server\'s URL. Write one at a time, like http://127.0.0.1:8000.')
     if url.username is not None:
         raise InputError(f"The URL of {url.hostname} holds a user name. Send an API key instead.")

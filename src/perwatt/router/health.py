@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from perwatt.engines.spec import EngineSpec
 from perwatt.net.connection import Pool
 from perwatt.net.http import WholeCall, address_of, is_server_error
+from perwatt.net.url import parse_url
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,9 @@ class Schedule:
 
 class Backend(Pool):
     def __init__(self, url: str, index: int, key: str = "") -> None:
-        self.address = address = replace(address_of(url, key), root=urlsplit(url).path)
+        # The URL is already the server's root, so a path that ends in /v1 must not be shortened again.
+        root = parsed.parts.path if (parsed := parse_url(url)) else ""
+        self.address = address = replace(address_of(url, key), root=root)
         super().__init__(address.host, address.port, secure=address.secure)
         self.url, self.index = url, index
         self.fault: str | None = None

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.host.signals import ENDING
+from perwatt.net.url import parse_url
 from perwatt.records.errors import InputError, NodeLost, PerwattError
 from perwatt.records.gpu import Gpu
 from perwatt.rigs.protocol import Say
@@ -62,15 +62,11 @@ def _check_reachable(address: str) -> None:
     """Ray itself would go on trying for many minutes."""
     if address == "auto":
         return
+    url = parse_url(address)
+    if "/" in address or not url or not url.parts.port:
+        raise InputError(f'--ray takes the head\'s HOST:PORT, such as 10.0.0.1:6379, or auto; not "{address}".')
     try:
-        parts = urlsplit(f"//{address}")
-        if "/" in address or not (parts.hostname and parts.port):
-            raise ValueError
-        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
-    except ValueError:
-        raise InputError(
-            f'--ray takes the head\'s HOST:PORT, such as 10.0.0.1:6379, or auto; not "{address}".'
-        ) from None
+        socket.create_connection((url.host, url.port), timeout=10).close()
     except OSError as error:
         raise InputError(f"No Ray head answers at {address}: {error.strerror or error}.") from None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from perwatt.engines.address import without_port
-from perwatt.engines.command import parse_command
+from perwatt.engines.command import command_of
 from perwatt.engines.layout import on_gpus
 from perwatt.gpu import choose
 from perwatt.gpu.nvml import devices
@@ -28,7 +28,9 @@ class NodeRig(LocalRig):
         os.environ.update({"OPENAI_API_KEY": key} if key else {})
         remember([key])
         remember_command(study.engine.command)
-        self._users = command = parse_command(study.engine.command, study.engine.kind)
+        command = command_of(study.engine)
+        assert command  # A study with a URL runs on the local rig.
+        self._users = command
         # Ray names the GPUs that it reserved for us by NVML's indexes.
         reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.info for device in devices()])
         if reserved:
