@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.records.errors import InputError
-from perwatt.workload import trace
+from perwatt.workload import trace, trace_rows
 from perwatt.workload.trace import read_trace
 
 HEADER = "time,prompt_tokens,output_tokens\n"
 ROWS = [(0, 1374, 44), (1.5, 96, 1000)]
 
 
-@pytest.fixture(params=[trace.BATCH_ROWS, 1], ids=["one batch", "a batch a row"])
+@pytest.fixture(params=[trace_rows.BATCH_ROWS, 1], ids=["one batch", "a batch a row"])
 def read(tmp_path, request, monkeypatch):
-    monkeypatch.setattr(trace, "BATCH_ROWS", request.param)
+    monkeypatch.setattr(trace_rows, "BATCH_ROWS", request.param)
 
     def rows(content):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.trace"
@@ -58,14 +58,23 @@ SAME = {
     "no separators but one": HEADER + "20240201_235959,1374,44\n20240202_000000.5,96,1000\n",
     "date beside time": "Time,ISL,OSL,Start Date\n11:59:59 PM,1374,44,2/12/2024 0:00\n12:00:00.5 AM,96,1000,2/13/2024 0:00\n",
     "past midnight, with AM": HEADER + "11:59:59 PM,1374,44\n12:00:00.5 AM,96,1000\n",
-    "summer time ends": HEADER + "2024-11-03 01:59:59 PDT,1374,44\n2024-11-03 01:00:00.5 PST,96,1000\n",
-    "as date prints it": HEADER + "Sun Mar 31 00:59:59 GMT 2024,1374,44\nSun Mar 31 02:00:00.5 BST 2024,96,1000\n",
+    "summer time ends": HEADER + "2024-11-03 01:59:59 -0700 PDT,1374,44\n2024-11-03 01:00:00.5 -0800 PST,96,1000\n",
+    "as JavaScript prints it": HEADER + "Sun Mar 31 2024 01:59:59 GMT+0100 (Central European Time),1374,44\nSun Mar 31 2024 03:00:00.5 GMT+0200 (Central European Summer Time),96,1000\n",
+    "as date prints it": HEADER + "Sun Mar 31 02:59:59 BST 2024,1374,44\nSun Mar 31 03:00:00.5 BST 2024,96,1000\n",
     "offsets after GMT": HEADER + "2024-03-31 01:59:59 GMT+1,1374,44\n2024-03-31 03:00:00.5 GMT+2,96,1000\n",
     "one unknown zone": HEADER + "2024-02-01 10:00:00 IST,1374,44\n2024-02-01 10:00:01.5 IST,96,1000\n",
     "every digit, with an exponent": HEADER + "1.7000000000e+09,1374,44\n1.7000000015e+09,96,1000\n",
     "a latency called time": "time_ms,created_at,isl,osl\n900,1700000000,1374,44\n30,1700000001.5,96,1000\n",
     "a prompt beside its length": "ts,prompt,input,osl\n0,Hello,1374,44\n1.5,Bye,96,1000\n",
     "a gateway's marks": "ts,isl,osl,Status,cache_hit,endpoint\n0,1374,44,200,,/chat\n1,5,5,429,,\n1,5,5,200,TRUE,\n1,5,5,200,,/v1/embeddings\n1.5,96,1000,ok,None,\n",
+    "Mooncake's names in seconds": "\n".join(json.dumps({"timestamp": t, "input_length": p, "output_length": o}) for t, p, o in ROWS),
+    "dotted names": "\n".join(json.dumps({"start_time": t, "gen_ai.usage.input_tokens": p, "gen_ai.usage.output_tokens": o, "gen_ai.usage.cache_read.input_tokens": 9}) for t, p, o in ROWS),
+    "nested names": "\n".join(json.dumps({"ts": t, "user": {"timestamp": 7}, "response": {"usage": {"prompt_tokens": p, "completion_tokens": o}}}) for t, p, o in ROWS),
+    "the unit first": "created_at,tokens_prompt,tokens_completion,cancelled\n0,1374,44,false\n1,5,5,true\n1.5,96,1000,false\n",
+    "an agent with a subagent": json.dumps({"requests": [{"t": 0, "in": 1374, "out": 44}, {"t": 1, "type": "subagent", "requests": [{"t": 0.5, "in": 96, "out": 1000}]}]}),
+    "cached tokens beside the input": "ts,input_tokens,cache_read_input_tokens,cache_creation_input_tokens,output_tokens\n0,4,,1370,44\n1.5,0,90,6,1000\n",
+    "cached tokens within the prompt": "ts,prompt_tokens,cache_read_input_tokens,output_tokens\n0,1374,0,44\n1.5,96,90,1000\n",
+    "cached tokens above the prompt": "ts,prompt_tokens,cached_tokens,output_tokens\n0,1374,0,44\n1.5,6,90,1000\n",
     "pages of a gateway": "\n".join(json.dumps({"page": 1, "results": [{"startTime": t, "isl": p, "osl": o, "cache_hit": False}, {"status": "failure"}]}) for t, p, o in ROWS),
 }  # fmt: skip
 
@@ -100,6 +109,8 @@ def test_every_way_to_save_a_trace_gives_the_same_requests(read, form):
         ),
         (HEADER.replace("\n", ",text\n") + '0,1,1,"Hi\n1,1,1,b\n', "line 2: a quote is left open"),
         (HEADER.replace("\n", ",text\n") + '0,1,1,"Hi\n1,1,1,b\n2,1,1,"c\n', "line 2: a quote is left open"),
+        (HEADER + "2024-11-03 01:59 PDT,1,1\n2024-11-03 01:00 PST,1,1\n", "line 3.*another zone"),
+        ("timestamp,input_length,output_length\n0,1,1\n90000.5,1,1\n", "line 3.*timestamp_s or timestamp_ms"),
         ("ts,isl,osl,status\n0,1,1,failed\n", "all are marked as failed"),
         ("time,prompt_tokens,size\n0,1,1\n", "no column with an output length"),
         ("0,1,1\n", "no header"),

@@ -10,7 +10,8 @@ from perwatt.workload.arrivals import rows_of
 from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.source import count_of, streams_of
-from perwatt.workload.trace import Trace, read_trace
+from perwatt.workload.trace import read_trace
+from perwatt.workload.trace_notes import notes_on_rows, notes_on_times
 
 SAMPLED_REQUESTS = 2000  # of drawn lengths, to see whether they fit the model
 SAMPLED_ROWS = 100_000  # of a trace: about a second's work
@@ -71,13 +72,7 @@ def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]
         raise InputError(f"workload.{name}: a trace's rows are whole requests. Remove either `turns` or `trace`.")
     if not rows_of(kind):
         raise InputError(f"workload.{name}.stretch holds no request: {path} spans {format_seconds(trace.span_s)}.")
-    if trace.skipped:
-        rows = "1 row is" if trace.skipped == 1 else f"{trace.skipped:,} rows are"
-        notes.append(f"{path}: {rows} left out: failed, cached, no chat, warm-up or of length 0.")
-    if trace.in_milliseconds and not streams_of(kind):
-        notes.append(f"{path} has Mooncake's columns, so its times are milliseconds. For seconds, write timestamp_s.")
-    if not streams_of(kind) and _lacks_seconds(trace):
-        notes.append(f"{path}: its times are whole minutes, so each minute's requests go at once. Export seconds too.")
+    notes += notes_on_rows(trace, path) + ([] if streams_of(kind) else notes_on_times(trace, path))
     count, asked = count_of(load, name) or len(trace), kind.requests or load.requests or 0
     if asked > count:
         notes.append(f"{path} has only {count:,} rows, fewer than the {asked:,} requests asked for.")
@@ -89,12 +84,6 @@ def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]
                 "speed-up. If its times are in milliseconds, name the column timestamp_ms."
             )
     return notes
-
-
-def _lacks_seconds(trace: Trace) -> bool:
-    """A spreadsheet saves dates without them, unless it is told otherwise."""
-    gaps_s = trace.times_s[1:] - trace.times_s[:-1]
-    return bool(trace.span_s and not gaps_s.all() and not (gaps_s % 60).any())
 
 
 def _check_lengths(kind: RequestClass, where: str) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from perwatt.inputs import files
+from perwatt.inputs.files import plain_name
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import MAX_TOKENS
-from perwatt.workload import files
-from perwatt.workload.files import plain_name
 from perwatt.workload.request import Prompt
 
 MAX_MB = files.MAX_DOCUMENT_MB

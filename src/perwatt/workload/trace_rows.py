@@ -1,191 +1,154 @@
-"""The rows of a trace file, a batch at a time, so that a file of any size takes little memory."""
+"""The requests of a trace file, in the file's order, as columns."""
 
-import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import itemgetter
 from typing import Any, TextIO
 
 import numpy as np
+from numpy.typing import NDArray
 
-from perwatt.inputs import cells
+from perwatt.inputs.columns import BadCell, Values
+from perwatt.inputs.numbers import CountColumn
+from perwatt.inputs.tables import CsvTable, Header, JsonTable, Row
+from perwatt.inputs.times import UNIX_TIMES_S, TimeColumn
 from perwatt.records.errors import InputError
-from perwatt.workload import files
-from perwatt.workload.trace_header import EXAMPLE, UNIT_OF, Layout, is_left_out, layout_of, marks_in, recognised
+from perwatt.records.load import MAX_TOKENS
+from perwatt.workload.trace_header import EXAMPLE, Layout, Positions, count_required, is_left_out, layout_of, marks_in
+from perwatt.workload.trace_prefixes import HashIds
 
-HEADER_WITHIN_LINES = 50
-LONGEST_HEADER = 10_000
-MOST_KEY_SETS = 1000  # of JSON rows, whose layouts are remembered
-_TOTALS = frozenset(("total", "totals", "sum", "grand total"))
-_END = "\x1e"  # a last line of our own: a cell that holds it was never closed
-
-Row = tuple[Any, ...]  # the line or item, and then a cell for each position in a Layout
-Batch = tuple[Sequence[Any], ...]  # some Rows, as columns
-Known = dict[tuple[str, ...], tuple[list[tuple[int, str]], Any]]  # by a JSON row's keys: its marks and its picker
+BATCH_ROWS = 512  # Larger batches fall out of the CPU's cache.
+MAX_HEADERS = 1000  # JSON rows may differ in their keys. We remember the layouts of so many.
+_CACHE_FIELDS = ("cached", "cache_read", "cache_written")
+_MIDNIGHT = re.compile(r"[ T](?:0?0:00(?::00(?:\.0+)?)?Z?|12:00(?::00)? AM)$")  # A spreadsheet adds this to a day.
 
 
-class Rows:
-    """Read once. The attributes fill in as the rows go by."""
-
+class TraceRows:
     def __init__(self, file: TextIO, path: str, *, is_json: bool) -> None:
-        self._file, self._path, self._is_json = file, path, is_json
-        self.layout: Layout
-        self.dot_is_decimal = True
-        self.counted_in = "line"
-        self.left_out = 0
-        self.called_total: list[int] = []  # lines that are sums, unless "Total" is a prompt
+        self.path = path
+        self.layout: Layout  # of the first row
+        self.times: TimeColumn
+        self.left_out = 0  # rows that are marked as failed, cached or no chat
+        self.places = array("i")  # the line or item of each row
+        self.estimated = bytearray()  # for each row, whether the router estimated its lengths
+        self.rates: set[str] = set()  # a few of the values in the column of rates, if there is one
+        self.hash_ids = HashIds()
+        self._names: dict[str, str] = {}
+        self._counts: dict[str, CountColumn] = {}
+        self._page_time = self._page_offset = 0.0
+        self.table: CsvTable | JsonTable
+        requests = self._requests(self._json_rows(file) if is_json else self._csv_rows(file))
+        while batch := list(itertools.islice(requests, BATCH_ROWS)):
+            self._add(dict(zip(("place", *Positions._fields), zip(*batch, strict=True), strict=True)))
+        if not self.places:
+            why = ": all are marked as failed, cached or no chat" if self.left_out else ""
+            raise InputError(f"{path} holds no requests{why}.")
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        return self._json_batches(size) if self._is_json else self._csv_batches(size)
+    def _json_rows(self, file: TextIO) -> Iterator[Row]:
+        self.table = JsonTable(file, self.path, lambda header: count_required(header) == 3)
+        return self.table.rows()
 
-    def _csv_batches(self, size: int) -> Iterator[Batch]:
-        top = list(itertools.islice(self._file, 2 * HEADER_WITHIN_LINES))
-        above, separator, header = _header(top[:HEADER_WITHIN_LINES], self._path)
-        self.dot_is_decimal = separator != ";"
-        sample = csv.reader(top[above:], delimiter=separator, skipinitialspace=True)
-        first = next((row for row in sample if len(row) >= 3 and sum(map(cells.is_number, row)) >= 2), [])
-        self.layout = layout_of(header, first, f"{self._path}, line {above}")
-        unread, done = itertools.chain(top[above:], self._file, [_END]), above
-        while lines := list(itertools.islice(unread, size)):
-            if batch := self._plain_batch(lines, done, separator, header):
-                done += len(lines)
-                yield batch
-                continue
-            # A quoted cell may go on past these lines.
-            reader = csv.reader(itertools.chain(lines, unread), delimiter=separator, skipinitialspace=True)
-            if rows := list(self._requests_in(reader, len(lines), done, header)):
-                yield tuple(zip(*rows, strict=True))
-            done += reader.line_num
-
-    def _plain_batch(self, lines: list[str], done: int, separator: str, header: list[str]) -> Batch | None:
-        """Where each line is evidently one request, NumPy reads them several times as fast."""
-        text, layout, marks = "".join(lines), self.layout, marks_in(header)
-        if '"' in text or text.count(separator) != len(lines) * (len(header) - 1):
-            return None
-        used = sorted({0, *(at for at in layout[:6] if at is not None), *dict(marks)})
-        kinds = [(str(at), float if at in layout[1:3] else object) for at in used]
-        try:
-            table = np.loadtxt(lines, kinds, comments=None, delimiter=separator, usecols=used, ndmin=1)
-        except ValueError:
-            return None
-        columns: dict[int, Any] = {at: table[str(at)] if at in layout[1:3] else table[str(at)].tolist() for at in used}
-        times = columns[layout.time]
-        is_plain = (
-            len(table) == len(lines)
-            and min(times)[:1].isdigit()
-            and max(times)[:1].isdigit()
-            and (self.dot_is_decimal or "." not in text)
-            and (0 in layout[:3] or _TOTALS.isdisjoint(cell.strip().lower() for cell in set(columns[0])))
-            and not any(is_left_out(name, cell) for at, name in marks for cell in set(columns[at]))
-        )
-        numbers = range(done + 1, done + 1 + len(lines))
-        return _picker(layout)(columns | {-2: [""] * len(lines), -1: numbers}) if is_plain else None
-
-    def _requests_in(self, reader: Any, lines: int, done: int, header: list[str]) -> Iterator[Row]:
-        pick, marks, separator = _picker(self.layout), marks_in(header), reader.dialect.delimiter
-        width, prompt, output = len(header), self.layout.prompt, self.layout.output
-        while (before := reader.line_num) < lines:
-            row, line = next(reader), done + before + 1
-            if reader.line_num > before + 1:
-                self._check_quotes(row, line, separator)
-            is_plain = len(row) == width and row[0][:1].isdigit() and row[prompt].isdigit() and row[output].isdigit()
-            if is_plain or self._is_request(row, line, separator, header):
-                if marks and any(is_left_out(name, row[at]) for at, name in marks):
-                    self.left_out += 1
-                else:
-                    yield pick([*row, "", line])
-
-    def _is_request(self, row: list[str], line: int, separator: str, header: list[str]) -> bool:
-        """It also gives the row the header's width."""
-        layout, width, whole = self.layout, len(header), "".join(row)
-        has_cells = len(row) > max(layout[:3])
-        row += [""] * (width - len(row))
-        time, prompt, output = (row[at].strip() for at in layout[:3])
-        is_total = row[0].strip().lower() in _TOTALS
-        if is_total or files.is_remark(whole):
-            if has_cells and layout.time == 0 and re.match(r"#[A-Z#]", time):  # a spreadsheet's error, such as #DIV/0!
-                return True
-            # A prompt may begin as a comment does.
-            if 0 in layout[:4] or not (re.search(r"\d", time) and cells.is_number(prompt) and cells.is_number(output)):
-                return False
-            if is_total:
-                self.called_total.append(line)
-        if "".join(row[width:]).strip():
+    def _csv_rows(self, file: TextIO) -> Iterator[Row]:
+        self.table = table = CsvTable(file, self.path, count_required)
+        if not count_required(table.header):
             raise InputError(
-                f"{self._path}, line {line} has {len(row)} cells, but the header has {width}. "
-                f'Put quotes around a value that holds "{separator}".'
+                f"{self.path} has no header that names a time and two lengths. Add one, such as: {EXAMPLE}."
             )
-        return prompt.lstrip("\ufeff") != header[layout.prompt]  # files that were joined repeat their header
+        self.layout = layout_of(table.header, table.first_row, f"{self.path}, line {table.header_line}")
+        return table.rows(self.layout.positions[:3])
 
-    def _check_quotes(self, row: list[str], line: int, separator: str) -> None:
-        """A quoted prompt may have several lines, but none that is a whole row."""
-        lengths = self.layout[1:3]
-        inner = (text.split(separator) for cell in row for text in cell.splitlines()[1:])
-        if _END in row[-1] or any(
-            len(parts) == len(row) > max(lengths) and all(parts[at].isdigit() for at in lengths) for parts in inner
-        ):
-            raise InputError(f"{self._path}, line {line}: a quote is left open. Close it, or write it twice.")
-
-    def _json_batches(self, size: int) -> Iterator[Batch]:
-        self.counted_in, values = files.json_values(self._file, self._path)
-        known: Known = {}
-        while batch := list(itertools.islice(values, size)):
-            numbers, rows = zip(*batch, strict=True)
-            shapes = set(map(tuple, rows)) if set(map(type, rows)) == {dict} else set()
-            marks, pick = known.get(shapes.pop(), ([], None)) if len(shapes) == 1 else ([], None)
-            if pick and not marks:  # All have the keys of a row that was read before.
-                yield pick([*zip(*map(dict.values, rows), strict=True), [""] * len(rows), numbers])
-            elif picked := list(self._json_rows(batch, known)):
-                yield tuple(zip(*picked, strict=True))
-
-    def _json_rows(self, values: Iterable[tuple[int, Any]], known: Known) -> Iterator[Row]:
-        for number, row in self._objects(values):
-            if type(usage := row.get("usage")) is dict:
-                row = usage | row
-            keys, values_in_row = tuple(row), [*row.values(), "", number]
-            marks, pick = known.get(keys) or (marks_in(keys), None)
-            if marks and any(is_left_out(name, str(values_in_row[at])) for at, name in marks):
-                self.left_out += 1  # A failure may lack its lengths.
+    def _requests(self, rows: Iterator[Row]) -> Iterator[tuple[Any, ...]]:
+        """For each row that is not left out, its place and then a cell for each field of Positions."""
+        known: dict[Header, tuple[list[tuple[int, str]], Callable[[list[Any]], tuple[Any, ...]] | None]] = {}
+        for place, header, cells in rows:
+            marks, pick = known.get(header) or (marks_in(header), None)
+            # A failed request may lack its lengths, so this comes before the search for them.
+            if marks and any(is_left_out(name, str(cells[at])) for at, name in marks):
+                self.left_out += 1
                 continue
             if pick is None:
-                pick = _picker(self._json_layout(keys, values_in_row, f"{self._path}, {self.counted_in} {number}"))
-                if len(known) < MOST_KEY_SETS:
-                    known[keys] = marks, pick
-            yield pick(values_in_row)
+                positions = self._layout_of(header, cells, place).positions
+                pick = itemgetter(-1, *(-2 if at is None else at for at in positions))
+                if len(known) < MAX_HEADERS:
+                    known[header] = marks, pick
+            cells += ("", place)
+            yield pick(cells)
 
-    def _objects(self, values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, value in values:
-            if type(value) is not dict:
-                raise InputError(f"{self._path}, {self.counted_in} {number} must be an object with {EXAMPLE}.")
-            if (page := files.rows_of_page(value)) is not None and len(recognised(list(value))) < 3:
-                self.counted_in = "item"
-                yield from self._objects(enumerate(page, 1))
-            else:
-                yield number, value
-
-    def _json_layout(self, keys: Sequence[str], row: Sequence[Any], where: str) -> Layout:
-        layout = layout_of(keys, row, where)
-        self.layout = first = getattr(self, "layout", layout)
-        if UNIT_OF[files.plain_name(layout.names[0])] != UNIT_OF[files.plain_name(first.names[0])]:
-            raise InputError(f'{where} has "{layout.names[0]}" where the first row has "{first.names[0]}".')
+    def _layout_of(self, header: Header, cells: list[Any], place: int) -> Layout:
+        where = f"{self.path}, {self.table.counted_in} {place}"
+        layout = self.layout if isinstance(self.table, CsvTable) else layout_of(header, cells, where)
+        if not self._names:
+            self.layout = layout
+        elif layout.unit_s != self.layout.unit_s:
+            raise InputError(f'{where} has "{layout.names["time"]}" where the first row has "{self._names["time"]}".')
+        self._names = layout.names | self._names
         return layout
 
+    def _add(self, batch: dict[str, Sequence[Any]]) -> None:
+        rows_before, point_is_decimal = len(self.places), self.table.point_is_decimal
+        self.places.extend(batch["place"])
+        times = self._whole_times(batch)
+        if not rows_before:
+            self.times = TimeColumn(times[0], point_is_decimal=point_is_decimal)
+        with self.located("time"):
+            self.times.add(times)
+        for field in ("prompt", "output", *(field for field in _CACHE_FIELDS if field in self._names)):
+            if field not in self._counts:
+                self._counts[field] = CountColumn(point_is_decimal=point_is_decimal)
+                if rows_before:
+                    self._counts[field].add(["0"] * rows_before)
+            cells = _texts(batch[field])
+            with self.located(field):
+                self._counts[field].add([cell.strip() or "0" for cell in cells] if field in _CACHE_FIELDS else cells)
+        if any(batch["hash_ids"]):
+            with self.located("hash_ids"):
+                self.hash_ids.add(batch["hash_ids"], batch["block_tokens"], batch["session"], rows_before)
+        self.estimated += bytes([source == "estimate" for source in batch["token_source"]])
+        if "rate" in self._names and len(self.rates) < 2:
+            self.rates.update(_texts(batch["rate"]))
 
-def _picker(layout: Layout) -> Any:
-    """For a row that ends in an empty cell and its number."""
-    return itemgetter(-1, *(-2 if at is None else at for at in layout[:6]))
+    def _whole_times(self, batch: dict[str, Sequence[Any]]) -> list[str]:
+        times = batch["time"]
+        if "page_time" in self._names:
+            times = list(map(self._since_start, times, batch["page_time"]))
+        if "day" in self._names:
+            return [
+                f"{_MIDNIGHT.sub('', day.strip())} {time}"
+                for day, time in zip(_texts(batch["day"]), times, strict=True)
+            ]
+        return _texts(times)
+
+    def _since_start(self, time: Any, page_time: Any) -> Any:
+        """A subagent's requests count their times from its own start, if the first would otherwise precede that."""
+        if not (isinstance(time, int | float) and isinstance(page_time, int | float) and page_time < UNIX_TIMES_S[0]):
+            return time
+        if page_time != self._page_time:
+            self._page_time, self._page_offset = page_time, page_time if time < page_time else 0
+        return time + self._page_offset
+
+    def tokens(self, field: str) -> NDArray[np.int32]:
+        """One of the columns of token counts, which can be taken once. It is all zeros if the trace lacks it."""
+        if field not in self._counts:
+            return np.zeros(len(self.places), np.int32)
+        with self.located(field):
+            counts: Values = self._counts.pop(field).values()
+            if len(bad := np.flatnonzero((counts < 0) | (counts > MAX_TOKENS))):
+                problem = "is negative" if counts[bad[0]] < 0 else f"is above the limit of {MAX_TOKENS:,} tokens"
+                raise BadCell(int(bad[0]), problem, f"{counts[bad[0]]:.0f}")
+        return counts.astype(np.int32)
+
+    @contextmanager
+    def located(self, field: str) -> Iterator[None]:
+        """Turn a BadCell in this column into an error that names its file, line and column."""
+        try:
+            yield
+        except BadCell as bad:
+            place = f"{self.table.counted_in} {self.places[bad.index]}"
+            raise InputError(f"{self.path}, {place}: {self._names[field]} {bad.problem}.") from None
 
 
-def _header(top: list[str], path: str) -> tuple[int, str, list[str]]:
-    """The line and separator that name the most of the three columns: a title may stand above it."""
-    choices = [
-        (number, separator, [name.strip() for name in names])
-        for number, line in enumerate(top, 1)
-        for separator in ",\t;| "
-        for names in csv.reader([line[:LONGEST_HEADER]], delimiter=separator, skipinitialspace=True)
-    ]
-    best = max(choices, key=lambda choice: (len(recognised(choice[2])), choice[1] != " "), default=None)
-    if not best or not recognised(best[2]):
-        raise InputError(f"{path} has no header that names a time and two lengths. Add one, such as: {EXAMPLE}.")
-    return best
+def _texts(cells: Sequence[Any]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in cells]

@@ -6,7 +6,7 @@ from typing import Any
 from perwatt.doctor.parsers.columns import READINGS, Column, cell_reader, column_named
 from perwatt.doctor.parsers.gathered import Reader
 from perwatt.doctor.parsers.readings import moment
-from perwatt.inputs.cells import after
+from perwatt.inputs.times import on_nearest_day
 from perwatt.records.gpu import GpuSample
 
 _TIME = re.compile(
@@ -48,7 +48,7 @@ class LooseLines(Reader):
         if not telling or len(words) > (MOST_OTHER_WORDS if time else 0):
             return False
         if time and (t_s := moment(time[1])) is not None:
-            self._t_s = after(t_s, self._t_s)
+            self._t_s = on_nearest_day(t_s, self._t_s)
         facts = {"name": name and name[0].strip(), "index": index and int(index[1] or index[2])}
         facts |= {field: values[field] for field in ("index", "power_limit_w", "memory_bytes") if field in values}
         readings = {field: value for field, value in values.items() if field in READINGS}

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from perwatt.inputs import cells
+from perwatt.inputs import numbers, times
 
 MIB = 1 << 20
 SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gb": 1024.0, "gib": 1024.0}  # to W, MHz and MiB
@@ -17,7 +17,7 @@ _DATE_LINE = re.compile(r"(?:date: )?((?:mon|tue|wed|thu|fri|sat|sun),? [\w ]{5,
 def number(cell: str, thousands: str = "") -> float | None:
     """In W, MHz or MiB where the cell has a unit. `thousands` holds the marks that may group its digits."""
     found = _QUANTITY.fullmatch(cell.strip().strip('"'))
-    value = found and cells.number(found[1], thousands)
+    value = found and numbers.number(found[1], thousands)
     return value * SCALES.get(found[2].lower(), 1) if found and value else value
 
 
@@ -28,8 +28,8 @@ def moment(cell: str) -> float | None:
     if ":" not in text and (value := number(text)) is not None:
         return value / 1000 if value > UNIX_MS_FROM else value
     try:
-        return cells.moment(text)
-    except (cells.BadCell, ArithmeticError, ValueError):
+        return times.seconds(text)
+    except (ArithmeticError, ValueError):
         return None
 
 

@@ -12,7 +12,8 @@ from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.parsers.host_gpus import Slot
 from perwatt.doctor.parsers.readings import moment
 from perwatt.doctor.parsers.row_layout import RowLayout
-from perwatt.inputs.cells import after
+from perwatt.inputs.tables import SEPARATORS, split_line
+from perwatt.inputs.times import on_nearest_day
 from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
@@ -41,13 +42,10 @@ class Rows(Reader):
         return self._take_header(line)
 
     def _cells(self, line: str) -> list[str] | None:
-        if '"' in line and self._separator:
-            try:
-                cells = next(csv.reader([line], delimiter=self._separator, skipinitialspace=True))
-            except csv.Error:
-                return None
-        else:
-            cells = line.split(self._separator)
+        try:
+            cells = split_line(line, self._separator) if self._separator else line.split()
+        except csv.Error:
+            return None
         if self._separator is None and len(cells) == self._width + 1 and len(self._time) == 1:
             place = self._time[0]  # a date and a time under one name
             cells[place : place + 2] = [" ".join(cells[place : place + 2])]
@@ -59,7 +57,7 @@ class Rows(Reader):
     def _take_header(self, line: str) -> bool:
         if len(line) > 20_000 or not _HEADER_WORD.search(line):
             return False
-        separator = max(",;\t|", key=line.count) if re.search(r"[,;\t|]", line) else None
+        separator = max(SEPARATORS, key=line.count) if any(mark in line for mark in SEPARATORS) else None
         text = line.lstrip("#")
         names = text.split(separator) if separator or column_named(text) is None else [text]
         if separator is None and len(names) > 1:
@@ -105,7 +103,10 @@ class Rows(Reader):
     def _set_time(self, cells: list[str]) -> None:
         text = cells[self._time[0]] if len(self._time) == 1 else f"{cells[self._time[0]]} {cells[self._time[1]]}"
         if (t_s := moment(text)) is not None:
-            self._t_s = after(t_s, self._t_s) if ":" in text else t_s / 1000 if self._in_ms and t_s < 1e9 else t_s
+            if ":" in text:
+                self._t_s = on_nearest_day(t_s, self._t_s)
+            else:
+                self._t_s = t_s / 1000 if self._in_ms and t_s < 1e9 else t_s
 
     def close(self) -> None:
         """Without an index column, `--query-gpu` lists the GPUs in turn, a few milliseconds apart."""

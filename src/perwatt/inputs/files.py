@@ -1,6 +1,7 @@
-"""Opening a trace or a file of prompts, within limits."""
+"""Opening a large text or JSON file, such as a trace or a file of prompts, within limits."""
 
 import codecs
+import csv
 import functools
 import re
 import stat
@@ -44,15 +45,20 @@ def opened(path: str, max_mb: int, max_rows: int, errors: str = "strict") -> Ite
     if Path(path).stat().st_size > max_mb << 20:
         raise InputError(f"{path} is larger than the limit of {max_mb:,} MB. Keep a part of it, as with `head`.")
     is_json = bool(_JSON.match(_checked_start(path, max_rows)))
+    earlier_limit = csv.field_size_limit(MAX_CELL_MB << 20)  # A column that we don't read may hold whole prompts.
     try:
         with Path(path).open(encoding="utf-8-sig", errors=errors, newline="") as file:
             yield file, is_json
     except UnicodeDecodeError:
         raise InputError(f"{path} {_NOT_TEXT}") from None
+    except csv.Error:
+        raise InputError(f"{path} has a cell above the limit of {MAX_CELL_MB} MB. Is a quote left open?") from None
+    finally:
+        csv.field_size_limit(earlier_limit)
 
 
 def _checked_start(path: str, max_rows: int) -> bytes:
-    """Counting lines is a hundred times quicker than reading them, so a refusal comes first."""
+    """Check the limits before any parsing, which is a hundred times slower. Returns the first megabyte."""
     feeds = returns = unbroken = 0
     with Path(path).open("rb") as file:
         block = start = file.read(1 << 20).removeprefix(codecs.BOM_UTF8)
@@ -73,11 +79,11 @@ def _checked_start(path: str, max_rows: int) -> bytes:
 
 def is_remark(line: str) -> bool:
     """An empty line, a comment, or the fence around text that was pasted from a chat."""
-    return not line.strip() or line.lstrip().startswith(("#", "//", "```"))
+    return not (text := line.lstrip()) or text.startswith(("#", "//", "```"))
 
 
 def json_values(file: TextIO, path: str) -> tuple[str, Iterator[tuple[int, Any]]]:
-    """What they are counted in, and the number and value of each line of JSON Lines or item of a JSON list."""
+    """Returns "line" for JSON Lines or "item" for a JSON list, and then each value with its number."""
     is_whole = _WHOLE_JSON.match(file.read(1 << 16))
     file.seek(0)
     if not is_whole:
@@ -101,7 +107,7 @@ def _json_lines(file: TextIO, path: str) -> Iterator[tuple[int, Any]]:
 
 
 def rows_of_page(value: dict[str, Any]) -> list[Any] | None:
-    """The rows that an API's reply wraps, beside its count of pages."""
+    """The rows of an object such as `{"page": 1, "data": [...]}`, or None if it is no such page."""
     if _PAGE_KEYS.isdisjoint(value):
         return None
     inner = (value[key] for key in value if key in _PAGE_KEYS)
