@@ -1,9 +1,12 @@
 import pytest
 
+from perwatt.deploy.deployment import deployment_of
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.records.errors import Crashed
 from perwatt.records.gpu import Gpu
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.study import Target
 
 GPUS = [Gpu(uuid=f"GPU-{i}", name="A10", host="here", index=i) for i in (2, 3)]
 
@@ -35,3 +38,11 @@ def test_a_container_is_given_its_gpus_by_uuid():
 def test_a_replica_wider_than_the_machine_is_not_started():
     with pytest.raises(Crashed, match="needs 4 GPUs"):
         laid_out("vllm serve M", 4, 2)
+
+
+@pytest.mark.parametrize(("simulated", "devices"), [(True, [["0"], ["1"]]), (False, [["GPU-a"], ["GPU-b"]])])
+def test_containers_get_simulated_gpus_by_index_and_real_ones_by_uuid(simulated, devices):
+    gpus = [Gpu(uuid=f"GPU-{letter}", name="H100", host="here", index=i) for i, letter in enumerate("ab")]
+    target = Target(command=("docker", "run", "--gpus", "all", "vllm/vllm-openai", "M"))
+    deployment = deployment_of(target, RigFacts(engine="vllm", gpus=gpus, simulated=simulated), {"layout.replicas": 2})
+    assert [replica.docker.devices(None) for replica in deployment.replicas] == devices

@@ -12,7 +12,7 @@ from perwatt.deploy.formats import fresh
 from perwatt.deploy.formats.compose import ComposeService
 from perwatt.deploy.formats.definition import CannotChange, Definition
 from perwatt.deploy.formats.edits import rewritten
-from perwatt.deploy.formats.find import definition_at, split_name
+from perwatt.deploy.formats.find import definition_in, split_name
 from perwatt.deploy.formats.kubernetes import KubernetesContainer
 from perwatt.deploy.formats.secrets import secrets_in_lines
 from perwatt.deploy.formats.systemd import SystemdUnit
@@ -37,21 +37,25 @@ class Changed(Struct, frozen=True):
     files: dict[str, str] = {}
     steps: list[str] = []
     notes: list[str] = []  # for the result: why the recipe holds less than the whole file
+    unset: set[str] = set()  # variables that the file's command uses, and that have no value here
 
 
 def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
     if not (given := study.engine.file):
         return Changed()
-    path = split_name(given)[0]
+    path, name = split_name(given)
+    unset: set[str] = set()
     try:
-        found, original = definition_at(given, study.engine.kind), read_text(path)
+        original = read_text(path)
+        found = definition_in(original, path, name, study.engine.kind)
+        unset = found.unset
         if found.line != study.engine.command:
             raise CannotChange("it has changed since the study began")
         deployment = _deployment(found, study, facts, settings)
         written = rewritten(found, deployment)
     except (CannotChange, InputError) as error:
         why = str(error).removesuffix(".")
-        return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."])
+        return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."], unset=unset)
     text = original if written.text == found.text else _saved_like(original, written.text)
     secrets = {*found.secrets(), *secrets_in_lines(found.text)}
     beside = written.files | _files_beside(found, deployment)
@@ -63,7 +67,7 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
     steps = [*([apply] if applies else notes), *written.steps] if diff else []
     gpu = _gpu(found, deployment)
-    return Changed(files | gpu.files | ({} if secrets else {path.name: text}), [*steps, *gpu.steps], notes)
+    return Changed(files | gpu.files | ({} if secrets else {path.name: text}), [*steps, *gpu.steps], notes, unset)
 
 
 def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tuple[str, list[str]]:

@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment, deployment_of
-from perwatt.engines.known import ENGINES
+from perwatt.engines.known import spec_of
 from perwatt.host.secrets import redact
 from perwatt.net.http import address_of
 from perwatt.pace.rule import REQUEST_FIELD
@@ -17,11 +17,6 @@ from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
 from perwatt.report.phrases import printable
 from perwatt.report.tables import before_and_after
-
-SIGNS = {
-    "vllm": "vLLM serves the lowest number first, and a request without one counts as 0.",
-    "sglang": "SGLang serves the {first} number first, and a request without one comes last of all.",
-}
 
 
 def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | None) -> str | None:
@@ -47,7 +42,9 @@ def _fields(deployment: Deployment, study: Study, facts: RigFacts) -> list[str]:
     silent = "A missing or misspelt field gets no error: the request is served as any other."
     if "priority" in names:
         first = "lowest" if facts.priorities["high"] < 0 else "highest"  # A flag turns SGLang's order round.
-        lines += [f"{SIGNS.get(facts.engine or '', '').format(first=first)} {silent}".strip(), ""]
+        spec = spec_of(facts.engine)
+        order = f"{spec.name} serves the {first} number first, and a request without one {spec.without_priority}."
+        lines += [f"{order} {silent}", ""]
         lines += ["Clients that can't be changed can go through `perwatt route --priority-below TOKENS`.", ""]
     if names - {"priority"}:
         usual = f"at {deployment.pace_s * 1000:g} ms a token, if streamed" if deployment.pace_s else "at full speed"
@@ -97,7 +94,7 @@ def _base_url(url: str | None, deployment: Deployment) -> str:
     if url:
         address = address_of(url)
         return f"{'https' if address.secure else 'http'}://{address.headers['Host']}{address.root}/v1"
-    return f"http://localhost:{deployment.port or ENGINES[deployment.engine or 'vllm'].port}/v1"
+    return f"http://localhost:{deployment.port or spec_of(deployment.engine).port}/v1"
 
 
 def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]:

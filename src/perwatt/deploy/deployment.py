@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.engines.address import LOOPBACK, public_address
-from perwatt.engines.command import Command, parse_command
+from perwatt.engines.command import Command, command_of, parse_command
+from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.engines.layout import replica_commands
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER, is_paced, with_pace
 from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
@@ -59,7 +61,8 @@ def deployment_of(
     # GPUs that only a dcgm-exporter shows come after this host's own.
     own_gpus = [gpu for gpu in facts.gpus if facts.simulated or gpu.host == facts.gpus[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
-    replicas = replica_commands(command, settings, own_gpus) if command else []
+    # Simulated GPUs have no real UUIDs, so a recipe names them by index.
+    replicas = replica_commands(command, settings, own_gpus, by_index=facts.simulated) if command else []
     router, gpu = router_settings(settings, classes), GPU.part(settings)
     return Deployment(
         engine=facts.engine,
@@ -91,7 +94,7 @@ def _with_own_files(command: Command, target: Target, folder: str) -> tuple[Comm
 def baseline_command(target: Target, facts: RigFacts) -> Command | None:
     if target.url:
         return None
-    if words := facts.command or target.command:
-        return parse_command(words, target.kind)
-    simulated = parse_command(("vllm", "serve", target.model or "MODEL"))
+    if command := command_of(replace(target, command=facts.command or target.command)):
+        return command
+    simulated = parse_command((*SIMULATED_ENGINE.image_command, target.model or "MODEL"))
     return simulated.with_settings({ENGINE.knob(flag): value for flag, value in facts.flags.items()})

@@ -32,7 +32,7 @@ case "${{1:-apply}}" in
     apply)
         apply || {{ echo "gpu.sh: not every setting was applied. Are you root? 'gpu.sh undo' goes back." >&2; exit 1; }}
         echo "Applied. This lasts until reboot: run gpu.sh again at each boot." ;;
-    undo | --undo)
+    undo)
         undo ;;
     *)
         echo "usage: gpu.sh [undo]" >&2

@@ -24,13 +24,11 @@ def gpu_ids(deployment: Deployment) -> list[tuple[str, ...]]:
     """Each replica's GPUs, where the layout chose them."""
     if len(deployment.replicas) == 1 or not deployment.gpus:
         return [() for _ in deployment.replicas]
-    # Simulated GPUs have no real UUID.
-    indexes = {gpu.uuid: str(gpu.index) for gpu in deployment.gpus if deployment.simulated}
     named = (
         one.docker.devices(None) if one.docker else one.variables["CUDA_VISIBLE_DEVICES"].split(",")
         for one in deployment.replicas
     )
-    return [tuple(indexes.get(gpu, gpu) for gpu in gpus) for gpus in named]
+    return [tuple(gpus) for gpus in named]
 
 
 def shares_gpus(deployment: Deployment) -> bool:

@@ -1,19 +1,15 @@
 """The recipe: a deployment as files, with one writer for each format."""
 
-from contextlib import suppress
-
 from msgspec import Struct
 
 from perwatt.deploy.changed_file import changed_file
 from perwatt.deploy.contract import contract_md
 from perwatt.deploy.deployment import deployment_of
-from perwatt.deploy.formats.find import definition_at
 from perwatt.deploy.gpu_script import gpu_sh
 from perwatt.deploy.readme import readme
 from perwatt.deploy.serve_script import serve_sh
-from perwatt.records.errors import InputError
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.study import Study, Target
+from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
 
@@ -30,15 +26,9 @@ def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary
     changed = changed_file(study, facts, best.settings)
     files = {
         **changed.files,  # Ours win where the user's file has the same name. The diff is then all there is.
-        **serve_sh(deployment, study.engine, _unset(study.engine)),
+        **serve_sh(deployment, study.engine, changed.unset),
         "gpu.sh": gpu_sh(deployment),
         "contract.md": contract_md(study, facts, best, unsent),
         "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary),
     }
     return Recipe({name: text for name, text in files.items() if text is not None}, changed.notes)
-
-
-def _unset(target: Target) -> set[str]:
-    with suppress(InputError):  # The file may have gone since the study began, and the changed file says so.
-        return definition_at(target.file, target.kind).unset if target.file else set()
-    return set()

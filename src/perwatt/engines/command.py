@@ -142,12 +142,13 @@ class Command(Struct, frozen=True, kw_only=True):
 
 
 def command_of(target: Target) -> Command | None:
-    """The target's command, or None if it has none. Every caller gets the same parsed value."""
-    return _parsed(tuple(target.command), target.kind) if target.command else None
+    """The target's command, or None if it has none."""
+    return parsed_once(tuple(target.command), target.kind) if target.command else None
 
 
 @lru_cache(maxsize=16)
-def _parsed(words: tuple[str, ...], kind: EngineKind | None) -> Command:
+def parsed_once(words: tuple[str, ...], kind: EngineKind | None) -> Command:
+    """`parse_command` for words that many callers ask about. A Command is frozen, so they can share it."""
     return parse_command(words, kind)
 
 

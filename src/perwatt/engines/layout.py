@@ -16,7 +16,9 @@ from perwatt.records.settings import UNSET, Settings
 USUAL_MEMORY_SHARE = 0.9  # of a GPU, where the command names none
 
 
-def replica_commands(command: Command, settings: Settings, gpus: Sequence[Gpu]) -> list[Command]:
+def replica_commands(
+    command: Command, settings: Settings, gpus: Sequence[Gpu], *, by_index: bool = False
+) -> list[Command]:
     """GPUs are assigned round-robin. Replicas that share a GPU divide its memory."""
     command, spec = command.with_settings(settings), command.spec
     count = LAYOUT.part(settings).get(REPLICAS, 1)
@@ -30,15 +32,18 @@ def replica_commands(command: Command, settings: Settings, gpus: Sequence[Gpu]) 
     commands, earlier = [], Counter[str]()
     for place in places:
         fullest = max((gpu.uuid for gpu in place), key=lambda uuid: (tenants[uuid], earlier[uuid]))
-        commands.append(_with_memory_share(on_gpus(command, place), tenants[fullest], earlier[fullest]))
+        commands.append(
+            _with_memory_share(on_gpus(command, place, by_index=by_index), tenants[fullest], earlier[fullest])
+        )
         earlier.update(gpu.uuid for gpu in place)
     return commands
 
 
-def on_gpus(command: Command, gpus: Sequence[Gpu]) -> Command:
+def on_gpus(command: Command, gpus: Sequence[Gpu], *, by_index: bool = False) -> Command:
+    """A container gets its GPUs by UUID, unless `by_index` is set. A process always gets indexes."""
     if command.docker:
         # The quotes belong to the value: Docker reads it as CSV.
-        devices = f'"device={",".join(gpu.uuid for gpu in gpus)}"'
+        devices = f'"device={",".join(str(gpu.index) if by_index else gpu.uuid for gpu in gpus)}"'
         command = replace(command, docker=command.docker.without("gpus").with_option("gpus", devices))
         return command.with_env("CUDA_VISIBLE_DEVICES", UNSET).with_env("NVIDIA_VISIBLE_DEVICES", UNSET)
     # Older vLLM takes only indexes here, and CUDA numbers GPUs as NVML does only in PCI order.

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.text.words import Word
-from perwatt.engines.command import Command, parse_command
+from perwatt.engines.command import Command, parsed_once
 from perwatt.engines.known import ENGINES
 from perwatt.records.study import EngineKind
 
@@ -44,7 +44,7 @@ class Definition(ABC):
 
     @property
     def command(self) -> Command:
-        return parse_command(self.line, self.kind)
+        return parsed_once(self.line, self.kind)
 
     def reread(self, text: str) -> Self:
         return type(self)(text, self.path, self.name, self.kind)

@@ -25,7 +25,12 @@ def split_name(given: str) -> tuple[Path, str]:
 
 def definition_at(given: str, kind: EngineKind | None = None) -> Definition:
     path, name = split_name(given)
-    text = plain_text(read_text(path))
+    return definition_in(read_text(path), path, name, kind)
+
+
+def definition_in(text: str, path: Path, name: str, kind: EngineKind | None) -> Definition:
+    """The engine called `name` in the text of the file at `path`. Without a name, the file's only engine."""
+    text = plain_text(text)
     with _reading(str(path)):
         if not (found := _format_of(text, path)):
             raise InputError("it is no Compose file, Kubernetes manifest, systemd unit or production-stack values")
@@ -82,7 +87,7 @@ def _read(form: type[Definition], text: str, path: Path, name: str, kind: Engine
         found = form(text, path, name, kind)
         remember_command(found.line)
         command = found.command
-        if command.spec.kind != "llama.cpp" and not command.model and not found.unset and "config" not in command.flags:
+        if command.spec.needs_model and not command.model and not found.unset and "config" not in command.flags:
             raise InputError("its command names no model, so the engine's flags must be inside the image or a variable")
     return found
 

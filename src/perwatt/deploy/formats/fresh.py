@@ -20,11 +20,6 @@ from perwatt.engines.command import Command
 from perwatt.engines.spec import gpus_each
 from perwatt.host.secrets import Secret, split_secrets
 
-_IMAGES = {
-    "vllm": ("vllm/vllm-openai:{tag}", ["vllm", "serve"]),
-    "sglang": ("lmsysorg/sglang:{tag}", ["python3", "-m", "sglang.launch_server"]),
-    "llama.cpp": ("ghcr.io/ggml-org/llama.cpp:server-cuda", ["/app/llama-server"]),
-}
 _OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "VIRTUAL_ENV", "HOME", *GPU_VARIABLES)
 # Docker's options that a new file carries over, or sets in its own way.
 _CARRIED = (
@@ -137,7 +132,7 @@ def fresh_systemd(command: Command, version: str | None) -> Fresh:
 
 def _container(command: Command, version: str | None, reference: Callable[[str], str]) -> _Container:
     docker, port = command.docker, engine_port(command) or command.spec.port
-    if command.spec.kind != "vllm" or "host" in command.flags:
+    if command.spec.host != "0.0.0.0" or "host" in command.flags:
         command = command.with_flag("host", "0.0.0.0")
     args, steps = [word for flag in command.args for word in flag.words], []
     if docker:
@@ -147,7 +142,7 @@ def _container(command: Command, version: str | None, reference: Callable[[str],
             steps.append(f"These options of Docker's are not carried over: {', '.join(dict.fromkeys(left))}.")
     else:
         release = re.match(r"\d+\.\d+\.\d+", version or "")
-        image, entry = _IMAGES[command.spec.kind]
+        image, entry = command.spec.official_image, [*command.spec.image_command]
         image = image.format(tag=f"v{release[0]}" if release else "latest")
         paths = {word: str(Path(word).absolute()) for word in args if os.access(word, os.F_OK)}
         args, volumes = [paths.get(word, word) for word in args], [f"{path}:{path}:ro" for path in paths.values()]
