@@ -260,3 +260,9 @@ def test_a_router_that_is_its_own_backend_says_so():
         pass
     with router(gone, port=gone.port) as url:
         assert call(url, chat()).status == 508
+
+
+@pytest.mark.parametrize(("policy", "warnings"), [("affinity", 1), ("gather", 0)])
+def test_an_slo_that_the_policy_ignores_gets_a_warning(caplog, policy, warnings):
+    with scripted() as server, router(server, policy=policy, slo={"ttft_p95": 0.3}):
+        assert [record.levelname for record in caplog.records].count("WARNING") == warnings

@@ -109,3 +109,30 @@ def test_a_replay_of_a_recording_has_its_lengths_and_shares_its_prefixes(tmp_pat
         (s.prompt_tokens, s.output_tokens) for s in live.requests
     ]
     assert shared_words(replayed) == pytest.approx(shared_words(live), abs=64 + 50)  # a block, and a piece of 256 bytes
+
+
+@pytest.mark.parametrize("rotate", [os.remove, lambda path: path.rename(path.with_suffix(".1"))], ids=["rm", "mv"])
+def test_a_recording_follows_its_path(tmp_path, rotate):
+    path = tmp_path / "day.csv"
+    with scripted() as server, router(server, record=path) as url:
+        call(url, asking("a", max_tokens=3))
+        until(lambda: rows_of(path))
+        rotate(path)
+        call(url, asking("a", max_tokens=4))
+    assert [row["output_tokens"] for row in rows_of(path)] == ["4"]
+
+
+def test_another_file_in_the_recordings_place_is_left_alone_and_the_loss_is_counted(tmp_path):
+    with scripted() as server, router(server, record=(path := tmp_path / "day.csv")) as url:
+        path.unlink()
+        path.write_text("mine")
+        assert call(url, asking("a")).status == 200
+        until(lambda: metric(url, "unrecorded_total") == 1)
+    assert path.read_text() == "mine"
+
+
+def test_a_messages_reply_is_recorded_with_its_cached_tokens():
+    usage = Usage()
+    usage.feed(b'{"usage":{"input_tokens":5,"output_tokens":9,"cache_creation_input_tokens":70,')
+    usage.feed(b'"cache_read_input_tokens":800}}')
+    assert usage.tokens() == (875, 9)

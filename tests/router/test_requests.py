@@ -121,3 +121,12 @@ def test_the_tenant_is_the_header_and_else_a_digest_of_the_key():
     assert first != second
     assert "first" not in first
     assert tenant_of({b"authorization": b"Bearer first", b"x-tenant": b"team "}) == "team"
+
+
+@pytest.mark.parametrize("text", ["Καλημέρα κόσμε ", "今日は良い天気", "🙂🚀 "])
+@pytest.mark.parametrize("config", [BY_LENGTH, RouterConfig(policy="affinity")], ids=["walked", "by size"])
+@pytest.mark.parametrize("times", [300, 100_000])
+def test_escapes_in_the_json_do_not_change_a_prompts_length(text, config, times):
+    bodies = [json.dumps({"prompt": text * times}, ensure_ascii=escaped).encode() for escaped in (True, False)]
+    expected = len(text.encode()) * times / 4
+    assert [reading(body, config).prompt_tokens for body in bodies] == pytest.approx([expected] * 2, rel=0.002)

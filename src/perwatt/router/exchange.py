@@ -1,7 +1,9 @@
 """One request, from the queue to the last byte of its reply."""
 
 import asyncio
+import re
 import time
+from http import HTTPStatus
 
 from perwatt.net.connection import CLOSED, Connection, Headers
 from perwatt.net.http import why_unreachable
@@ -25,6 +27,12 @@ from perwatt.router.wire import Refusal, Request, end_to_end, head, status_line
 
 MAX_DELIVERIES = 3  # a request that crashes its engine must not be shown to every replica
 NOT_TAKEN = (502, 503)  # loading, shutting down or full: another replica may have room
+_ERROR_EVENT = re.compile(rb'data: ?\{"error": ?\{.{0,2000}"code": ?(\d{3})')
+
+
+def status_of(http_status: int, first_data: bytes) -> int:
+    """An engine that has already sent its head reports an error as the stream's first event, with a code."""
+    return int(error[1]) if http_status == 200 and (error := _ERROR_EVENT.match(first_data)) else http_status
 
 
 class Exchange:
@@ -104,7 +112,7 @@ class Exchange:
     def relay(self, upstream: Connection, data: bytes, *, complete: bool) -> None:
         if complete:
             self._upstream = None
-        if not self.begun and not self._begin(upstream, complete or bool(data)):
+        if not self.begun and not self._begin(upstream, data, complete):
             return
         if self._usage:
             self._usage.feed(data)
@@ -114,14 +122,15 @@ class Exchange:
         elif data:
             self.client.send(data)
 
-    def _begin(self, upstream: Connection, has_body: bool) -> bool:
+    def _begin(self, upstream: Connection, data: bytes, complete: bool) -> bool:
         if upstream.status >= 500 and self.backend:
             self.backend.check_now.set()
-        if upstream.status in NOT_TAKEN and self.can_move():
-            self._retry()
-            return False
+        not_taken = upstream.status in NOT_TAKEN and self.can_move()
         # vLLM sends its head while a request still waits. Kept until the first token, that request can still move.
-        if self.inference and not has_body:
+        if self.inference and not (data or complete or not_taken):
+            return False
+        if self._judge(status_of(upstream.status, data)) or not_taken:
+            self._retry()
             return False
         self.begun = True
         self._free_body()
@@ -134,6 +143,18 @@ class Exchange:
             self.proxy.metrics.first_byte.observe(time.monotonic() - self.arrived_s)
         return True
 
+    def _judge(self, status: int) -> bool:
+        """Tell the replica's breaker how the reply began. Returns whether the request should go to another replica."""
+        if not (self.inference and self.backend):
+            return False
+        if status == 200:
+            self.proxy.request_succeeded(self.backend, self.ticket.sent_s)
+        elif status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED:
+            self.proxy.request_failed(self.backend, f"gives {status}")
+            # One 500 may be the request's own fault. From a replica that is out, as on a trial, it is the replica's.
+            return self.backend.index not in self.dispatcher.usable() and self.can_move()
+        return False
+
     def set_reading(self, on: bool) -> None:
         """A slow client slows its own stream at the replica, and costs the router one buffer."""
         if self._upstream and not (transport := self._upstream.transport).is_closing():
@@ -142,6 +163,8 @@ class Exchange:
     def failed(self, how: str, *, stale: bool = False) -> None:
         if self.backend:
             self.backend.check_now.set()
+            if self.inference and not (stale or self.begun):
+                self.proxy.request_failed(self.backend, how)
         if stale:
             self._may_reuse = False
             self._deliveries -= 1

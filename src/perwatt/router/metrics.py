@@ -27,6 +27,8 @@ class Metrics:
         self.unrecorded = counter("unrecorded", "Requests that --record could not write.")
         self.needed = gauge("replicas_needed", "Under gather, the replicas that the load needs.")
         self.healthy = gauge("backend_healthy", "1 while a replica takes requests.", "backend")
+        self.breaker_open = gauge("breaker_open", "1 while a replica is out because its requests failed.", "backend")
+        self.breaker_trips = counter("breaker_trips", "Times that a replica was taken out because its requests failed.")
         self.in_flight = gauge("in_flight", "Requests at a replica.", "backend")
         self.waiting = gauge("waiting", "Requests in the window or the queue.")
         self.connections = gauge("connections", "Open connections of clients.")

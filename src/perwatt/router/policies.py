@@ -4,6 +4,7 @@
 `due_s`, call `release` for the tickets to send, then `shed` for those to refuse.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
@@ -88,7 +89,9 @@ class Dispatcher(Generic[T]):
         released = []
         while self._turns.waiting and (free := self._free()):
             ticket = self._turns.take(partial(_pick, free) if self.config.follows_prefixes else None)
-            self._place(ticket, self._choose(ticket, [i for i in free if i not in ticket.tried] or free, now_s), now_s)
+            if (index := self._choose_for_trial(ticket, now_s)) is None:
+                index = self._choose(ticket, [i for i in free if i not in ticket.tried] or free, now_s)
+            self._place(ticket, index, now_s)
             released.append(ticket)
         return released
 
@@ -134,12 +137,23 @@ class Dispatcher(Generic[T]):
         self._turns.add(ticket)
 
     def usable(self) -> list[int]:
-        """The healthy replicas. With none, all of them: a health check can be wrong, and trying loses nothing."""
-        return [i for i in self.listed if self.replicas[i].healthy] or self.listed
+        """The healthy replicas whose breaker is closed. Neither test rules out all, since trying loses nothing."""
+        healthy = [i for i in self.listed if self.replicas[i].healthy] or self.listed
+        return [i for i in healthy if not self.replicas[i].breaker.is_open] or healthy
 
     def _free(self) -> list[int]:
         limit = self.config.max_in_flight
         return [i for i in self.usable() if limit is None or self.replicas[i].in_flight < limit]
+
+    def _choose_for_trial(self, ticket: Ticket[T], now_s: float) -> int | None:
+        """A replica whose open breaker is due for a trial. A request that has failed once is not used for that."""
+        limit = self.config.max_in_flight or math.inf
+        for index in () if ticket.tried else self.listed:
+            replica = self.replicas[index]
+            if replica.breaker.trial_is_due(now_s) and replica.healthy and replica.in_flight < limit:
+                replica.breaker.begin_trial(now_s)
+                return self._affinity.choose(ticket, [index]) if self.config.follows_prefixes else index
+        return None
 
     def _choose(self, ticket: Ticket[T], free: list[int], now_s: float) -> int:
         replicas = self.replicas

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from prometheus_client import generate_latest
 
+from perwatt.router.breaker import FAILURES_TO_OPEN
 from perwatt.router.config import RouterConfig
 from perwatt.router.downstream import Clients, InProgress
 from perwatt.router.health import Backend
@@ -58,6 +59,8 @@ class Proxy:
         return backend
 
     def configure(self, config: RouterConfig, listed: Sequence[Backend]) -> None:
+        if config.slo and config.chosen_policy != "gather":
+            log.warning(f"`slo` is ignored: it applies only to the policy gather, not to {config.chosen_policy}.")
         self.config = self.clients.config = config
         self.dispatcher.configure(config)
         self.dispatcher.listed = self.bypass.listed = [backend.index for backend in listed]
@@ -91,6 +94,22 @@ class Proxy:
         self.dispatcher.replicas[backend.index].healthy = self.bypass.replicas[backend.index].healthy = healthy
         self.dispatch()
 
+    def request_failed(self, backend: Backend, how: str) -> None:
+        breaker = self.dispatcher.replicas[backend.index].breaker
+        was_open = breaker.is_open
+        breaker.failed(time.monotonic())
+        if breaker.is_open and not was_open:
+            self.metrics.breaker_trips.inc()
+            log.info(f"{backend.url} failed {FAILURES_TO_OPEN} requests in a row (it {how}). Others take its place.")
+
+    def request_succeeded(self, backend: Backend, sent_s: float) -> None:
+        breaker = self.dispatcher.replicas[backend.index].breaker
+        was_open = breaker.is_open
+        breaker.succeeded(sent_s)
+        if was_open and not breaker.is_open:
+            log.info(f"{backend.url} serves requests again.")
+            asyncio.get_running_loop().call_soon(self.dispatch)  # Its places are free for the queue.
+
     def rescue_from(self, backend: Backend) -> None:
         """A replica that hangs closes no connection, so what it has not begun would wait for it."""
         if not all(other.fault for other in self.listed):
@@ -100,10 +119,12 @@ class Proxy:
     def scrape(self) -> bytes:
         metrics, dispatcher, listed = self.metrics, self.dispatcher, self.listed
         metrics.healthy.clear()
+        metrics.breaker_open.clear()
         metrics.in_flight.clear()
         for backend, replica in zip(self.backends, dispatcher.replicas, strict=True):
             if backend in listed:
-                metrics.healthy.labels(backend.url).set(replica.healthy)
+                metrics.healthy.labels(backend.url).set(replica.healthy and not replica.breaker.is_open)
+                metrics.breaker_open.labels(backend.url).set(replica.breaker.is_open)
             if backend in listed or replica.in_flight:
                 metrics.in_flight.labels(backend.url).set(replica.in_flight)
         gather = dispatcher.gather

@@ -61,14 +61,25 @@ class Recorder:
             source, blocks = "usage" if row.counted else "estimate", " ".join(self._block_ids(row))
             cells = (f"{row.timestamp:.3f}", row.prompt_tokens, row.output_tokens, row.status, source, BLOCK_TOKENS)
             try:
+                self._follow_path()
                 self._write(f"{','.join(map(str, cells))},{blocks}\n".encode())
                 failing = False
-            except OSError as error:
+            except (OSError, InputError) as error:
                 self._on_dropped()
                 if not failing:
-                    log.info(f"Can't write {self._path}: {error.strerror}. Requests go on, and are not recorded.")
+                    cause = f"Can't write {self._path}: {error.strerror}." if isinstance(error, OSError) else error
+                    log.info(f"{cause} Requests go on, and are not recorded.")
                 failing = True
         os.close(self._descriptor)
+
+    def _follow_path(self) -> None:
+        """Open the path again if its file was removed, moved or replaced, as log rotation does."""
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._path.stat(), os.fstat(self._descriptor)):
+                return
+        old, self._descriptor = self._descriptor, _open(self._path)
+        os.close(old)
+        log.info(f"{self._path} was moved or removed, so the recording goes on in a new file of that name.")
 
     def _write(self, line: bytes) -> None:
         written = 0

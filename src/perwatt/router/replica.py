@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from perwatt.router.breaker import Breaker
 from perwatt.router.fair_queue import Ticket
 from perwatt.router.prefixes import Recent
 
@@ -12,7 +13,8 @@ TOKENS_PER_PLACE = 128  # so many prompt tokens ahead of a request weigh as much
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    healthy: bool = True
+    healthy: bool = True  # by its health check
+    breaker: Breaker = field(default_factory=Breaker)
     in_flight: int = 0
     last_turn: int = 0
     # Prompts that were sent and have no first token yet, by size.

@@ -85,9 +85,9 @@ def read_request(request: Request, config: RouterConfig, *, recording: bool = Fa
     try:
         fields = _decode_fields(request.body)
         parts = [fields[name] for name in _PROMPT_FIELDS if name in fields]
-        # Walking a prompt costs more than all else. Its size will do, unless a threshold or an image is in play.
-        walk = by_length or _MEDIA_SIGN in request.body
-        reading.prompt_tokens = sum(map(_prompt_tokens, parts)) if walk else sum(map(len, parts)) // BYTES_PER_TOKEN
+        # Walking a prompt costs more than all else. Its size will do, except for a threshold, an image or a recording.
+        walk = by_length or recording or _MEDIA_SIGN in request.body
+        reading.prompt_tokens = sum(map(_prompt_tokens if walk else _tokens_by_size, parts))
     except _UNREADABLE:  # it is the engine's to refuse, in its own words
         reading.prompt_tokens = len(request.body) // BYTES_PER_TOKEN
         return reading
@@ -158,7 +158,20 @@ def _decoded(raw: bytes | msgspec.Raw, kind: Any) -> Any:
 
 
 def _prompt_tokens(raw: msgspec.Raw) -> int:
-    return len(raw) // BYTES_PER_TOKEN if len(raw) > MAX_WALKED_BYTES else round(_estimate(msgspec.json.decode(raw)))
+    return _tokens_by_size(raw) if len(raw) > MAX_WALKED_BYTES else round(_estimate(msgspec.json.decode(raw)))
+
+
+def _tokens_by_size(raw: msgspec.Raw) -> int:
+    """Python's `json` writes each character beyond ASCII as an escape of six bytes. Its UTF-8 is what counts."""
+    text = bytes(raw)
+    sample = text[:MAX_WALKED_BYTES]
+    saved = 0
+    if b"\\u" in sample:
+        escapes = sample.count(b"\\u")
+        saved = (
+            3 * escapes + sample.count(b"\\u0") + sample.count(b"\\ud")
+        )  # These two ranges take two bytes, not three.
+    return round(len(text) * (1 - saved / len(sample))) // BYTES_PER_TOKEN
 
 
 def _estimate(value: Any) -> float:
