@@ -1,4 +1,7 @@
-"""The highest rate of requests that meets the SLOs, for `rate: auto` and for a sweep."""
+"""What it means to keep up with a rate, and the search for the highest such rate.
+
+`sweep`, `rate: auto` and the headroom of a tuned recipe all use these definitions.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,7 +13,9 @@ from perwatt.analysis.backlog import growing_backlog
 from perwatt.analysis.summary import summarize, window_totals
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
+from perwatt.records.metric import Metric
 from perwatt.records.run import Run
+from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
 
 FIRST_STREAMS = 16
@@ -30,8 +35,8 @@ def highest_rate(
     A closed loop gives a first guess. The rate is doubled or halved until the answer is bracketed, and then bisected.
     Every class with `rate: auto` gets the same rate, and the others stay as they are.
     """
-    names = [name for name, kind in load.classes.items() if kind.rate == "auto"]
-    if not any(kind.limits for kind in load.classes.values()):
+    names = [name for name, each in load.classes.items() if each.rate == "auto"]
+    if not any(each.limits for each in load.classes.values()):
         raise InputError("`rate: auto` needs an SLO to meet, such as `slo: {ttft_p95: 2s}`.")
 
     def with_each(**how: Any) -> Load:
@@ -63,7 +68,7 @@ def bracket_rate(
         if say:
             say(f"{rate:g} requests/s: {problem or 'the server keeps up'}")
         low, high, best = (low, rate, best) if problem else (rate, high, runs[-1])
-        rate = low * 2 if high == math.inf else math.sqrt(low * high) or high / 2
+        rate = next_rate(low, high)
     if say and not low and high <= lowest * PRECISION:
         idle = "the server is all but idle at it"
         why = f"a lower one would put fewer than {FEWEST_REQUESTS} requests in a run. Try a longer --duration"
@@ -71,16 +76,33 @@ def bracket_rate(
     return low or None, best or runs[-1], runs
 
 
-def shortfall(run: Run) -> str | None:
-    """Why the server did not keep up inside the SLOs, if it did not."""
+def next_rate(kept_up: float, fell_short: float, stride: float = 2.0) -> float:
+    """Step by `stride` until the capacity is bracketed, and then bisect on a log scale.
+
+    `kept_up` is 0 until some rate has passed, and `fell_short` is infinite until some rate has failed.
+    """
+    if fell_short == math.inf:
+        return kept_up * stride
+    return math.sqrt(kept_up * fell_short) if kept_up else fell_short / stride
+
+
+def shortfall(run: Run, baseline: Summary | None = None) -> str | None:
+    """Why the server did not keep up inside the SLOs, or None if it did.
+
+    `baseline` is the same traffic at its usual rate. With it, the rate is not blamed for the traffic's own faults:
+    its usual failures, a latency that it never yields, or a class too rare to appear in the run.
+    """
     summary = summarize(run)
-    if summary.requests.failed > MAX_FAILED_SHARE * summary.requests.sent:
+    usually_failed = baseline.requests.failed / max(1, baseline.requests.sent) if baseline else 0.0
+    if summary.requests.failed > (2 * usually_failed + MAX_FAILED_SHARE) * summary.requests.sent:
         return f"{summary.requests.failed:,} of {summary.requests.sent:,} requests failed"
-    for name, figures in summary.classes.items():
-        for figure, slo in figures.slo.items():
-            if slo.value_s is None:
-                return f"{name}.{figure} could not be measured"
-            if not slo.met:
-                return f"{name}.{figure} is {format_seconds(slo.value_s)}, over {format_seconds(slo.limit_s)}"
+    for request_class, part in summary.classes.items():
+        for name, slo in part.slo.items():
+            metric = Metric.parse(name, request_class)
+            if slo.value_s is not None and not slo.met:
+                return f"{metric} is {format_seconds(slo.value_s)}, over {format_seconds(slo.limit_s)}"
+            expected = baseline is None or (part.requests.sent > 0 and metric.value(baseline) is not None)
+            if slo.value_s is None and expected:
+                return f"{metric} could not be measured"
     # A short run can end before a growing queue has reached the limit.
     return "the queue keeps growing" if growing_backlog(run) else None
