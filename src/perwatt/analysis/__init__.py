@@ -1,1 +1,1 @@
-"""Pure functions from runs to figures and findings."""
+"""Pure functions from runs to metrics and findings."""

@@ -21,7 +21,11 @@ class Backlog:
 
 def growing_backlog(run: Run) -> Backlog | None:
     """A queue that comes and goes is only a busy server. This one grows all through the run, and never empties."""
-    names = {name for name, kind in run.load.classes.items() if not kind.concurrency and (kind.rate or kind.trace)}
+    names = {
+        name
+        for name, request_class in run.load.classes.items()
+        if not request_class.concurrency and (request_class.rate or request_class.trace)
+    }
     requests = [request for request in run.requests if request.class_name in names]
     inside = [request.scheduled_s for request in requests if request.measured]
     if len(inside) < MIN_REQUESTS or (span_s := max(inside) - min(inside)) <= 0:

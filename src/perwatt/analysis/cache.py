@@ -16,7 +16,7 @@ def cached_share(runs: Sequence[Run], class_name: str | None) -> float | None:
     """From the replies' usage. Else from the engines' counters, which can't tell one class from another."""
     read = [r for run in runs for r in measured(run, class_name) if r.prompt_tokens and r.first_token_s is not None]
     if any(request.cached_tokens is not None for request in read):
-        # Some servers leave the figure out where it is 0. A stream that is unfinished has not had its usage.
+        # Some servers leave the count out where it is 0. A stream that is unfinished has not had its usage.
         told = [r for r in read if r.cached_tokens is not None or r.status == "ok"]
         return min(sum(r.cached_tokens or 0 for r in told) / sum(r.prompt_tokens or 0 for r in told), 1.0)
     if class_name and any(len(run.load.classes) > 1 for run in runs):

@@ -1,4 +1,4 @@
-"""The energy of a run's GPUs, and each GPU's means. The figures cover the GPUs only."""
+"""The energy of a run's GPUs, and each GPU's means. Other hardware is not counted."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def window_of(run: Run) -> Window:
 def pool_energy(
     runs: Sequence[Run], output_tokens: float, prompt_tokens: float | None, requests: float
 ) -> Energy | None:
-    """The energy of these runs as one, whose totals the counts are.
+    """The energy of these runs together. The counts are totals over all of them.
 
     None unless every GPU was measured: the joules of some would pass for the joules of all.
     """

@@ -23,11 +23,11 @@ def requests_csv(runs: Sequence[Run]) -> str:
         counted = set(map(id, measured(run)))
         for request in run.requests:
             times = [None if (t := getattr(request, name)) is None else t - run.window_start_s for name in _TIMES]
-            figures = [*times, *(latency_s(request, m) for m in METRICS), *(getattr(request, n) for n in _COUNTS)]
+            values = [*times, *(latency_s(request, m) for m in METRICS), *(getattr(request, n) for n in _COUNTS)]
             writer.writerow(
                 [
                     *(number, _as_text(request.class_name), request.status, str(id(request) in counted).lower()),
-                    *("" if figure is None else f"{figure:.6f}".rstrip("0").rstrip(".") for figure in figures),
+                    *("" if value is None else f"{value:.6f}".rstrip("0").rstrip(".") for value in values),
                     *(request.token_source, _as_text(redact(request.error or ""))),
                 ]
             )

@@ -1,4 +1,4 @@
-"""How far a figure can be trusted: a percentile of one run, and a ratio over pairs of runs."""
+"""Confidence intervals: for a percentile of one run, and for a ratio over pairs of runs."""
 
 import functools
 import math
@@ -40,12 +40,12 @@ def mean_difference(before: Sequence[float], after: Sequence[float], tail: float
 
 
 def can_show(difference: float, pair_sd: float, pairs: int, tail: float, *, paired: bool) -> bool:
-    """Whether so many pairs put the interval of a true `difference` above zero about nine times in ten."""
+    """Whether this many pairs put the interval of a true `difference` above zero about nine times in ten."""
     freedom = (pairs - 1) * (1 if paired else 2)
     return (student(tail, freedom) + student(0.1, freedom)) * pair_sd / math.sqrt(pairs) <= difference
 
 
-# SciPy has these two, but would be a third of perwatt's install. The tests hold them to its figures.
+# SciPy has these two, but would be a third of perwatt's install. The tests compare them with SciPy.
 def _rarely_at_most(count: int, chance: float) -> int:
     """The largest number of successes in `count` tries whose lower tail is within TAIL, or else 0."""
     successes = np.arange(count)

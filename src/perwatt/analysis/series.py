@@ -6,7 +6,7 @@ from operator import attrgetter
 from statistics import fmean
 
 MOSTLY, NEARLY_ALL = 0.5, 0.9  # of the readings
-FEWEST_READINGS = 3  # fewer may all have caught the edge of a load
+FEWEST_READINGS = 3  # Fewer readings could all fall on the start or the end of a load.
 # Longer than any capture: one of the two readings has a date, and the other has none.
 _IMPOSSIBLE_SPAN_S = 1e8
 

@@ -105,7 +105,7 @@ def _gap_spread(runs: Sequence[Run], name: str | None) -> Spread:
 
 
 def _token_source(requests: list[RequestRecord]) -> TokenSource:
-    """The worst in use. An unfinished stream never gets its usage, and is scaled by those that did."""
+    """The least exact source in use. Unfinished streams get no usage, so they count only if none finished."""
     telling = [r for r in requests if r.status == "ok"] or [r for r in requests if r.status != "failed"]
     return max((r.token_source for r in telling if r.output_tokens), key=_SOURCES.index, default="usage")
 

@@ -18,23 +18,25 @@ FEW_WORDS = 4
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")
 
 
-def calibrate(server: Server, kind: RequestClass, timeout_s: float) -> tuple[Dialect, Scale]:
-    """It generates only where it must, since that adds to a server's counters. A failure is the run's to show."""
-    fields = {name: value for name, value in kind.fields.items() if name in _TEMPLATE_FIELDS}
-    key = kind.api + msgspec.json.encode(fields).decode()
+def calibrate(server: Server, request_class: RequestClass, timeout_s: float) -> tuple[Dialect, Scale]:
+    """Generates text only if it must, since that adds to the server's counters. The run reports any failure."""
+    fields = {name: value for name, value in request_class.fields.items() if name in _TEMPLATE_FIELDS}
+    key = request_class.api + msgspec.json.encode(fields).decode()
     spec = spec_of(server.kind)
 
     def by_endpoint(messages: Messages) -> int | None:
         text = messages[0]["content"]
         if not spec.template_path:
-            return tokenize(server, {"messages": messages} | fields if kind.api == "chat" else {"prompt": text})
-        if kind.api == "chat":
+            return tokenize(
+                server, {"messages": messages} | fields if request_class.api == "chat" else {"prompt": text}
+            )
+        if request_class.api == "chat":
             templated = ask(server.address, spec.template_path, {"messages": messages} | fields, timeout_s=TIMEOUT_S)
             text = templated.get("prompt")
         return text and tokenize(server, {spec.tokenize_field: text, "add_special": True})
 
     def by_usage(messages: Messages) -> int | None:
-        usage = negotiate(server, kind, messages, 1, timeout_s).usage
+        usage = negotiate(server, request_class, messages, 1, timeout_s).usage
         return usage.prompt_tokens if usage else None
 
     def by_tokenizer() -> Scale | None:
@@ -43,11 +45,11 @@ def calibrate(server: Server, kind: RequestClass, timeout_s: float) -> tuple[Dia
 
     if key not in server.scales:
         scale = _fit(by_endpoint, server)
-        if scale and not server.kind and kind.api not in server.dialects:
+        if scale and not server.kind and request_class.api not in server.dialects:
             by_usage(_message(WORDS[:FEW_WORDS]))  # to learn which fields it takes
         if scale := scale or _fit(by_usage, server) or by_tokenizer():
             server.scales[key] = scale
-    return server.dialects.get(kind.api, Dialect()), server.scales.get(key, Scale(known=False))
+    return server.dialects.get(request_class.api, Dialect()), server.scales.get(key, Scale(known=False))
 
 
 def _fit(count: Callable[[Messages], int | None], server: Server) -> Scale | None:

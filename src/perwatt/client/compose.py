@@ -20,13 +20,18 @@ TAG_WORDS = 4
 TURN_TEMPLATE_TOKENS = 10  # about what a chat template adds around a reply and the next message
 
 
-def head_for(server: Server, kind: RequestClass) -> bytes:
-    """All of a request but its length and body."""
+def head_for(server: Server, request_class: RequestClass) -> bytes:
+    """The HTTP request line and headers, except Content-Length."""
     address = server.address
     ours = {"Content-Type": "application/json", "Accept": "text/event-stream", "Accept-Encoding": "identity"}
-    headers = address.headers | ours | ({TENANT_HEADER: kind.tenant} if kind.tenant else {}) | kind.headers
+    headers = (
+        address.headers
+        | ours
+        | ({TENANT_HEADER: request_class.tenant} if request_class.tenant else {})
+        | request_class.headers
+    )
     lines = {name.lower(): f"{name}: {value}\r\n" for name, value in headers.items()}
-    return f"POST {address.target(PATHS[kind.api])} HTTP/1.1\r\n{''.join(lines.values())}".encode()
+    return f"POST {address.target(PATHS[request_class.api])} HTTP/1.1\r\n{''.join(lines.values())}".encode()
 
 
 def body_for(model: str, api: str, dialect: Dialect, messages: Messages, tokens: int, *, hold: bool) -> dict[str, Any]:
@@ -45,7 +50,7 @@ def body_for(model: str, api: str, dialect: Dialect, messages: Messages, tokens:
 
 
 def packed(head: bytes, body: dict[str, Any], fields: dict[str, Any]) -> bytes:
-    """A field of None takes ours away."""
+    """An extra field that is None removes that field from the body."""
     data = msgspec.json.encode({name: value for name, value in (body | fields).items() if value is not None})
     return b"%bContent-Length: %d\r\n\r\n%b" % (head, len(data), data)
 
@@ -58,25 +63,27 @@ class Plan(Struct, frozen=True, kw_only=True):
     dialects: dict[str, Dialect]  # by class
     scales: dict[str, Scale]
     origin: float
-    # Not from the seed: a prefix cache would answer a run that repeats an earlier one's text.
+    # This does not depend on the seed: a prefix cache would answer a run that repeats an earlier one's text.
     salt: str = field(default_factory=secrets.token_hex)
 
 
 class Composer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._heads = {name: head_for(plan.server, kind) for name, kind in plan.load.classes.items()}
+        self._heads = {name: head_for(plan.server, request_class) for name, request_class in plan.load.classes.items()}
         self._histories: dict[int, Messages] = {}
 
     def compose(self, request: Request) -> bytes:
         plan, name, prompt = self._plan, request.class_name, request.prompt
-        kind = plan.load.classes[name]
+        request_class = plan.load.classes[name]
         messages = self._later_turn(request) if request.turn else self._first_turn(request)
         if request.turn + 1 < request.turns:
             self._histories[request.conversation] = messages
-        hold = not (prompt and prompt.stops_itself) or bool(kind.output_tokens or kind.trace)
-        body = body_for(plan.server.model, kind.api, plan.dialects[name], messages, request.output_tokens, hold=hold)
-        return packed(self._heads[name], body, prompt.fields | kind.fields if prompt else kind.fields)
+        hold = not (prompt and prompt.stops_itself) or bool(request_class.output_tokens or request_class.trace)
+        body = body_for(
+            plan.server.model, request_class.api, plan.dialects[name], messages, request.output_tokens, hold=hold
+        )
+        return packed(self._heads[name], body, prompt.fields | request_class.fields if prompt else request_class.fields)
 
     def replied(self, request: Request, texts: list[str]) -> None:
         """The next turn carries the server's own reply, as a real chat's does, so that its cache can serve it."""

@@ -23,10 +23,10 @@ from perwatt.workload.source import RequestSource
 Watch = Callable[[Progress], bool]
 
 WATCH_EVERY_S = 1.0
-SENDS_AT_ONCE = 32  # then the streams in flight are read, so that a burst does not delay their timing
+SENDS_AT_ONCE = 32  # Open streams are read after this many sends, so that a burst does not skew their timing.
 MAX_OVERTIME_S = 60.0
 OVERTIME_SILENCE_S = 5.0
-LAST_SCRAPE_S = 0.2  # the wait for it, where a run was cut short
+LAST_SCRAPE_S = 0.2  # how long to wait for the last scrape when a run was cut short
 SHORT_SHARE = 0.9  # of the tokens asked for: a reply with fewer ended early
 
 

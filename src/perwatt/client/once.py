@@ -59,14 +59,14 @@ def filler(count: int) -> Messages:
     return [{"role": "user", "content": " ".join(words(secrets.token_hex(), count))}]
 
 
-def negotiate(server: Server, kind: RequestClass, messages: Messages, tokens: int, timeout_s: float) -> Reply:
+def negotiate(server: Server, request_class: RequestClass, messages: Messages, tokens: int, timeout_s: float) -> Reply:
     """Send a request, with fewer optional fields each time that it is refused, and remember what was taken."""
-    deadline, head, refusals = monotonic() + timeout_s, head_for(server, kind), []
-    for dialect in [server.dialects[kind.api]] if kind.api in server.dialects else _DIALECTS:
-        body = body_for(server.model, kind.api, dialect, messages, tokens, hold=True)
-        (reply,) = exchange_all(server, [packed(head, body, kind.fields)], deadline - monotonic())
+    deadline, head, refusals = monotonic() + timeout_s, head_for(server, request_class), []
+    for dialect in [server.dialects[request_class.api]] if request_class.api in server.dialects else _DIALECTS:
+        body = body_for(server.model, request_class.api, dialect, messages, tokens, hold=True)
+        (reply,) = exchange_all(server, [packed(head, body, request_class.fields)], deadline - monotonic())
         if not reply.error:
-            server.dialects[kind.api] = dialect
+            server.dialects[request_class.api] = dialect
         if reply.status not in _REFUSALS:
             return reply
         refusals.append(reply)

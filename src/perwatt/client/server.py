@@ -39,7 +39,7 @@ class Server(Struct, frozen=True, kw_only=True):
     context_tokens: int | None = None  # of one request, prompt and output together
     api_key: str | None = None
     tokenizer: str | None = None
-    # What requests have taught so far. A restart may change it, so each probe starts afresh.
+    # What earlier requests showed about the server. A restart may change it, so each probe starts afresh.
     dialects: dict[str, Dialect] = {}  # by API
     scales: dict[str, Scale] = {}
 

@@ -21,8 +21,8 @@ def with_client_settings(load: Load, settings: Settings, priorities: Mapping[str
     """The load as its clients send it under these settings."""
     fields, streams = contract(settings, priorities), by_class(settings, "concurrency")
     classes = {}
-    for name, kind in load.classes.items():
-        classes[name] = replace(kind, fields=_merged(kind.fields, fields.get(name, {})))
+    for name, request_class in load.classes.items():
+        classes[name] = replace(request_class, fields=_merged(request_class.fields, fields.get(name, {})))
         if name in streams:
             classes[name] = replace(classes[name], concurrency=streams[name], rate=None)
     return replace(load, classes=classes)

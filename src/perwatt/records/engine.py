@@ -13,8 +13,8 @@ class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     prompt_tokens: float | None = None
     output_tokens: float | None = None
     first_tokens: float | None = None
-    ttft_total_s: float | None = None  # of those first tokens
-    decode_total_s: float | None = None  # the gaps between all later tokens
+    ttft_total_s: float | None = None  # the sum of the TTFTs
+    decode_total_s: float | None = None  # the sum of the gaps between all later tokens
     finished: float | None = None
     preemptions: float | None = None
     cache_queries: float | None = None  # tokens

@@ -40,4 +40,4 @@ class GpuHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     info: Gpu = field(name="card")  # with the limit and the lock that were in force
     samples: list[GpuSample]
     idle_power_w: float | None = None  # only from a time when the GPU was idle
-    refresh_s: float | None = None  # through dcgm-exporter only: the longest that its readings stood still
+    refresh_s: float | None = None  # through dcgm-exporter only: the longest time between two updates of its readings

@@ -1,4 +1,4 @@
-"""Whoever follows a measurement as it goes."""
+"""The interface that receives progress reports during a measurement."""
 
 from perwatt.records.run import Progress
 

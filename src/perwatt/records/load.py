@@ -44,7 +44,7 @@ class Distribution(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Stretch(Struct, frozen=True, kw_only=True):
-    """A part of a trace, in seconds after its first row. It is played round and round."""
+    """A part of a trace, in seconds after its first row. It is played in a loop."""
 
     start_s: float
     end_s: float
@@ -55,7 +55,7 @@ class Stretch(Struct, frozen=True, kw_only=True):
 
 
 class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One kind of request. It has a `rate`, a `concurrency` or a `trace`.
+    """One class of requests. It has a `rate`, a `concurrency` or a `trace`.
 
     A trace with a `concurrency` sends the trace's lengths, in order, in a closed loop.
     """
@@ -72,7 +72,7 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_tokens: Tokens | Distribution | None = None  # the whole prompt as the server counts it, template included
     output_tokens: Tokens | Distribution | None = None
     prompts: str | None = None
-    shared_prefix: Tokens | None = None  # so many of `prompt_tokens` are the same within a prefix group
+    shared_prefix: Tokens | None = None  # how many of `prompt_tokens` a prefix group has in common
     prefix_groups: Count = 1
     turns: Annotated[int, Meta(ge=1, le=1000)] = 1
     think_time_s: float = 0.0
@@ -80,13 +80,13 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     fields: dict[str, Any] = {}  # extra fields of the request's body
     headers: dict[str, str] = {}
     tenant: str | None = None
-    slo: dict[LatencyFigure, SecondsOrNone] = {}  # None frees a figure from the tolerance
+    slo: dict[LatencyFigure, SecondsOrNone] = {}  # None frees a metric from the tolerance
     acceptance: Share | None = None  # simulated rigs only: the share of speculative tokens that is accepted
 
     @property
     def limits(self) -> dict[LatencyFigure, float]:
         """The SLOs that are not `none`."""
-        return {figure: limit_s for figure, limit_s in self.slo.items() if limit_s is not None}
+        return {metric: limit_s for metric, limit_s in self.slo.items() if limit_s is not None}
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -94,10 +94,10 @@ class Load(Struct, frozen=True, kw_only=True):
 
     classes: dict[str, RequestClass]
     duration_s: float | None = DEFAULT_DURATION_S
-    requests: int | None = None  # of each class
+    requests: int | None = None  # the count for each class
     warmup_s: float = DEFAULT_WARMUP_S
-    # An open loop warms up on the window's own last seconds. What long replies carry out of it, others then carry in.
+    # An open loop warms up on a copy of the window's last seconds. Work in flight then balances at both edges.
     wraps: bool = False
     seed: int = 0  # the same seed gives the same arrivals and lengths
-    stall_s: float = DEFAULT_STALL_S  # a stream that is silent for so long has failed
-    processes: int | None = None  # of the client; None picks enough
+    stall_s: float = DEFAULT_STALL_S  # a stream that is silent for this long has failed
+    processes: int | None = None  # client processes; None starts as many as needed

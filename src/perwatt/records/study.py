@@ -43,7 +43,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     duration_s: float | None = None
     requests: Count | None = None
     warmup_s: float = DEFAULT_WARMUP_S
-    settle_s: float = 0.0  # warm up for at most so much longer, until the GPUs' temperature levels off
+    settle_s: float = 0.0  # warm up for at most this much longer, until the GPUs' temperature levels off
     stall_s: float = DEFAULT_STALL_S
     budget_s: float = 7200.0
     seed: Annotated[int, Meta(ge=0)] = 0
@@ -62,7 +62,9 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def load(self) -> Load:
-        counted = self.requests or any(kind.trace or kind.requests for kind in self.workload.values())
+        counted = self.requests or any(
+            request_class.trace or request_class.requests for request_class in self.workload.values()
+        )
         return Load(
             classes=self.workload,
             duration_s=self.duration_s or (None if counted else DEFAULT_DURATION_S),

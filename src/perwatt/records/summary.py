@@ -1,4 +1,4 @@
-"""The figures of a run. What was not measured is `None`, never 0."""
+"""The metrics of a run. What was not measured is `None`, never 0."""
 
 from msgspec import Struct
 
@@ -41,7 +41,7 @@ class ClassSummary(Struct, frozen=True, kw_only=True):
     itl_s: Spread = Spread()  # the gaps between a stream's chunks, of which TPOT shows only the mean
     goodput_per_s: float | None = None  # requests a second that met their class's SLO
     cached_prompt_share: float | None = None  # of the prompt tokens, that a prefix cache held
-    slo: dict[str, SloResult] = {}  # of one class, by figure
+    slo: dict[str, SloResult] = {}  # of one class, by metric
 
 
 class Energy(Struct, frozen=True, kw_only=True):

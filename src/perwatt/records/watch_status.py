@@ -35,8 +35,8 @@ class Rates(Struct, frozen=True, kw_only=True):
     power_w: float | None = None
     prompt_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
-    requests: float | None = None  # that finished
-    prompt_tokens: float | None = None  # of one request
+    requests: float | None = None  # the number that finished
+    prompt_tokens: float | None = None  # the mean per request
     output_tokens: float | None = None
     ttft_s: float | None = None
     tpot_s: float | None = None
@@ -44,18 +44,18 @@ class Rates(Struct, frozen=True, kw_only=True):
 
 
 class Drift(Struct, frozen=True, kw_only=True):
-    """One figure that could be compared with the study."""
+    """One metric that could be compared with the study."""
 
     figure: str
     drifted: bool
-    ratio: float | None = None  # now, over what was proved
+    ratio: float | None = None  # the current value divided by the study's
     text: str = ""
 
 
 class WatchStatus(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     kind: str = "watch"
-    url: str = ""  # of its /metrics
+    url: str = ""  # where its /metrics is served
     elapsed_s: float
     gpus: list[WatchedGpu]
     engines: list[WatchedEngine]

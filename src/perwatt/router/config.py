@@ -160,7 +160,10 @@ def check_knob(knob: str, values: Sequence[Any]) -> None:
 def router_settings(settings: Settings, classes: Iterable[RequestClass]) -> Settings:
     """The `router.*` knobs and, for `gather`, the tightest limit that any class has on each figure."""
     chosen = ROUTER.part(settings)
-    limits = sorted(((limit_s, figure) for kind in classes for figure, limit_s in kind.limits.items()), reverse=True)
+    limits = sorted(
+        ((limit_s, figure) for request_class in classes for figure, limit_s in request_class.limits.items()),
+        reverse=True,
+    )
     slo = {figure: f"{limit_s * 1000:.10g}ms" for limit_s, figure in limits}
     return chosen | {ROUTER.knob("slo"): slo} if slo and chosen.get(ROUTER.knob("policy")) == "gather" else chosen
 

@@ -39,7 +39,7 @@ def simulate(
     limit_s: float = math.inf,
 ) -> Run:
     """The run is cut short after `limit_s`, warm-up included."""
-    top_p = any(wants_top_p(kind.fields) for kind in load.classes.values())
+    top_p = any(wants_top_p(request_class.fields) for request_class in load.classes.values())
     config = replace(config, step=replace(config.step, top_p=top_p))
     if router is None and len(config.places) > 1:
         router = RouterConfig()

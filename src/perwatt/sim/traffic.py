@@ -46,13 +46,13 @@ class Sender:
         self._sent = 0
         self._classes = {
             name: (
-                _priority(kind, name),
-                _step_yield(kind, name, config),
-                TEMPLATE_TOKENS if kind.api == "chat" else 0,
-                _period_s(kind.fields, config.pace_s or 0.0),
+                _priority(request_class, name),
+                _step_yield(request_class, name, config),
+                TEMPLATE_TOKENS if request_class.api == "chat" else 0,
+                _period_s(request_class.fields, config.pace_s or 0.0),
                 name,
             )
-            for name, kind in load.classes.items()
+            for name, request_class in load.classes.items()
         }
 
     def call(self, request: Request) -> Call:
@@ -89,18 +89,20 @@ def _period_s(fields: Mapping[str, Any], otherwise_s: float) -> float:
     return period_of(extra.get(REQUEST_FIELD), otherwise_s) if isinstance(extra, dict) else otherwise_s
 
 
-def _priority(kind: RequestClass, name: str) -> int:
-    headers = {header.lower(): value for header, value in kind.headers.items()}
-    value = headers.get("x-vllm-priority", kind.fields.get("priority", 0))
+def _priority(request_class: RequestClass, name: str) -> int:
+    headers = {header.lower(): value for header, value in request_class.headers.items()}
+    value = headers.get("x-vllm-priority", request_class.fields.get("priority", 0))
     try:
         return int(value)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f'workload.{name}: a priority must be a whole number, not "{value}".') from None
 
 
-def _step_yield(kind: RequestClass, name: str, config: ClusterConfig) -> int:
+def _step_yield(request_class: RequestClass, name: str, config: ClusterConfig) -> int:
     """A draft token counts only if all before it were accepted."""
-    acceptance = ACCEPTANCE.get(config.method or "", 0) if kind.acceptance is None else kind.acceptance
+    acceptance = (
+        ACCEPTANCE.get(config.method or "", 0) if request_class.acceptance is None else request_class.acceptance
+    )
     if acceptance > 1:
         raise InputError(f"workload.{name}.acceptance is {acceptance:.0%}. It can be at most 100%.")
     return round(ONE_TOKEN * sum(acceptance**position for position in range(1 + config.scheduler.draft_tokens)))

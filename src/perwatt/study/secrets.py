@@ -17,10 +17,10 @@ def remember_secrets(study: Study) -> None:
     secrets.remember_environment()
     secrets.remember_command(study.engine.command)
     secrets.remember_within([study.engine.url or "", *study.dcgm])
-    for kind in study.workload.values():
-        secrets.remember_within(kind.traffic_of)
-        secrets.remember_pairs(kind.headers)
-        secrets.remember_command([format_value(kind.fields)])
+    for request_class in study.workload.values():
+        secrets.remember_within(request_class.traffic_of)
+        secrets.remember_pairs(request_class.headers)
+        secrets.remember_command([format_value(request_class.fields)])
 
 
 def publish_knobs(knobs: Mapping[str, Sequence[Any]]) -> None:
@@ -46,13 +46,15 @@ def with_secrets_from_environment(study: Study, at: str) -> Study:
     )
     workload = {
         name: replace(
-            kind,
-            headers={key: found(secrets.variable_for(f"-{key}"), value) for key, value in kind.headers.items()},
+            request_class,
+            headers={
+                key: found(secrets.variable_for(f"-{key}"), value) for key, value in request_class.headers.items()
+            },
             fields={
                 key: found(secrets.variable_for(f"-{key}"), value) if isinstance(value, str) else value
-                for key, value in kind.fields.items()
+                for key, value in request_class.fields.items()
             },
         )
-        for name, kind in study.workload.items()
+        for name, request_class in study.workload.items()
     }
     return replace(study, engine=replace(study.engine, command=command), workload=workload)

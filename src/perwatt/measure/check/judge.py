@@ -1,4 +1,4 @@
-"""Stored figures against fresh ones. Noise is proportional, so all arithmetic is on logarithms."""
+"""Compare stored metrics with fresh ones. Noise is proportional, so all arithmetic is on logarithms."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,17 @@ from msgspec import Struct
 from perwatt.analysis.intervals import student
 from perwatt.records.check_result import CheckedFigure, CheckVerdict
 
-LEAST_NOISE = 0.05  # from one start of an engine to the next. A few runs that happen to agree don't show less.
-NOISY = 2 * LEAST_NOISE  # Past this the assumption is plainly wrong, and the noise is known only from the few runs.
-FALSE_ALARMS = 0.04  # of checks in which nothing has changed, shared out among the figures
+LEAST_NOISE = 0.05  # The least noise assumed between engine starts, since a few runs may agree by chance.
+NOISY = 2 * LEAST_NOISE  # Above this, the noise is estimated from the runs alone.
+FALSE_ALARMS = 0.04  # of checks in which nothing has changed, shared out among the metrics
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 6
 ROUNDS_TO_FAIL = 3  # Two runs say too little of a noisy machine's spread.
 
-Key = tuple[str | None, str]  # a level of load, and a figure
+Key = tuple[str | None, str]  # a level of load, and a metric's name
 
 
 class Readings(Struct, frozen=True):
-    """One figure. Fresh run `n` sent the same requests as stored run `n`, and the stored ones repeat in turn."""
+    """One metric. Fresh run `n` sent the same requests as stored run `n`, and the stored ones repeat in turn."""
 
     stored: Sequence[float]
     stored_starts: int
@@ -27,7 +27,7 @@ class Readings(Struct, frozen=True):
 
 
 def judged(readings: Mapping[Key, Readings], tolerance: float) -> tuple[list[CheckedFigure], bool]:
-    """Each figure, and whether more runs are unlikely to change any figure's verdict."""
+    """Each metric's verdict, and whether more runs are unlikely to change any of them."""
     tail = FALSE_ALARMS / max(len(readings), 2)
     outcomes = [_judge(key, each, tolerance, tail) for key, each in readings.items()]
     return [figure for figure, _ in outcomes], all(settled for _, settled in outcomes)
@@ -40,12 +40,12 @@ def overall(figures: Sequence[CheckedFigure]) -> CheckVerdict:
 
 
 def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple[CheckedFigure, bool]:
-    level, figure = key
+    level, metric = key
     rounds = len(readings.now)
     pairs = [(readings.stored[n % len(readings.stored)], now) for n, now in enumerate(readings.now) if now]
     if not pairs:
         unmeasured = CheckedFigure(
-            figure=figure, level=level, stored=fmean(readings.stored), now=None, verdict="inconclusive"
+            figure=metric, level=level, stored=fmean(readings.stored), now=None, verdict="inconclusive"
         )
         return unmeasured, rounds >= FEWEST_ROUNDS
     ratios = [math.log(now / stored) for stored, now in pairs]
@@ -56,7 +56,7 @@ def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple
     noise = max(LEAST_NOISE, seen)
     sigmas = student(tail, len(ratios) - 1) if seen > NOISY else NormalDist().inv_cdf(1 - tail)
     reach = sigmas * noise * math.sqrt(1 / stored_starts + 1 / len(pairs))
-    sign = -1 if figure == "throughput" else 1
+    sign = -1 if metric == "throughput" else 1
     loss, worse_by = sign * shift, sign * math.expm1(shift)
     verdict: CheckVerdict = "same"
     if worse_by > tolerance:
@@ -71,7 +71,7 @@ def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple
     else:
         settled = rounds >= FEWEST_ROUNDS and verdict != "inconclusive" and loss + drift < line
     checked = CheckedFigure(
-        figure=figure,
+        figure=metric,
         level=level,
         stored=stored,
         now=stored * math.exp(shift),

@@ -34,7 +34,7 @@ def _taken_up_per_s(run: Run) -> float:
 
 
 def _clearly_short(run: Run) -> bool:
-    """Anything but a percentile that is past its limit by less than its own interval."""
+    """Whether the shortfall is beyond noise. A percentile whose interval includes its limit is not."""
     shares = _shares_of_limits(run)
     return bool(growing_backlog(run)) or any(low > 1 for low, _ in shares) or all(high <= 1 for _, high in shares)
 
@@ -43,7 +43,7 @@ def _shares_of_limits(run: Run) -> list[tuple[float, float]]:
     """Both ends of the 95% interval of each latency that has an SLO, as shares of that SLO."""
     return [
         (interval[0] / limit_s, interval[1] / limit_s)
-        for name, kind in run.load.classes.items()
-        for metric, limit_s in kind.limits.items()
+        for name, request_class in run.load.classes.items()
+        for metric, limit_s in request_class.limits.items()
         if limit_s and (interval := latency_interval(run, Metric.parse(metric, name)))
     ]
