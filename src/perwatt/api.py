@@ -20,6 +20,7 @@ from perwatt.records.diagnosis import Diagnosis
 from perwatt.records.errors import InputError
 from perwatt.records.errors import PerwattError as Error
 from perwatt.records.listener import Listener
+from perwatt.records.note import texts
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
@@ -254,4 +255,4 @@ def _say(line: str) -> None:
 
 
 def _outlook(tuner: "Tuner | SideBySide") -> list[str]:
-    return [*tuner.notes, *tuner.runner.rig.facts.notes, *tuner.outlook()]
+    return [*texts(tuner.notes), *texts(tuner.runner.rig.facts.notes), *tuner.outlook()]

@@ -244,7 +244,7 @@ def test_replies_that_stop_early_are_noted():
     with scripted(script=lambda seen: seen.body and seen.body.update(max_tokens=2)) as server:
         run = bench(server, requests=3)
     assert summarize(run).output_tokens == 6
-    assert "3 of 3 replies were shorter than asked" in run.notes[0]
+    assert run.notes[0].code == "replies-short"
 
 
 def workers():

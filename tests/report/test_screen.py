@@ -9,7 +9,7 @@ from perwatt.records.finding import Finding
 from perwatt.report.advice import advice_after_tune
 from perwatt.report.console import output
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.tables import Table
+from perwatt.wording.table import Table
 
 sentences = st.lists(st.text("abc", min_size=1, max_size=12), min_size=1, max_size=90).map(" ".join)
 findings = st.builds(

@@ -8,10 +8,10 @@ from rich.console import Console
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Progress
 from perwatt.records.tune_result import Gain
-from perwatt.report.phrases import change, gain_line, number
 from perwatt.report.progress import LiveProgress
 from perwatt.report.terminal import show_bench, show_plan
 from perwatt.report.tune_answer import show_tune
+from perwatt.wording.phrases import change, gain_line, number
 from tests.report import samples
 
 

@@ -178,7 +178,7 @@ def test_tune_refuses_a_busy_server_before_any_request_unless_allowed(rig_for, b
     for keys in ({"allow_live": True}, {"tuning": False}):
         with rig_for(url=busy_server.url, **keys) as rig:
             rig.apply({})
-            assert "1 of others' requests" in rig.facts.notes[0]
+            assert rig.facts.notes[0].code == "server-busy"
 
 
 def test_a_server_that_we_did_not_start_is_only_read_and_sent_requests(rig_for, monkeypatch):

@@ -52,7 +52,7 @@ def test_a_proof_gets_the_users_own_server_and_the_deployed_one(tmp_path, standi
     assert paces_started(standins) == [None, "1000"]
     assert ["--scheduler-cls" in start["args"] for start in starts(standins)] == [False, True]
     assert sent(run) == {"chat": {"mine": 1}, "agent": None}
-    assert "The pace had no effect" in run.notes[0]
+    assert run.notes[0].code == "pace-idle"
 
 
 @pytest.mark.parametrize("knob", ["pace.tpot", "client.chat.pace"])

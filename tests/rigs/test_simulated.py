@@ -164,11 +164,11 @@ def test_the_commands_flags_are_the_baseline_and_the_notes_say_what_is_left_out(
     study = study_of("a10", flags="--max-num-seqs 2 --disable-cascade-attn --port 9 --max-model-len 4k", concurrency=8)
     assert max(sample.running for sample in run_of(study).engines[0].samples) == 2
     facts = SimulatedRig(study).facts
-    notes = " ".join(facts.notes)
+    notes = {note.code: note.text for note in facts.notes}
     assert (facts.profile_grade, facts.simulated, facts.makes_text) == ("datasheet", True, False)
-    assert "does not model --disable-cascade-attn," in notes
-    assert "--port" not in notes
-    assert "Output quality was not checked" in notes
+    assert "--disable-cascade-attn" in notes["flags-not-simulated"]
+    assert "--port" not in notes["flags-not-simulated"]
+    assert "output-unchecked" in notes
 
 
 @pytest.mark.parametrize("name", ["energy", "mixed", "capped", "starved"])
@@ -194,4 +194,4 @@ def test_a_broken_config_file_is_refused_and_not_simulated_as_empty(tmp_path, te
 
 
 def test_a_config_file_that_is_not_here_is_named(tmp_path):
-    assert "its flags are not simulated" in with_config(tmp_path / "vllm.yaml").facts.notes[-1]
+    assert with_config(tmp_path / "vllm.yaml").facts.notes[-1].code == "config-not-simulated"

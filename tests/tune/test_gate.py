@@ -62,11 +62,11 @@ def test_the_users_own_prompts_are_written_on_for_a_thousand_tokens(tmp_path):
 
 def test_speculation_on_synthetic_prompts_carries_a_warning():
     facts = RigFacts(engine="vllm")
-    assert "synthetic" in gate_notes(study(), SPECULATION, facts)[0]
+    assert gate_notes(study(), SPECULATION, facts)[0].code == "speculation-on-synthetic"
     assert gate_notes(study(prompts="p.txt"), SPECULATION, facts) == []
     assert gate_notes(study(), {"gpu.clock": 900}, facts) == []
 
 
 def test_a_simulated_rig_says_that_no_text_was_checked():
     facts = RigFacts(engine="vllm", makes_text=False)
-    assert "not checked" in gate_notes(study(), {"engine.kv-cache-dtype": "fp8"}, facts)[0]
+    assert gate_notes(study(), {"engine.kv-cache-dtype": "fp8"}, facts)[0].code == "text-unchecked"

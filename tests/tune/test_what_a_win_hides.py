@@ -6,9 +6,9 @@ import pytest
 
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
-from perwatt.report.reasons import UNCHECKED_CLOCKS
 from perwatt.report.tune_answer import show_tune
 from perwatt.rigs.simulated import SimulatedRig
+from perwatt.tune.wording.reasons import UNCHECKED_CLOCKS
 from tests.tune.scripted_rig import ScriptedRig, study_of, tune
 
 
@@ -44,7 +44,7 @@ def test_a_simulated_clock_has_the_simulators_error_and_says_where_nothing_check
     out = shown(result, capsys, tmp_path)
     assert result.gain.low < result.gain.estimate / 1.3
     assert "includes the simulator's own error" in out
-    assert (UNCHECKED_CLOCKS in out) != checked
+    assert (UNCHECKED_CLOCKS.text in out) != checked
     assert re.search(r"Next: sudo sh \S*gpu\.sh && sh \S*serve\.sh$", out)
 
 

@@ -16,7 +16,7 @@ from perwatt.workload.saturate import saturating
 def test_an_open_loop_becomes_a_quarter_more_streams_than_the_widest_setting_runs(flags, knobs, streams):
     load, note = saturating(Load(classes={"main": RequestClass(rate=4)}), RigFacts(engine="vllm", flags=flags), knobs)
     assert load.classes["main"] == RequestClass(concurrency=streams)
-    assert f"{streams} streams" in note
+    assert f"{streams} streams" in note.text
 
 
 def test_a_concurrency_that_the_user_gave_stays():

@@ -101,7 +101,7 @@ def main() -> None:
 
 
 def _fail(error: PerwattError) -> NoReturn:
-    from perwatt.report.phrases import printable
+    from perwatt.wording.phrases import printable
 
     with suppress(OSError):
         print(printable(redact(str(error))), file=sys.stderr)

@@ -7,6 +7,7 @@ from perwatt.client.calibrate import calibrate
 from perwatt.client.compose import Plan
 from perwatt.client.server import Server
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, Load
+from perwatt.records.note import Note
 from perwatt.workload.source import streams_of
 
 CALIBRATION_TIMEOUT_S = 20.0
@@ -41,18 +42,32 @@ def processes_for(load: Load) -> int:
     return load.processes or max(min(math.ceil(needed), cores // 2), 1)
 
 
-def notes_on(plan: Plan, ok: int, ended_early: int, ended_late: int) -> list[str]:
+def notes_on(plan: Plan, ok: int, ended_early: int, ended_late: int) -> list[Note]:
     notes, classes = [], plan.load.classes
     if ok and any(not plan.scales[name].known and not kind.prompts for name, kind in classes.items()):
-        notes.append("There was no way to count a prompt's tokens, so each synthetic prompt has a word for a token.")
+        notes.append(
+            Note(
+                "prompt-tokens-estimated",
+                "advice",
+                "There was no way to count a prompt's tokens, so each synthetic prompt has a word for a token.",
+            )
+        )
     if ended_early > NOTABLE_SHARE * ok and all(kind.fields.get("ignore_eos", True) for kind in classes.values()):
         notes.append(
-            f"{ended_early:,} of {ok:,} replies were shorter than asked: the server does not heed ignore_eos, or its "
-            "context ran out. The figures count the tokens that came."
+            Note(
+                "replies-short",
+                "warning",
+                f"{ended_early:,} of {ok:,} replies were shorter than asked: the server does not heed ignore_eos, or "
+                "its context ran out. The figures count the tokens that came.",
+            )
         )
     if ended_late > NOTABLE_SHARE * ok:
         notes.append(
-            f"{ended_late:,} requests finished only after the window's end. Their latencies count, but of their tokens "
-            "only those that came inside it."
+            Note(
+                "requests-past-window",
+                "detail",
+                f"{ended_late:,} requests finished only after the window's end. Their latencies count, but of their "
+                "tokens only those that came inside it.",
+            )
         )
     return notes

@@ -15,8 +15,8 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Trial
-from perwatt.report.phrases import printable
-from perwatt.report.tables import before_and_after
+from perwatt.wording.comparison import compare_summaries
+from perwatt.wording.phrases import printable
 
 
 def contract_md(study: Study, facts: RigFacts, best: Trial, without: Summary | None) -> str | None:
@@ -101,8 +101,7 @@ def _cost(sent: Summary | None, without: Summary | None, goal: str) -> list[str]
     if not sent or not without:
         return ["This was not measured within the budget. Run the study again with a larger one."]
     lines = ["The same server settings, measured with the field and without it:"]
-    tables = before_and_after(sent, without, ("sent", "not sent"), goal)
-    for table in (table for table in tables if table.headers[-1] == "change"):
+    for table in compare_summaries(sent, without, ("sent", "not sent"), goal):
         lines += ["", _row(*table.headers), "|---|--:|--:|--:|", *(_row(*row) for row in table.rows)]
     return lines
 

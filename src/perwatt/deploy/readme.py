@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.records.summary import Summary
-from perwatt.report.phrases import number, seconds
+from perwatt.wording.phrases import number, seconds
 
 
 def readme(deployment: Deployment, steps: Sequence[str], before: Summary | None, after: Summary | None) -> str | None:

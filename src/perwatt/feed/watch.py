@@ -13,7 +13,7 @@ from perwatt.feed.job import Job
 from perwatt.gpu.sampler import GpuReader, Meter, sampling
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import number
+from perwatt.wording.phrases import number
 
 TICK_S = 1.0
 RATE_TICKS = 60

@@ -15,12 +15,13 @@ from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.listener import Listener
 from perwatt.records.load import Load
+from perwatt.records.note import Note, with_notes
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings, without_defaults
 from perwatt.records.study import Study
-from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
+from perwatt.wording.traffic import traffic_notes
 from perwatt.workload.saturate import saturating
 
 
@@ -36,7 +37,15 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
     if any(kind.rate == "auto" for kind in load.classes.values()):
         rate, run, runs = highest_rate(load, run_once, live.say)
         shown = ", ".join(f"{k.rate:.3g}" for name, k in run.load.classes.items() if load.classes[name].rate == "auto")
-        how = None if rate else f"No rate that was tried met the SLOs. These figures are at {shown} requests a second."
+        how = (
+            None
+            if rate
+            else Note(
+                "no-rate-met-slo",
+                "warning",
+                f"No rate that was tried met the SLOs. These figures are at {shown} requests a second.",
+            )
+        )
     else:
         if study.goal == "throughput":  # A goal that merely defaulted leaves the load as the user described it.
             load, how = saturating(load, rig.facts, study.knobs)
@@ -46,21 +55,22 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
     findings = diagnose_run(run, summary, facts, settings)
     if (cap_w := settings.get(POWER_LIMIT)) and (idle_cap := cap_not_binding([run], cap_w)):
         findings = [*(finding for finding in findings if finding.code != idle_cap.code), idle_cap]
-    result: BenchResult = without_secrets(
-        BenchResult(
-            **asdict(summary),
-            simulated=facts.simulated,
-            goal=goal.metric.name,
-            settings=without_defaults(settings),
-            findings=findings,
-            notes=list(dict.fromkeys(filter(None, [goal.note, how, *traffic_notes(study), *facts.notes, *run.notes]))),
-            profile_grade=facts.profile_grade,
-            highest_rate_per_s=rate,
-        )
+    files = {f"runs/{number:03}.json.gz": each for number, each in enumerate(runs, 1)}
+    measured = BenchResult(
+        **asdict(summary),
+        simulated=facts.simulated,
+        goal=goal.metric.name,
+        settings=without_defaults(settings),
+        findings=findings,
+        run=next(name for name, each in files.items() if each is run),
+        profile_grade=facts.profile_grade,
+        highest_rate_per_s=rate,
     )
+    notes = [goal.note, how, *traffic_notes(study), *facts.notes, *run.notes]
+    result: BenchResult = without_secrets(with_notes(measured, notes))
     write_json(folder / "study.json", study)
-    for number, each in enumerate(runs, 1):
-        write_json(folder / "runs" / f"{number:03}.json.gz", each)
+    for name, each in files.items():
+        write_json(folder / name, each)
     write_file(folder / "requests.csv", requests_csv([run]))
     write_json(folder / "result.json", result)
     return result

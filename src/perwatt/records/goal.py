@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from perwatt.records.metric import Metric
+from perwatt.records.note import Note
 
 
 class Goal(Struct, frozen=True):
     metric: Metric
-    note: str | None = None  # why this one was chosen, where the user named none
+    note: Note | None = None  # why this one was chosen, where the user named none

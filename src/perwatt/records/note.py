@@ -18,7 +18,11 @@ class Note(Struct, frozen=True):
     text: str
 
 
+def texts(notes: Iterable[Note]) -> list[str]:
+    return [note.text for note in notes]
+
+
 def with_notes(result: Result, notes: Iterable[Note | None]) -> Result:
     """A bench, tune or sweep result with each of these notes once: whole in `note_details`, and as text in `notes`."""
     unique = list(dict.fromkeys(filter(None, notes)))
-    return replace(result, notes=[note.text for note in unique], note_details=unique)
+    return replace(result, notes=texts(unique), note_details=unique)

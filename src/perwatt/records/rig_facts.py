@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from perwatt.records.gpu import Gpu
+from perwatt.records.note import Note
 from perwatt.records.study import EngineKind
 
 
@@ -24,4 +25,4 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     profile_grade: str | None = None
     gain_errors: dict[str, float] = {}  # by family of knob: the factor by which a simulated effect may be off
     restart_s: float = 120.0  # a guess, for planning before the first start has been timed
-    notes: list[str] = []
+    notes: list[Note] = []

@@ -7,6 +7,7 @@ from msgspec import Struct
 from perwatt.records.engine import EngineHistory
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.load import Load
+from perwatt.records.note import Note
 
 TokenSource = Literal["usage", "tokenizer", "chunks"]
 CLIENT_LIMIT = "the client ran out of"  # begins the error of a request that failed on our side
@@ -45,7 +46,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):
     client_cpu_share: float | None = None  # of one core, in the busiest client process
     client_lag_s: float | None = None  # how late its event loop ran, at the 95th percentile
     price_per_kwh: float | None = None
-    notes: list[str] = []
+    notes: list[Note] = []
 
     @property
     def first_error(self) -> str | None:

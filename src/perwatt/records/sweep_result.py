@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.finding import Finding
+from perwatt.records.note import Note
 from perwatt.records.summary import Summary
 
 
@@ -37,6 +38,7 @@ class SweepResult(Struct, frozen=True, kw_only=True):
     replicas_needed: int | None = None
     findings: list[Finding] = []  # of the lowest rate at which the server did not keep up
     notes: list[str] = []
+    note_details: list[Note] = []  # the same notes, with their codes and importance
     profile_grade: str | None = None  # simulated rigs only
 
     @property

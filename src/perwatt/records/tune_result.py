@@ -7,6 +7,7 @@ from msgspec import Struct
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.day import Timeline
 from perwatt.records.finding import Finding
+from perwatt.records.note import Note
 from perwatt.records.summary import Summary
 
 Verdict = Literal["improved", "no-change", "inconclusive", "infeasible"]
@@ -85,6 +86,7 @@ class FreedGpu(Struct, frozen=True, kw_only=True):
 
 class TuneResult(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
+    kind: Literal["tune"] = "tune"
     simulated: bool
     verdict: Verdict
     reason: str  # the verdict in a sentence or two
@@ -105,5 +107,6 @@ class TuneResult(Struct, frozen=True, kw_only=True):
     capacity: Capacity | None = None
     freed_gpus: list[FreedGpu] = []
     notes: list[str] = []
+    note_details: list[Note] = []  # the same notes, with their codes and importance
     profile_grade: str | None = None  # simulated rigs only
     spent_s: float

@@ -10,8 +10,8 @@ from perwatt.records.day import PEAK
 from perwatt.records.metric import Metric
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Interaction, Trial, TuneResult
-from perwatt.report.phrases import each_setting, goal_figure, in_words, printable
 from perwatt.report.tables import goal_value
+from perwatt.wording.phrases import each_setting, goal_figure, in_words, printable
 
 Chart = dict[str, Any]
 

@@ -3,9 +3,10 @@
 import re
 
 from perwatt.records.check_result import CheckedFigure, CheckResult
-from perwatt.report.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.tables import Table, Tone, figure_of
+from perwatt.report.tables import figure_of
+from perwatt.wording.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
+from perwatt.wording.table import Table, Tone
 
 _TONES: dict[str, Tone] = {"worse": "bad", "inconclusive": "", "better": "good", "same": ""}
 

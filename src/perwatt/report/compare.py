@@ -12,8 +12,8 @@ from perwatt.records.finding import Finding
 from perwatt.records.metric import LATENCIES, Metric
 from perwatt.records.settings import format_settings
 from perwatt.records.summary import ClassSummary, Summary
-from perwatt.report.phrases import change_share
 from perwatt.results.read import Saved
+from perwatt.wording.phrases import change_share
 
 
 class Side(Struct, frozen=True, kw_only=True):

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from perwatt.host.secrets import redact
-from perwatt.report.phrases import printable
-from perwatt.report.tables import Table
+from perwatt.wording.phrases import printable
+from perwatt.wording.table import Table
 
 GAP = "  "
 NARROWEST_COLUMN = 24

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from perwatt.records.diagnosis import Diagnosis, GpuReading
-from perwatt.report.phrases import SIMULATED, number, seconds
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.tables import Table
+from perwatt.wording.phrases import SIMULATED, number, seconds
+from perwatt.wording.table import Table
 
 FEW_ROWS = 4  # More GPUs than this would crowd out the advice.
 

@@ -15,11 +15,12 @@ from perwatt.records.settings import format_settings, format_value
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
-from perwatt.report import charts, phrases, sweep, tables
+from perwatt.report import charts, sweep, tables
 from perwatt.report.compare import Comparison, target_of
 from perwatt.report.day import bill_lines, levels_table
 from perwatt.report.timelines import timelines
 from perwatt.results.read import Saved, read_folder, recipe_files, shown_run
+from perwatt.wording import phrases
 
 PAGE = files("perwatt.report") / "page"
 

@@ -12,7 +12,7 @@ from perwatt.records.listener import Listener
 from perwatt.records.run import Progress
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, output, paragraph, plain
-from perwatt.report.phrases import number
+from perwatt.wording.phrases import number
 
 PIPED_EVERY_S = 120.0  # A long silence in a log looks like a hang.
 BAR_CELLS = 20

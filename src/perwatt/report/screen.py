@@ -10,7 +10,7 @@ from rich.text import Text
 
 from perwatt.records.finding import Finding
 from perwatt.report.console import Lines, open_console, output, plain, print_lines, table_lines, wrapped
-from perwatt.report.tables import Table
+from perwatt.wording.table import Table
 
 ROWS, COLUMNS = 25, 100
 LONGEST_PART = 4  # lines: no one sentence, such as a crash's cause, may take the screen

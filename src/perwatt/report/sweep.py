@@ -11,11 +11,12 @@ from perwatt.records.settings import format_settings
 from perwatt.records.sweep_result import Point, SweepComparison, SweepResult
 from perwatt.report.charts import BLUE, GREEN, LOG_AXIS, RED, Chart, label
 from perwatt.report.compare import target_of
-from perwatt.report.phrases import goal_figure, number, seconds, simulated_line
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.tables import Table, Tone, goal_value
+from perwatt.report.tables import goal_value
 from perwatt.report.terminal import add_notes
 from perwatt.results.read import Saved
+from perwatt.wording.phrases import goal_figure, number, seconds, simulated_line
+from perwatt.wording.table import Table, Tone
 
 MOST_ROWS = 10  # in the terminal
 DOUBTS = ("bad-output", "client-bound", "requests-failed")  # findings that bear on the curve itself
@@ -32,7 +33,7 @@ def show_sweep(result: SweepResult, folder: Path | None = None) -> None:
     screen.table(points_table(result), [Rank.ANSWER if point in shown else Rank.SPARE for point in result.points])
     # The sweep asked for too much on purpose.
     screen.findings(f if f.code in DOUBTS else replace(f, severity="note") for f in result.findings)
-    add_notes(screen, result.notes)
+    add_notes(screen, result.note_details)
     if folder:
         screen.path("Report", folder / "report.html")
         screen.next(["perwatt", "report", folder, "ANOTHER_SWEEP", "--html", "curves.html"])

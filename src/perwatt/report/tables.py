@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,34 +12,13 @@ from perwatt.records.metric import Metric
 from perwatt.records.summary import ClassSummary, Spread, Summary
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
+from perwatt.wording.comparison import STATISTICS, Reading, compare_summaries, side_by_side, tone_of
+from perwatt.wording.phrases import LATENCY_NAMES, NOT_MEASURED, change, goal_figure, number, seconds
+from perwatt.wording.table import Table, Tone
 
-STATISTICS = ("mean", "p50", "p95", "p99", "max")
 TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
 TAIL_NAMES = ("TTFT", "TPOT", "End-to-end")
 KEY_ROWS = 8  # the goal, energy or throughput, and the tails of two classes
-NOTABLE_CHANGE = 0.02
-
-Tone = Literal["good", "bad", ""]
-
-
-class Table(Struct, frozen=True):
-    title: str
-    headers: Sequence[str]  # empty for a list of names and values
-    rows: Sequence[Sequence[str]]
-    tones: Sequence[Tone] = ()  # of each row's last cell
-    figures: bool = True  # the cells after the first are figures, and line up on the right
-
-
-class Figure(Struct, frozen=True):
-    name: str
-    value: float | None
-    unit: str
-    better: Literal["lower", "higher", None] = "lower"
-
-    @property
-    def text(self) -> str:
-        return seconds(self.value) if self.unit == "s" else number(self.value, self.unit)
 
 
 class Shown(Struct, frozen=True):
@@ -53,13 +31,13 @@ class Shown(Struct, frozen=True):
     tone: Tone = ""
 
 
-def goal_value(summary: Summary | None, goal: str) -> Figure:
+def goal_value(summary: Summary | None, goal: str) -> Reading:
     return figure_of(goal, Metric.parse(goal).value(summary) if summary else None)
 
 
-def figure_of(goal: str, value: float | None) -> Figure:
+def figure_of(goal: str, value: float | None) -> Reading:
     unit = {"energy": "J", "throughput": "tokens/s"}.get(goal, "s")
-    return Figure(goal_figure(goal), value, unit, "higher" if goal == "throughput" else "lower")
+    return Reading(goal_figure(goal), value, unit, "higher" if goal == "throughput" else "lower")
 
 
 def measurement(summary: Summary) -> Iterator[Table]:
@@ -168,19 +146,8 @@ def hosts(summary: Summary) -> Table:
 
 
 def before_and_after(before: Summary, after: Summary, names: tuple[str, str], goal: str = "") -> Iterator[Table]:
-    """One table for the whole load, and one for each class that both sides have."""
-    shared = [name for name in before.classes if name in after.classes]
-    single = len(shared) == len(before.classes) == len(after.classes) == 1
-    if not single:
-        whole = ([*_energy_figures(side), *_class_figures(side, goal, brief=bool(shared))] for side in (before, after))
-        yield _side_by_side("All requests", names, *whole)
-    for name in shared:
-        own_goal, slo = goal.removeprefix(f"{name}."), list(after.classes[name].slo)
-        sides = (
-            [*(_energy_figures(side) if single else ()), *_class_figures(side.classes[name], own_goal, slo)]
-            for side in (before, after)
-        )
-        yield _side_by_side("" if single else name, names, *sides)
+    """Every metric of both sides, and then the SLOs and hosts of the second."""
+    yield from compare_summaries(before, after, names, goal)
     yield slos(after, names[1])
     yield replace(hosts(after), title=f"By host: {names[1]}")
 
@@ -196,11 +163,11 @@ def key_figures(before: Summary, after: Summary, names: tuple[str, str], goal: s
     sides = (
         [
             *(_titled(goal_value(side, figure)) for figure in figures),
-            Figure("Failed requests", side.requests.failed, ""),
+            Reading("Failed requests", side.requests.failed, ""),
         ]
         for side in (before, after)
     )
-    return _side_by_side("", names, *sides)
+    return side_by_side("", names, *sides)
 
 
 def of_tune(result: TuneResult) -> Iterator[Table]:
@@ -228,54 +195,17 @@ def ranked(tried: Sequence[Trial], baseline: Trial, goal: str) -> list[tuple[Tri
     return [(trial, _shown(base, figure)) for figure, trial in valued]
 
 
-def _titled(figure: Figure) -> Figure:
+def _titled(figure: Reading) -> Reading:
     name = figure.name
     return replace(figure, name=f"GPU {name}" if figure.unit == "J" else f"{name[0].upper()}{name[1:]}")
 
 
-def _shown(old: Figure, new: Figure) -> Shown:
+def _shown(old: Reading, new: Reading) -> Shown:
     name = _titled(new).name
     if old.value is None:
         return Shown(name, new.text)
-    return Shown(name, new.text, old.text, change(old.value, new.value), _tone(old, new))
+    return Shown(name, new.text, old.text, change(old.value, new.value), tone_of(old, new))
 
 
 def _spreads(part: ClassSummary) -> list[tuple[str, Spread]]:
     return [(label, getattr(part, f"{metric}_s")) for metric, label in LATENCY_NAMES.items()]
-
-
-def _energy_figures(summary: Summary) -> list[Figure]:
-    energy = summary.energy
-    return [
-        Figure("GPU energy per output token", energy.joules_per_output_token if energy else None, "J"),
-        Figure("GPU power", energy.mean_power_w if energy else None, "W", None),
-    ]
-
-
-def _class_figures(part: ClassSummary, goal: str, slo: Sequence[str] = (), *, brief: bool = False) -> list[Figure]:
-    usual = () if brief else ("ttft_p50", "ttft_p95", "tpot_p50", "tpot_p95", "e2e_p95")
-    return [
-        Figure("Output tokens/s", part.output_tokens_per_s, "", "higher"),
-        *(
-            Figure(f"{label} {statistic}", getattr(getattr(part, f"{metric}_s"), statistic), "s")
-            for metric, label in LATENCY_NAMES.items()
-            for statistic in STATISTICS
-            if f"{metric}_{statistic}" in (*usual, goal, *slo)
-        ),
-        *(() if brief or part.itl_s.p99 is None else [Figure("Gap between chunks p99", part.itl_s.p99, "s")]),
-        Figure("Failed requests", part.requests.failed, ""),
-    ]
-
-
-def _side_by_side(title: str, names: tuple[str, str], before: list[Figure], after: list[Figure]) -> Table:
-    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old.value or new.value]
-    rows = [(old.name, old.text, new.text, change(old.value, new.value)) for old, new in pairs]
-    return Table("", (title, *names, "change"), rows, [_tone(old, new) for old, new in pairs])
-
-
-def _tone(old: Figure, new: Figure) -> Tone:
-    if old.value is None or new.value is None or not old.better:
-        return ""
-    if abs(new.value - old.value) <= NOTABLE_CHANGE * old.value:
-        return ""
-    return "good" if (new.value > old.value) == (old.better == "higher") else "bad"

@@ -1,22 +1,21 @@
 """The answers of `bench` and `report`, and a study's plan."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from perwatt.records.bench_result import BenchResult
+from perwatt.records.note import Note
 from perwatt.records.plan import Plan
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.summary import Summary
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import open_console, output, paragraph, plain
-from perwatt.report.phrases import goal_line, number, simulated_line
 from perwatt.report.screen import Rank, Screen
+from perwatt.wording.phrases import goal_line, number, simulated_line
+from perwatt.wording.table import Table
 
-# A stored note is only a sentence, so those that nearly every result has are known by their first words.
-ROUTINE = ("No goal was given", "The simulated ", "Output quality was not", "The trace's ", "Not tried, for lack")
-URGENT = re.compile(r"recipe/|changes\.diff|^No pace was tried|^The budget left|^On this (card|GPU)|^The --config")
+NOTE_RANKS = {"warning": Rank.PROBLEM, "advice": Rank.ADVICE, "detail": Rank.DETAIL}
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -32,7 +31,7 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
     screen.text(f"Settings: {format_settings(result.settings)}" if result.settings else None)
     add_measurement(screen, result)
     screen.findings(result.findings, notes=Rank.SPARE)
-    add_notes(screen, result.notes)
+    add_notes(screen, result.note_details)
     if folder:
         screen.path("Report", folder / "report.html")
         troubled = any(finding.severity == "problem" for finding in result.findings)
@@ -40,11 +39,12 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
     screen.show()
 
 
-def add_notes(screen: Screen, notes: Sequence[str]) -> None:
+def add_notes(screen: Screen, notes: Sequence[Note]) -> None:
     screen.gap("Notes")
     for note in notes:
-        rank = Rank.DETAIL if note.startswith(ROUTINE) else Rank.ADVICE if URGENT.search(note) else Rank.SPARE
-        screen.text(note, rank, indent=2, hang=2)
+        screen.text(
+            note.text, NOTE_RANKS[note.importance], "yellow" if note.importance == "warning" else "", indent=2, hang=2
+        )
 
 
 def add_measurement(screen: Screen, summary: Summary) -> None:
@@ -62,7 +62,7 @@ def add_measurement(screen: Screen, summary: Summary) -> None:
     screen.table(tables.hosts(summary), Rank.SPARE)
 
 
-def add_before_and_after(screen: Screen, key: tables.Table, whole: Sequence[tables.Table]) -> None:
+def add_before_and_after(screen: Screen, key: Table, whole: Sequence[Table]) -> None:
     """The figures that `key_figures` puts first are the answer. `whole` has every figure."""
     screen.table(key, [Rank.ANSWER if n < tables.KEY_ROWS else Rank.USEFUL for n in range(len(key.rows))])
     for table in whole:

@@ -13,10 +13,10 @@ from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.advice import CURED
 from perwatt.report.console import plain
-from perwatt.report.day import LOST_REDUNDANCY, bill_lines, levels_table
-from perwatt.report.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
+from perwatt.report.day import bill_lines, levels_table
 from perwatt.report.screen import Rank, Screen
 from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
+from perwatt.wording.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
 
 NOTABLE_OFFER = 0.03  # beyond the recipe's own gain
 VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "infeasible": "bold red"}
@@ -37,7 +37,6 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
         screen.text(f"Clients must send, for {name}: {format_value(fields)}" if fields else None)
     for line in bill_lines(result):
         screen.text(line, Rank.ADVICE)
-    screen.text(LOST_REDUNDANCY if LOST_REDUNDANCY in result.notes else None, Rank.PROBLEM, "yellow")
     _add_figures(screen, result)
     screen.findings(map(_as_it_stands, result.findings))
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
@@ -50,13 +49,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     screen.items("Failed trials", reasons, Rank.USEFUL)
     screen.items("Alone and together", (interaction.text for interaction in result.interactions), Rank.SPARE)
     screen.items("Knobs", map(knob_line, result.knobs), Rank.DETAIL if improved else Rank.SPARE)
-    of_files = [note for note in result.notes if note.startswith("recipe/")]  # Whoever deploys them must know.
-    screen.gap()
-    for note in of_files:
-        screen.text(note, Rank.PROBLEM, "yellow")
-    said = {LOST_REDUNDANCY, *of_files, *(offer.text for offer in offers)}
-    notes = [note for note in result.notes if note not in said]
-    add_notes(screen, notes)
+    add_notes(screen, [note for note in result.note_details if note.code != "offer"])  # Offers are shown above.
     screen.gap()
     screen.text(_trials_line(result), Rank.DETAIL)
     if folder:

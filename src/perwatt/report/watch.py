@@ -10,8 +10,8 @@ from rich.text import Text
 from perwatt.analysis.energy import JOULES_PER_KWH
 from perwatt.records.watch_status import WatchedEngine, WatchedGpu, WatchStatus
 from perwatt.report.console import draw_table, open_console, paragraph
-from perwatt.report.phrases import number, seconds
-from perwatt.report.tables import Table
+from perwatt.wording.phrases import number, seconds
+from perwatt.wording.table import Table
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""All that a study has done, one small file an event. Every decision is a function of it, so a study can resume."""
+"""The journal of a study: one small file for each event. Every decision follows from it, so a study can resume."""
 
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from perwatt.analysis.garbled import Garbled
@@ -16,6 +17,8 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
+from perwatt.results import migrate
+from perwatt.results.runs import read_run
 
 Stage = Literal["baseline", "search", "prune", "confirm", "explain"]
 Outcome = Literal["improved", "unsure", "near-limit", "no-gain", "over-limit", "faulty"]
@@ -116,10 +119,10 @@ E = TypeVar("E", bound=Event)
 
 class Journal:
     def __init__(self, folder: Path, lane: str = "") -> None:
-        """Nodes that search side by side each have a lane."""
+        """Nodes that search in parallel each write to a subfolder of their own, which is called a lane."""
         self.folder, self._events_folder, self._prefix = folder, folder / "journal" / lane, lane and f"{lane}-"
         paths = sorted(self._events_folder.glob("[0-9]*.json"))
-        self.events: list[Event] = [read_json(path, AnyEvent) for path in paths]  # type: ignore[arg-type]
+        self.events: list[Event] = [_read_event(path) for path in paths]
         self._next = int(paths[-1].name.partition("-")[0]) + 1 if paths else 1
 
     @property
@@ -147,11 +150,19 @@ class Journal:
         return file
 
     def run(self, file: str) -> Run:
-        return read_json(self.folder / file, Run)
+        return read_run(self.folder / file)
+
+
+def _read_event(path: Path) -> Event:
+    try:
+        event: Event = msgspec.convert(migrate.event(read_json(path, dict[str, Any])), AnyEvent, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise InputError(f"Can't read {path}: {error}.") from None
+    return event
 
 
 def stored_facts(folder: Path) -> RigFacts:
-    """Those of the rig that a finished study ran on."""
+    """The facts of the rig that a finished study ran on."""
     lanes = sorted(path.name for path in (folder / "journal").glob("*") if path.is_dir())
     for began in (began for lane in ("", *lanes) for began in Journal(folder, lane).all(Began)):
         return began.facts

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from perwatt.analysis.summary import summarize
 from perwatt.host.files import read_json
 from perwatt.records.bench_result import FORMAT, BenchResult
 from perwatt.records.errors import InputError, PerwattError
@@ -17,12 +17,14 @@ from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.results import migrate
+from perwatt.results.runs import is_file_inside, run_if_kept
 
-RECIPE_FILES = ("README.md", "changes.diff", "serve.sh", "gpu.sh", "router.yaml", "contract.md")  # for the page
-MOST_NAMED = 3
-
+RECIPE_FILES = ("README.md", "changes.diff", "serve.sh", "gpu.sh", "router.yaml", "contract.md")
+MAX_SUGGESTED_FOLDERS = 3
 
 Result = BenchResult | TuneResult | SweepResult
+KINDS: dict[str, type[Result]] = {"bench": BenchResult, "tune": TuneResult, "sweep": SweepResult}
 
 
 class Saved(Struct, frozen=True):
@@ -32,7 +34,7 @@ class Saved(Struct, frozen=True):
 
     @property
     def summary(self) -> Summary | None:
-        """Of a tune, the recipe's, or the baseline's where that stands. Of a sweep, that at its capacity."""
+        """For a tune this is the best trial's summary, and for a sweep that of the busiest point that it sustained."""
         if isinstance(self.result, SweepResult):
             return self.result.fullest.summary
         return self.result.best.summary if isinstance(self.result, TuneResult) else self.result
@@ -54,49 +56,39 @@ def read_folder(path: Path) -> Saved:
     with suppress(InputError):  # the result can be shown without it
         study = read_json(folder / "study.json", Study)
     path = folder / "result.json"
-    return Saved(folder, result_in(read_json(path, object), str(path)), study)
+    return Saved(folder, result_in(read_json(path, object), str(path), folder), study)
 
 
-def result_in(document: Any, name: str) -> Result:
+def result_in(document: Any, name: str, folder: Path | None = None) -> Result:
+    """The result in the decoded JSON of any release. `name` says where it came from, for errors."""
     if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise InputError(f"{name} was not written by `perwatt bench`, `tune` or `sweep`.")
     if document["format"] != FORMAT:
         raise InputError(f"{name} is in format {document['format']}, and this perwatt reads {FORMAT}. Upgrade it.")
-    kind: type[Result] = SweepResult if "points" in document else TuneResult if "verdict" in document else BenchResult
+    document = migrate.result(document)
+    if (kind := str(document["kind"])) not in KINDS:
+        raise InputError(f'{name} is of the kind "{kind}", and not a result of `perwatt bench`, `tune` or `sweep`.')
     try:
-        return msgspec.convert(document, kind)
+        result = msgspec.convert(document, KINDS[kind])
     except msgspec.ValidationError as error:
         raise InputError(f"{name} is not a whole result of `perwatt bench`, `tune` or `sweep`: {error}.") from None
+    if folder and isinstance(result, BenchResult) and result.run is None:
+        return replace(result, run=migrate.bench_run_file(folder, result, run_if_kept))
+    return result
 
 
 def shown_run(saved: Saved, trial: Trial | None = None) -> Run | None:
-    """The run that the timelines draw: the trial's latest, or the one behind a bench's figures."""
-    if isinstance(saved.result, TuneResult):
-        names = (trial or saved.result.best).runs
-        return read_run(saved.folder, saved.folder / names[-1]) if names else None
-    if isinstance(saved.result, SweepResult):
-        return read_run(saved.folder, saved.folder / saved.result.fullest.run)
-    paths = sorted((saved.folder / "runs").glob("*.json.gz"), reverse=True)
-    for run in filter(None, (read_run(saved.folder, path) for path in paths)):
-        if len(paths) == 1 or summarize(run).ttft_s == saved.result.ttft_s:
-            return run
-    return None
+    """The raw run behind a result's figures. For a tune it is the latest run of `trial`, or else of the best trial."""
+    result = saved.result
+    if isinstance(result, TuneResult):
+        return run_if_kept(saved.folder, next(reversed((trial or result.best).runs), None))
+    return run_if_kept(saved.folder, result.fullest.run if isinstance(result, SweepResult) else result.run)
 
 
 def recipe_files(folder: Path) -> dict[str, str]:
+    """The text of each recipe file that the HTML report shows, by name."""
     paths = (folder / "recipe" / name for name in RECIPE_FILES)
-    return {path.name: path.read_text(errors="replace") for path in paths if _inside(folder, path)}
-
-
-def _inside(folder: Path, path: Path) -> bool:
-    """A folder from elsewhere must not get this machine's files into a page that is then passed on."""
-    return path.is_file() and path.resolve().is_relative_to(folder.resolve())
-
-
-def read_run(folder: Path, path: Path) -> Run | None:
-    with suppress(InputError, OSError, ValueError):  # people delete the raw runs to save space
-        return read_json(path, Run) if _inside(folder, path) else None
-    return None
+    return {path.name: path.read_text(errors="replace") for path in paths if is_file_inside(folder, path)}
 
 
 def _no_result(folder: Path) -> PerwattError:
@@ -109,6 +101,6 @@ def _no_result(folder: Path) -> PerwattError:
             f"{folder} has no result yet: its study is still running, or was stopped. "
             f"The same `perwatt tune` command with --out {folder} resumes a tune."
         )
-    inner = sorted(str(path.parent) for path in folder.glob("*/result.json"))[-MOST_NAMED:]
+    inner = sorted(str(path.parent) for path in folder.glob("*/result.json"))[-MAX_SUGGESTED_FOLDERS:]
     hint = f" Did you mean one inside it, such as {' or '.join(inner)}?" if inner else ""
     return InputError(f"{folder} is not a result folder: it has no result.json.{hint}")

@@ -10,10 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from perwatt.host.files import read_json, write_json
-from perwatt.host.secrets import alike, without_secrets
+from perwatt.host.secrets import without_secrets
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
+from perwatt.results import migrate
 from perwatt.results.new_folder import BEFORE_ANY_RESULT, locked_folder
 
 IDENTITY = "journal/identity.json"
@@ -68,7 +69,9 @@ def _digest(name: str | None) -> str | None:
 def _check(folder: Path, mine: dict[str, Any]) -> None:
     if (folder / IDENTITY).exists():
         theirs = read_json(folder / IDENTITY, dict[str, Any])
-        if differing := sorted(name for name in mine | theirs if not alike(theirs.get(name), mine.get(name))):
+        if differing := sorted(
+            name for name in mine | theirs if not migrate.equal_but_for_secrets(theirs.get(name), mine.get(name))
+        ):
             raise InputError(
                 f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "
                 "To resume it, repeat its command, with a larger budget if you like. Or give --out another folder."

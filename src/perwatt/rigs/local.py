@@ -25,6 +25,7 @@ from perwatt.knobs.requests import with_client_settings
 from perwatt.knobs.values import pace_value
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.load import Load
+from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, Settings, settings_key
@@ -51,7 +52,7 @@ class LocalRig:
         self._fleet = Fleet(study, folder / "logs")
         self._files = folder.absolute() / "logs"  # what an engine loaded is kept beside what it wrote
         self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
-        self._notes: list[str] = []
+        self._notes: list[Note] = []
         self._settings: Settings = {}
         self._engine_key: tuple[str, float | None] | None = None  # of the settings that the running engines have
         self._router_key: str | None = None
@@ -60,7 +61,7 @@ class LocalRig:
             remember(filter(None, [self._command.api_key]))
             check_startable(self._command)
             if warning := baseline_warning(self._command):
-                self._note(warning)
+                self._note(Note("baseline-differs", "warning", warning))
             env, devices = _reach(self._command)
             self._gpus = gpus or Gpus(study, folder, env=env, devices=devices, say=say)
             for name, value in self._gpus.engine_env.items():
@@ -92,7 +93,7 @@ class LocalRig:
             measures_energy=self._gpus.measures_energy,
             permitted=(*own, *router, *client, *pace, *self._gpus.permitted),
             restart_s=command.spec.start_s if command else 0.0,
-            notes=[*self._notes, *self._gpus.notes],
+            notes=[*self._notes, *(Note("gpus", "advice", text) for text in self._gpus.notes)],
         )
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
@@ -139,9 +140,15 @@ class LocalRig:
                     f"{busy}. Going on would disturb them, and skew the figures. Wait, or add --allow-live."
                 )
             if busy:
-                self._note(f"{busy}, so the figures include their effect.")
+                self._note(Note("server-busy", "warning", f"{busy}, so the figures include their effect."))
             elif busy is None and disturbs:
-                self._note("The server shows no engine metrics, so perwatt can't tell whether others are using it.")
+                self._note(
+                    Note(
+                        "other-traffic-unknown",
+                        "advice",
+                        "The server shows no engine metrics, so perwatt can't tell whether others are using it.",
+                    )
+                )
         self._gpus.claim(tuning=self._tuning)
         self._claimed = True
 
@@ -206,8 +213,8 @@ class LocalRig:
 
     def _check_fits(self, load: Load) -> None:
         try:
-            for note in too_long(load, self._fleet.front.context_tokens):
-                self._note(note, keep=not restart_part(self._settings))
+            for text in too_long(load, self._fleet.front.context_tokens):
+                self._note(Note("requests-too-long", "warning", text), keep=not restart_part(self._settings))
         except InputError as error:
             if self._tuning and restart_part(self._settings):  # The setting is at fault, not the workload.
                 raise Crashed(str(error)) from None
@@ -255,9 +262,9 @@ class LocalRig:
         self._engine_key = self._router_key = None
         self._fleet.stop()
 
-    def _note(self, note: str, *, keep: bool = True) -> None:
+    def _note(self, note: Note, *, keep: bool = True) -> None:
         if note not in self._notes:
-            self._say(note)
+            self._say(note.text)
             if keep:
                 self._notes.append(note)
 

@@ -12,12 +12,15 @@ from perwatt.engines.pacing import is_paced, unsupported_engine, why_not_paceabl
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import as_requests, pace_s, server_pace_s
 from perwatt.records.errors import InputError
+from perwatt.records.note import Note
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 
-NO_EFFECT = (
+NO_EFFECT = Note(
+    "pace-idle",
+    "warning",
     "The pace had no effect: tokens came well ahead of it. Either the server was too busy to rest, or requests without "
-    'a pace kept it running, or it refused to pace. Look for "perwatt pace" in its log.'
+    'a pace kept it running, or it refused to pace. Look for "perwatt pace" in its log.',
 )
 
 
@@ -46,7 +49,7 @@ def in_force(settings: Settings, command: Command | None, classes: Iterable[str]
     return {**as_requests(settings, classes), PACE_TPOT: "0ms"}
 
 
-def notes_on_pace(run: Run, settings: Settings) -> list[str]:
+def notes_on_pace(run: Run, settings: Settings) -> list[Note]:
     if server_pace_s(settings) is None:
         return []
     periods_s = {name: pace_s(settings, name) for name in run.load.classes}

@@ -36,6 +36,7 @@ from perwatt.pace.in_vllm import PACE_VARIABLE
 from perwatt.pace.rule import period_of
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
 from perwatt.records.load import Load
+from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, UNSET, Settings, without_defaults
@@ -167,12 +168,22 @@ class SimulatedRig:
         profile, gpus, command = self._machine.gpu, gpus_of(self._machine), self._command
         paces = () if command and why_not_paceable(command) else ("pace.*",)
         notes = [
-            f"The simulated {profile.name} is {'fitted' if profile.grade == 'fitted' else 'from a datasheet only'}"
-            + (f": {profile.basis}." if profile.basis else "."),
-            "Output quality was not checked: the simulator makes no text.",
+            Note(
+                "profile-basis",
+                "detail",
+                f"The simulated {profile.name} is {'fitted' if profile.grade == 'fitted' else 'from a datasheet only'}"
+                + (f": {profile.basis}." if profile.basis else "."),
+            ),
+            Note("output-unchecked", "detail", "Output quality was not checked: the simulator makes no text."),
         ]
         if ignored := [f"--{flag}" for flag in flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
-            notes.append(f"The simulator does not model {', '.join(ignored)}, and runs the command without.")
+            notes.append(
+                Note(
+                    "flags-not-simulated",
+                    "advice",
+                    f"The simulator does not model {', '.join(ignored)}, and runs the command without.",
+                )
+            )
         gpu = () if self._gpu_control is False else gpu_knobs.supported(gpus)
         modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
         # A GPU's own errors were measured almost wholly on large dense models.
@@ -204,13 +215,19 @@ def _machine(target: Target) -> Machine:
     return Machine(gpu=gpu, count=count, hosts=count if gpu.unified_memory else target.nodes)
 
 
-def _check_config(command: Command) -> list[str]:
+def _check_config(command: Command) -> list[Note]:
     """No engine will read the `--config` file and complain. Returns a note where this host does not have it."""
     if (path := command.config_path) and path.exists():
         if not isinstance(read_yaml(path), dict):
             raise InputError(f"{path}: vLLM's --config file must hold flags, as in `max-num-seqs: 64`.")
     elif "config" in command.flags:
-        return [f"The --config file {command.flags['config']} is not on this host, so its flags are not simulated."]
+        return [
+            Note(
+                "config-not-simulated",
+                "warning",
+                f"The --config file {command.flags['config']} is not on this host, so its flags are not simulated.",
+            )
+        ]
     return []
 
 

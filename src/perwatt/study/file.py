@@ -19,10 +19,11 @@ from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.records.units import format_seconds
+from perwatt.results import migrate
 from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
-from perwatt.study.stored import as_typed, settings_beside
+from perwatt.study.stored import as_typed
 
 LONGEST_SIMULATION_S = 10 * 86400  # more than a week's trace, and some minutes of real time
 
@@ -31,7 +32,7 @@ def read_study(path: Path) -> Study:
     """The file as it stands. Flags may still complete it, so `checked_study` comes after."""
     data = read_yaml(path)
     if path.suffix.lower() == ".json" and isinstance(data, dict):
-        data = {"settings": settings_beside(path)} | as_typed(data)
+        data = {"settings": migrate.bench_settings(path)} | as_typed(data)
     return _study_in(data, str(path), path.parent)
 
 

@@ -3,6 +3,7 @@
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.goal import Goal
 from perwatt.records.metric import ENERGY, LATENCIES, THROUGHPUT, Metric
+from perwatt.records.note import Note
 from perwatt.records.study import Study
 
 
@@ -26,5 +27,10 @@ def resolve_goal(study: Study, measures_energy: bool) -> Goal:
     if study.goal:
         return Goal(Metric.parse(study.goal))
     if measures_energy:
-        return Goal(ENERGY, "No goal was given, so it is energy.")
-    return Goal(THROUGHPUT, "No goal was given and no GPU's energy can be measured, so it is throughput.")
+        return Goal(ENERGY, Note("default-goal", "detail", "No goal was given, so it is energy."))
+    return Goal(
+        THROUGHPUT,
+        Note(
+            "no-energy-sensor", "warning", "No goal was given and no GPU's energy can be measured, so it is throughput."
+        ),
+    )

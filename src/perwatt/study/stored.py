@@ -1,12 +1,7 @@
 """The `study.json` of a result folder, as a person would have typed it, so that it can be run again."""
 
-from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
-
-from perwatt.host.files import read_json
-from perwatt.records.errors import InputError
 
 _USERS_OWN = ("knobs", "settings", "fields", "headers")  # whose keys are not ours
 
@@ -31,11 +26,3 @@ def as_typed(data: dict[Any, Any]) -> dict[Any, Any]:
 
 def _time(seconds: float) -> str:
     return f"{Decimal(str(seconds)):f}s"
-
-
-def settings_beside(path: Path) -> dict[str, Any]:
-    """The first release kept what a bench had set only in its result."""
-    with suppress(InputError):
-        if path.name == "study.json":
-            return dict(read_json(path.with_name("result.json"), dict[str, Any]).get("settings") or {})
-    return {}

@@ -5,6 +5,7 @@ from typing import Any
 
 from perwatt.analysis.output_checks import OutputSample, Recall
 from perwatt.analysis.output_probes import FOLLOW_UPS, LONG_PROMPTS, needles
+from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
@@ -65,19 +66,35 @@ def _turns(study: Study, name: str) -> int:
     return max(map(len, islice(conversations(name, study.workload[name], study.seed), 100)))
 
 
-def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[str]:
+def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[Note]:
     """What a reader must know of how far these settings' text was checked."""
     notes = []
     risky = ", ".join(changes_text(settings, facts))
     if risky and not facts.makes_text:
-        notes.append(f"{risky} can change the text, and a simulated rig makes none: the text was not checked.")
+        notes.append(
+            Note(
+                "text-unchecked",
+                "warning",
+                f"{risky} can change the text, and a simulated rig makes none: the text was not checked.",
+            )
+        )
     elif risky and facts.context_tokens and facts.context_tokens < LONG_TOKENS + TEMPLATE_TOKENS:
-        notes.append(f"The context of {facts.context_tokens} tokens left no room to check {risky} on 1,000 tokens.")
+        notes.append(
+            Note(
+                "long-text-unchecked",
+                "warning",
+                f"The context of {facts.context_tokens} tokens left no room to check {risky} on 1,000 tokens.",
+            )
+        )
     synthetic = [name for name, kind in study.workload.items() if not kind.prompts]
     if speculates(settings, facts) and synthetic:
         notes.append(
-            f"Speculation was judged on synthetic prompts ({', '.join(synthetic)}), whose replies can be far easier "
-            "to guess than real ones. Measure it again with --prompts before relying on it."
+            Note(
+                "speculation-on-synthetic",
+                "warning",
+                f"Speculation was judged on synthetic prompts ({', '.join(synthetic)}), whose replies can be far "
+                "easier to guess than real ones. Measure it again with --prompts before relying on it.",
+            )
         )
     return notes
 

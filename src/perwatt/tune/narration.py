@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from perwatt.analysis.score import lead
 from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings
-from perwatt.report.phrases import number
-from perwatt.report.reasons import IDLE_PACE, reason_text, trial_line
 from perwatt.results.journal import Began, Crash, Event, Journal, Judged, Look, Measured, Probed
 from perwatt.tune.limits import Limit, breaches
 from perwatt.tune.losses import losses
+from perwatt.tune.wording.reasons import IDLE_PACE, reason_text, trial_line
+from perwatt.wording.phrases import number
 
 
 def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance: float) -> str | None:

@@ -16,22 +16,11 @@ from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.records.finding import Finding
 from perwatt.records.metric import ENERGY
+from perwatt.records.note import Note, with_notes
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
 from perwatt.report.advice import CURED, advice_after_tune
-from perwatt.report.day import LOST_REDUNDANCY, headroom_finding, headroom_note
-from perwatt.report.offers import offer
-from perwatt.report.parts import blocked_note, interaction, knob_verdict
-from perwatt.report.reasons import (
-    IDLE_PACE,
-    UNCHECKED_CLOCKS,
-    budget_flag,
-    conclusion_text,
-    passed_over_note,
-    untried_note,
-)
-from perwatt.report.traffic import traffic_notes
 from perwatt.results.journal import Began
 from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
@@ -46,11 +35,23 @@ from perwatt.tune.proof.headroom import headroom
 from perwatt.tune.proof.verdict import conclude, passed_over, untried
 from perwatt.tune.runner import SLACK, TrialRunner
 from perwatt.tune.trials import trials_of
+from perwatt.tune.wording.day import LOST_REDUNDANCY, headroom_finding, headroom_note
+from perwatt.tune.wording.knob_effects import blocked_note, interaction, knob_verdict
+from perwatt.tune.wording.offers import offer
+from perwatt.tune.wording.reasons import (
+    IDLE_PACE,
+    UNCHECKED_CLOCKS,
+    budget_flag,
+    conclusion_text,
+    passed_over_note,
+    untried_note,
+)
+from perwatt.wording.traffic import traffic_notes
 
 NO_BASELINE = "the budget ended before the baseline was measured"
 
 
-def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Mapping[str, Trial]) -> TuneResult:
+def result_of(runner: TrialRunner, space: Space, notes: list[Note], elsewhere: Mapping[str, Trial]) -> TuneResult:
     facts, won = _facts(runner), runner.winner
     result = partial(
         TuneResult,
@@ -64,7 +65,7 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         cut = Trial(settings={}, status="cut-short", reason=NO_BASELINE, summary=None)
         advice = budget_flag(runner.budget_for((2 + 2 * FEWEST_PAIRS) * runner.trial_s))
         reason = f"{NO_BASELINE.capitalize()}. Repeat the command with {advice}."
-        return result(verdict="inconclusive", reason=reason, baseline=cut, best=cut, trials=[cut], notes=notes)
+        return with_notes(result(verdict="inconclusive", reason=reason, baseline=cut, best=cut, trials=[cut]), notes)
     surrogate, recipe = Surrogate(runner, space), won.settings if won else {}
     at_levels = trials_of(surrogate)
     searched = {
@@ -96,17 +97,17 @@ def result_of(runner: TrialRunner, space: Space, notes: list[str], elsewhere: Ma
         contract=contract(recipe, facts.priorities),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
         offers=offers,
-        notes=[
-            *forgone,
-            *_doubts(surrogate, all_lanes, recipe),
-            *_unpaced(runner),
-            *_never_started(space, {**elsewhere, **searched}),
-            *dict.fromkeys(note for one in changes for note in gate_notes(runner.study, one, facts)),
-            *notes,
-            *traffic_notes(runner.study),
-        ],
     )
-    return _for_the_day(runner, facts, found)
+    notes = [
+        *forgone,
+        *_doubts(surrogate, all_lanes, recipe),
+        *_unpaced(runner),
+        *_never_started(space, {**elsewhere, **searched}),
+        *(note for one in changes for note in gate_notes(runner.study, one, facts)),
+        *notes,
+        *traffic_notes(runner.study),
+    ]
+    return _for_the_day(runner, facts, with_notes(found, notes))
 
 
 def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> TuneResult:
@@ -114,7 +115,7 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
     pairs = pairs_of(runner, recipe)[: won.pairs] if won else [(runner.runs[0], runner.runs[0])]
     room = headroom(runner, recipe) if runner.goal == ENERGY and (won or day) else None
     levels = level_results(runner, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
-    findings, notes, capacity = list(result.findings), list(result.notes), None
+    findings, notes, capacity = list(result.findings), list(result.note_details), None
     if room and room.held_per_s and room.baseline_per_s:
         capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s)
     elif room and won:
@@ -125,7 +126,7 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
         notes.insert(0, LOST_REDUNDANCY)
     freed = freed_gpus(facts, recipe)
     return replace(
-        result,
+        with_notes(result, notes),
         levels=levels,
         usual_level=day.usual if day else None,
         timeline=day.timeline if day else None,
@@ -133,17 +134,17 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
         capacity=capacity,
         freed_gpus=freed,
         findings=findings,
-        notes=notes,
     )
 
 
-def write_recipe(runner: TrialRunner, result: TuneResult) -> None:
-    """The files of `best`, which is the baseline unless it was beaten. The result gains the notes on them."""
+def write_recipe(runner: TrialRunner, result: TuneResult) -> TuneResult:
+    """Write the files of `best`, which is the baseline unless it was beaten. Returns the result with notes on them."""
     facts, settings = _facts(runner), result.best.settings
     unsent = settings_key(parts.unsent(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
     recipe = recipe_of(replace(runner.study, goal=runner.goal.name), facts, result, not_sent)
-    result.notes[:0] = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
+    on_files = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
+    return with_notes(result, [*(Note("recipe-file", "warning", text) for text in on_files), *result.note_details])
 
 
 def _facts(runner: TrialRunner) -> RigFacts:
@@ -181,7 +182,7 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
     return list(found.values())
 
 
-def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> tuple[list[Offer], list[str]]:
+def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> tuple[list[Offer], list[Note]]:
     """What more time would buy, and what relaxing a limit would: a pace alone, the nearest to passing, and the best."""
     runner, better = surrogate.runner, passed_over(surrogate)
     offers, notes = [], [passed_over_note(better, runner.goal.name)] if better else []
@@ -192,13 +193,13 @@ def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings
     for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
         if each.needs and each.gained > 0:
             offers.append(offer(each, runner.goal.name, recipe, baseline, runner.study.workload))
-            notes.append(offers[-1].text)
+            notes.append(Note("offer", "detail", offers[-1].text))
         else:
-            notes.append(blocked_note(each, runner.goal.name, recipe))
+            notes.append(Note("blocked-by-limit", "advice", blocked_note(each, runner.goal.name, recipe)))
     return offers, notes
 
 
-def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[str]:
+def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[Note]:
     """What a win may hide: values that the user named and that had no run, and a clock that rests on other GPUs."""
     runner, notes = surrogate.runner, []
     left = untried(surrogate, trials) if recipe and runner.study.knobs else None
@@ -209,19 +210,27 @@ def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings)
     return notes
 
 
-def _unpaced(runner: TrialRunner) -> list[str]:
+def _unpaced(runner: TrialRunner) -> list[Note]:
     facts = runner.rig.facts
     command = parse_command(facts.command, "vllm") if facts.command and facts.engine == "vllm" else None
     if command and runner.goal == ENERGY and (why_not := why_not_paceable(command)):
-        return [f"No pace was tried. {why_not}"]
+        return [Note("not-paceable", "advice", f"No pace was tried. {why_not}")]
     paced = [run for run in runner.runs if any(map(is_pace, run.settings))]
-    return [f"In every trial that had one, {IDLE_PACE}."] if paced and all(run.idle_pace for run in paced) else []
+    return (
+        [Note("pace-idle", "warning", f"In every trial that had one, {IDLE_PACE}.")]
+        if paced and all(run.idle_pace for run in paced)
+        else []
+    )
 
 
-def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[str]:
+def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[Note]:
     untried = space.untried(trial.settings for trial in trials.values())
     refused = [({knob: value}, space.refusal({knob: value})) for knob, values in untried.items() for value in values]
-    notes = [f"{format_settings(one)} was never started. {why}" for one, why in refused if why]
+    notes = [
+        Note("setting-refused", "advice", f"{format_settings(one)} was never started. {why}")
+        for one, why in refused
+        if why
+    ]
     if left := [format_settings(one) for one, why in refused if not why]:
-        notes.append(f"Not tried, for lack of time or of promise: {', '.join(left)}.")
+        notes.append(Note("not-tried", "detail", f"Not tried, for lack of time or of promise: {', '.join(left)}."))
     return notes

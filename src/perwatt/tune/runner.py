@@ -27,8 +27,6 @@ from perwatt.records.settings import Settings, format_settings, settings_key, wi
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import goal_figure, number
-from perwatt.report.reasons import why_none_succeeded
 from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.catalogue.rules import needs_gate
@@ -47,6 +45,8 @@ from perwatt.tune.losses import lost_requests
 from perwatt.tune.narration import line_for
 from perwatt.tune.paces import has_pace
 from perwatt.tune.starts import StartTimes
+from perwatt.wording.phrases import goal_figure, number
+from perwatt.wording.runs import why_none_succeeded
 from perwatt.workload.levels import load_at
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}

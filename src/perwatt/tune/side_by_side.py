@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from perwatt.knobs.families import restart_key
 from perwatt.records.errors import Crashed, NodeLost, OutOfTime
 from perwatt.records.listener import Listener
+from perwatt.records.note import Note, with_notes
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
@@ -45,7 +46,10 @@ class SideBySide:
         self._stopping = False
         first = self._lanes[self._live[0]]
         self.runner, self.outlook = first.runner, first.outlook
-        self.notes = [*first.notes, f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."]
+        self.notes = [
+            *first.notes,
+            Note("lanes", "detail", f"Trials run side by side on {len(rigs)} lanes: {', '.join(rigs)}."),
+        ]
         spent_s = max(tuner.runner.spent_s for tuner in self._lanes.values())
         agreed = max((tuner.agreed for tuner in self._lanes.values()), key=len)
         for tuner in self._lanes.values():
@@ -60,8 +64,7 @@ class SideBySide:
         ended = [name for name, t in self._lanes.items() for e in t.runner.journal.all(Ended) if e.budget_s >= budget_s]
         final = ended[0] if ended else self._work()
         result = self._result(final)
-        self._lanes[final].write(result)
-        return result
+        return self._lanes[final].write(result)
 
     def _work(self) -> str:
         while True:
@@ -133,8 +136,10 @@ class SideBySide:
             if self._live == [name]:
                 raise why
             self._live.remove(name)
-        self.notes.append(f"The lane {name} was given up, and the others took over. {why}")
-        self.runner.listener.say(self.notes[-1])
+        self.notes.append(
+            Note("lane-lost", "warning", f"The lane {name} was given up, and the others took over. {why}")
+        )
+        self.runner.listener.say(self.notes[-1].text)
 
     def _leaders(self) -> list[tuple[str, dict[str, Any]]]:
         """Each lane's leader, the best first, by its gain over that lane's own baseline."""
@@ -173,12 +178,11 @@ class SideBySide:
         own = [replace(trial, node=final) for trial in result.trials if trial.node is None]
         knobs = {verdict.knob: verdict for each in [*others.values(), result] for verdict in each.knobs}
         return replace(
-            result,
+            with_notes(result, [*result.note_details, *self.notes]),
             baseline=replace(result.baseline, node=final),
             best=replace(result.best, node=final),
             trials=[*own, *theirs],
             knobs=sorted(knobs.values(), key=lambda verdict: not verdict.kept),
-            notes=list(dict.fromkeys([*result.notes, *self.notes])),
         )
 
 

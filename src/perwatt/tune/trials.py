@@ -9,13 +9,13 @@ from perwatt.records.reasons import Reason
 from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
-from perwatt.report.parts import near_limit
-from perwatt.report.reasons import IDLE_CAP, IDLE_PACE, reason_text
 from perwatt.results.journal import Measured
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import judgements
 from perwatt.tune.runner import TrialRunner
+from perwatt.tune.wording.knob_effects import near_limit
+from perwatt.tune.wording.reasons import IDLE_CAP, IDLE_PACE, reason_text
 
 
 def trials_of(surrogate: Surrogate) -> dict[str, Trial]:

@@ -18,9 +18,6 @@ from perwatt.records.run import Run
 from perwatt.records.settings import settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
-from perwatt.report.day import day_notes
-from perwatt.report.outlook import Outlook, outlook_lines
-from perwatt.report.reasons import spared_note
 from perwatt.results.journal import Began, Ended, Journal, Judged, Look, Spared
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
@@ -38,6 +35,9 @@ from perwatt.tune.runner import TrialRunner
 from perwatt.tune.search.choose_knobs import choose_knobs
 from perwatt.tune.search.guide import Guide, guide_for
 from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, next_trial, try_out
+from perwatt.tune.wording.day import day_notes
+from perwatt.tune.wording.outlook import Outlook, outlook_lines
+from perwatt.tune.wording.reasons import spared_note
 from perwatt.workload.levels import find_day, load_at
 from perwatt.workload.saturate import saturating
 
@@ -104,9 +104,7 @@ class Tuner:
                 self.begin()
                 self.finish()
             runner.note(Ended(budget_s=runner.study.budget_s))
-        result = self.result()
-        self.write(result)
-        return result
+        return self.write(self.result())
 
     def result(self, elsewhere: Mapping[str, Trial] | None = None) -> TuneResult:
         """`elsewhere` holds other lanes' trials: they count as tried, and are compared with nothing here."""
@@ -116,9 +114,10 @@ class Tuner:
         notes = [*self.notes, *([spared_note(spared)] if spared else []), *runner.rig.facts.notes]
         return result_of(runner, self.space, notes, elsewhere or {})
 
-    def write(self, result: TuneResult) -> None:
-        write_recipe(self.runner, result)
+    def write(self, result: TuneResult) -> TuneResult:
+        result = write_recipe(self.runner, result)
         write_json(self.runner.journal.folder / "result.json", result)
+        return result
 
     def begin(self) -> None:
         """Measure the baseline, unless that has been done. Like `finish`, it raises OutOfTime."""

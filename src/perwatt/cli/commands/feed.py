@@ -31,10 +31,10 @@ def feed(
     as_json: Json = False,
 ) -> None:
     """Run a batch job as fast as the replicas allow. The input may be `-`, for stdin."""
-    from perwatt.feed.display import progress_line, show_feed
     from perwatt.feed.job import Options
     from perwatt.feed.rows import Defaults
     from perwatt.feed.run import run_feed
+    from perwatt.report.feed import progress_line, show_feed
     from perwatt.router.config import backend_url
 
     given, files = urls_and_files(url, words)

@@ -19,7 +19,7 @@ def pace(
     take longer to finish. With a TIME of 0, only the requests that ask for a pace are slowed.
     """
     from perwatt.engines.paced_server import become, paced_command, shown
-    from perwatt.report.phrases import printable
+    from perwatt.wording.phrases import printable
 
     command, warning = paced_command(context.obj, tpot, kind, fixed=fixed, unstreamed=unstreamed)
     if warning:

@@ -6,7 +6,6 @@ from typing import Any
 from perwatt.analysis.garbled import bad_output, garbled_replies
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
-from perwatt.host.secrets import alike
 from perwatt.knobs.families import CLIENT, GPU
 from perwatt.measure.check.judge import Key, Readings, judged, overall
 from perwatt.measure.check.stored import StoredRun, stored_runs, stored_starts
@@ -18,6 +17,7 @@ from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings, without
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
+from perwatt.results.migrate import equal_but_for_secrets
 from perwatt.results.read import Saved
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.limits import TAILS
@@ -29,7 +29,7 @@ DOUBTS = ("requests-failed", "client-bound", "tokens-estimated")  # findings tha
 def settings_to_apply(saved: Saved, study: Study) -> dict[str, Any]:
     """The stored ones, but for those that the target is taken to have already."""
     settings = dict(saved.settings)
-    if study.engine.url and saved.study and not alike(saved.study.engine.url, study.engine.url):
+    if study.engine.url and saved.study and not equal_but_for_secrets(saved.study.engine.url, study.engine.url):
         return CLIENT.part(settings)
     if not (gpus := GPU.part(settings)) or study.gpu_control is False:
         return without(settings, *gpus)

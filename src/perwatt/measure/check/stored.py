@@ -14,7 +14,8 @@ from perwatt.records.summary import Summary
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
 from perwatt.results.journal import Journal, Measured
-from perwatt.results.read import Saved, read_run, shown_run
+from perwatt.results.read import Saved, shown_run
+from perwatt.results.runs import run_if_kept
 
 BELOW_CAPACITY = 0.75  # At a sweep's capacity, latency swings too widely to show a change.
 
@@ -60,7 +61,7 @@ def _raw_runs(saved: Saved) -> dict[str | None, list[Run | None]]:
         files = {None: [(below[-1] if below else result.fullest).run]}
     else:
         return {None: [shown_run(saved)]}
-    return {level: [read_run(saved.folder, saved.folder / name) for name in names] for level, names in files.items()}
+    return {level: [run_if_kept(saved.folder, name) for name in names] for level, names in files.items()}
 
 
 def _stored(run: Run, study: Study) -> StoredRun:

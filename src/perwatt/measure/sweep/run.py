@@ -18,14 +18,15 @@ from perwatt.measure.sweep.loads import busiest, closed_loop, load_at, peak_rate
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.listener import Listener
 from perwatt.records.load import Load
+from perwatt.records.note import Note, with_notes
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import Point, SweepResult
 from perwatt.records.units import parse_list
-from perwatt.report.reasons import why_none_succeeded
-from perwatt.report.traffic import traffic_notes
 from perwatt.rigs.protocol import Rig
+from perwatt.wording.runs import why_none_succeeded
+from perwatt.wording.traffic import traffic_notes
 from perwatt.workload.check import check_load
 from perwatt.workload.scale import at_rate
 
@@ -92,7 +93,7 @@ def _near(rate: float, runs: dict[float, Run]) -> bool:
 
 
 def _result(
-    runs: dict[float, Run], settings: Settings, rig: Rig, peak_per_s: float | None, notes: list[str]
+    runs: dict[float, Run], settings: Settings, rig: Rig, peak_per_s: float | None, notes: list[Note]
 ) -> SweepResult:
     facts, points = rig.facts, []
     for number, (rate, run) in enumerate(runs.items(), 1):
@@ -104,7 +105,7 @@ def _result(
     # Each replica and each data-parallel rank reports its own metrics.
     replicas = max(1, *(len(run.engines) for run in runs.values()))
     edge = next((point for point in points if point.shortfall), points[-1])
-    return SweepResult(
+    result = SweepResult(
         simulated=facts.simulated,
         settings=dict(settings),
         points=points,
@@ -113,6 +114,6 @@ def _result(
         peak_rate_per_s=peak_per_s,
         replicas_needed=math.ceil(replicas * peak_per_s / capacity.rate_per_s) if capacity and peak_per_s else None,
         findings=diagnose_run(runs[edge.rate_per_s], edge.summary, facts, settings),
-        notes=list(dict.fromkeys([*notes, *facts.notes, *(note for run in runs.values() for note in run.notes)])),
         profile_grade=facts.profile_grade,
     )
+    return with_notes(result, [*notes, *facts.notes, *(note for run in runs.values() for note in run.notes)])

@@ -10,8 +10,8 @@ from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import change, change_share, goal_figure, in_words, percent
-from perwatt.report.reasons import IDLE_CAP, reason_text
+from perwatt.tune.wording.reasons import IDLE_CAP, reason_text
+from perwatt.wording.phrases import change, change_share, goal_figure, in_words, percent
 
 NOTABLE = 0.05  # a change in a class's figure that is worth a word
 SLO_MARGIN = 1.01  # so that rounding never suggests an SLO below what was measured

@@ -11,10 +11,10 @@ from rich.live import Live
 from perwatt.feed.run import FeedResult
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
-from perwatt.report.phrases import number
 from perwatt.report.progress import PIPED_EVERY_S
 from perwatt.report.screen import Rank, Screen
-from perwatt.report.tables import Table
+from perwatt.wording.phrases import number
+from perwatt.wording.table import Table
 
 Show = Callable[[str], None]
 

@@ -6,11 +6,11 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from perwatt.records import reasons
+from perwatt.records.note import Note
 from perwatt.records.reasons import Conclusion, Reason
-from perwatt.records.run import Run
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.units import format_seconds
-from perwatt.report.phrases import gain_line, goal_figure, in_words, percent
+from perwatt.wording.phrases import gain_line, goal_figure, in_words, percent
 
 IDLE_CAP = "the cap is not binding: it never held a GPU back"
 IDLE_PACE = "the pace had no effect: the engine was too busy to rest, or its log says why it refused"
@@ -78,30 +78,38 @@ def _named(settings: list[Settings]) -> str:
     return f"{names} and {len(rest)} more" if rest else names
 
 
-UNCHECKED_CLOCKS = (
-    "On this GPU and model, no measurement has checked what the simulator makes of a lower clock or limit."
+UNCHECKED_CLOCKS = Note(
+    "clock-model-unchecked",
+    "warning",
+    "On this GPU and model, no measurement has checked what the simulator makes of a lower clock or limit.",
 )
 
 
-def spared_note(knobs: list[str]) -> str:
-    return (
+def spared_note(knobs: list[str]) -> Note:
+    return Note(
+        "knobs-skipped",
+        "advice",
         f"No start was spent on {', '.join(knobs)}: the simulator, scaled to the measured baseline, sees no gain there "
-        "within the limits. To measure a knob all the same, name it with --knob."
+        "within the limits. To measure a knob all the same, name it with --knob.",
     )
 
 
-def untried_note(left: reasons.Untried) -> str:
-    return (
+def untried_note(left: reasons.Untried) -> Note:
+    return Note(
+        "named-values-untried",
+        "advice",
         f"The budget left no room for {_named(left.settings)}, which you named. "
-        f"To try them, repeat the command with {budget_flag(left.budget_s)}."
+        f"To try them, repeat the command with {budget_flag(left.budget_s)}.",
     )
 
 
-def passed_over_note(better: reasons.Unproved, goal: str) -> str:
-    return (
+def passed_over_note(better: reasons.Unproved, goal: str) -> Note:
+    return Note(
+        "safer-recipe-proved",
+        "advice",
         f"{format_settings(better.recipe)} has {goal_figure(goal)} about {in_words(goal, better.gained)} "
         "than the recipe in the search, but may not keep the limits, so the safer one was proved. "
-        f"To try it too, repeat the command with {budget_flag(better.budget_s or 0)}."
+        f"To try it too, repeat the command with {budget_flag(better.budget_s or 0)}.",
     )
 
 
@@ -144,8 +152,3 @@ def _unproved(leader: reasons.Unproved, goal: str) -> str:
         advice = f"About {leader.pairs_needed} pairs should settle it: repeat the command with "
         advice += budget_flag(leader.budget_s)
     return f"{seen.rstrip('.')}. {advice}."
-
-
-def why_none_succeeded(run: Run) -> str:
-    error = run.first_error
-    return f"The first error: {error}" if error else "None ended in time: give a longer --duration."

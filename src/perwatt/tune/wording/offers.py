@@ -12,8 +12,8 @@ from perwatt.records.reasons import Blocked
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Offer
-from perwatt.report.parts import blocked_note
-from perwatt.report.phrases import percent, seconds
+from perwatt.tune.wording.knob_effects import blocked_note
+from perwatt.wording.phrases import percent, seconds
 
 # What a limit is set above the figure that was seen, so that other requests keep it too. A pace holds TPOT steady.
 MARGINS = {"tpot": 1.05, "ttft": 1.25, "e2e": 1.25}
