@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.analysis.latency import latency_s
-from perwatt.client.outcome import outcome_of
+from perwatt.client.outcome import Ledger, outcome_of
 from perwatt.client.reply import MAX_FRAME_BYTES, Reply, Window
 from perwatt.client.server import Scale
 from perwatt.workload.request import Request
@@ -169,3 +169,33 @@ def test_a_broken_reply_is_a_failure_with_its_cause(reads, options, cause):
     assert got.status == "failed"
     assert cause in got.error
     assert latency_s(got, "ttft") is None
+
+
+def with_reasoning(total, reasoning):
+    details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+    return frame({"choices": [], "usage": {"completion_tokens": total} | details}) + DONE
+
+
+@pytest.mark.parametrize(
+    ("thoughts", "total", "reasoning", "ttft_s"),
+    [
+        ([b"\n"] * 6, 10, 6, 7),
+        ([chat(reasoning_details=[{"type": "reasoning.encrypted", "data": "AA"}])] * 6, 10, 6, 7),
+        ([chat(reasoning_details=[{"type": "reasoning.text", "text": "so"}])] * 6, 10, 6, 1),
+        ([chat(reasoning="so", reasoning_details=[{"text": "so"}])] * 6, 10, 6, 1),
+        ([chat("so")] * 5 + [chat("</think>")], 10, 6, 1),
+        ([b"\n"] * 6, 4, 6, 7),
+    ],
+    ids=["hidden", "encrypted", "details", "under two names", "as content", "counted apart"],
+)
+def test_a_token_a_second_is_a_tpot_of_a_second_however_reasoning_is_sent(thoughts, total, reasoning, ttft_s):
+    got = record(read(*thoughts, *[chat("ok")] * 4, with_reasoning(total, reasoning)))
+    assert (got.output_tokens, latency_s(got, "ttft"), latency_s(got, "tpot")) == (total, ttft_s, 1)
+
+
+def test_the_hidden_reasoning_of_finished_replies_does_not_flatter_an_unfinished_one():
+    request, ledger = Request(class_name="c", prompt_tokens=9, output_tokens=9), Ledger()
+    ledger.add(outcome_of(request, read(*[chat("ok")] * 4, with_reasoning(20, 16)), Scale(), 0, 5))
+    ledger.add(outcome_of(request, read(*[chat("ok")] * 3, close=False), Scale(), 0, 3))
+    ledger.settle(None)
+    assert [latency_s(each, "tpot") for each in ledger.records] == [1, 1]

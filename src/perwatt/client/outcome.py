@@ -23,6 +23,7 @@ class Outcome(Struct, kw_only=True, omit_defaults=True, gc=False):
     chunks: int
     gaps_s: list[float] = []
     first_share: float = 0.0  # of the text, in the first chunk
+    hidden_tokens: int = 0  # of reasoning that was not streamed, which `output_tokens` includes
     text: str = ""  # only where the server gave no count
 
 
@@ -55,6 +56,7 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
     if reply.texts and not reply.has_running_usage:
         outcome.first_share = len(reply.texts[0]) / sum(map(len, reply.texts))
     if reply.count and usage.completion_tokens and usage.completion_tokens > 0:
+        outcome.hidden_tokens = reply.hidden_tokens
         recount(outcome, usage.completion_tokens, "usage")
     elif not reply.error:
         outcome.text = whole_text(reply.texts)
@@ -69,7 +71,9 @@ def recount(outcome: Outcome, tokens: int, source: TokenSource) -> None:
         record.first_chunk_tokens = record.first_chunk_tokens if record.token_source == "usage" else tokens
     elif outcome.first_share:
         # The first chunk holds its share of the text, but every chunk holds at least one token.
-        record.first_chunk_tokens = max(min(round(outcome.first_share * tokens), tokens - outcome.chunks + 1), 1)
+        streamed = tokens - outcome.hidden_tokens
+        in_first = max(min(round(outcome.first_share * streamed), streamed - outcome.chunks + 1), 1)
+        record.first_chunk_tokens = outcome.hidden_tokens + in_first  # TPOT leaves out what preceded the first chunk.
     record.output_tokens, record.token_source = tokens, source
 
 
@@ -82,6 +86,7 @@ class Ledger:
         self._uncounted: list[Outcome] = []
         self._tokens: defaultdict[str, int] = defaultdict(int)  # by class, of the replies that have a count
         self._chunks: defaultdict[str, int] = defaultdict(int)
+        self._hidden: defaultdict[str, int] = defaultdict(int)  # the part of `_tokens` that was not streamed
 
     def add(self, outcome: Outcome) -> None:
         self.records.append(outcome.record)
@@ -116,9 +121,11 @@ class Ledger:
             record = outcome.record
             if record.token_source == "chunks" and (chunks := self._chunks[record.class_name]):
                 tokens = max(round(outcome.chunks * self._tokens[record.class_name] / chunks), 1)
+                outcome.hidden_tokens = outcome.chunks * self._hidden[record.class_name] // chunks
                 recount(outcome, tokens, "tokenizer" if count else "chunks")
 
     def _learn(self, outcome: Outcome) -> None:
         if outcome.record.status != "failed" and outcome.chunks:
             self._tokens[outcome.record.class_name] += outcome.record.output_tokens
             self._chunks[outcome.record.class_name] += outcome.chunks
+            self._hidden[outcome.record.class_name] += outcome.hidden_tokens

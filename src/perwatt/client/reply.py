@@ -15,12 +15,15 @@ _FAILED_FINISHES = ("abort", "error")
 
 class _Details(Struct, gc=False):
     cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    reasoning_tokens: int | None = None  # where SGLang puts it
 
 
 class _Function(Struct, gc=False):
@@ -32,10 +35,16 @@ class _ToolCall(Struct, gc=False):
     function: _Function | None = None
 
 
+class _Reasoning(Struct, gc=False):
+    text: str | None = None
+    summary: str | None = None
+
+
 class _Delta(Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None  # some versions of vLLM send the same text under both names
+    reasoning_details: list[_Reasoning] | None = None  # from OpenRouter and MiniMax, alone or beside `reasoning`
     refusal: str | None = None
     tool_calls: list[_ToolCall] | None = None
 
@@ -78,6 +87,7 @@ class Reply:
         self.gaps_s: list[float] = []  # before each chunk that arrived inside the window, but the first
         self.usage: Usage | None = None
         self.has_running_usage = False
+        self._streamed_reasoning = False
         self.first_s: float | None = None
         self.last_s: float | None = None
         self.count = self.count_at_first = self.count_at_window_start = self.count_at_window_end = 0
@@ -85,6 +95,17 @@ class Reply:
         self._is_stream = self._in_error_event = False
         self._part_of_line = self._part_of_frame = b""
         self._body = bytearray()  # whatever is no part of an event stream
+
+    @property
+    def hidden_tokens(self) -> int:
+        """Reasoning tokens that the usage counts, but that came in no chunk. They preceded the first one."""
+        if not self.usage or self._streamed_reasoning or self.has_running_usage:
+            return 0
+        details = self.usage.completion_tokens_details
+        reasoning = (details and details.reasoning_tokens) or self.usage.reasoning_tokens
+        if not reasoning or "</think>" in "".join(self.texts):  # Without a parser, reasoning streams as content.
+            return 0
+        return max(min(reasoning, (self.usage.completion_tokens or 0) - len(self.texts)), 0)
 
     def feed(self, data: bytes, now_s: float) -> None:
         if self._part_of_line:
@@ -153,7 +174,9 @@ class Reply:
             return self.fail(f"error frame: {cause_in(data)}")
         usage = frame.usage
         for choice in frame.choices or ():
-            text, usage = choice.text or _text_in(choice.delta or choice.message), usage or choice.usage
+            if reasoning := _reasoning_in(delta := choice.delta or choice.message):
+                self._streamed_reasoning = True
+            text, usage = choice.text or reasoning + _text_in(delta), usage or choice.usage
             if choice.finish_reason:
                 self._finish_reason = choice.finish_reason
             elif not self.count and usage and usage.completion_tokens:
@@ -202,10 +225,18 @@ class Reply:
         self.ended = True
 
 
+def _reasoning_in(delta: _Delta | None) -> str:
+    if delta is None:
+        return ""
+    if (text := delta.reasoning or delta.reasoning_content) or not delta.reasoning_details:
+        return text or ""
+    return "".join(part.text or part.summary or "" for part in delta.reasoning_details)
+
+
 def _text_in(delta: _Delta | None) -> str:
     if delta is None:
         return ""
-    text = (delta.reasoning or delta.reasoning_content or "") + (delta.content or delta.refusal or "")
+    text = delta.content or delta.refusal or ""
     for call in delta.tool_calls or ():
         if call.function:
             text += f"{call.function.name or ''}{call.function.arguments or ''}"
