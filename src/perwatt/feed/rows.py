@@ -103,6 +103,8 @@ def _fields_of(text: bytes, defaults: Defaults) -> dict[str, Any]:
         return {"prompt": decoded}
     if text.startswith(b'"'):
         return {"prompt": msgspec.json.decode(text, type=str)}
+    if not text.startswith(b"{"):
+        raise ValueError("it is no JSON object. Write one on each line, with no list, comment or fence around them")
     # A table saved as JSON Lines has every column in every row.
     return {name: value for name, value in decode_fields(text).items() if value != _NULL}
 

@@ -1,4 +1,4 @@
-"""What a class asks for: an endless, seeded run of conversations, most of them one request long."""
+"""An endless, seeded sequence of a class's conversations. Most have a single request."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def draw(length: int | Distribution, rng: Random) -> int:
 
 
 def _from_histogram(length: Distribution, rng: Random) -> int:
-    """Where the mean is known, lengths lean to the side of their buckets that gives it."""
+    """If the mean is known, lengths are shifted within their buckets to match it."""
     highs = sorted(length.buckets)
     lows, weights = [1, *(high + 1 for high in highs[:-1])], [length.buckets[high] for high in highs]
     least, most = (fmean(ends, weights) for ends in (lows, highs))
@@ -42,18 +42,24 @@ def _from_histogram(length: Distribution, rng: Random) -> int:
 
 
 def conversations(
-    name: str, kind: RequestClass, seed: int, *, warmup: bool = False, wraps: bool = False
+    name: str, request_class: RequestClass, seed: int, *, warmup: bool = False, wraps: bool = False
 ) -> Iterator[list[Request]]:
-    """Warm-up shares no text with the window, except a `shared_prefix`. Unless it wraps, it draws its lengths apart."""
+    """Warm-up shares no text with the window but a `shared_prefix`. With `wraps`, it has the window's lengths."""
     rng = Random(f"{seed}/{name}/{warmup and not wraps}/lengths")
-    for number, first in enumerate(_first_turns(name, kind, rng, warmup)):
-        yield [first] if kind.turns == 1 else _with_later_turns(first, f"{name}/{warmup}/{number}", kind, rng)
+    for number, first in enumerate(_first_turns(name, request_class, rng, warmup)):
+        yield (
+            [first]
+            if request_class.turns == 1
+            else _with_later_turns(first, f"{name}/{warmup}/{number}", request_class, rng)
+        )
 
 
-def _first_turns(name: str, kind: RequestClass, rng: Random, warmup: bool) -> Iterator[Request]:
-    trace = read_trace(kind.trace) if kind.trace else None
-    prompts = read_prompts(kind.prompts) if kind.prompts else None
-    rows = (rows_of(kind) or range(len(trace))) if trace else range(1)  # An empty stretch still has a trace's lengths.
+def _first_turns(name: str, request_class: RequestClass, rng: Random, warmup: bool) -> Iterator[Request]:
+    trace = read_trace(request_class.trace) if request_class.trace else None
+    prompts = read_prompts(request_class.prompts) if request_class.prompts else None
+    rows = (
+        (rows_of(request_class) or range(len(trace))) if trace else range(1)
+    )  # An empty stretch still has a trace's lengths.
     for number in itertools.count():
         lap, row = divmod(number, len(prompts or rows))
         lap = -1 - lap if warmup else lap
@@ -61,36 +67,46 @@ def _first_turns(name: str, kind: RequestClass, rng: Random, warmup: bool) -> It
         blocks: Blocks = ()
         if trace:
             row = rows[number % len(rows)]
-            own_in, own_out = int(trace.prompt_tokens[row]), int(trace.output_tokens[row])
+            default_prompt, default_output = int(trace.prompt_tokens[row]), int(trace.output_tokens[row])
         else:
-            own_in, own_out = DEFAULT_PROMPT_TOKENS, (prompt and prompt.output_tokens) or DEFAULT_OUTPUT_TOKENS
-        tokens = prompt.tokens if prompt else draw(kind.prompt_tokens or own_in, rng)
-        if kind.shared_prefix and not prompt:
-            blocks = ((f"{name}/prefix/{rng.randrange(kind.prefix_groups)}", min(kind.shared_prefix, tokens)),)
+            default_prompt, default_output = (
+                DEFAULT_PROMPT_TOKENS,
+                (prompt and prompt.output_tokens) or DEFAULT_OUTPUT_TOKENS,
+            )
+        tokens = prompt.tokens if prompt else draw(request_class.prompt_tokens or default_prompt, rng)
+        if request_class.shared_prefix and not prompt:
+            blocks = (
+                (
+                    f"{name}/prefix/{rng.randrange(request_class.prefix_groups)}",
+                    min(request_class.shared_prefix, tokens),
+                ),
+            )
         elif trace and not prompt:
             blocks = tuple((f"{name}/{lap}/{block}", size) for block, size in trace.blocks(row))
-        output = draw(kind.output_tokens or own_out, rng)
+        output = draw(request_class.output_tokens or default_output, rng)
         yield Request(
             class_name=name, prompt_tokens=tokens, output_tokens=output, blocks=blocks, prompt=prompt, lap=lap
         )
 
 
-def _with_later_turns(first: Request, label: str, kind: RequestClass, rng: Random) -> list[Request]:
+def _with_later_turns(first: Request, label: str, request_class: RequestClass, rng: Random) -> list[Request]:
     """Each turn's prompt is the last one's, its reply, and a new message."""
     follow_ups = first.prompt.follow_ups if first.prompt else []
     first.blocks += ((f"{label}/0", first.prompt_tokens - sum(tokens for _, tokens in first.blocks)),)
     turns = [first]
-    for turn in range(1, min(kind.turns, len(follow_ups) + 1) if first.prompt else kind.turns):
+    for turn in range(1, min(request_class.turns, len(follow_ups) + 1) if first.prompt else request_class.turns):
         last = turns[-1]
         if follow_ups:
             new = estimate_tokens(follow_ups[turn - 1])
         else:
-            new = max(1, draw(kind.prompt_tokens or DEFAULT_PROMPT_TOKENS, rng) - (kind.shared_prefix or 0))
+            new = max(
+                1, draw(request_class.prompt_tokens or DEFAULT_PROMPT_TOKENS, rng) - (request_class.shared_prefix or 0)
+            )
         turns.append(
             Request(
                 class_name=first.class_name,
                 prompt_tokens=last.prompt_tokens + last.output_tokens + new,
-                output_tokens=draw(kind.output_tokens or first.output_tokens, rng),
+                output_tokens=draw(request_class.output_tokens or first.output_tokens, rng),
                 blocks=(*last.blocks, last.reply_block, (f"{label}/{turn}", new)),
                 prompt=first.prompt,
                 lap=first.lap,

@@ -24,10 +24,10 @@ _LIMIT_KEYS = ("maxcompletiontokens", "maxtokens", "maxoutputtokens")
 _LENGTH_KEYS = ("outputtokens", "outputlength", "outputlen")
 _SYSTEM_KEYS = ("system", "systemprompt", "systemmessage", "systeminstruction", "instructions")
 _CONTEXT_KEYS = ("context", "contexts", "passage", "passages", "document")
-# Of a row that is no Batch body, only these go to the server: its other keys are a data set's own.
+# Outside a Batch body, only these keys go to the server. A row's other keys are the data set's metadata.
 _REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
 _EMPTY: tuple[Any, ...] = (None, "", "[]", [])
-_OURS = {
+_HANDLED_KEYS = {
     "model",
     "messages",
     "stream",
@@ -39,8 +39,19 @@ _OURS = {
     *_SYSTEM_KEYS,
     *_CONTEXT_KEYS,
 }
-_ANSWERING = ("gpt", "chatgpt", "assistant", "model", "bot", "bing", "bard", "function_call", "observation", "tool")
-_ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(_ANSWERING, "assistant")
+_ASSISTANT_ROLES = (
+    "gpt",
+    "chatgpt",
+    "assistant",
+    "model",
+    "bot",
+    "bing",
+    "bard",
+    "function_call",
+    "observation",
+    "tool",
+)
+_ROLES = {"human": "user", "user": "user", "system": "system"} | dict.fromkeys(_ASSISTANT_ROLES, "assistant")
 
 
 def estimate_tokens(text: str) -> int:
@@ -84,26 +95,28 @@ def _prompts_in(row: Any, where: str) -> Iterator[Prompt | None]:
 
 def _prompt(row: Any, where: str) -> Prompt | None:
     if isinstance(row, str):
-        return _made([{"role": "user", "content": row}]) if row.strip() else None
+        return _prompt_from([{"role": "user", "content": row}]) if row.strip() else None
     if not isinstance(row, dict):
         raise InputError(f'{where} must be text, or an object with "prompt", "messages", "conversations" or "body".')
     plain = {plain_name(key): value for key, value in row.items()}
     fields = {name: plain[plain_name(name)] for name in _REQUEST_FIELDS if plain.get(plain_name(name)) not in _EMPTY}
     if isinstance(body := plain.get("body"), dict):
         plain |= {plain_name(key): value for key, value in body.items()}
-        fields |= {key: value for key, value in body.items() if plain_name(key) not in _OURS}
+        fields |= {key: value for key, value in body.items() if plain_name(key) not in _HANDLED_KEYS}
     if "tools" in fields:
         fields["tools"] = _tools(fields["tools"], where)
     if "conversations" in plain:
-        prompt = _share_gpt(_listed(plain["conversations"], where), where)
-        return prompt and _completed(prompt, plain, fields)
+        prompt = _share_gpt(_turns_in(plain["conversations"], where), where)
+        return prompt and _with_extras(prompt, plain, fields)
     limit, length = _tokens(plain, _LIMIT_KEYS, where), _tokens(plain, _LENGTH_KEYS, where)
-    prompt = _made(_messages(plain, where), output_tokens=length or limit, stops_itself=bool(limit and not length))
-    return _completed(prompt, plain, fields)
+    prompt = _prompt_from(
+        _messages(plain, where), output_tokens=length or limit, stops_itself=bool(limit and not length)
+    )
+    return _with_extras(prompt, plain, fields)
 
 
-def _completed(prompt: Prompt, plain: dict[str, Any], fields: dict[str, Any]) -> Prompt:
-    """With what a row holds beside its question: a system prompt, the text that is asked about, and tools."""
+def _with_extras(prompt: Prompt, plain: dict[str, Any], fields: dict[str, Any]) -> Prompt:
+    """Add the row's system prompt, context and tools to its question."""
     messages = list(prompt.messages)
     if context := _joined(plain, _CONTEXT_KEYS):
         last = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
@@ -116,7 +129,7 @@ def _completed(prompt: Prompt, plain: dict[str, Any], fields: dict[str, Any]) ->
             system += f"\n\n{text_of(messages.pop(0))}"
         messages.insert(0, {"role": "system", "content": system})
     tools = estimate_tokens(msgspec.json.encode(fields["tools"]).decode()) if "tools" in fields else 0
-    return replace(prompt, messages=messages, tokens=_made(messages).tokens + tools, fields=fields)
+    return replace(prompt, messages=messages, tokens=_prompt_from(messages).tokens + tools, fields=fields)
 
 
 def _joined(plain: dict[str, Any], keys: tuple[str, ...]) -> str:
@@ -143,14 +156,14 @@ def _tools(tools: Any, where: str) -> list[dict[str, Any]]:
 def _messages(plain: dict[str, Any], where: str) -> list[dict[str, Any]]:
     text = next((plain[key] for key in _TEXT_KEYS if plain.get(key)), None)
     if "messages" in plain or (isinstance(text, list) and isinstance(text[0], dict)):
-        messages = [_with_plain_role(message) for message in _listed(plain.get("messages", text), where)]
+        messages = [_with_plain_role(message) for message in _turns_in(plain.get("messages", text), where)]
         while messages and messages[-1].get("role") == "assistant":  # a training file ends with the answer
             messages.pop()
         if not messages or not all("role" in message for message in messages):
             raise InputError(f'{where}: "messages" needs a message from the user, each with a "role".')
         return messages
     if isinstance(text, str):  # A question may stand beside the `text` or the `input` that it is about.
-        text = "\n\n".join(dict.fromkeys(plain[key] for key in _TEXT_KEYS if _is_asked(key, text, plain)))
+        text = "\n\n".join(dict.fromkeys(plain[key] for key in _TEXT_KEYS if _belongs_in_prompt(key, text, plain)))
     if isinstance(instruction := plain.get("instruction"), str):
         text = f"{instruction}\n\n{text}" if text else instruction
     if not isinstance(text, str) or not text.strip():
@@ -166,8 +179,8 @@ def _with_plain_role(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": {"human": "user", "gpt": "assistant"}.get(role, role)}
 
 
-def _is_asked(key: str, first: str, plain: dict[str, Any]) -> bool:
-    """A `prompt` is whole as it is, and so is a text that holds the other already."""
+def _belongs_in_prompt(key: str, first: str, plain: dict[str, Any]) -> bool:
+    """A second text key is appended, unless the row has a `prompt` or the first text already contains it."""
     other = plain.get(key)
     return other == first or (isinstance(other, str) and not plain.get("prompt") and other not in first)
 
@@ -188,14 +201,16 @@ def _share_gpt(turns: list[dict[str, Any]], where: str) -> Prompt | None:
     first = asked[0]
     opening = [{"role": role, "content": text} for role, text in said[: first + 1] if role != "assistant" and text]
     answers = [estimate_tokens(text) for role, text in said[first + 1 : first + 2] if role == "assistant"]
-    return _made(opening, output_tokens=answers[0] if answers else None, follow_ups=[said[i][1] for i in asked[1:]])
+    return _prompt_from(
+        opening, output_tokens=answers[0] if answers else None, follow_ups=[said[i][1] for i in asked[1:]]
+    )
 
 
-def _made(messages: list[dict[str, Any]], **rest: Any) -> Prompt:
+def _prompt_from(messages: list[dict[str, Any]], **rest: Any) -> Prompt:
     return Prompt(messages=messages, tokens=sum(estimate_tokens(text_of(message)) for message in messages), **rest)
 
 
-def _listed(turns: Any, where: str) -> list[dict[str, Any]]:
+def _turns_in(turns: Any, where: str) -> list[dict[str, Any]]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise InputError(f"{where}: the conversation must be a list of objects.")
     return [{key.strip().lower(): value for key, value in turn.items()} for turn in turns]

@@ -25,24 +25,24 @@ from perwatt.workload.trace import read_trace
 
 OPEN_LOOP_WARMUP_STREAMS = 2
 WARMUP_OUTPUT_TOKENS = 32
-PAUSE_AFTER_FAILURE_S = 0.05  # else a closed loop hammers a server that refuses at once
+PAUSE_AFTER_FAILURE_S = 0.05  # Without it, a closed loop would flood a server that refuses at once.
 
 
-def streams_of(kind: RequestClass) -> int | None:
-    """None for an open loop."""
-    return kind.concurrency or (None if kind.rate or kind.trace else DEFAULT_STREAMS)
+def streams_of(request_class: RequestClass) -> int | None:
+    """The number of concurrent streams of a closed loop, or None for an open loop."""
+    return request_class.concurrency or (None if request_class.rate or request_class.trace else DEFAULT_STREAMS)
 
 
 def count_of(load: Load, name: str) -> int | None:
     """How many requests the class sends in the window, or None if it goes on until the window ends."""
-    kind = load.classes[name]
-    asked = kind.requests or load.requests
-    if not kind.trace:
+    request_class = load.classes[name]
+    asked = request_class.requests or load.requests
+    if not request_class.trace:
         return asked
-    trace, rows = read_trace(kind.trace), len(rows_of(kind))
-    if kind.concurrency or kind.stretch:
+    trace, rows = read_trace(request_class.trace), len(rows_of(request_class))
+    if request_class.concurrency or request_class.stretch:
         return asked if load.duration_s else min(asked or rows, rows)
-    if not asked and load.duration_s and trace.span_s / kind.speedup >= load.duration_s:
+    if not asked and load.duration_s and trace.span_s / request_class.speedup >= load.duration_s:
         return None
     return min(asked or rows, rows)
 
@@ -76,7 +76,7 @@ class RequestSource:
         self._counts = {name: count_of(load, name) for name in load.classes}
         self._counted = sum(count or 0 for count in self._counts.values())
         self._counted_ended = 0
-        # A duration outlasts the counted classes where another class is there to fill it.
+        # With a duration, the window stays open after the counted classes end if another class is still sending.
         self._ends_by_count = not load.duration_s or all(self._counts.values())
         self._queue: list[tuple[float, int, _Phase | Request]] = []
         self._order, self._numbers = itertools.count(), itertools.count()
@@ -144,9 +144,9 @@ class RequestSource:
         return min(max(by_time, by_count, 0.0), 1.0)
 
     def _begin_warmup(self, start_s: float) -> None:
-        for name, kind in self._load.classes.items():
-            streams, times_s = streams_of(kind), None
-            drawn = conversations(name, kind, self._load.seed, warmup=True)
+        for name, request_class in self._load.classes.items():
+            streams, times_s = streams_of(request_class), None
+            drawn = conversations(name, request_class, self._load.seed, warmup=True)
             if self._counted:
                 streams = min(streams or OPEN_LOOP_WARMUP_STREAMS, self._counts[name] or MAX_REQUESTS)
             elif not streams:
@@ -158,13 +158,16 @@ class RequestSource:
         load = self._load
         self.window_start_s, self.window_end_s = start_s, start_s + (load.duration_s or math.inf)
         firsts = [
-            0.0 if streams_of(kind) else next(arrivals(load, name), math.inf) for name, kind in load.classes.items()
+            0.0 if streams_of(request_class) else next(arrivals(load, name), math.inf)
+            for name, request_class in load.classes.items()
         ]
         lead_s = min(firsts) if self._counted else 0.0  # a counted window opens with the first send
-        for name, kind in load.classes.items():
-            streams = streams_of(kind)
+        for name, request_class in load.classes.items():
+            streams = streams_of(request_class)
             times_s = None if streams else (start_s + (time - lead_s) for time in arrivals(load, name))
-            phase = _Phase(name, True, conversations(name, kind, load.seed), times_s, self._counts[name] or math.inf)
+            phase = _Phase(
+                name, True, conversations(name, request_class, load.seed), times_s, self._counts[name] or math.inf
+            )
             # Steady streams carry on from warm-up.
             self._add_phase(phase, start_s, streams if self._counted or not load.warmup_s else 0)
 
