@@ -52,7 +52,7 @@ def connected(address: str) -> Iterator[list[Node]]:
         for number, handler in handlers.items():  # Ray's own SIGTERM handler exits without our clean-up's status.
             if signal.getsignal(number) is not handler:  # Off the main thread, Ray sets none, and nor can we.
                 signal.signal(number, handler)
-        with redirect_stdout(sys.stderr):  # Ray prints news of the cluster there, which would break --json.
+        with redirect_stdout(sys.stderr):  # Ray prints cluster events on stdout, which would break --json.
             yield _nodes()
     finally:
         ray.shutdown()
@@ -90,7 +90,7 @@ def _nodes() -> list[Node]:
 
 
 class Remote:
-    """An object on a node, with so many of the node's GPUs reserved for it."""
+    """An object on a node, with a given number of the node's GPUs reserved for it."""
 
     def __init__(self, node: Node, gpus: int, say: Say) -> None:
         import ray
@@ -127,7 +127,7 @@ class Remote:
             raise
         except ray.exceptions.RayError:
             raise NodeLost(f"The node {self.node.address} was lost.") from None
-        if self._closing:  # Whatever it saw, it saw while we were ending its engine.
+        if self._closing:  # We were stopping its engine, so its result means nothing.
             raise NodeLost(f"The node {self.node.address} was let go.")
         for line in said:
             self._say(f"{self.node.address}: {line}")

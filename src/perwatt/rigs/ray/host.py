@@ -32,10 +32,10 @@ class Host:
         return result, error, said
 
     def ready(self) -> None:
-        """It answers once Ray has placed us."""
+        """Returns once Ray has placed the actor on a node."""
 
     def guard(self) -> None:
-        """Before anything is started or changed: undo what is left from earlier, and see to our own end."""
+        """Call this first. It undoes what earlier runs left, and starts the watchdog that cleans up if we die."""
         self._watchdog = subprocess.Popen(
             ["sh", "-c", _WATCHDOG, sys.executable],
             stdin=subprocess.PIPE,

@@ -97,7 +97,7 @@ class NodeRig(LocalRig):
         return str(self._folder / "logs"), {name: text for name, text in gained.items() if text}
 
     def close(self) -> None:
-        self.set_deadline(0)  # It ends a start or a run that another thread is still waiting on.
+        self.set_deadline(0)  # This interrupts a start or a run that another thread is waiting on.
         self._busy.acquire(timeout=30)
         try:
             super().close()
