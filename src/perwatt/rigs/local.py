@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from perwatt.client.driver import run_load
 from perwatt.client.once import generate, try_request
 from perwatt.deploy.deployment import Deployment, deployment_of
-from perwatt.engines.command import Command, parse_command
-from perwatt.engines.knob_checks import check_engine_knob
+from perwatt.engines.command import Command, command_of
 from perwatt.engines.known import ENGINES
 from perwatt.engines.pacing import why_not_paceable
 from perwatt.host.files import write_file
 from perwatt.host.secrets import remember
 from perwatt.host.signals import uninterrupted
-from perwatt.knobs.families import GPU, PACE_TPOT, family_of, is_client_priority, is_pace, restart_part
+from perwatt.knobs.families import GPU, PACE_TPOT, restart_part
 from perwatt.knobs.requests import with_client_settings
 from perwatt.knobs.values import pace_value
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
@@ -28,17 +27,16 @@ from perwatt.records.load import Load
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
-from perwatt.records.settings import DEFAULT, Settings, settings_key
+from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.rigs import pacing
 from perwatt.rigs.fleet import Fleet
 from perwatt.rigs.gpus import Gpus
 from perwatt.rigs.guards import baseline_warning, check_port_free, check_startable, other_traffic
+from perwatt.rigs.knob_checks import check_knob, router_refusal
 from perwatt.rigs.outages import Outages
 from perwatt.rigs.protocol import Say
 from perwatt.rigs.ray.span import SpanGpus
-from perwatt.router.config import backend_url
-from perwatt.router.config import check_knob as check_router_knob
 from perwatt.workload.check import too_long
 
 GENERATE_TIMEOUT_S = 900.0  # long replies on a CPU take minutes
@@ -51,7 +49,7 @@ class LocalRig:
         self._study, self._tuning, self._say = study, tuning, say
         self._fleet = Fleet(study, folder / "logs")
         self._files = folder.absolute() / "logs"  # what an engine loaded is kept beside what it wrote
-        self._command = parse_command(study.engine.command, study.engine.kind) if study.engine.command else None
+        self._command = command_of(study.engine)
         self._notes: list[Note] = []
         self._settings: Settings = {}
         self._engine_key: tuple[str, float | None] | None = None  # of the settings that the running engines have
@@ -62,7 +60,7 @@ class LocalRig:
             check_startable(self._command)
             if warning := baseline_warning(self._command):
                 self._note(Note("baseline-differs", "warning", warning))
-            env, devices = _reach(self._command)
+            env, devices = _environment_and_devices(self._command)
             self._gpus = gpus or Gpus(study, folder, env=env, devices=devices, say=say)
             for name, value in self._gpus.engine_env.items():
                 self._command = self._command.with_env(name, value)
@@ -79,7 +77,7 @@ class LocalRig:
         priorities = command.priorities if command else ENGINES[kind].priorities if kind else {}
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
-        router = () if _router_refusal(self._study.engine.url) else ("router.*",)
+        router = () if router_refusal(self._study.engine.url) else ("router.*",)
         pace = ("pace.*",) if command and not why_not_paceable(command) else ()
         return RigFacts(
             engine=kind,
@@ -97,37 +95,10 @@ class LocalRig:
         )
 
     def check(self, knob: str, values: Sequence[Any]) -> None:
-        acts_on = family_of(knob).acts_on
-        if acts_on == "gpus":
-            self._gpus.check(knob, values)
-        elif acts_on == "router":
-            check_router_knob(knob, values)
-            if refusal := _router_refusal(self._study.engine.url):
-                raise InputError(f"{knob}: the router can't stand before this server. {refusal}")
-            command = self._command
-            if knob == "router.priority-below" and command and command.priorities != (spec := command.spec).priorities:
-                raise InputError(
-                    f"{knob} sends {spec.name}'s usual sign, which this command reverses. "
-                    f"Remove --{spec.reverse_priority_flag}."
-                )
-        elif acts_on == "engine" and self._command:
-            check_engine_knob(self._command, knob, self._study.knobs)
-            widths = [value for value in values if knob == "layout.tensor-parallel" and value != DEFAULT]
-            if max(widths, default=0) > (count := len(self._gpus.local)) > 0:
-                raise InputError(f"{knob}={max(widths)} needs as many GPUs, and the engine may use {count}.")
-        elif acts_on == "engine":
-            raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
-        elif is_pace(knob) and self._command:
-            pacing.check_command(knob, self._command)
-        elif is_pace(knob):
-            pacing.check_running(knob, self._fleet.front)
-        elif is_client_priority(knob) and not self.facts.priorities:
-            if kind := self.facts.engine:
-                raise InputError(f"{knob}: {kind} has no request priority. Try router.policy=length.")
-            raise InputError(f"{knob}: engines differ in the sign of a priority. Name this one with --kind.")
+        check_knob(knob, values, self._study, self.facts, self._gpus, self._fleet)
 
     def _claim(self) -> None:
-        """Refuse a server or GPUs that are at other work, before any request or change of ours."""
+        """Refuse a server or GPUs that others are using, before we send a request or change anything."""
         if self._claimed:
             return
         if self._command:
@@ -190,7 +161,7 @@ class LocalRig:
         self._check_fits(load)
 
         def warm_up(seconds: float, done: Callable[[], bool]) -> None:
-            endless = {name: replace(kind, requests=None) for name, kind in load.classes.items()}
+            endless = {name: replace(each, requests=None) for name, each in load.classes.items()}
             warming = replace(load, classes=endless, duration_s=seconds, requests=None, warmup_s=0)
             run_load(self._fleet.front, warming, watch=lambda _: self._must_end() or done())
 
@@ -282,18 +253,8 @@ class LocalRig:
                 self._stop()
 
 
-def _router_refusal(url: str | None) -> str | None:
-    """The router takes fewer forms of URL than the load client does."""
-    try:
-        if url:
-            backend_url(url)
-    except InputError as error:
-        return str(error)
-    return None
-
-
 def _may_have_hung(run: Run) -> bool:
-    """Requests failed, or some were in flight and the last of the window brought no token."""
+    """Whether requests failed, or requests were in flight and no token came near the end of the window."""
     if any(request.status == "failed" for request in run.requests):
         return True
     last_token_s = max((request.last_token_s or 0 for request in run.requests), default=0)
@@ -301,7 +262,7 @@ def _may_have_hung(run: Run) -> bool:
     return waiting and run.window_end_s - last_token_s > min(10, (run.window_end_s - run.window_start_s) / 4)
 
 
-def _reach(command: Command) -> tuple[dict[str, str], list[str] | None]:
+def _environment_and_devices(command: Command) -> tuple[dict[str, str], list[str] | None]:
     """The engine's environment and, for a container, the GPUs that Docker gives it."""
     names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_VISIBLE_DEVICES")
     env = {name: value for name in (*os.environ, *names) if (value := command.variable(name)) is not None}

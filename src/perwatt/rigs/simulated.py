@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from perwatt.engines.command import Command, parse_command
+from perwatt.engines.command import Command, command_of
 from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import SIMULATED_ENGINE
@@ -58,11 +58,11 @@ _PLUMBING = """api-key chat-template config disable-log-requests disable-log-sta
 
 class SimulatedRig:
     def __init__(self, study: Study, machine: Machine | None = None) -> None:
-        """`machine` stands in for the GPUs that the study names."""
+        """If given, `machine` is used in place of the GPUs that the study names."""
         target, self._price = study.engine, study.price_per_kwh
         self._gpu_control = study.gpu_control
         self._machine = machine or _machine(target)
-        self._command = command = parse_command(target.command, target.kind) if target.command else None
+        self._command = command = command_of(target)
         config_notes = _check_config(command) if command else []
         name = _model_name(target, command)
         self._model = find_model(name)

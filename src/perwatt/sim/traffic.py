@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.pace.rule import REQUEST_FIELD, period_of
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
@@ -85,7 +86,7 @@ def wants_top_p(fields: Mapping[str, Any]) -> bool:
 
 
 def _period_s(fields: Mapping[str, Any], otherwise_s: float) -> float:
-    extra = fields.get("vllm_xargs")
+    extra = fields.get(pacing.request_field) if (pacing := SIMULATED_ENGINE.pacing) else None
     return period_of(extra.get(REQUEST_FIELD), otherwise_s) if isinstance(extra, dict) else otherwise_s
 
 

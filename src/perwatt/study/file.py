@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -14,6 +13,7 @@ from perwatt.host.files import expanded
 from perwatt.inputs.shell import split_command
 from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 from perwatt.knobs.parse import checked_knob
+from perwatt.net.url import parse_url, with_scheme
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
@@ -168,15 +168,9 @@ def _checked_target(target: Target, at: str) -> Target:
         raise InputError(f"{at}A url can't go with a command or a simulation. Give one engine.")
     if not target.url:
         return target
-    url = target.url if "://" in target.url else f"http://{target.url}"
-    try:
-        parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        sound = False
-    if not sound:
+    if parse_url(target.url) is None:
         raise InputError(f'{at}"{target.url}" is not a URL. Write it like http://127.0.0.1:8000.')
-    return replace(target, url=url)
+    return replace(target, url=with_scheme(target.url))
 
 
 def _checked_class(name: str, kind: RequestClass, place: str) -> RequestClass:

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.engines.command import parse_command
+from perwatt.engines.command import command_of
 from perwatt.engines.spec import gpus_each
 from perwatt.host.files import hand_over, make_folder
 from perwatt.host.signals import uninterrupted
@@ -143,6 +143,7 @@ def _places(nodes: Sequence[Node], study: Study) -> list[tuple[Node, int, int]]:
 
 def _widest(study: Study) -> int:
     """The GPUs of the widest replica that a knob asks for. More replicas than that share them."""
-    command = parse_command(study.engine.command, study.engine.kind)
+    command = command_of(study.engine)
+    assert command  # A study with a URL runs on the local rig.
     each = [{knob: value} for knob, values in study.knobs.items() for value in values]
     return max(gpus_each(command.with_settings(settings).flags) for settings in [{}, *each])
