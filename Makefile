@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-engines test-lowest test-ray test-gpu lint pins
+.PHONY: demo quick test test-engines test-lowest test-ray test-gpu lint pins
 
 demo: $(READY)
 	@mkdir -p perwatt-results
@@ -13,27 +13,35 @@ demo: $(READY)
 	$(BIN)/perwatt tune --from examples/compose.yaml --trace perwatt-results/day.csv --simulate h200 --no-gpu-control \
 	    --slo ttft_p95=500ms,tpot_p95=25ms,e2e_p95=none
 
+# The tests that start no process and run no whole study, with few examples for each property test.
+quick: $(READY)
+	$(BIN)/pytest -q -m 'not slow' --hypothesis-profile quick
+
 # The tests mostly wait on other processes, so more workers than cores pay off.
 test: $(READY)
 	$(BIN)/pytest -q -n 4 --dist worksteal
 
-# The same tests on the lowest version of each dependency that pyproject.toml allows.
+# The lowest version of each dependency that pyproject.toml allows. It runs the quick tests, and the slow ones that go
+# deepest into those libraries: the CLI, the load client, stored formats, the HTML report and YAML editing.
+LOWEST_SLOW := tests/cli/test_errors.py tests/cli/test_tune.py tests/client/test_driver.py tests/formats \
+    tests/report/test_folder_and_page.py tests/deploy/test_writing_files.py tests/engines/test_process.py
 test-lowest:
 	$(PYTHON) -m venv $(LOWEST)
 	grep -oE '"[a-z0-9.-]+>=[0-9.]+"' pyproject.toml | grep -v hatchling | tr -d '"' | sed 's/>=/==/' > $(LOWEST)/pins.txt
 	grep -E '^(hypothesis|openai|pytest.*)==' constraints.txt >> $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install -q -r $(LOWEST)/pins.txt -e . scipy
-	$(LOWEST)/bin/pytest -q -n 4 --dist worksteal --ignore tests/real
+	$(LOWEST)/bin/pytest -q -m 'not slow' --ignore tests/real
+	$(LOWEST)/bin/pytest -q -m slow -n 4 --dist worksteal $(LOWEST_SLOW)
 
-# Needs vllm and llama-server, a GGUF model and the public data: see CONTRIBUTING.md.
+# Needs what the installers in .ci/ provide: see CONTRIBUTING.md.
 test-engines: $(READY)
-	$(BIN)/pytest -q -m engines --timeout 900 --durations 8 tests/real
+	$(BIN)/pytest -q -rsfE -m engines --timeout 900 --durations 8 tests/real
 
 # Needs Linux: the cluster gets a network namespace of its own.
 test-ray: $(READY)
 	unshare -rn $(BIN)/python -m tests.standins.cluster $(BIN)/pytest -q -m cluster --timeout 400
 
-# Only reads a real NVIDIA card.
+# Only reads a real NVIDIA GPU.
 test-gpu: $(READY)
 	$(BIN)/pytest -q -rs -m gpu
 

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from perwatt.report.console import output
 from tests.standins import engine
 
-pytest_plugins = ["tests.standins.nvml"]
+pytest_plugins = ["tests.standins.nvml", "tests.tiers"]
 
 # Under nohup the processes that tests start would inherit an ignored SIGHUP, which perwatt respects. A handler is not
 # inherited.
@@ -22,6 +22,7 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=5)
 settings.load_profile("seeded")
 
 

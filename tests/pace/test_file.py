@@ -13,6 +13,7 @@ from perwatt.pace import file
 CACHE = {"kv_cache_config": SimpleNamespace(num_blocks=1000), "block_size": 16}
 
 
+@pytest.mark.slow
 def test_the_file_loads_with_nothing_but_python(tmp_path):
     (tmp_path / file.NAME).write_text(file.source())
     script = "import sys; sys.path.append('.'); import perwatt_pace; print(perwatt_pace.period_of(25, 0))"

@@ -156,6 +156,7 @@ def test_variables_in_a_command_expand_as_in_a_shell(monkeypatch):
     ],
     ids=["deep", "endless", "expanding", "large"],
 )
+@pytest.mark.slow
 def test_yaml_past_a_limit_is_refused(text):
     with pytest.raises(InputError, match="limit"):
         parse_yaml(text, "study.yaml")

@@ -1,0 +1,71 @@
+"""A pytest plugin that decides which tests are `slow`, and so are left out of `make quick`.
+
+Mark a single test with `@pytest.mark.slow`. A test that starts a process without that mark fails.
+"""
+
+import os
+import subprocess
+
+import pytest
+
+SLOW_FIXTURES = {"perwatt", "standins"}  # These start processes.
+SLOW_MARKERS = {"engines", "cluster", "gpu"}
+# Folders and modules under tests/ in which most tests start processes, run whole studies or wait on servers.
+SLOW_PATHS = (
+    "cli/",
+    "client/test_driver.py",
+    "deploy/test_changed_file.py",
+    "deploy/test_contract.py",
+    "deploy/test_gpu_script.py",
+    "deploy/test_serve_script.py",
+    "deploy/test_simulated_files.py",
+    "deploy/test_writing_files.py",
+    "doctor/test_after_run.py",
+    "doctor/test_live.py",
+    "doctor/test_pacing.py",
+    "engines/test_process.py",
+    "feed/test_command.py",
+    "feed/test_job.py",
+    "formats/",
+    "gpu/test_command.py",
+    "gpu/test_control.py",
+    "measure/",
+    "report/test_folder_and_page.py",
+    "rigs/",
+    "router/test_command.py",
+    "sim/test_effects.py",
+    "study/test_stored.py",
+    "study/test_traffic.py",
+    "test_api.py",
+    "test_docs.py",
+    "test_import_circles.py",
+    "tune/test_broken_text.py",
+    "tune/test_day.py",
+    "tune/test_guide.py",
+    "tune/test_pacing.py",
+    "tune/test_tuner.py",
+    "tune/test_what_a_win_hides.py",
+    "watch/test_command.py",
+    "watch/test_drift.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (
+            item.nodeid.removeprefix("tests/").startswith(SLOW_PATHS)
+            or SLOW_FIXTURES.intersection(item.fixturenames)
+            or any(map(item.get_closest_marker, SLOW_MARKERS))
+        ):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_process(request, monkeypatch):
+    def refuse(*args, **kwargs):
+        pytest.fail("This test starts a process, so it needs @pytest.mark.slow.")
+
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
+        monkeypatch.setattr(os, "fork", refuse)
