@@ -5,6 +5,8 @@ import tomllib
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
 LAYERS = [
     ["records"],
@@ -42,6 +44,7 @@ def test_a_folder_imports_only_from_lower_layers():
     assert upward == []
 
 
+@pytest.mark.slow
 def test_the_source_imports_no_package_that_only_developers_install():
     project = tomllib.loads((SOURCE.parents[1] / "pyproject.toml").read_text())["project"]
     required = [*project["dependencies"], *project["optional-dependencies"]["ray"]]

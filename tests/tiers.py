@@ -33,6 +33,7 @@ SLOW_PATHS = (
     "report/test_folder_and_page.py",
     "rigs/",
     "router/test_command.py",
+    "router/test_proxy.py",
     "sim/test_effects.py",
     "study/test_stored.py",
     "study/test_traffic.py",

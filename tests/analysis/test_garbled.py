@@ -53,6 +53,7 @@ def test_many_tokens_without_any_text_are_garbage():
 
 
 @given(st.text())
+@pytest.mark.slow
 def test_a_sample_is_short_and_printable(text):
     sample = garbage_in(text * 20) or ""
     assert len(sample) <= 40 and sample.isprintable()

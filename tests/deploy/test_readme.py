@@ -1,14 +1,29 @@
-from types import SimpleNamespace
+from msgspec.structs import replace
 
+from perwatt.deploy.deployment import deployment_of
 from perwatt.deploy.readme import readme
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.study import Target
 from perwatt.records.summary import RequestCounts
+from tests.report.samples import spread, trial
 
 
-def ten_seconds(reply_s, unfinished):
-    requests = RequestCounts(sent=40, ok=40 - unfinished, failed=0, unfinished=unfinished)
-    return SimpleNamespace(requests=requests, duration_s=10, e2e_s=SimpleNamespace(mean=reply_s, max=reply_s), gpus=[])
+def deployed(settings):
+    return deployment_of(Target(command=("vllm", "serve", "m")), RigFacts(engine="vllm"), settings)
+
+
+def four_requests_a_second(mean_reply_s):
+    """A minute of them. Those that arrived within a reply's time of its end are unfinished."""
+    unfinished = 4 * mean_reply_s
+    requests = RequestCounts(sent=240, ok=240 - unfinished, failed=0, unfinished=unfinished)
+    return replace(trial({}).summary, requests=requests, e2e_s=spread(2 * mean_reply_s))
 
 
 def test_requests_in_flight_count_those_that_the_window_cut_off():
-    paced = SimpleNamespace(pace_s=0.02, simulated=False)
-    assert "(4.00 before, 20.0 paced)" in readme(paced, [], ten_seconds(1, 4), ten_seconds(5, 20))
+    text = readme(deployed({"pace.tpot": "20ms"}), [], four_requests_a_second(1), four_requests_a_second(5))
+    (line,) = (line for line in text.splitlines() if "in flight" in line)
+    assert "4.00" in line and "20.0" in line  # Little's law
+
+
+def test_a_recipe_with_no_pace_and_no_steps_needs_no_readme():
+    assert readme(deployed({"engine.max-num-seqs": 8}), [], None, None) is None

@@ -98,6 +98,7 @@ def test_feed_asks_only_once_too(tmp_path, monkeypatch):
     assert (paths.count("/health"), "/ready" in paths) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_removed_flag_is_blamed_on_the_engine_that_removed_it(tmp_path):
     script = "import sys; sys.exit('sglang: error: unrecognized arguments: --cuda-graph-max-bs')"
     (tmp_path / "serve.py").write_text(script)

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 
 from perwatt.feed.results import open_results
 from perwatt.feed.rows import Defaults
-from perwatt.feed.sender import _retry_after_s
+from perwatt.feed.sender import parse_retry_after
 from perwatt.feed.workers import Worker
 from perwatt.records.errors import InputError, PerwattError
 from tests.feed.batch import Batch, line
@@ -94,8 +94,8 @@ def test_retry_after_holds_back_its_row_and_then_the_whole_replica(batch):
 
 
 def test_retry_after_may_be_a_date_or_nonsense():
-    assert 90 < _retry_after_s(formatdate(time.time() + 120, usegmt=True)) <= 120
-    assert [_retry_after_s(text) for text in ("", "soon", "-1", "nan", "1e9")] == [0, 0, 0, 0, 3600]
+    assert 90 < parse_retry_after(formatdate(time.time() + 120, usegmt=True)) <= 120
+    assert [parse_retry_after(text) for text in ("", "soon", "-1", "nan", "1e9")] == [0, 0, 0, 0, 3600]
 
 
 def test_a_server_that_goes_away_pauses_the_job(batch):
@@ -343,8 +343,12 @@ def test_progress_and_the_summary_show_the_gpus_and_what_limited_the_job(batch, 
     nvml.add(draw_w=100, utilization_pct=97)
     batch.write(range(120))
     with scripted(slots=2, token_s=0.01) as server:
+        began_s = time.monotonic()
         result = batch.run(server, gpus=("0",))
-    assert result.joules == pytest.approx(100 * result.duration_s, rel=0.3)
+        longest_s = time.monotonic() - began_s
+    # However loaded the machine is, the metered time lies between these two.
+    shortest_s = server.requests[-1].arrived_s - server.requests[0].arrived_s
+    assert 95 * shortest_s <= result.joules <= 105 * longest_s
     assert result.joules_per_output_token == result.joules / 360
     assert any(all(part in text for part in ("requests/s", "left", "GPU 97%", "J/token")) for text in batch.shown)
     assert "limited by the engine" in result.limited_by

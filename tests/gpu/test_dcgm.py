@@ -1,5 +1,4 @@
 import socket
-import time
 
 import pytest
 from hypothesis import given
@@ -9,9 +8,9 @@ from pytest import approx
 from perwatt.analysis.energy import pool_energy
 from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.gpu.dcgm import Exporter, parse_dcgm
-from perwatt.gpu.sampler import sampling
 from perwatt.records.errors import InputError
 from tests.analysis.histories import run_of
+from tests.standins.clock import Clock, metered
 from tests.standins.dcgm import exporter, scrape
 from tests.standins.server import scripted
 
@@ -48,20 +47,17 @@ def test_a_garbled_line_spoils_no_other(junk, at):
 
 
 def test_a_live_exporter_gives_joules_and_a_stale_one_a_warning(monkeypatch):
-    monkeypatch.setattr(Exporter, "period_s", 0.02)
+    clock = Clock(monkeypatch, "perwatt.gpu.sampler", "perwatt.gpu.dcgm")
 
     def text():
-        live = scrape(POWER_USAGE=70, TOTAL_ENERGY_CONSUMPTION=round(70_000 * time.monotonic()))
+        live = scrape(POWER_USAGE=70, TOTAL_ENERGY_CONSUMPTION=round(70_000 * (100 + clock.now_s)))
         return live + scrape("GPU-stale", 1, POWER_USAGE=15, TOTAL_ENERGY_CONSUMPTION=5000)
 
-    with exporter(text) as server, sampling([Exporter(server.url)], time.monotonic()) as meter:
-        time.sleep(1)
-        while len(meter.histories()[0].samples) < 20:
-            time.sleep(0.02)
-        end = meter.now_s()
-    live, stale = (run_of(history, window=(0, end)) for history in meter.histories())
+    with exporter(text) as server:
+        meter = metered([Exporter(server.url)], clock, 10)
+    live, stale = (run_of(history, window=(1, 10)) for history in meter.histories())
     energy = pool_energy([live], 1, 1, 1)
-    assert (energy.source, energy.joules) == ("dcgm counter", approx(70 * end, rel=0.2))
+    assert (energy.source, energy.joules) == ("dcgm counter", approx(70 * 9))
     assert pool_energy([stale], 1, 1, 1) is None
     assert "refresh period is too coarse" in check_gpus(stale)[0].evidence
 

@@ -16,6 +16,7 @@ from perwatt.analysis.gpu_state import GpuState
 from perwatt.gpu.nvml import devices, driver_fault
 from perwatt.gpu.sampler import sampling
 from tests.analysis.histories import run_of
+from tests.standins.clock import Clock, metered
 from tests.standins.nvml import GB10
 
 
@@ -24,32 +25,32 @@ def wait_for_samples(meter, count):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_without_the_stand_in_no_process_sees_a_gpu():
     look = "from perwatt.gpu.nvml import *; print(devices(), driver_fault())"
     assert (devices(), driver_fault()) == ([], None)
     assert subprocess.run([sys.executable, "-c", look], capture_output=True, text=True).stdout == "[] None\n"
 
 
-def test_joules_are_within_two_percent_by_counter_by_power_and_after_a_fault(nvml):
-    """One run for five GPUs, since it takes real seconds. Each goes from 100 W to 130 W half way."""
+def test_joules_are_within_two_percent_by_counter_by_power_and_after_a_fault(nvml, monkeypatch):
+    """Each GPU draws 100 W for two seconds, and then 130 W for two more."""
+    clock = Clock(monkeypatch, "perwatt.gpu.sampler", "perwatt.gpu.nvml")
+    nvml.set_time(0)
     gpus = [nvml.add(), nvml.add(counter_tick_s=None), nvml.add(), nvml.add(), nvml.add(**GB10 | {"draw_w": 100})]
-    with sampling(devices(), time.monotonic()) as meter:
-        start = meter.now_s()
-        time.sleep(1)
-        gpus[2].set(counter_stuck_j=devices()[2].sample(0).energy_j)
-        gpus[3].set(counter_loss_j=1e6)
-        stepped = []
-        for gpu in gpus:
-            gpu.set(draw_w=130)
-            stepped.append(meter.now_s())
-        time.sleep(1.2)
-        wait_for_samples(meter, 40)
-        end = meter.now_s()
-        assert meter.joules(1.0) == approx(5 * 130, rel=0.1)
-    found = [gpu_energy(history, (start, end)) for history in meter.histories()]
+
+    def on_tick(meter):
+        nvml.set_time(clock.now_s)
+        if clock.now_s == approx(2):
+            gpus[2].set(counter_stuck_j=devices()[2].sample(0).energy_j)
+            gpus[3].set(counter_loss_j=1e6)
+            for gpu in gpus:
+                gpu.set(draw_w=130)
+
+    meter = metered(devices(), clock, 4, on_tick)
+    assert meter.joules(1.0) == approx(5 * 130)
+    found = [gpu_energy(history, (0, 4)) for history in meter.histories()]
     assert [energy.counter_fault for energy in found] == [None, "is missing", "froze", "reset", None]
-    for energy, step in zip(found, stepped, strict=True):
-        assert energy.joules == approx(100 * (step - start) + 130 * (end - step), rel=0.02)
+    assert [energy.joules for energy in found] == approx([2 * 100 + 2 * 130] * 5, rel=0.02)
 
 
 def test_instant_power_is_read_where_the_usual_call_gives_a_mean(nvml):

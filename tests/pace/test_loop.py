@@ -22,6 +22,7 @@ def random_requests(rng):
 
 
 @both_schedulers
+@pytest.mark.slow
 def test_under_any_traffic_a_rest_makes_no_request_wait_run_late_or_fall_silent(overlap):
     rests = 0
     for seed in range(150):

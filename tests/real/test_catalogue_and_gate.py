@@ -12,7 +12,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
 from perwatt.tune.gate import sample_output
-from tests.tune.test_choose_knobs import DOCS_AND_CHATS, H100, plan_for, rig
+from tests.tune.plans import DOCS_AND_CHATS, H100, plan_for, rig
 
 pytestmark = pytest.mark.engines
 

@@ -8,10 +8,13 @@ import psutil
 import pytest
 
 from perwatt.gpu import server, tenants
+from perwatt.gpu.nvml import devices as nvml_devices
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.study import Study, Target
 from perwatt.rigs import gpu_waits as gpu_waits
 from perwatt.rigs.gpus import Gpus
+from tests.conftest import wait_until
+from tests.standins.clock import Clock, metered
 from tests.standins.dcgm import exporter, scrape
 from tests.standins.nvml import GB10, NO_PERMISSION
 
@@ -248,19 +251,28 @@ def test_idle_power_comes_only_from_an_idle_gpu(nvml, monkeypatch):
         assert [history.idle_power_w for history in meter.histories()] == [52, None, None]
 
 
+def test_a_temperature_has_levelled_off_once_it_has_stood_still_for_a_while(nvml, monkeypatch):
+    monkeypatch.setattr(gpu_waits, "LEVEL_S", 3)
+    gpu, clock, level_at_s = nvml.add(), Clock(monkeypatch, "perwatt.gpu.sampler", "perwatt.gpu.nvml"), []
+
+    def on_tick(meter):
+        gpu.set(temperature_c=round(50 + 6 * min(clock.now_s, 5)))
+        if gpu_waits.levelled_off(meter):
+            level_at_s.append(clock.now_s)
+
+    metered(nvml_devices(), clock, 9, on_tick)
+    assert 5 < level_at_s[0] <= 5 + 3
+
+
 def test_warm_up_lasts_until_the_temperature_levels_off(nvml, monkeypatch):
-    gpu, waited = nvml.add(), []
-    monkeypatch.setattr(gpu_waits, "LEVEL_S", 0.4)
+    nvml.add()
+    waited = []
+    monkeypatch.setattr(gpu_waits, "LEVEL_S", 600)
 
     def warm_up(seconds, done):
         assert (seconds, done()) == (600, False)
-        for degrees in range(50, 80):
-            gpu.set(temperature_c=degrees)
-            time.sleep(0.02)
-        assert not done()
-        while not done():
-            time.sleep(0.02)
-        waited.append(True)
+        monkeypatch.setattr(gpu_waits, "LEVEL_S", 0.1)
+        waited.append(wait_until(done))
 
     gpus_of(settle_s=600).prepare(warm_up)
     assert waited

@@ -85,6 +85,7 @@ def test_the_proxy_spreads_when_replies_miss_the_limit_and_exports_the_need():
         waiting.close()
 
 
+@pytest.mark.slow
 def test_simulated_it_saves_energy_and_holds_the_studys_limits_through_a_burst(tmp_path):
     rng, lines, at_s = random.Random(0), ["timestamp,prompt_tokens,output_tokens"], 0.0
     while (at_s := at_s + rng.expovariate(100 if 25 < at_s < 30 else 20)) < 30:

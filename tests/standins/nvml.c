@@ -22,6 +22,15 @@ typedef struct { double joules, capped_s, since, watts, watts_before, capped; } 
 static char root[2048];
 
 static double now(void) {
+    char path[4200];
+    double set_s;
+    snprintf(path, sizeof path, "%s/now_s", root); /* a test's own clock, where it has set one */
+    FILE *file = fopen(path, "r");
+    if (file) {
+        if (fscanf(file, "%lf", &set_s) != 1) abort();
+        fclose(file);
+        return set_s;
+    }
     struct timespec t;
     clock_gettime(CLOCK_MONOTONIC, &t);
     return t.tv_sec + t.tv_nsec / 1e9;

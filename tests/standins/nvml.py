@@ -86,6 +86,11 @@ class StandIn:
         self.gpus.append(gpu)
         return gpu
 
+    def set_time(self, now_s):
+        """From now on the counters follow this time, and not the machine's."""
+        self._root.mkdir(exist_ok=True)
+        (self._root / "now_s").write_text(str(now_s))
+
 
 def build(folder):
     """With no compiler it is an empty file, at which the loader gives up without looking for the real one."""

@@ -3,7 +3,7 @@ from perwatt.records.metric import Metric
 from perwatt.records.study import Study, Target
 from perwatt.tune.bill import freed_gpus
 from perwatt.tune.search.choose_knobs import choose_knobs
-from tests.tune.test_choose_knobs import A10, H100, rig
+from tests.tune.plans import A10, H100, rig
 
 RANKS, WIDTH = "engine.data-parallel-size", "layout.tensor-parallel"
 

@@ -9,10 +9,9 @@ from perwatt import api
 from perwatt.doctor.evidence import Launch
 from perwatt.records.rig_facts import RigFacts
 from perwatt.results.journal import stored_facts
-from perwatt.results.read import read_folder
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
-from perwatt.watch.proved import _facts, proved_in
+from perwatt.watch.proved import proved_in
 from perwatt.watch.watcher import Watcher
 from tests.watch.rounds import GPU, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape
 
@@ -132,4 +131,4 @@ def test_a_tune_on_several_nodes_says_what_it_ran_on(tmp_path):
     lane = (folder / "journal").rename(tmp_path / "node-1")
     (folder / "journal").mkdir()
     lane.rename(folder / "journal" / lane.name)
-    assert _facts(read_folder(folder)) == facts != RigFacts(engine=None)
+    assert stored_facts(folder) == facts != RigFacts(engine=None)

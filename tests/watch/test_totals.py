@@ -110,6 +110,7 @@ def test_a_finding_comes_and_goes_with_its_cause():
     assert ("perwatt_finding", "standing-queue") not in seen[-1]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_time():
     watcher, blocks = Watcher([GPU], ["a"], 5, 30, None), []
     for step in range(3001):

@@ -86,7 +86,7 @@ def _answer(number: int, call: WholeCall) -> Answer:
         answer.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
         return answer
     answer.error = redact(f"HTTP {call.status}{'' if envelope else ', not a JSON object'}: {cause_in(body)}")
-    answer.retry_after_s = _retry_after_s(call.headers.get(b"retry-after", b"").decode("latin-1"))
+    answer.retry_after_s = parse_retry_after(call.headers.get(b"retry-after", b"").decode("latin-1"))
     if (text := answer.body.decode()) != redact(text):  # some servers quote the key that they refuse
         answer.body = msgspec.json.encode({"error": {"message": answer.error}})
     return answer
@@ -96,7 +96,7 @@ def _count(value: Any) -> int | None:
     return value if isinstance(value, int) and 0 <= value < 1 << 40 else None
 
 
-def _retry_after_s(text: str) -> float:
+def parse_retry_after(text: str) -> float:
     """Seconds, or a date."""
     seconds = 0.0
     with suppress(ValueError):

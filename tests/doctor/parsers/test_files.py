@@ -67,6 +67,7 @@ def damaged(draw):
 
 @settings(max_examples=200)
 @given(st.lists(damaged(), min_size=1, max_size=2))
+@pytest.mark.slow
 def test_no_cut_or_reordered_capture_gives_a_traceback(tmp_path, texts):
     folders = [write(tmp_path / str(place), paste=text) for place, text in enumerate(texts)]
     reading = read_paths(folders)
