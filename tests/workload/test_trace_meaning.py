@@ -9,7 +9,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.workload.sharing import repeated_share
 from perwatt.workload.trace import read_trace
-from perwatt.workload.trace_notes import notes_on_rows, notes_on_times
+from perwatt.workload.trace_notes import trace_notes
 
 MONDAY = 1_767_571_200  # a Unix time, on the minute
 
@@ -26,6 +26,10 @@ def saved(tmp_path):
 
 def shared_share(path):
     return repeated_share(Load(classes={"main": RequestClass(trace=path)}), {"main": len(read_trace(path))})
+
+
+def codes(path):
+    return [note.code for note in trace_notes(RequestClass(trace=path))]
 
 
 def arrivals(start_s, count=200):
@@ -71,13 +75,11 @@ def test_logged_cache_hits_are_replayed_whichever_api_logged_them(saved, seed):
         trace = read_trace(path)
         assert list(trace.prompt_tokens) == [prompt for prompt, _ in turns]
         assert shared_share(path) == pytest.approx(sum(c // 16 * 16 for _, c in turns) / sum(p for p, _ in turns))
-        assert notes_on_rows(trace, path) == []
+        assert codes(path) == []
 
 
 def test_hits_that_no_earlier_row_can_explain_get_a_note(saved):
-    trace = read_trace(saved([{"ts": 0, "isl": 1000, "cached_tokens": 900, "osl": 1}]))
-    (note,) = notes_on_rows(trace, "log")
-    assert "90%" in note
+    assert codes(saved([{"ts": 0, "isl": 1000, "cached_tokens": 900, "osl": 1}])) == ["trace-hits-lost"]
 
 
 @pytest.mark.parametrize("extra", [{"Requests/s": 2.5}, {"num_requests": 700}, {"QPS": "3 req/s"}, {}])
@@ -103,19 +105,18 @@ def test_regular_requests_and_logged_limits_are_no_dashboard(saved, rows):
 @pytest.mark.parametrize("per_second", [1, 1000])
 def test_a_stray_row_is_left_out_with_a_note(saved, stray_s, per_second):
     rows = arrivals(MONDAY) + arrivals(stray_s, 1)
-    trace = read_trace(saved(row | {"ts": row["ts"] * per_second} for row in rows))
-    assert (len(trace), trace.strays, len(notes_on_rows(trace, "log"))) == (200, 1, 1)
+    trace = read_trace(path := saved(row | {"ts": row["ts"] * per_second} for row in rows))
+    assert (len(trace), trace.strays, codes(path)) == (200, 1, ["trace-stray-rows"])
     assert trace.span_s == pytest.approx(597, abs=1)
 
 
 def test_a_recording_that_was_resumed_keeps_its_rows_and_names_the_gap(saved):
-    trace = read_trace(saved(arrivals(MONDAY) + arrivals(MONDAY + 2 * 86400)))
-    assert (len(trace), len(notes_on_times(trace, "log"))) == (400, 1)
-    assert notes_on_times(read_trace(saved(arrivals(MONDAY))), "log") == []
+    trace = read_trace(path := saved(arrivals(MONDAY) + arrivals(MONDAY + 2 * 86400)))
+    assert (len(trace), codes(path)) == (400, ["trace-gap"])
+    assert codes(saved(arrivals(MONDAY))) == []
 
 
 def test_the_share_of_estimated_rows_is_noted(saved):
     sources = ["usage", "estimate", "usage", "usage"]
-    trace = read_trace(saved({"ts": 0, "isl": 5, "osl": 5, "token_source": source} for source in sources))
-    (note,) = notes_on_rows(trace, "log")
-    assert "25%" in note
+    path = saved({"ts": 0, "isl": 5, "osl": 5, "token_source": source} for source in sources)
+    assert (read_trace(path).estimated, codes(path)) == (1, ["trace-estimated"])

@@ -7,6 +7,8 @@ from perwatt.records.tune_result import TuneResult
 from perwatt.wording.phrases import LATENCY_NAMES, change, number, percent, seconds
 from perwatt.wording.table import Table
 
+NEARLY_A_DAY_S = 22 * 3600
+
 
 def bill_lines(result: TuneResult) -> Iterator[str]:
     improved = result.verdict == "improved"
@@ -14,7 +16,8 @@ def bill_lines(result: TuneResult) -> Iterator[str]:
         line = f"A day: {_before_after(day.baseline_kwh, day.best_kwh, improved)} kWh"
         if day.baseline_cost is not None and day.best_cost is not None:
             line += f", costing {_before_after(day.baseline_cost, day.best_cost, improved)}"
-        yield f"{line} (GPUs only{'' if result.timeline else ', if this load lasts all day'})."
+        covers_a_day = result.timeline and result.timeline.step_s * len(result.timeline.levels) >= NEARLY_A_DAY_S
+        yield f"{line} (GPUs only{'' if covers_a_day else ', if this load lasts all day'})."
     if result.freed_gpus:
         names = (gpu.uuid if gpu.index is None else f"GPU {gpu.index}" for gpu in result.freed_gpus)
         priced = result.per_day and result.per_day.best_cost is not None

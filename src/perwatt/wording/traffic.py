@@ -1,18 +1,22 @@
-"""What a reader must know of traffic that was taken from /metrics."""
+"""What a reader must know of traffic that was taken from a trace or from /metrics."""
 
 from itertools import pairwise
 
 from perwatt.records.load import Distribution, RequestClass
 from perwatt.records.note import Note
 from perwatt.records.study import Study
+from perwatt.workload.trace_notes import trace_notes
 
 
 def traffic_notes(study: Study) -> list[Note]:
-    return [_note(name, kind) for name, kind in study.workload.items() if kind.traffic_of]
+    notes = [note for request_class in study.workload.values() for note in trace_notes(request_class)]
+    return notes + [
+        _note(name, request_class) for name, request_class in study.workload.items() if request_class.traffic_of
+    ]
 
 
-def _note(name: str, kind: RequestClass) -> Note:
-    lengths = (kind.prompt_tokens, kind.output_tokens)
+def _note(name: str, request_class: RequestClass) -> Note:
+    lengths = (request_class.prompt_tokens, request_class.output_tokens)
     prompt, output = (f"{(each.mean if isinstance(each, Distribution) else each) or 0:,.0f}" for each in lengths)
     histograms = [each.buckets for each in lengths if isinstance(each, Distribution) and each.buckets]
     widths = [high / low for buckets in histograms for low, high in pairwise(sorted(buckets)) if buckets[high]]

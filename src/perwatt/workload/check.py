@@ -11,7 +11,7 @@ from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.source import count_of, streams_of
 from perwatt.workload.trace import read_trace
-from perwatt.workload.trace_notes import notes_on_rows, notes_on_times
+from perwatt.workload.trace_notes import trace_notes
 
 SAMPLED_REQUESTS = 2000  # of drawn lengths, to see whether they fit the model
 SAMPLED_ROWS = 100_000  # of a trace: about a second's work
@@ -31,7 +31,7 @@ def check_load(load: Load, *, in_levels: bool = False) -> list[str]:
         if request_class.prompts:
             read_prompts(request_class.prompts)
         if request_class.trace:
-            notes += _trace_notes(load, name, request_class.trace, in_levels)
+            notes += _check_trace(load, name, request_class.trace, in_levels)
         elif request_class.stretch:
             raise InputError(f"{where}: a `stretch` is a part of a trace. Give `trace` too.")
         elif isinstance(request_class.rate, int | float) and not count_of(load, name):
@@ -66,13 +66,13 @@ def too_long(load: Load, context_tokens: int | None) -> list[str]:
     return notes
 
 
-def _trace_notes(load: Load, name: str, path: str, in_levels: bool) -> list[str]:
+def _check_trace(load: Load, name: str, path: str, in_levels: bool) -> list[str]:
     request_class, trace, notes = load.classes[name], read_trace(path), []
     if request_class.turns > 1:
         raise InputError(f"workload.{name}: a trace's rows are whole requests. Remove either `turns` or `trace`.")
     if not rows_of(request_class):
         raise InputError(f"workload.{name}.stretch holds no request: {path} spans {format_seconds(trace.span_s)}.")
-    notes += notes_on_rows(trace, path) + ([] if streams_of(request_class) else notes_on_times(trace, path))
+    notes += [note.text for note in trace_notes(request_class)]
     count, asked = count_of(load, name) or len(trace), request_class.requests or load.requests or 0
     if asked > count:
         notes.append(f"{path} has only {count:,} rows, fewer than the {asked:,} requests asked for.")
