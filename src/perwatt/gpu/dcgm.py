@@ -3,11 +3,12 @@
 import re
 import time
 from collections import defaultdict
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from perwatt.gpu.nvml import event_names
 from perwatt.net.http import Unreachable, address_of, call
 from perwatt.net.prometheus import pattern_of, series_in
+from perwatt.net.url import parse_url
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.gpu import Gpu, GpuSample
 
@@ -77,12 +78,12 @@ class Exporter:
 
     def __init__(self, url: str) -> None:
         try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname:
+            if (parsed := parse_url(url)) is None:
                 raise ValueError("it is not an http address")
+            parts = parsed.parts
             port = "" if "://" in url or parts.port else f":{DEFAULT_PORT}"
             self._address = address_of(parts._replace(netloc=parts.netloc + port, path="").geturl())
-            self._host, self._path = parts.hostname, quote(parts.path.rstrip("/"), safe="/%:@") or "/metrics"
+            self._host, self._path = parsed.host, quote(parts.path.rstrip("/"), safe="/%:@") or "/metrics"
             self.gpus = [gpu for gpu, _ in parse_dcgm(self._scrape(), self._host)]
         except (ValueError, PerwattError) as error:
             raise InputError(

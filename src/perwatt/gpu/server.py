@@ -3,10 +3,11 @@
 import ipaddress
 import socket
 from contextlib import suppress
-from urllib.parse import urlsplit
 
 import psutil
 from msgspec import Struct
+
+from perwatt.net.url import parse_url
 
 _TUNNELS = ("ssh", "sshd", "sshd-session", "autossh", "kubectl", "oc", "cloudflared", "session-manager-plugin")
 
@@ -18,11 +19,12 @@ class LocalServer(Struct, frozen=True):
 
 def local_server(url: str) -> LocalServer | None:
     """None for a server on another machine, also where a tunnel brings it to a port of this one."""
-    parts = urlsplit(url if "://" in url else f"http://{url}")
-    addresses = _addresses(parts.hostname or "")
+    if (parsed := parse_url(url)) is None:
+        return None
+    addresses = _addresses(parsed.host)
     if not addresses or not all(map(_is_own, addresses)):
         return None
-    pids, visible = _listeners(addresses, parts.port or (443 if parts.scheme == "https" else 80)), None
+    pids, visible = _listeners(addresses, parsed.port), None
     for pid in pids:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
