@@ -228,7 +228,7 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
 
 def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     """A tune's recipe as a new file in this format, and the steps that deploy it."""
-    from perwatt.deploy.changed_file import new_file
+    from perwatt.deploy.write.changed_file import new_file
     from perwatt.results.journal import stored_facts
     from perwatt.results.read import read_folder
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from perwatt.deploy.deployment import INSTALLED, deployment_of
-from perwatt.deploy.formats.edits import rewritten
-from perwatt.deploy.formats.find import definition_at
+from perwatt.deploy.read.edits import rewritten
+from perwatt.deploy.read.find import definition_at
 from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target

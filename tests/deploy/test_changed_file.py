@@ -3,8 +3,8 @@ import subprocess
 import pytest
 import yaml
 
-from perwatt.deploy.changed_file import changed_file, new_file
-from perwatt.deploy.formats.find import definition_at, split_name
+from perwatt.deploy.read.find import definition_at, split_name
+from perwatt.deploy.write.changed_file import changed_file, new_file
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from tests.deploy import files

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from perwatt.deploy.contract import contract_md
+from perwatt.deploy.write.contract import contract_md
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from perwatt.deploy.deployment import deployment_of
-from perwatt.deploy.gpu_script import gpu_sh
+from perwatt.deploy.write.gpu_script import gpu_sh
 from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target

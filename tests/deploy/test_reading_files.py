@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perwatt.deploy.formats.find import definition_at, definitions_in, notes_for_trials
+from perwatt.deploy.read.find import definition_at, definitions_in, notes_for_trials
 from perwatt.records.errors import InputError
 from tests.deploy import files
 from tests.deploy.files import read

@@ -1,7 +1,7 @@
 from msgspec.structs import replace
 
 from perwatt.deploy.deployment import deployment_of
-from perwatt.deploy.readme import readme
+from perwatt.deploy.write.readme import readme
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target
 from perwatt.records.summary import RequestCounts

@@ -1,4 +1,4 @@
-from perwatt.deploy.recipe_folder import write_files
+from perwatt.deploy.write.recipe_folder import write_files
 
 
 def test_an_edit_stays_while_the_recipe_is_the_same(tmp_path):

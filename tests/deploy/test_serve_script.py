@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from perwatt.client.once import try_request
 from perwatt.client.server import probe
 from perwatt.deploy.deployment import deployment_of
-from perwatt.deploy.serve_script import serve_sh
+from perwatt.deploy.write.serve_script import serve_sh
 from perwatt.engines.address import free_port, port_in_use
 from perwatt.records.errors import PerwattError
 from perwatt.records.rig_facts import RigFacts

@@ -5,8 +5,8 @@ import yaml
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from perwatt.deploy.formats.definition import CannotChange
-from perwatt.deploy.formats.find import definition_at
+from perwatt.deploy.read.definition import CannotChange
+from perwatt.deploy.read.find import definition_at
 from perwatt.pace.file import source
 from tests.deploy import files
 from tests.deploy.files import changed, read

@@ -13,8 +13,8 @@ import pytest
 
 from perwatt.client.once import try_request
 from perwatt.client.server import probe
-from perwatt.deploy.changed_file import new_file
 from perwatt.deploy.deployment import INSTALLED
+from perwatt.deploy.write.changed_file import new_file
 from perwatt.engines.address import free_port
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Process

@@ -3,7 +3,8 @@
 from collections import Counter
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.engines.address import engine_port
+from perwatt.engines.address import LOOPBACK, engine_port
+from perwatt.router.config import router_yaml
 
 
 def inner_port(deployment: Deployment) -> int:
@@ -18,6 +19,12 @@ def public_port(deployment: Deployment) -> int:
 def replica_ports(deployment: Deployment) -> range:
     """On one host, behind a router that takes the public port."""
     return range(public_port(deployment) + 1, public_port(deployment) + 1 + len(deployment.replicas))
+
+
+def router_file(deployment: Deployment) -> str:
+    """The text of `router.yaml`, for replicas on one host."""
+    backends = [f"http://{LOOPBACK}:{port}" for port in replica_ports(deployment)]
+    return router_yaml(deployment.router or {}, backends, deployment.host, public_port(deployment), deployment.engine)
 
 
 def gpu_ids(deployment: Deployment) -> list[tuple[str, ...]]:

@@ -83,7 +83,7 @@ def _launch(question: Question) -> Launch | None:
         return None if question.command is None else launch_of_text(question.command, "--command", here=True)
     if question.command is not None:
         raise InputError("--from and --command both give the engine's command. Keep one.")
-    from perwatt.deploy.formats.find import definition_at
+    from perwatt.deploy.read.find import definition_at
 
     return launch_of(definition_at(question.file).line, here=False)
 

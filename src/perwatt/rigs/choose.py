@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from perwatt.deploy.formats.find import definition_at, notes_for_trials
+from perwatt.deploy.read.find import definition_at, notes_for_trials
 from perwatt.engines.command import command_of
 from perwatt.knobs.families import PACE
 from perwatt.records.errors import InputError

@@ -12,7 +12,7 @@ def with_command_of_file(target: Target, at: str) -> Target:
         return replace(target, files={})
     if target.url:
         raise InputError(f"{at}A url can't go with a deployment file. Give one engine.")
-    from perwatt.deploy.formats.find import definition_at
+    from perwatt.deploy.read.find import definition_at
 
     found = definition_at(target.file, target.kind)
     return replace(target, command=found.line, files=found.files)

@@ -6,8 +6,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from perwatt.analysis.gpu_checks import cap_not_binding
-from perwatt.deploy.recipe import recipe_of
-from perwatt.deploy.recipe_folder import write_files
+from perwatt.deploy.write.recipe import recipe_of
+from perwatt.deploy.write.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import why_not_paceable

@@ -21,7 +21,7 @@ def read_deployment(lines: list[str], path: Path, gathered: Gathered) -> bool:
     """Whether these lines are a deployment file that starts an engine."""
     if not any(map(_DEPLOYMENT.match, lines)):
         return False
-    from perwatt.deploy.formats.find import definitions_in
+    from perwatt.deploy.read.find import definitions_in
 
     found = definitions_in("".join(line for line in lines if not line.startswith("```")), path)
     gathered.broken = "it is not valid YAML, or starts no vLLM, SGLang or llama.cpp. `docker compose config` checks one"

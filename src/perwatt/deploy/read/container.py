@@ -8,9 +8,9 @@ from pathlib import PurePath
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.formats.definition import Definition
-from perwatt.deploy.formats.secrets import secrets_in_yaml
 from perwatt.deploy.places import inner_port
+from perwatt.deploy.read.definition import Definition
+from perwatt.deploy.read.secrets import secrets_in_yaml
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.variables import Variables
 from perwatt.deploy.text.words import Word, values_of

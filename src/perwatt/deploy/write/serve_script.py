@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.places import public_port, replica_ports
+from perwatt.deploy.places import replica_ports, router_file
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
 from perwatt.engines.pacing import RECIPE_FOLDER
@@ -83,11 +83,6 @@ def _own_engine(deployment: Deployment, unset: Collection[str]) -> tuple[list[st
         docker = replica.docker and replica.docker.unnamed().with_option("rm")  # A container ends with the script.
         lines += [f"{_shell_line(replace(replica, docker=docker), deployment, unset)} &", f"ready {port}", ""]
     return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": router_file(deployment)}
-
-
-def router_file(deployment: Deployment) -> str:
-    backends = [f"http://{LOOPBACK}:{port}" for port in replica_ports(deployment)]
-    return router_yaml(deployment.router or {}, backends, deployment.host, public_port(deployment), deployment.engine)
 
 
 def names_relative_path(command: Command) -> bool:

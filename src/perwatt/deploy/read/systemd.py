@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perwatt.deploy.deployment import INSTALLED, Deployment
-from perwatt.deploy.formats.definition import CannotChange, Definition, Written
-from perwatt.deploy.formats.edits import changed_to
-from perwatt.deploy.formats.secrets import secrets_in_variable, secrets_in_words
 from perwatt.deploy.places import replica_ports, shares_gpus
+from perwatt.deploy.read.definition import CannotChange, Definition, Written
+from perwatt.deploy.read.edits import changed_to
+from perwatt.deploy.read.secrets import secrets_in_variable, secrets_in_words
 from perwatt.deploy.text.quoting import SYSTEMD, split
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.variables import NAME, Variables, read_text, read_variables

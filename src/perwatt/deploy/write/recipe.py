@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from perwatt.deploy.changed_file import changed_file
-from perwatt.deploy.contract import contract_md
 from perwatt.deploy.deployment import deployment_of
-from perwatt.deploy.gpu_script import gpu_sh
-from perwatt.deploy.readme import readme
-from perwatt.deploy.serve_script import serve_sh
+from perwatt.deploy.write.changed_file import changed_file
+from perwatt.deploy.write.contract import contract_md
+from perwatt.deploy.write.gpu_script import gpu_sh
+from perwatt.deploy.write.readme import readme
+from perwatt.deploy.write.serve_script import serve_sh
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary

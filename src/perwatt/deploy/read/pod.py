@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.deploy.formats.container import ContainerDefinition
-from perwatt.deploy.formats.secrets import secrets_in_lines
+from perwatt.deploy.read.container import ContainerDefinition
+from perwatt.deploy.read.secrets import secrets_in_lines
 from perwatt.deploy.text.variables import read_variables
 from perwatt.deploy.text.words import Text, Word, unplaced
 from perwatt.deploy.text.yaml_file import YamlFile

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.formats.compose_options import docker_options
-from perwatt.deploy.formats.container import (
+from perwatt.deploy.places import gpu_ids, inner_port
+from perwatt.deploy.read.compose_options import docker_options
+from perwatt.deploy.read.container import (
     BUILD_ROUTER,
     ROUTER_FILE,
     ROUTER_IMAGE,
     ContainerDefinition,
     router_arguments,
 )
-from perwatt.deploy.formats.definition import CannotChange, Written, looks_like_engine
-from perwatt.deploy.places import gpu_ids, inner_port
+from perwatt.deploy.read.definition import CannotChange, Written, looks_like_engine
 from perwatt.deploy.text.quoting import COMPOSE, split
 from perwatt.deploy.text.variables import REFERENCE, Variables, read_text, read_variables
 from perwatt.deploy.text.words import Text, Word, fixed_word, unplaced

@@ -7,18 +7,18 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.deploy.deployment import INSTALLED, Deployment, baseline_command, deployment_of
-from perwatt.deploy.diff import diff_of, shows_any
-from perwatt.deploy.formats import fresh
-from perwatt.deploy.formats.compose import ComposeService
-from perwatt.deploy.formats.definition import CannotChange, Definition
-from perwatt.deploy.formats.edits import rewritten
-from perwatt.deploy.formats.find import definition_in, split_name
-from perwatt.deploy.formats.kubernetes import KubernetesContainer
-from perwatt.deploy.formats.secrets import secrets_in_lines
-from perwatt.deploy.formats.systemd import SystemdUnit
-from perwatt.deploy.gpu_script import GPU_UNIT, gpu_unit
-from perwatt.deploy.serve_script import router_file
+from perwatt.deploy.places import router_file
+from perwatt.deploy.read.compose import ComposeService
+from perwatt.deploy.read.definition import CannotChange, Definition
+from perwatt.deploy.read.edits import rewritten
+from perwatt.deploy.read.find import definition_in, split_name
+from perwatt.deploy.read.kubernetes import KubernetesContainer
+from perwatt.deploy.read.secrets import secrets_in_lines
+from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.text.variables import read_text
+from perwatt.deploy.write import fresh
+from perwatt.deploy.write.diff import diff_of, shows_any
+from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.rig_facts import RigFacts

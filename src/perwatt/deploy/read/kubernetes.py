@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.formats import pod
-from perwatt.deploy.formats.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, router_arguments
-from perwatt.deploy.formats.definition import CannotChange, Written, looks_like_engine
-from perwatt.deploy.places import inner_port, shares_gpus
-from perwatt.deploy.serve_script import router_file
+from perwatt.deploy.places import inner_port, router_file, shares_gpus
+from perwatt.deploy.read import pod
+from perwatt.deploy.read.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, router_arguments
+from perwatt.deploy.read.definition import CannotChange, Written, looks_like_engine
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.records.errors import InputError
 

@@ -10,11 +10,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.deploy.formats.edits import GPU_VARIABLES
-from perwatt.deploy.formats.pod import GPU
-from perwatt.deploy.formats.systemd import environment_line, exec_words
-from perwatt.deploy.serve_script import names_relative_path
+from perwatt.deploy.read.edits import GPU_VARIABLES
+from perwatt.deploy.read.pod import GPU
+from perwatt.deploy.read.systemd import environment_line, exec_words
 from perwatt.deploy.text.yaml_spelling import block
+from perwatt.deploy.write.serve_script import names_relative_path
 from perwatt.engines.address import engine_port, public_address
 from perwatt.engines.command import Command
 from perwatt.engines.spec import gpus_each

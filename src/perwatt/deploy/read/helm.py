@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.formats import pod
-from perwatt.deploy.formats.definition import Written
 from perwatt.deploy.places import shares_gpus
+from perwatt.deploy.read import pod
+from perwatt.deploy.read.definition import Written
 from perwatt.deploy.text.words import fixed_word
 from perwatt.deploy.text.yaml_file import yaml_file
 from perwatt.deploy.text.yaml_spelling import Plain, block

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from perwatt.deploy.formats.compose import ComposeService
-from perwatt.deploy.formats.definition import Definition
-from perwatt.deploy.formats.helm import HelmModel
-from perwatt.deploy.formats.kubernetes import KubernetesContainer
-from perwatt.deploy.formats.systemd import SystemdUnit
+from perwatt.deploy.read.compose import ComposeService
+from perwatt.deploy.read.definition import Definition
+from perwatt.deploy.read.helm import HelmModel
+from perwatt.deploy.read.kubernetes import KubernetesContainer
+from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.text.variables import read_text
 from perwatt.host.secrets import remember_command
 from perwatt.records.errors import InputError

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.formats.definition import CannotChange, Definition, Written
+from perwatt.deploy.read.definition import CannotChange, Definition, Written
 from perwatt.deploy.text.words import stands_alone, values_of, with_word, with_words_after, without_words
 from perwatt.engines.command import Command
 from perwatt.engines.flags import Flag, same_flag

@@ -1,1 +1,0 @@
-"""The files that people deploy with: one reader and writer a format."""
