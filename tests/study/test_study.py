@@ -205,6 +205,6 @@ def test_a_list_may_be_given_in_several_flags():
 
 
 def test_too_many_values_are_refused_before_the_rest_is_read(monkeypatch):
-    monkeypatch.setattr("perwatt.inputs.yaml_values.MAX_VALUES", 10)
+    monkeypatch.setattr("perwatt.inputs.yaml_nodes.MAX_VALUES", 10)
     with pytest.raises(InputError, match="limit of 10 values"):
         parse_yaml("- 1\n" * 20 + "]: what would be an error", "many.yaml")

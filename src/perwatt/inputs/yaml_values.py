@@ -6,33 +6,24 @@ Keys and fixed choices are matched whatever their letter case, with `-` for `_`.
 
 import math
 import os
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 import yaml
 from msgspec import inspect
+from yaml.constructor import SafeConstructor
 
+from perwatt.inputs.yaml_nodes import MAX_BYTES, MAX_VALUES, YamlError, load_documents
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_seconds
 
 T = TypeVar("T")
 
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 100_000
-_HINTS = {"'\\t'": " Indent with spaces, not tabs.", "'`'": " Remove the ``` lines that came with a paste."}
 
-
-class _TooManyValues(Exception):
-    pass
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values: `on`, `off`, `1:30` and dates stay text, as engines' flags need."""
+class _Constructor(SafeConstructor):
+    """Python values from nodes. It refuses a key that is given twice."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
@@ -51,17 +42,6 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|",
-    "bool": r"true|false",
-    "int": r"[-+]?(0|[1-9][0-9_]{0,30})",
-    "float": r"[-+]?(\d+\.\d*(e[-+]?\d+)?|\.\d+(e[-+]?\d+)?|\d+e[-+]?\d+)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"(?:{_pattern})$", re.I), None)
-
-
 def read_yaml(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -75,53 +55,15 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
     if len(text) > MAX_BYTES:
         raise InputError(f"{where} is larger than the limit of {MAX_BYTES >> 20} MB. Is it the right file?")
     try:
-        _count_values(text)
-        root = yaml.compose(text, _Loader)
-        _check_size(root, where)
-        return None if root is None else _Loader("").construct_document(root)
+        documents = load_documents(text)
+        if len(documents) > 1:
+            raise YamlError("another document starts here, and only one is read.", documents[1].start_mark.line)
+        return _Constructor().construct_document(documents[0]) if documents else None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "".join(advice for sign, advice in _HINTS.items() if sign in str(error.problem))
-        if not hint and error.context_mark and "\xa0" in (error.context_mark.get_snippet() or ""):
-            hint = " Retype the no-break space (\\xa0) near it as a plain one."
-        raise InputError(f"{where}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}.") from None
-    except _TooManyValues:
-        raise InputError(f"{where} holds more than the limit of {MAX_VALUES:,} values.") from None
-    except RecursionError:
-        raise InputError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.") from None
-
-
-def _count_values(text: str | bytes) -> None:
-    """libyaml counts in a moment what Python takes many seconds to load. Mistakes are left for the loading to name."""
-    depth = count = 0
-    with suppress(yaml.YAMLError, ValueError):
-        for event in yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
-            count += isinstance(event, yaml.NodeEvent)
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if count > MAX_VALUES:
-                raise _TooManyValues
-            if depth > MAX_DEPTH:
-                raise RecursionError
-
-
-def _check_size(root: yaml.Node | None, where: str) -> None:
-    """Aliases let a small file stand for a huge or endless value, so count it as it would be expanded."""
-    level, count = [root], 0
-    for _ in range(MAX_DEPTH):
-        below: list[yaml.Node | None] = []
-        for node in level:
-            if isinstance(node, yaml.MappingNode):
-                below += [part for pair in node.value for part in pair]
-            elif isinstance(node, yaml.SequenceNode):
-                below += node.value
-            if count + len(below) > MAX_VALUES:
-                raise _TooManyValues
-        level, count = below, count + len(below)
-        if not level:
-            return
-    raise InputError(f"{where} nests deeper than the limit of {MAX_DEPTH} levels.")
+        raise InputError(f"{where}{line}: {error.problem}.") from None
+    except YamlError as error:
+        raise InputError(f"{where}{':' if error.line is None else ','} {error}") from None
 
 
 def plain_data(value: Any, where: str) -> Any:

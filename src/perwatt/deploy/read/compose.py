@@ -21,7 +21,7 @@ from perwatt.deploy.text.variables import REFERENCE, Variables, read_text, read_
 from perwatt.deploy.text.words import Text, Word, fixed_word, unplaced
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.engines.pacing import CONTAINER_FOLDER
-from perwatt.inputs.yaml_values import MAX_DEPTH
+from perwatt.inputs.yaml_nodes import MAX_DEPTH
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from perwatt.inputs.yaml_values import MAX_BYTES
+from perwatt.inputs.yaml_nodes import MAX_BYTES
 from perwatt.records.errors import InputError
 
 NAME = r"[A-Za-z_]\w*"

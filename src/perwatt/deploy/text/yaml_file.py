@@ -1,78 +1,44 @@
-"""A YAML file that is changed by splicing its text: a loader and a dumper would restyle lines that did not change."""
+"""A user's YAML file, and edits to it that leave every other byte as it was.
+
+ruamel.yaml writes each new value, and the result is spliced into the text. A round trip of the whole file would restyle
+lines that did not change: it joins a folded `command: >` and a list in brackets, and allows one indentation only.
+"""
 
 import functools
-import re
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
-import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
-from yaml._yaml import CParser
-from yaml.composer import Composer
-from yaml.resolver import Resolver
 
 from perwatt.deploy.text.words import Text, Word, fixed_word, line_end, line_start
 from perwatt.deploy.text.yaml_spelling import Plain, block, flow, quoted, scalar_text, spelling
-from perwatt.inputs.yaml_values import MAX_DEPTH, MAX_VALUES
+from perwatt.inputs.yaml_nodes import Alias, YamlError, load_documents
 from perwatt.records.errors import InputError
 
 Place = tuple[Any, ...]  # the document's number, then keys and positions
 
-_HINTS = {
-    r"^ *\t": " Indent with spaces, not tabs.",
-    "^```": " Remove the ``` lines that came with a paste.",
-    "\xa0": " Retype its no-break space as a plain one.",
-    r"\{\{": " Render a Helm template first, with `helm template`.",
-}
-
-
-class _Alias(Node):
-    """Its marks are those of `*name`, and its value is the node that it stands for."""
-
-
-class _Composer(Composer, CParser, Resolver):
-    """libyaml's parser, since each edit reads the file again, under a composer that keeps aliases."""
-
-    def __init__(self, text: str) -> None:
-        CParser.__init__(self, text)
-        Composer.__init__(self)
-        Resolver.__init__(self)
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        is_alias, event = self.check_event(yaml.AliasEvent), cast(Any, self.peek_event())
-        node = super().compose_node(parent, index)
-        return _Alias("", node, event.start_mark, event.end_mark) if is_alias else node
-
 
 class YamlFile:
-    """Every scalar is text, as an argument is."""
+    """Every scalar is read as text, since that is how it reaches a command."""
 
     def __init__(self, text: str) -> None:
-        self.text, self._count = text, 0
+        self.text = text
         try:
-            self._root = SequenceNode("", list(yaml.compose_all(text, cast(Any, _Composer))))
-            self.data: list[Any] = self._data(self._root, 0)
-        except yaml.MarkedYAMLError as error:
-            near = text.split("\n")[: error.problem_mark.line + 1][-2:] if error.problem_mark else []
-            hint = next((advice for sign, advice in _HINTS.items() if re.search(sign, "\n".join(near), re.M)), "")
-            line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-            raise InputError(f"{line}{error.problem}.{hint}".removesuffix(".")) from None
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"it is not YAML: {str(error).splitlines()[0]}") from None
+            self.root = SequenceNode("", load_documents(text, keep_aliases=True))
+        except YamlError as error:
+            raise InputError(str(error).removesuffix(".")) from None
+        self.data: list[Any] = self._data(self.root)
 
-    def _data(self, node: Node, depth: int) -> Any:
-        self._count += 1
-        if depth > MAX_DEPTH or self._count > MAX_VALUES:
-            raise InputError(f"it is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values")
-        if isinstance(node, _Alias):
-            return self._data(node.value, depth)
+    def _data(self, node: Node) -> Any:
+        if isinstance(node, Alias):
+            return self._data(node.value)
         if node.tag.endswith((":null", "!reset")):
             return None
         if isinstance(node, ScalarNode):
             return node.value if node.style else Plain(node.value)
         if isinstance(node, SequenceNode):
-            return [self._data(item, depth + 1) for item in node.value]
-        own = {str(self._data(key, depth + 1)): self._data(value, depth + 1) for key, value in node.value}
+            return [self._data(item) for item in node.value]
+        own = {str(self._data(key)): self._data(value) for key, value in node.value}
         merged = own.pop("<<", [])
         for inherited in merged if isinstance(merged, list) else [merged]:
             own = inherited | own if isinstance(inherited, dict) else own
@@ -86,8 +52,8 @@ class YamlFile:
         return value
 
     def _nodes(self, place: Place) -> list[Node]:
-        """Those on the way, as far as they are written there rather than taken from an anchor."""
-        nodes: list[Node] = [self._root]
+        """The nodes from the root to the place. The list stops early at a missing key or an alias."""
+        nodes: list[Node] = [self.root]
         for key in place:
             if not (entry := _entries(nodes[-1]).get(key)):
                 break
@@ -96,7 +62,7 @@ class YamlFile:
 
     def owns(self, place: Place) -> bool:
         nodes = self._nodes(place)
-        return len(nodes) > len(place) and not isinstance(nodes[-1], _Alias)
+        return len(nodes) > len(place) and not isinstance(nodes[-1], Alias)
 
     def string(self, place: Place) -> tuple[Text, int] | None:
         """The scalar that is written at this place, and where it starts."""
@@ -192,7 +158,7 @@ class YamlFile:
         return self._spliced(node.start_mark.index, self._end(node), quoted(node.value))
 
     def as_before_outside(self, place: Place, before: "YamlFile") -> "YamlFile":
-        """Whatever took its lines from this place through an anchor gets its old ones of its own."""
+        """Undo what an edit at `place` changed elsewhere through an anchor, by writing the old values there."""
         file = self
         for other in list(_differences(before.data, self.data, (), place)):
             file = file.set(other, before.get(other))

@@ -1,10 +1,20 @@
-"""How YAML spells a value, in both directions."""
+"""New YAML as ruamel.yaml writes it, and the place in a file of each character of a scalar."""
 
-import math
+import io
 import re
+import sys
 from typing import Any
 
 import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.nodes import ScalarNode
+from ruamel.yaml.representer import RoundTripRepresenter
+from ruamel.yaml.scalarstring import (
+    DoubleQuotedScalarString,
+    LiteralScalarString,
+    ScalarString,
+    SingleQuotedScalarString,
+)
 
 from perwatt.deploy.text.words import Escape, Span, Text, checked_length
 
@@ -18,8 +28,19 @@ class Plain(str):
     """A scalar without quotes, such as a number."""
 
 
+def block(value: dict[str, Any] | list[Any], indent: str) -> str:
+    lines = _dump(_styled(value, in_flow=False), in_flow=False).split("\n")
+    margin = len(lines[0]) - len(lines[0].lstrip())  # ruamel.yaml indents even the outermost list.
+    return "\n".join(line and indent + line[margin:] for line in lines)
+
+
+def flow(value: Any) -> str:
+    """On one line, with collections in brackets."""
+    return _dump([_styled(value, in_flow=True)], in_flow=True)[1:-1]
+
+
 def quoted(value: str) -> str:
-    return yaml.safe_dump(str(value), default_style='"', width=math.inf, allow_unicode=True).strip()
+    return flow(DoubleQuotedScalarString(value))
 
 
 def spelling(node: yaml.Node, *, in_flow: bool) -> Escape:
@@ -28,39 +49,47 @@ def spelling(node: yaml.Node, *, in_flow: bool) -> Escape:
 
     def spell(value: str) -> str:
         if style == "'" and value.isprintable():
-            return "'" + value.replace("'", "''") + "'"
-        return quoted(value) if style == '"' else _scalar(value, in_flow=in_flow)
+            return flow(SingleQuotedScalarString(value))
+        return value if style != '"' and _needs_no_quotes(value, in_flow=in_flow) else quoted(value)
 
     return spell
 
 
-def _scalar(value: Any, *, in_flow: bool) -> str:
-    if not isinstance(value, str):
-        return "null" if value is None else str(value).lower()
+def _needs_no_quotes(value: str, *, in_flow: bool) -> bool:
     plain = _SAFE.fullmatch(value) or (isinstance(value, Plain) and not re.search(r"[\n,\[\]{}]", value))
-    return value if plain and not (in_flow and ":" in value) else quoted(value)
+    return bool(plain) and not (in_flow and ":" in value)
 
 
-def flow(value: Any) -> str:
+def _styled(value: Any, *, in_flow: bool) -> Any:
+    """A copy in which the type of each string tells ruamel.yaml how to write it."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{flow(key)}: {flow(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(flow, value))}]" if isinstance(value, list) else _scalar(value, in_flow=True)
+        return {_styled(key, in_flow=in_flow): _styled(item, in_flow=in_flow) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_styled(item, in_flow=in_flow) for item in value]
+    if not isinstance(value, str) or isinstance(value, ScalarString):
+        return value
+    if _needs_no_quotes(value, in_flow=in_flow):
+        return Plain(value)
+    is_lines = re.fullmatch(r"\S.*[^\n]\n", value, re.S) and value.replace("\n", "").isprintable()
+    return LiteralScalarString(value) if is_lines and not in_flow else DoubleQuotedScalarString(value)
 
 
-def block(value: dict[str, Any] | list[Any], indent: str) -> str:
-    inner, lines = f"{indent}  ", []
-    heads = [f"{_scalar(key, in_flow=False)}:" for key in value] if isinstance(value, dict) else ["-" for _ in value]
-    for head, item in zip(heads, value.values() if isinstance(value, dict) else value, strict=True):
-        if isinstance(item, dict | list) and item:
-            body = f" {block(item, inner).lstrip()}" if head == "-" else f"\n{block(item, inner)}"
-        elif (
-            isinstance(item, str) and re.fullmatch(r"\S.*[^\n]\n", item, re.S) and item.replace("\n", "").isprintable()
-        ):
-            body = " |\n" + "\n".join(line and inner + line for line in item.splitlines())
-        else:
-            body = f" {flow(item) if isinstance(item, dict | list) else _scalar(item, in_flow=False)}"
-        lines.append(indent + head + body)
-    return "\n".join(lines)
+class _Representer(RoundTripRepresenter):
+    def represent_plain(self, value: Plain) -> Any:
+        """Under the tag that a reader would give it, so that `8` gets no quotes."""
+        return self.represent_scalar(self.dumper.resolver.resolve(ScalarNode, value, (True, False)), str(value))
+
+
+_Representer.add_representer(Plain, _Representer.represent_plain)
+
+
+def _dump(value: Any, *, in_flow: bool) -> str:
+    writer, text = YAML(), io.StringIO()
+    writer.Representer, writer.default_flow_style, writer.width = _Representer, in_flow, sys.maxsize
+    writer.indent(mapping=2, sequence=4, offset=2)
+    writer.brace_single_entry_mapping_in_flow_sequence = True
+    writer.dump(value, text)
+    return text.getvalue().removesuffix("\n")
 
 
 def scalar_text(file: str, node: yaml.Node) -> Text:
