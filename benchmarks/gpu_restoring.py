@@ -26,11 +26,11 @@ FOUND = [(140, 0)] * 2
 
 def one_round(folder, library, number, chance):
     """Whether a GPU was changed when the signal came, and whether all was as found in the end."""
-    standin, programs = StandIn(ctypes.CDLL(library), folder / "cards"), engine.install(folder / "bin")
+    standin, programs = StandIn(ctypes.CDLL(library), folder / "gpus"), engine.install(folder / "bin")
     gpus = [standin.add(draw_w=200) for _ in FOUND]
     env = os.environ | {
         "LD_LIBRARY_PATH": str(library.parent),
-        "STANDIN_NVML": str(folder / "cards"),
+        "STANDIN_NVML": str(folder / "gpus"),
         "PERWATT_STATE_DIR": str(folder / "state"),
     }
     uuids = ",".join(gpu.uuid for gpu in gpus)

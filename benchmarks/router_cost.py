@@ -29,7 +29,7 @@ class Result:
 
 
 class Client(asyncio.Protocol):
-    """Cheap enough that the figures are the router's: it looks only for the first token and the end."""
+    """A minimal client, so that its own cost does not hide the router's."""
 
     @classmethod
     async def open(cls, url):

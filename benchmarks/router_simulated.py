@@ -21,9 +21,9 @@ REPLICAS, BLOCK_TOKENS, SEEDS = 4, 512, 3
 SLO = {"ttft_p95": 0.5, "tpot_p95": 0.025}
 
 
-def run(kind, policy, command="qwen3-8b", **load):
+def run(request_class, policy, command="qwen3-8b", **load):
     target = Target(simulate=f"h100-sxm:{REPLICAS}", command=("vllm", "serve", *command.split()))
-    study = Study(engine=target, workload={"main": kind}, **load)
+    study = Study(engine=target, workload={"main": request_class}, **load)
     rig = SimulatedRig(study)
     rig.apply({"layout.replicas": REPLICAS, "router.policy": policy})
     return rig.run(study.load)
@@ -78,8 +78,8 @@ def gather(folder):
     light = capacity / 10
     for name, stretches in {"a tenth": [(180, light)], "burst": [(60, light), (30, 5 * light), (90, light)]}.items():
         for seed in range(SEEDS):
-            kind = RequestClass(trace=arrivals(folder / f"{name}{seed}.csv", stretches, seed), slo=SLO)
-            runs = {policy: run(kind, policy, warmup_s=0) for policy in ("least-load", "gather")}
+            request_class = RequestClass(trace=arrivals(folder / f"{name}{seed}.csv", stretches, seed), slo=SLO)
+            runs = {policy: run(request_class, policy, warmup_s=0) for policy in ("least-load", "gather")}
             before = summarize(runs["least-load"]).energy.joules
             for policy, result in runs.items():
                 s = summarize(result)

@@ -33,9 +33,9 @@ def speed(trace):
         "32 streams of 200 in, 400 out": ("h100-sxm", "qwen3-8b", closed, {}),
         "4,096 streams, eight H100s": ("h100-sxm:8", "qwen2.5-0.5b -dp 8", many, {}),
     }
-    for name, (gpu, command, kind, settings) in loads.items():
+    for name, (gpu, command, request_class, settings) in loads.items():
         began_s = time.process_time()
-        result = run(gpu, command, {"main": kind}, settings)
+        result = run(gpu, command, {"main": request_class}, settings)
         summarize(result)
         took_s = time.process_time() - began_s
         print(

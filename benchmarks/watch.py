@@ -42,8 +42,8 @@ BUCKETS = b"".join(
 
 def cpu(folder, seconds=150):
     library = build(folder)
-    os.environ |= {"LD_LIBRARY_PATH": str(library.parent), "STANDIN_NVML": str(folder / "cards")}
-    gpus = StandIn(ctypes.CDLL(library), folder / "cards")
+    os.environ |= {"LD_LIBRARY_PATH": str(library.parent), "STANDIN_NVML": str(folder / "gpus")}
+    gpus = StandIn(ctypes.CDLL(library), folder / "gpus")
     for _ in range(COUNT):
         gpus.add(utilization_pct=90)
     plain = Server.metrics
@@ -95,8 +95,10 @@ def day(folder):
 
     def play(trace, start_s, settings=result.best.settings):
         rig.apply(settings)
-        kind = replace(load.classes["chat"], trace=trace, stretch=Stretch(start_s=start_s, end_s=start_s + STRETCH_S))
-        return rig.run(replace(load, classes={"chat": kind}, duration_s=STRETCH_S, warmup_s=20, wraps=True))
+        request_class = replace(
+            load.classes["chat"], trace=trace, stretch=Stretch(start_s=start_s, end_s=start_s + STRETCH_S)
+        )
+        return rig.run(replace(load, classes={"chat": request_class}, duration_s=STRETCH_S, warmup_s=20, wraps=True))
 
     def statuses(runs):
         watcher = Watcher(rig.facts.gpus, ["e"], PERIOD_S, WINDOW_S, proved)

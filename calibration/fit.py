@@ -1,4 +1,4 @@
-"""Least squares on relative errors, with a pull towards the starting values where the data say little."""
+"""Least squares on relative errors, regularized towards the starting values."""
 
 from functools import partial
 
@@ -12,12 +12,12 @@ from perwatt.hardware.gpus import Coefficients, Profile, find_profile
 
 EXPERTS = ["expert_bandwidth", "expert_compute", "expert_spread", "expert_layer_us", "routing_passes"]
 QUANTIZED = ["quantized_bandwidth", "quantized_compute"]
-API_SERVER = ["api_request_us", "api_output_token_us", "api_chunk_us"]  # no table tells these
+API_SERVER = ["api_request_us", "api_output_token_us", "api_chunk_us"]  # no table constrains these
 PLAIN = [name for name in Coefficients.__struct_fields__ if name not in [*EXPERTS, *QUANTIZED, *API_SERVER]]
 TIME = ["weight_bandwidth", "kv_bandwidth", "matmul_compute", "layer_us"]
 POWER = ["memory_pj", "core_byte_pj", "kv_byte_pj", "flop_pj", "active_share"]
 _CLOCK = ["memory_knee", "memory_clock_share", "idle_floor", "voltage_floor", "voltage_knee", "voltage_curve"]
-# What each GPU's data can tell. The H100 SXM has most: the others start from its fit, and keep the rest of it.
+# The coefficients that each GPU's data constrain. The other GPUs take the rest from the H100 SXM.
 FREE = {
     "h100-sxm": PLAIN,
     "h100-pcie": [*TIME, "serial_share", *POWER, *_CLOCK],
@@ -39,7 +39,7 @@ HIGHEST = {
 SHARES = ("bandwidth", "compute", "spread", "share", "floor")
 WEIGHTS = {"step_s": 1, "decode_s": 0.5, "prompt_s": 1, "ttft_s": 0.3, "watts": 0.5, "joules": 1, "clock_mhz": 0.3}
 CAP_SWEEP_WEIGHT = 2
-PULL = 0.05  # a coefficient that is off by a factor of e costs as much as a row that is off by this much
+PRIOR_WEIGHT = 0.05  # a coefficient that is off by a factor of e costs as much as a row that is off by this much
 OUTLIER = 0.05  # larger errors count linearly
 
 # What a source does not publish, with a first guess. Each but `spread`, the outputs' standard deviation over their
@@ -115,7 +115,7 @@ def solve(gpu: Profile, unknowns: Unknowns, names, keys, errors, near=None) -> t
 
     def residuals(logs):
         ratios, weights = np.array(errors(*unpack(logs))).T
-        return np.concatenate([np.log(ratios) * weights, PULL * (logs - start)])
+        return np.concatenate([np.log(ratios) * weights, PRIOR_WEIGHT * (logs - start)])
 
     first = np.minimum(np.log([getattr(near, name) for name in names]) if near else start, highest - 1e-3)
     found = least_squares(residuals, first, bounds=(-np.inf, highest), loss="soft_l1", f_scale=OUTLIER, ftol=1e-4)

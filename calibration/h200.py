@@ -24,7 +24,7 @@ from perwatt.sim.startup import Machine, start_up
 from perwatt.sim.step import StepConfig, StepModel
 
 STEP = [*TIME, "serial_share", "launch_us", *POWER, *EXPERTS]
-# The host's coefficients: the runs that tell each, and the strides by which it is searched.
+# For each host coefficient: the runs that constrain it, and the step sizes of its search.
 HOST = {
     "launch_us": (lambda run: run.trace or run["rate"] > 4, (1.3, 1.1)),
     "api_request_us": (lambda run: run["concurrency"] > 1, (2, 1.4)),
@@ -165,7 +165,7 @@ def _step_errors(run: LoggedRun, gpu: Profile) -> list[tuple[float, float]]:
 
 def simulated(run: LoggedRun, gpu: Profile) -> dict[str, float]:
     """Of a run, this reads the load and the pace, and nothing that was measured."""
-    kind = RequestClass(
+    request_class = RequestClass(
         trace=run.trace,
         rate=run["rate"] or None,
         concurrency=int(run["concurrency"]) or None,
@@ -173,7 +173,7 @@ def simulated(run: LoggedRun, gpu: Profile) -> dict[str, float]:
         output_tokens=int(run["output_tokens"]) or None,
     )
     config = start_up(Machine(gpu=gpu), MODELS[run.row["model"]], EngineArgs(max_model_len=32768))
-    load = Load(classes={"main": kind}, warmup_s=run["warmup_s"], duration_s=run["duration_s"])
+    load = Load(classes={"main": request_class}, warmup_s=run["warmup_s"], duration_s=run["duration_s"])
     summary = summarize(simulate(replace(config, pace_s=run["pace_ms"] / 1000), load))
     return {
         "joules_per_output_token": summary.energy.joules_per_output_token,

@@ -81,7 +81,7 @@ def _load(point: Point, gpu: Profile, unknowns: Unknowns, context: int) -> Load:
     prompt, spread = lengths(point, unknowns)
     longest = min(context - round(prompt), round(8 * point.output))
     varied = Distribution(distribution="lognormal", mean=point.output, stddev=spread * point.output, max=longest)
-    kind = RequestClass(
+    request_class = RequestClass(
         rate=point.rate,
         concurrency=point.streams,
         arrivals="bursty",
@@ -91,9 +91,11 @@ def _load(point: Point, gpu: Profile, unknowns: Unknowns, context: int) -> Load:
         fields={"top_p": 0.95} if point.top_p else {},
     )
     if point.requests or not spread:
-        return Load(classes={"main": kind}, duration_s=None, requests=point.requests or 5 * point.streams, warmup_s=0)
+        return Load(
+            classes={"main": request_class}, duration_s=None, requests=point.requests or 5 * point.streams, warmup_s=0
+        )
     life_s = point.output * predict(replace(point, batch=point.streams), gpu, unknowns)["step_s"]
-    return Load(classes={"main": kind}, warmup_s=3 * life_s, duration_s=max(2, 800 / point.streams) * life_s)
+    return Load(classes={"main": request_class}, warmup_s=3 * life_s, duration_s=max(2, 800 / point.streams) * life_s)
 
 
 def replay(folder: Path, gpu: Profile) -> dict[str, list[tuple[float, float]]]:

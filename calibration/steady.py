@@ -1,4 +1,4 @@
-"""What the step model says of a row in steady state. The fit needs it smooth and quick; the tests run the simulator."""
+"""The step model's steady-state prediction for a row: smooth and quick, as the fit needs."""
 
 import math
 from collections.abc import Mapping

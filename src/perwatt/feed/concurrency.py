@@ -1,25 +1,26 @@
 """How many requests one replica should have at once. No I/O and no clock of its own.
 
 Three things set it. The engine's gauges say directly whether it has a queue. Where they are missing, or account for
-too few of our requests, a search compares the throughput of rounds at different limits. Refusals put a lid on both.
+too few of our requests, a search compares the throughput of rounds at different limits. Refusals put a cap on both.
 """
 
 import math
 from dataclasses import dataclass
 
 FIRST_LIMIT = 8
-QUEUE_SHARE = 1 / 3  # of the requests being served, kept waiting so that no slot stands empty while we are told
-WORTH_IT = 0.07  # the least elasticity of throughput that pays for more; on a saturating curve, 93% of its top
-CLEAR = 0.85  # an elasticity that needs no second round
-NOISE = 0.6  # over the root of a round's requests: a change in throughput that chance can bring
+QUEUE_SHARE = 1 / 3  # extra requests kept queued, as a share of those running, so that no slot idles
+MIN_ELASTICITY = 0.07  # raise the limit only above this elasticity of throughput; it stops at 93% of saturation
+CLEAR_ELASTICITY = 0.85  # an elasticity this high is accepted without a second round
+NOISE = 0.6  # the relative noise in throughput is this over the square root of a round's requests
 LEAP, PROBE = 3, 1.5  # the largest and the smallest step
 LONGEST_HOLD = 16  # rounds between probes
-QUICK_ROUND_S, SETTLED_ROUND_S = 0.05, 0.5  # the least, so that a round of quick requests outlasts a hiccup
-CALM_ROUNDS = 4  # without a refusal, before the lid lifts
-SETTLED_REQUESTS = 24  # the least in a settled round
-ENOUGH_ENDED = 0.87  # of a round's requests: the few longest would hold up every round
-REAR, REAR_ENDED, LEAP_ENDED = 0.25, 0.1, 0.4  # shares of a round: its last requests, and what judges a leap early
-SEEN_SHARE = 0.7  # of our requests, that the gauges must account for to be believed
+QUICK_ROUND_S, SETTLED_ROUND_S = 0.05, 0.5  # minimum lengths, so that a brief stall cannot decide a round
+ROUNDS_BEFORE_RAISING_CAP = 4  # rounds without a refusal before the cap rises
+SETTLED_REQUESTS = 24  # the minimum number of requests in a settled round
+ENOUGH_ENDED = 0.87  # judge a round once this share has ended, without waiting for the longest requests
+# A large step is judged early from these shares of its round: see `rear_is_through`.
+REAR, REAR_ENDED, LEAP_ENDED = 0.25, 0.1, 0.4
+SEEN_SHARE = 0.7  # trust the gauges only if they account for this share of our requests
 ABOVE_FLOOR = 1.2  # nearer than this to the floor, a step down would be lost in the noise
 
 
@@ -53,20 +54,20 @@ class ConcurrencySearch:
         self.busy_s = 0.0  # in_flight, summed over time
         self._most, self._fixed = most, fixed
         self._wanted = FIRST_LIMIT
-        self._lid, self._lift, self._calm = most, 1, 0
+        self._cap, self._cap_step, self._ended_since_refusal = most, 1, 0
         self._queued_once = False
         # Each moment is shared among the requests in flight. Work over shares is then the throughput (Little's law),
         # with no error from replies that come in waves.
         self._share_s = self._now_s = 0.0
         self._round: _Round | None = None
         self._before: tuple[int, float] | None = None  # the limit that the one in force is compared with, and its rate
-        self._best_per_place = 0.0
+        self._best_rate_per_request = 0.0
         self._settled = False  # a whole round has passed at this limit
         self._hold, self._next_hold, self._probes_down = 0, 2, True
 
     @property
     def limit(self) -> int:
-        return self._fixed or max(1, min(self._wanted, self._lid))
+        return self._fixed or max(1, min(self._wanted, self._cap))
 
     def sent(self, now_s: float) -> Mark:
         self._advance(now_s)
@@ -83,7 +84,7 @@ class ConcurrencySearch:
         self._advance(now_s)
         self.in_flight -= 1
         if work is not None:
-            self._lift_lid()
+            self._raise_cap()
         current, place, share_at_s = mark
         if current is None or current is not self._round:
             return
@@ -103,7 +104,7 @@ class ConcurrencySearch:
 
     def refused(self) -> None:
         """Call it after `ended`. What is still in flight is what the replica was willing to take."""
-        self._lid, self._lift, self._calm = max(1, min(self._lid, self.in_flight)), 1, 0
+        self._cap, self._cap_step, self._ended_since_refusal = max(1, min(self._cap, self.in_flight)), 1, 0
 
     def saw(self, running: float, waiting: float) -> None:
         """The engine's own gauges, which count other clients' requests too."""
@@ -121,7 +122,7 @@ class ConcurrencySearch:
         self.forget()
 
     def forget(self) -> None:
-        """What was timed so far says nothing of what comes next."""
+        """Discard the throughput measurements, which no longer apply."""
         self._round, self._before, self._hold, self._settled = None, None, 0, False
 
     def _new_round(self, now_s: float) -> _Round:
@@ -131,9 +132,10 @@ class ConcurrencySearch:
 
     def _judge(self, rate: float, count: int) -> None:
         limit, settled, self._settled = self.limit, self._settled, True
-        self._best_per_place = max(self._best_per_place, rate / limit)
-        # rate / best_per_place would give this rate if no request ever waited. Much below that, slots stand empty.
-        floor = math.ceil(PROBE * rate / self._best_per_place) + 1
+        self._best_rate_per_request = max(self._best_rate_per_request, rate / limit)
+        # With no queueing, a limit of rate / best_rate_per_request would give this rate. Far below it, slots idle.
+
+        floor = math.ceil(PROBE * rate / self._best_rate_per_request) + 1
         if self._hold:
             self._rest(limit, rate, floor)
         elif self._before is None or self._before[0] == limit:
@@ -142,11 +144,11 @@ class ConcurrencySearch:
             earlier, earlier_rate = self._before
             gain, step = math.log(rate / earlier_rate), math.log(limit / earlier)
             # Just after a rise, requests have less of a queue before them than they will. Only a clear gain counts.
-            if not settled and (step < 0 or gain < CLEAR * step):
+            if not settled and (step < 0 or gain < CLEAR_ELASTICITY * step):
                 return
-            pays = gain * math.copysign(1, step) > max(WORTH_IT * abs(step), NOISE / math.sqrt(count))
+            pays = gain * math.copysign(1, step) > max(MIN_ELASTICITY * abs(step), NOISE / math.sqrt(count))
             if pays and step > math.log(2) and limit > ABOVE_FLOOR * floor:
-                # The leap paid, but most of it went into waiting: it may be far past the slots, so look back first.
+                # The large step helped but mostly added queueing. It may have overshot, so try a lower limit first.
                 self._probes_down = False
                 self._try(limit, rate, max(floor, limit / PROBE))
             elif step > 0 and pays:
@@ -172,10 +174,16 @@ class ConcurrencySearch:
         self._before, self._wanted = None, limit
         self._hold, self._next_hold = self._next_hold, min(2 * self._next_hold, LONGEST_HOLD)
 
-    def _lift_lid(self) -> None:
-        self._calm += 1
-        if self._lid < self._most and self._calm >= self.limit * (CALM_ROUNDS if self._lift == 1 else 1):
-            self._lid, self._lift, self._calm = min(self._lid + self._lift, self._most), 2 * self._lift, 0
+    def _raise_cap(self) -> None:
+        self._ended_since_refusal += 1
+        if self._cap < self._most and self._ended_since_refusal >= self.limit * (
+            ROUNDS_BEFORE_RAISING_CAP if self._cap_step == 1 else 1
+        ):
+            self._cap, self._cap_step, self._ended_since_refusal = (
+                min(self._cap + self._cap_step, self._most),
+                2 * self._cap_step,
+                0,
+            )
 
     def _advance(self, now_s: float) -> None:
         if self.in_flight:

@@ -33,11 +33,11 @@ OVERLOADED = (429, 503, 504)
 RETRIED_CLIENT_ERRORS = (401, 408, 409, 425, 429)
 STREAK = 8  # failures in a row that point at the replica, not at the rows
 START_WAIT_S = 10.0
-GUARD_S = 1.0  # the most work that goes into an output which was removed
-MOST_IN_FLIGHT = 20_000  # a replica; one address has 28,000 local ports
-PROMPT_TOKENS_PER_TOKEN = 16  # reading so many takes about as long as writing one
-SPARE_FILES = 64  # open files that are no connection
-MOST_WAITING = 256  # rows between two attempts, beyond which no new one is begun
+GUARD_S = 1.0  # how often to check that the output file still exists
+MOST_IN_FLIGHT = 20_000  # per replica; one address has 28,000 local ports
+PROMPT_TOKENS_PER_TOKEN = 16  # prefilling this many tokens takes about as long as decoding one
+SPARE_FILES = 64  # file descriptors reserved for uses other than connections
+MOST_WAITING = 256  # no new row starts while this many wait for a retry
 BUSY_CORE, BUSY_FOR_S, MOST_WORKERS = 0.85, 2.0, 8
 
 
@@ -182,7 +182,7 @@ class Job:
         self._adapter.adapt(row)
         number = next(self._numbers)
         self._flying[number] = row, attempts + 1, replica, replica.search.sent(now_s)
-        # Of several processes the job's own sends nothing: it has the reading and the writing to do.
+        # With worker processes, the main one only reads and writes files.
         senders = self.senders[1:] if len(self.senders) > 2 else self.senders
         senders[number % len(senders)].send(number, replica.index, row.path, row.body)
         return True

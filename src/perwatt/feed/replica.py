@@ -73,7 +73,7 @@ class Replica(Backend):
             wake()
             now_s = time.monotonic()
             grew_s = now_s if self.search.limit > limit else grew_s
-            # A scrape costs the engine's front end some milliseconds, so haste is only for the ramp.
+            # A scrape costs the API server some milliseconds, so scrape often only while the limit ramps up.
             ramping = now_s - grew_s < RAMP_ENDS_S and not misses
             await asyncio.sleep(min(max(RAMP_SCRAPE_S, now_s - began_s), SCRAPE_S) if ramping else SCRAPE_S * 2**misses)
 

@@ -45,7 +45,7 @@ class Done:
         return len(self._hashes)
 
     def add(self, row: _Written) -> None:
-        ours = None if row.error else _OUR_ID.fullmatch(row.id)  # a line that failed may well be mended
+        ours = None if row.error else _OUR_ID.fullmatch(row.id)  # the user may have corrected a line that failed
         self._hashes.append(hash(row.custom_id))
         self._checksums.append(int(ours[1], 16) if ours else 0)
         self.failed += bool(row.error)
@@ -108,7 +108,7 @@ class Results:
         raise PerwattError(f"{self.path} was {what} while the job ran. The same command sends the rows that it lacks.")
 
     def read_back(self) -> None:
-        """Learn what is done, and cut off a last row that a kill tore."""
+        """Read which rows are done, and truncate a last row that a kill left incomplete."""
         with self.path.open("rb") as file:
             for line, row in _rows_in(file, self.path):
                 self._size += len(line)

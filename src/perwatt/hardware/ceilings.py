@@ -1,4 +1,4 @@
-"""What arithmetic allows, from datasheet figures alone. No engine beats these."""
+"""Roofline limits, from datasheet figures alone. No engine beats these."""
 
 from perwatt.hardware.gpus import Profile
 from perwatt.hardware.shape import ACTIVATION_BYTES, ModelShape

@@ -35,16 +35,16 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     expert_bandwidth: Fraction = 0.8
     expert_compute: Fraction = 0.5
     serial_share: Fraction = 0.3  # 0: reading weights and multiplying overlap well; 1: their times add up
-    expert_spread: Fraction = 0.8  # real tokens agree on experts: n of them reach as many as this power of n would
+    expert_spread: Fraction = 0.8  # routing is correlated: n real tokens reach as many experts as n**this random ones
     activation_passes: NonNegative = 4  # of each token's hidden and feed-forward values through memory, in a layer
-    routing_passes: NonNegative = 8  # and of its hidden values for each expert: sorting, sending and gathering them
+    routing_passes: NonNegative = 8  # passes of a token's hidden values through memory to route it to one expert
     layer_us: NonNegative = 30  # the small kernels of a layer
     expert_layer_us: NonNegative = 30  # routing, on top of that
     all_reduce_us: NonNegative = 10
     top_p_ps: NonNegative = 200  # for each logit, where a request asks for top-p or top-k
     host_step_us: NonNegative = 1000  # the engine's CPU, for each step
-    host_sequence_us: NonNegative = 20  # and for each sequence in it
-    launch_us: NonNegative = 400  # and to launch a layer's kernels one by one, in a step too large for a CUDA graph
+    host_sequence_us: NonNegative = 20  # the engine's CPU time for each sequence in a step
+    launch_us: NonNegative = 400  # CPU time to launch one layer's kernels, in a step too large for a CUDA graph
     memory_knee: NonNegative = 0.7  # the share of the top clock under which the chip can't keep its memory busy
     memory_clock_share: NonNegative = 0.05  # of the time in memory that stretches as the SM clock falls
     api_latency_us: NonNegative = 3000  # a request's and its first token's way between the processes
@@ -55,7 +55,7 @@ class Coefficients(Struct, frozen=True, kw_only=True):
     api_chunk_us: NonNegative = 15
     # Power, at the top clock.
     memory_pj: NonNegative = 60  # for each byte, in the memory itself
-    core_byte_pj: NonNegative = 40  # and inside the chip, where the voltage counts
+    core_byte_pj: NonNegative = 40  # for each byte moved inside the chip; it scales with voltage
     kv_byte_pj: NonNegative = 40  # on top of that for the KV cache, which attention multiplies in padded tiles
     flop_pj: NonNegative = 1
     active_share: Fraction = 0.1  # of the power limit, drawn while any kernel runs

@@ -13,7 +13,7 @@ from perwatt.records.errors import InputError
 MAX_BYTES = 16 << 20  # quantized checkpoints list every layer that they leave out
 MAX_SIZE = 100_000_000
 UNGATED = {"bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "nemotron", "opt", "phi", "starcoder2"}
-# Families whose configuration does not say it: every so-manieth layer attends to everything.
+# Every nth layer has full attention in these families, although their configuration does not say so.
 FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "gpt_oss": 2}
 PER_TOKEN_KEYS = (
     "num_experts_per_tok",

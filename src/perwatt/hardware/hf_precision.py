@@ -6,13 +6,13 @@ from typing import Any
 
 from perwatt.records.errors import InputError
 
-# What the notes say of other things than the weights.
+# Quantization entries that do not describe the weights.
 _NOT_WEIGHTS = ("kv_cache_quant_algo", "kv_cache_scheme", "expert_dtype", "producer")
 _LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert")
 
 
 def precisions(config: dict[str, Any], where: str) -> tuple[str, str | None]:
-    """That of the weights, and another for all but the routed experts, where those alone have the first."""
+    """The weights' precision, and that of the other layers if only the routed experts are quantized so."""
     notes = config.get("quantization_config")
     if not isinstance(notes, dict):
         return "bf16", None

@@ -7,16 +7,16 @@ from perwatt.router.fair_queue import Ticket
 from perwatt.router.prefixes import Recent
 from perwatt.router.replica import TOKENS_PER_PLACE, Replica
 
-KEYS_IN_ALL, LEAST_KEYS = 1 << 17, 1 << 10  # remembered of the prompts sent: of all replicas, and of each
+KEYS_IN_ALL, LEAST_KEYS = 1 << 17, 1 << 10  # prefix keys to remember: the total, and the minimum per replica
 SESSIONS = 1 << 16
-WORTH_TOKENS = 128  # a shared start that is shorter saves nothing that shows
-POPULAR_FORKS = 3  # prompts that parted ways at one point: it is then a system prompt or the like, not a conversation
-# Much busier than another replica: by its requests, or by prompts that would be read before this one.
+MIN_SAVED_TOKENS = 128  # a shorter shared prefix saves no measurable time
+POPULAR_FORKS = 3  # a prefix that this many prompts branch from is a system prompt, not a conversation
+# A replica is overloaded if it has far more requests, or far more queued prefill, than another.
 BUSIER_TIMES, BUSIER_BY = 1.5, 6
-BACKLOG_TIMES, BACKLOG_BY_TOKENS = 2, 4096  # times the tokens that its cache saves, which a move makes others wait for
+BACKLOG_TIMES, BACKLOG_BY_TOKENS = 2, 4096  # the allowed backlog is this multiple of the cached tokens, plus a constant
 # A popular prefix spreads to another replica when its own had so many more of the recent requests.
 OVER_MEAN, OVER_LEAST, OVER_BY = 1.25, 2, 2
-RECENT_EACH = 128  # requests a replica
+RECENT_EACH = 128  # the counts of recent requests are halved when one passes this
 
 
 class Affinity:
@@ -26,7 +26,7 @@ class Affinity:
         self._forks: Recent[int] = Recent(SESSIONS)
 
     def home_of(self, ticket: Ticket[Any], among: Sequence[int]) -> int | None:
-        """The replica that would serve it best, if all were idle. None where it makes no odds."""
+        """The replica with the best cache hit, ignoring load. None if no single replica is best."""
         if ticket.session is not None and (home := self._sessions.get(ticket.session)) in among:
             return home
         depths = {i: self._replicas[i].prefixes.depth(ticket.prefix.keys) for i in among}
@@ -41,18 +41,18 @@ class Affinity:
         held = {i: ends[depth - 1] if depth else 0 for i, depth in depths.items()}
         forks = self._count_fork(keys[deepest - 1]) if (deepest := max(depths.values())) else 0
         lightest = min(among, key=self._load)
-        willing = [i for i in among if not self._much_busier(i, lightest, held[i] - held[lightest])]
-        if ticket.session is not None and (home := self._sessions.get(ticket.session)) in willing:
+        candidates = [i for i in among if not self._much_busier(i, lightest, held[i] - held[lightest])]
+        if ticket.session is not None and (home := self._sessions.get(ticket.session)) in candidates:
             chosen = home
         elif forks < POPULAR_FORKS:
-            chosen = min(willing, key=lambda i: (-depths[i], self._load(i)))
-        elif max(held.values()) - held[lightest] < WORTH_TOKENS:
+            chosen = min(candidates, key=lambda i: (-depths[i], self._load(i)))
+        elif max(held.values()) - held[lightest] < MIN_SAVED_TOKENS:
             chosen = lightest
         else:
             recent = [replicas[i].recent_requests for i in among]
             fair = min(OVER_MEAN * sum(recent) / len(recent), OVER_LEAST * min(recent)) + OVER_BY
-            willing = [i for i in willing if replicas[i].recent_requests < fair] or willing
-            chosen = min(willing, key=lambda i: (-depths[i], self._load(i)))
+            candidates = [i for i in candidates if replicas[i].recent_requests < fair] or candidates
+            chosen = min(candidates, key=lambda i: (-depths[i], self._load(i)))
         assert chosen is not None
         ticket.new_tokens = max(ticket.prompt_tokens - held[chosen], 0)
         self._remember(ticket, chosen)
@@ -69,7 +69,7 @@ class Affinity:
         return crowded or backlog > BACKLOG_TIMES * max(saved_tokens, 0) + BACKLOG_BY_TOKENS
 
     def _count_fork(self, key: int) -> int:
-        """Each turn of a conversation goes on from a point of its own. Many prompts go on from a shared one."""
+        """Count the prompts that extend this prefix: one for a conversation, many for a system prompt."""
         self._forks.update({key: (forks := (self._forks.get(key) or 0) + 1)})
         return forks
 

@@ -90,7 +90,7 @@ class RouterConfig(Struct, frozen=True, kw_only=True):
         return (*self.priority_rules, *short)
 
     def window_for(self, tenant: str) -> float:
-        """The longest that a request of this tenant is held for company."""
+        """The longest that a request of this tenant is held to be batched with others."""
         if self.chosen_policy != "length":
             return 0.0
         window_s = DEFAULT_WINDOW_S if self.window_s is None else self.window_s

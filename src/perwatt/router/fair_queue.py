@@ -30,12 +30,12 @@ class Ticket(Generic[T]):
     place_s: float = 0.0
     number: int = 0  # while it is queued
     home: int | None = None  # the replica that it would rather wait for
-    passed: int = 0  # by later ones, while it waited
+    passed: int = 0  # how many later requests have overtaken it
     # As it was sent.
     sent_s: float = 0.0
     first_s: float | None = None
-    new_tokens: int = 0  # that its replica's cache should lack
-    backlog_tokens: int = 0  # of other prompts, before it
+    new_tokens: int = 0  # prompt tokens that are probably not in its replica's cache
+    backlog_tokens: int = 0  # other requests' prompt tokens that were ahead of it
     crowd: int = 0  # requests on its replica
 
 

@@ -14,32 +14,32 @@ from perwatt.router.fair_queue import Ticket
 from perwatt.router.replica import Replica
 
 DEFAULT_SLO: dict[LatencyFigure, float] = {"ttft_p95": 1.0, "tpot_p95": 0.05}
-FIRST_ROOM = 64.0  # requests on a replica, until replies say more
-FIRST_S_PER_TOKEN, FIRST_TOKENS = 5e-5, 256  # of reading prompts, and the weight of that guess
-READING_MEMORY = 0.98  # the weight that the past keeps at each first token
-TTFT_SHARE = 0.6  # of its limit, that a prompt's expected wait may take: the estimate is rough
-AIM = 0.85  # of the limits
-ABOVE_FLOOR = 1.05  # latency this near the best seen is not load's doing, as under a pace
-CROWDED = 0.9  # the percentile of a replica's requests that the slowest replies are put down to
-LEAST_GROWTH, MOST_GROWTH = 1.25, 4.0  # of the room, over what replicas were seen to hold well
-VERDICT_REPLIES, VERDICT_S, FEWEST_REPLIES = 60, 5.0, 8  # replies are judged when so many, or so old and no fewer
-BURST_S = 2.0  # a second spill so soon doubles the replicas: one at a time, each would take the whole burst
+INITIAL_CAPACITY = 64.0  # the initial estimate of how many requests one replica can hold
+FIRST_S_PER_TOKEN, FIRST_TOKENS = 5e-5, 256  # the initial estimate of prefill speed, and its weight in tokens
+PREFILL_DECAY = 0.98  # the decay of the moving average of prefill speed
+TTFT_SHARE = 0.6  # the share of the TTFT limit that a prompt's estimated wait may use
+TARGET_SLO_SHARE = 0.85  # target latency, as a share of the SLO
+ABOVE_FLOOR = 1.05  # latency this close to the best seen is not caused by load, as under a pace
+CONCURRENCY_PERCENTILE = 0.9  # the slowest replies are attributed to this percentile of concurrency
+LEAST_GROWTH, MOST_GROWTH = 1.25, 4.0  # bounds on how far estimated capacity may grow past the concurrency seen
+VERDICT_REPLIES, VERDICT_S, FEWEST_REPLIES = 60, 5.0, 8  # re-estimate after 60 replies, or after 5 s and at least 8
+BURST_S = 2.0  # a second overflow within this time doubles the replicas in use, to spread a burst
 DRAIN_S = 15.0  # a replica is let go after so long without need, one at a time
-DRAIN_SHARE = 0.8  # of the others' room, that the load must fit
-MOST_TIMES_NEEDED = 2  # times the replicas that there are: a limit that can't be met must not buy GPUs without end
+DRAIN_SHARE = 0.8  # release a replica only if the load fits in this share of the others' capacity
+MOST_TIMES_NEEDED = 2  # caps the requested replicas at this multiple, in case the SLO cannot be met
 
 
 class Gather:
     def __init__(self, replicas: Sequence[Replica], slo: Mapping[LatencyFigure, float | None]) -> None:
         self.slo = {name: limit_s for name, limit_s in slo.items() if limit_s} or DEFAULT_SLO
-        self.width = 1  # the replicas in use are the first so many
-        self.room = FIRST_ROOM
+        self.width = 1  # how many replicas are in use, counted from the first
+        self.room = INITIAL_CAPACITY
         self._replicas = replicas
         waits_s = [limit_s for name, limit_s in self.slo.items() if Metric.parse(name).quantity != "tpot"]
         self._ttft_limit_s = min(waits_s, default=DEFAULT_SLO["ttft_p95"])
         self._read_s, self._read_tokens = FIRST_S_PER_TOKEN * FIRST_TOKENS, float(FIRST_TOKENS)
         self._latencies_s: dict[str, list[float]] = {"ttft": [], "tpot": [], "e2e": []}
-        self._crowds: list[float] = []
+        self._concurrencies: list[float] = []
         self._judged_s = self._calm_since_s = self._widened_s = -math.inf
         self._floor = math.inf
         self._peak = self._last_peak = 0  # in flight, since the calm began and in the period before
@@ -71,8 +71,8 @@ class Gather:
 
     def first_token(self, ticket: Ticket[Any]) -> None:
         if ticket.streams and ticket.first_s is not None:
-            self._read_s = READING_MEMORY * self._read_s + ticket.first_s - ticket.sent_s
-            self._read_tokens = READING_MEMORY * self._read_tokens + ticket.backlog_tokens + ticket.new_tokens + 1
+            self._read_s = PREFILL_DECAY * self._read_s + ticket.first_s - ticket.sent_s
+            self._read_tokens = PREFILL_DECAY * self._read_tokens + ticket.backlog_tokens + ticket.new_tokens + 1
 
     def finished(self, ticket: Ticket[Any], crowd: int, now_s: float, output_tokens: int) -> None:
         """`crowd` is the requests on its replica, itself included."""
@@ -85,8 +85,8 @@ class Gather:
             # Of a reply that comes whole, only this upper bound is known.
             tpot_s = (now_s - (ticket.sent_s if first_s is None else first_s)) / (output_tokens - 1)
             latencies_s["tpot"].append(tpot_s if tpot_s > ABOVE_FLOOR * ticket.pace_s else 0.0)
-        self._crowds.append((ticket.crowd + crowd) / 2)
-        count = len(self._crowds)
+        self._concurrencies.append((ticket.crowd + crowd) / 2)
+        count = len(self._concurrencies)
         if count >= VERDICT_REPLIES or (count >= FEWEST_REPLIES and now_s - self._judged_s >= VERDICT_S):
             self._judge(now_s)
 
@@ -103,25 +103,29 @@ class Gather:
 
     def _judge(self, now_s: float) -> None:
         """Latency grows at most in proportion to a replica's requests, so scaling the room by it is safe."""
-        strain, typical, crowd = self._strain(), self._strain(0.5), _percentile(self._crowds, CROWDED)
+        slo_share, typical, crowd = (
+            self._slo_share(),
+            self._slo_share(0.5),
+            _percentile(self._concurrencies, CONCURRENCY_PERCENTILE),
+        )
         self._floor = min(self._floor, typical)
-        aim = min(max(AIM, ABOVE_FLOOR * self._floor), 1.0)
-        if strain > aim:
-            self.room = max(min(self.room, crowd * aim / strain), 1.0)
-        elif strain:
-            self.room = max(self.room, crowd * min(max(aim / strain, LEAST_GROWTH), MOST_GROWTH))
-        self._judged_s, self._crowds = now_s, []
+        aim = min(max(TARGET_SLO_SHARE, ABOVE_FLOOR * self._floor), 1.0)
+        if slo_share > aim:
+            self.room = max(min(self.room, crowd * aim / slo_share), 1.0)
+        elif slo_share:
+            self.room = max(self.room, crowd * min(max(aim / slo_share, LEAST_GROWTH), MOST_GROWTH))
+        self._judged_s, self._concurrencies = now_s, []
         self._latencies_s = {metric: [] for metric in self._latencies_s}
 
-    def _strain(self, share: float | None = None) -> float:
+    def _slo_share(self, share: float | None = None) -> float:
         """The worst latency as a share of its limit: at its own percentile, or at the one given."""
-        strains = [0.0]
+        slo_shares = [0.0]
         for name, limit_s in self.slo.items():
             metric = Metric.parse(name)
             at = share or (1.0 if metric.statistic == "max" else int(metric.statistic[1:]) / 100)
             if values := self._latencies_s[metric.quantity]:
-                strains.append(_percentile(values, at) / limit_s)
-        return max(strains)
+                slo_shares.append(_percentile(values, at) / limit_s)
+        return max(slo_shares)
 
 
 def _percentile(values: list[float], share: float) -> float:

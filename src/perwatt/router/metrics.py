@@ -35,7 +35,7 @@ class Metrics:
         self.buffered = gauge("buffered_bytes", "Request bodies in memory.")
 
     def forget(self, backend: str) -> None:
-        """Else an autoscaler's changing addresses would add series without end."""
+        """Drop a removed replica's series, or an autoscaler's changing addresses would add series without end."""
         samples = [sample for family in self.requests.collect() for sample in family.samples]
         for outcome in {sample.labels["outcome"] for sample in samples if sample.labels["backend"] == backend}:
             self.requests.remove(backend, outcome)

@@ -20,10 +20,10 @@ __all__ = ["Dispatcher", "Ticket"]
 
 T = TypeVar("T")
 
-TOGETHER = 4  # prompts of one size that join each other on a replica before load sends the next one elsewhere
-GIVE_WAY_S_PER_TOKEN = 0.001  # in the router's queue, a prompt lets shorter ones pass for so long and no longer
-MOST_PASSED = 16  # times that a waiting request lets one go first whose cache is on a replica with a free place
-RECENT = 64  # requests that say whether the traffic is mixed
+TOGETHER = 4  # how many similar-sized prompts share a replica before load decides instead
+GIVE_WAY_S_PER_TOKEN = 0.001  # how long a queued prompt lets shorter ones pass, per token of its length
+MOST_PASSED = 16  # how often a queued request may be passed by one whose cache is on a free replica
+RECENT = 64  # how many recent requests decide whether prompt sizes are mixed
 
 
 def size_of(prompt_tokens: int) -> int:

@@ -14,7 +14,7 @@ EVERY_S = 0.25
 async def follow(
     path: Path, load: Callable[[], RouterConfig], proxy: Proxy, apply: Callable[[RouterConfig], Awaitable[None]]
 ) -> None:
-    """A change counts once the file has stood still from one look to the next, so that half a save does not."""
+    """Reload only after the file is unchanged between two polls, so that a partial save is ignored."""
     seen = settled = None
     while True:
         await asyncio.sleep(EVERY_S)
@@ -39,7 +39,7 @@ async def follow(
 
 
 def _version(path: Path) -> tuple[int, ...]:
-    """By its name, since editors and Kubernetes put a new file in its place."""
+    """Look the file up by path each time, because editors and Kubernetes replace it."""
     try:
         found = path.stat()
     except OSError:

@@ -28,7 +28,7 @@ class BlockPool:
                 del self._queue[key]
 
     def admit(self, sequence: Sequence, spare: int, most_tokens: float) -> bool:
-        """Give it blocks for its whole prompt, if `spare` stay free and at most `most_tokens` are left to compute."""
+        """Allocate blocks for the whole prompt, if `spare` stay free and at most `most_tokens` need computing."""
         length = sequence.prompt_tokens + sequence.produced
         whole, part_key, found, in_use = 0, None, 0, 0
         if self._caching and (sequence.segments or sequence.produced):
@@ -53,7 +53,7 @@ class BlockPool:
         return True
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        """Let others share its segments that lie within these first tokens."""
+        """Add the sequence's segments that lie within these first tokens to the prefix cache."""
         segments = sequence.segments
         while self._caching and sequence.published < len(segments):
             key, _, end = segment = segments[sequence.published]
@@ -91,7 +91,7 @@ class BlockPool:
         sequence.blocks, sequence.shared, sequence.published = 0, (), 0
 
     def _look_up(self, sequence: Sequence, length: int) -> tuple[int, Hashable, int, int]:
-        """Its segments that are whole, the key of one that is partly there, the blocks found, and those in use."""
+        """Return the fully cached segments, the key of a partly cached one, the blocks found, and those in use."""
         in_use = 0
         for whole, (key, start, end) in enumerate(sequence.segments):
             if end * BLOCK_TOKENS > length:

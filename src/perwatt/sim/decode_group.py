@@ -1,4 +1,4 @@
-"""Sequences that a step moves equally far. One counter moves them all, so a step costs the same for any number."""
+"""Sequences that gain the same tokens per step. They share one counter, so a step takes constant time."""
 
 import heapq
 
@@ -25,7 +25,7 @@ class DecodeGroup:
         self._count(sequence, 1)
 
     def leave(self, sequence: Sequence) -> int:
-        """Bring its own counts up to date. Returns the accepted drafts that lay past its end."""
+        """Update the sequence's own counters. Returns the accepted draft tokens that lay past its end."""
         gained = self.gained(sequence)
         sequence.computed += gained
         sequence.blocks, sequence.group_entry = blocks_for(sequence.computed), 0

@@ -13,7 +13,7 @@ from perwatt.sim.sequence import Sequence
 from perwatt.sim.step import Cost, StepModel
 
 ROUNDING_S = 1e-9  # times that differ by less are the same instant
-GAP_SIZES = 200  # to a factor of e: gaps within half a percent are counted together
+GAP_SIZES = 200  # histogram buckets per factor of e, so each is half a percent wide
 SHORTEST_MEAN_S = 1e-6  # a mean over less would be all rounding error
 
 
@@ -43,7 +43,7 @@ class Engine:
         self.late_s = 0.0  # how long the last step's tokens wait while the host launches the next step
         self.gaps: defaultdict[tuple[str, int], int] = defaultdict(int)  # between tokens, by class and size
         self._steps = 0  # left in this stretch
-        self._began_s = 0.0  # when the first of them began, had it always gone at this speed
+        self._began_s = 0.0  # when the stretch would have begun at the current speed
         self._step_s = math.inf
         self._rest_share = 0.0  # of `_step_s`
         # Async scheduling forms a step while the one before it runs, so an arrival in this last share of one misses it.
@@ -213,7 +213,7 @@ class Device:
             engine.set_speed(now_s, speed)
 
     def add_work(self, cost: Cost, seconds: float) -> None:
-        """Meter what so long a time at this cost adds to an idle GPU's."""
+        """Add the energy above idle that this much time at this cost takes."""
         self.joules += (cost.watts - self._idle_w) * seconds
         self._cycles += (cost.clock_mhz - self._idle_mhz) * seconds
         self._busy_s += cost.busy * seconds

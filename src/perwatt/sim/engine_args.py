@@ -10,7 +10,7 @@ from msgspec import Struct
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import format_value
 
-MAX_DRAFT_TOKENS = 32  # these two lie far above real use, and keep a slip of the finger from stalling a run
+MAX_DRAFT_TOKENS = 32  # the limits are far above real use, and keep a typo from stalling a run
 MAX_PROCESSES = 512
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30, "": 1}
 

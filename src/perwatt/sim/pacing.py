@@ -7,7 +7,7 @@ from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence
 
 
 class Pacing:
-    """It follows only the sequences that can ever be the first one due, so its cost hardly grows with the batch."""
+    """Tracks only the sequences that could be due next, so its cost hardly grows with the batch."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._pacer = scheduler, Pacer(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS)
@@ -23,7 +23,7 @@ class Pacing:
         for sequence in ended:
             self._pacer.finished(sequence.output_tokens)
         if self._preemptions != scheduler.preemptions or self._preempted:
-            # A victim may have stood for others, and comes back without a first token.
+            # A preempted sequence may have represented others, and restarts without a first token.
             self._preemptions, self._followed = scheduler.preemptions, []
             started = [sequence for sequence in scheduler.running if sequence.group_entry]
             self._preempted = bool(scheduler.waiting) or len(started) < len(scheduler.running)
@@ -54,7 +54,7 @@ class Pacing:
             self._followed = [*(old for old in self._followed if not self._stands_for(new, old)), new]
 
     def _stands_for(self, one: tuple[Sequence, Stream], other: tuple[Sequence, Stream]) -> bool:
-        """Two that steps move alike stay in their order. So one is enough, if it is due first and ends last."""
+        """Sequences that advance equally keep their order, so track only one that is due first and ends last."""
         (a, a_stream), (b, b_stream) = one, other
         return (
             a_stream.due_s <= b_stream.due_s

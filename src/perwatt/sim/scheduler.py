@@ -76,7 +76,7 @@ class Scheduler:
         return self._repeats() if self.running else 0
 
     def work(self, steps: int) -> tuple[int, float, int, int, float]:
-        """The middle one of so many planned steps, as `StepModel.cost` takes it."""
+        """The work of the middle one of the planned steps, in the form that `StepModel.cost` takes."""
         ahead = (steps - 1) / 2
         context, tokens, pairs = 0.0, 0, 0.0
         for group in self._groups.values():

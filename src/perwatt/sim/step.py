@@ -87,7 +87,7 @@ class StepModel:
         self._expert_bytes = model.expert_bytes * depth / gpus
         self._imbalance = 0.0
         if config.expert_parallel and model.experts:
-            # All wait for the GPU with the most experts to read: the expected largest of so many draws, by Blom.
+            # All GPUs wait for the one with the most experts to read. Blom's formula estimates that maximum.
             self._imbalance = NormalDist().inv_cdf((gpus - 0.375) / (gpus + 0.25)) * sqrt(gpus / model.experts)
         self._token_flops = 2 * active * depth * narrow / gpus
         self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / gpus

@@ -12,5 +12,5 @@ max_clock_mhz: 1695
 link_gbs: 20
 network_gbs: 12
 # Guesses for GDDR6 and an 8 nm chip. No measurement stands behind them.
-# The knee is the RTX 3090's, a card of the same chip, scaled by their bandwidths.
+# The knee is the RTX 3090's, a GPU of the same chip, scaled by their bandwidths.
 fit: {memory_pj: 110, flop_pj: 2.6, memory_knee: 0.52}
