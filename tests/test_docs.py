@@ -77,7 +77,9 @@ def run(words, engine_command):
             listening = router.stdout.readline()
             router.terminate()
         return listening and router.returncode == 0, words
-    result = CliRunner().invoke(app, [*words, *shortened(words)], obj=engine_command, catch_exceptions=False)
+    result = CliRunner().invoke(
+        app, [*words, *shortened(words), *(["--", *engine_command] if engine_command else [])], catch_exceptions=False
+    )
     if not WHOLE & set(words) and words[0] not in ("pace", "watch"):
         lines = result.stdout.splitlines()
         assert len(lines) <= 25 and max(map(len, lines), default=0) <= 100, result.stdout

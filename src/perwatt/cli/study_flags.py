@@ -63,10 +63,10 @@ def retargeted(stored: Path, command: Sequence[str], flags: dict[str, Any]) -> S
     return replace(study, engine=engine, allow_live="allow_live" in flags, gpu_control=flags.get("gpu_control"))
 
 
-def _one_value(flag: str, given: list[str] | bool) -> list[str] | str | bool:
-    """The last overrides, unless it would silently drop a part of the study."""
+def _one_value(flag: str, given: Sequence[str] | bool) -> Sequence[str] | bool:
+    """The last value of a repeated flag wins, unless that would silently drop a part of the study."""
     if isinstance(given, bool) or flag == "--traffic-of":
-        return given
+        return given if isinstance(given, bool) else list(given)
     if flag in _ONLY_ONE and len(set(given)) > 1:
         raise InputError(f"{flag} is given {len(given)} times. {_ONLY_ONE[flag]}")
     return ",".join(given) if flag in _LISTS else given[-1]
@@ -98,16 +98,18 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
     if len(workload) > 1:
         flag = f"--{next(iter(given)).replace('_', '-')}"
         raise InputError(f"{flag} describes one class, but the study has {len(workload)}. Change it in the file.")
-    name, kind = next(iter(workload.items()), ("main", RequestClass()))
+    name, request_class = next(iter(workload.items()), ("main", RequestClass()))
     if "traffic_of" in given:
-        kind = replace(kind, rate=None, concurrency=None, trace=None, prompt_tokens=None, output_tokens=None)
+        request_class = replace(
+            request_class, rate=None, concurrency=None, trace=None, prompt_tokens=None, output_tokens=None
+        )
     elif "rate" in given:
-        kind = replace(kind, concurrency=None, trace=None)
+        request_class = replace(request_class, concurrency=None, trace=None)
     elif "trace" in given:
-        kind = replace(kind, rate=None, concurrency=None, prompt_tokens=None, output_tokens=None)
+        request_class = replace(request_class, rate=None, concurrency=None, prompt_tokens=None, output_tokens=None)
     elif "concurrency" in given:
-        kind = replace(kind, rate=None)
-    return {name: replace(kind, **given)}
+        request_class = replace(request_class, rate=None)
+    return {name: replace(request_class, **given)}
 
 
 def settings_from(assignments: Sequence[str], study: Study) -> dict[str, Any]:

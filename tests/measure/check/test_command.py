@@ -19,7 +19,7 @@ STUDY = {"engine": {"simulate": "h100-sxm", "model": "qwen3-8b"}, "workload": {"
 
 
 def check(*words, command=()):
-    return CliRunner().invoke(app, ["check", *map(str, words)], obj=command, catch_exceptions=False)
+    return CliRunner().invoke(app, ["check", *map(str, words), "--", *command], catch_exceptions=False)
 
 
 def document(*words, **how):

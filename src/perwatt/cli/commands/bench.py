@@ -1,14 +1,14 @@
-from typing import Any
-
 import typer
 
-from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
+from perwatt.cli.options import Json, Out, Set, Verbose, print_json
+from perwatt.cli.study_options import StudyCommand, given_study
 from perwatt.results.new_folder import new_folder
 
+Command = StudyCommand
 
-@takes_study(tuning=False)
+
 def bench(
-    study: Any, assignments: Set = None, out: Out = None, verbose: Verbose = False, as_json: Json = False
+    context: typer.Context, assignments: Set = None, out: Out = None, verbose: Verbose = False, as_json: Json = False
 ) -> None:
     """Measure latency, throughput and joules per token, once.
 
@@ -20,11 +20,12 @@ def bench(
     from perwatt.cli.study_flags import settings_from
     from perwatt.report.terminal import show_bench
 
+    study = given_study(context)
     folder = out or new_folder("bench")
     result = api.bench(study, out=folder, settings=settings_from(assignments or [], study), progress=True)
     if as_json:
         print_json(result)
     else:
         show_bench(result, folder)
-    no_rate = result.highest_rate_per_s is None and any(kind.rate == "auto" for kind in study.workload.values())
+    no_rate = result.highest_rate_per_s is None and any(each.rate == "auto" for each in study.workload.values())
     raise typer.Exit(1 if no_rate or not result.requests.ok else 0)

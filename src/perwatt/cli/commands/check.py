@@ -1,20 +1,22 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from perwatt.cli.options import Json, Verbose, print_json, takes_target
+from perwatt.cli.options import Json, Verbose, print_json
+from perwatt.cli.study_options import CheckCommand, study_reader
 from perwatt.records.errors import InputError
 from perwatt.records.units import parse_share
 
 WORSE = 3
 
+Command = CheckCommand
 
-@takes_target
+
 def check(
-    retarget: Any,
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER [-- COMMAND...]", hidden=True)],
-    tolerance: Annotated[str, typer.Option(metavar="SHARE", help="How much worse a figure may get.")] = "10%",
+    tolerance: Annotated[str, typer.Option(metavar="SHARE", help="How much worse a metric may get.")] = "10%",
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     verbose: Verbose = False,
     as_json: Json = False,
@@ -30,7 +32,7 @@ def check(
 
     if as_json and as_markdown:
         raise InputError("Give either --json or --markdown.")
-    result = api.check(folder, retarget, parse_share(tolerance, "--tolerance"))
+    result = api.check(folder, study_reader(context), parse_share(tolerance, "--tolerance"))
     if as_json:
         print_json(result)
     elif as_markdown:

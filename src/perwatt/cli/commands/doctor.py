@@ -10,7 +10,7 @@ PROBLEM_FOUND = 3
 
 Text = str | None
 Texts = list[str] | None
-Figure = float | None
+Number = float | None
 
 
 def doctor(
@@ -24,9 +24,9 @@ def doctor(
         Text, Option("--from", metavar="FILE[:NAME]", help="A deployment file whose command to check. It is not run.")
     ] = None,
     model: Annotated[Text, Option(metavar="NAME", help="For the ceilings: a model's name, or its config.json.")] = None,
-    tokens_per_s: Annotated[Figure, Option(metavar="N", help="Output tokens a second, of all requests.")] = None,
-    link_gbps: Annotated[Figure, Option(metavar="N", help="The link between the GPUs, in gigabits a second.")] = None,
-    concurrency: Annotated[Figure, Option(metavar="N", help="The requests that your clients keep open.")] = None,
+    tokens_per_s: Annotated[Number, Option(metavar="N", help="Output tokens a second, of all requests.")] = None,
+    link_gbps: Annotated[Number, Option(metavar="N", help="The link between the GPUs, in gigabits a second.")] = None,
+    concurrency: Annotated[Number, Option(metavar="N", help="The requests that your clients keep open.")] = None,
     card: Annotated[Text, Option(metavar="GPU[:COUNT]", help="The GPUs, where the files don't name them.")] = None,
     duration: Annotated[str, Option(metavar="TIME", help="How long to watch.")] = "10s",
     gpus: Annotated[Text, Option(metavar="0,1|UUIDS|none", help="The GPUs to watch. [default: the server's]")] = None,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from perwatt.cli.options import Json, Verbose, print_json, urls_and_files
+from perwatt.cli.options import Json, Verbose, print_json, urls_and_file
 from perwatt.host.secrets import environment_key
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.units import parse_list, parse_seconds
@@ -37,10 +37,10 @@ def feed(
     from perwatt.report.feed import progress_line, show_feed
     from perwatt.router.config import backend_url
 
-    given, files = urls_and_files(url, words)
+    given, file = urls_and_file(url, words, "file of requests")
     urls = tuple(dict.fromkeys(map(backend_url, given)))
-    if len(files) != 1:
-        raise InputError(f"Give one file of requests, not {len(files)}. `cat` joins several into one.")
+    if file is None:
+        raise InputError("Give one file of requests, or - for standard input.")
     if api.lower() not in (apis := ("completions", "chat")):
         raise InputError(f'--api does not take "{api}". {did_you_mean(api, apis)}')
     if not (timeout_s := parse_seconds(timeout, "--timeout")):
@@ -50,12 +50,12 @@ def feed(
         raise InputError("OPENAI_API_KEY holds a character that no header can carry.")
 
     options = Options(urls, key, timeout_s, concurrency, processes)
-    defaults = Defaults(model, max_tokens, chat=api.lower() == "chat", text=files[0].suffix.lower() == ".txt")
+    defaults = Defaults(model, max_tokens, chat=api.lower() == "chat", text=file.suffix.lower() == ".txt")
     named_gpus, exporters = parse_list(gpus), parse_list(dcgm)
     with progress_line() as (say, show):
         try:
             result = run_feed(
-                files[0],
+                file,
                 out,
                 options,
                 defaults,

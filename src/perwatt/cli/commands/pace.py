@@ -2,6 +2,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from perwatt.cli.engine_command import TakesEngineCommand, engine_command
+
+Command = TakesEngineCommand
+
 
 def pace(
     context: typer.Context,
@@ -21,7 +25,7 @@ def pace(
     from perwatt.engines.paced_server import become, paced_command, shown
     from perwatt.wording.phrases import printable
 
-    command, warning = paced_command(context.obj, tpot, kind, fixed=fixed, unstreamed=unstreamed)
+    command, warning = paced_command(engine_command(context), tpot, kind, fixed=fixed, unstreamed=unstreamed)
     if warning:
         typer.echo(printable(warning), err=True)
     if dry_run:

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from perwatt.cli.options import Json, urls_and_files
+from perwatt.cli.options import Json, urls_and_file
 from perwatt.records.errors import InputError
+from perwatt.records.settings import without
 from perwatt.records.units import parse_pairs
 
 
@@ -17,12 +18,13 @@ def _flag(metavar: str, help: str) -> Any:
 
 
 def route(
+    context: typer.Context,
     words: Annotated[list[str] | None, typer.Argument(metavar="[ROUTER.yaml]", hidden=True)] = None,
     backend: Annotated[list[str] | None, _flag("URL", "A replica, with or without /v1. May be repeated.")] = None,
     port: Annotated[str | None, _flag("N", "Where to listen; 0 takes a free port. [default: 9000]")] = None,
     host: Annotated[str | None, _flag("ADDRESS", "0.0.0.0 opens it to other machines. [default: 127.0.0.1]")] = None,
     policy: Annotated[str | None, _flag("NAME", "least-load (default), round-robin, length, affinity, gather.")] = None,
-    slo: Annotated[str | None, _flag("FIGURE=TIME,...", "For gather. [default: ttft_p95=1s,tpot_p95=50ms]")] = None,
+    slo: Annotated[str | None, _flag("METRIC=TIME,...", "For gather. [default: ttft_p95=1s,tpot_p95=50ms]")] = None,
     window: Annotated[str | None, _flag("TIME", "The longest hold. Alone, it implies length. [default: 3ms]")] = None,
     max_in_flight: Annotated[str | None, _flag("N", "Requests at each replica; the rest wait here.")] = None,
     max_queue: Annotated[str | None, _flag("N", "Waiting requests; beyond it, 429. [default: 4096]")] = None,
@@ -38,16 +40,14 @@ def route(
     from perwatt.router.proxy import log
     from perwatt.router.serve import serve
 
-    backends, files = urls_and_files(backend, words)
-    if len(files) > 1:
-        raise InputError(f"Give one router.yaml, not {len(files)} files. A backend's URL begins with http://.")
-    flags = {"backends": backends or None, "port": port, "host": host, "policy": policy, "window": window}
-    flags |= {"max_in_flight": max_in_flight, "max_queue": max_queue, "max_body_mb": max_body_mb}
-    flags |= {"priority_below": priority_below, "engine": engine}
+    backends, file = urls_and_file(backend, words, "router.yaml")
+    # Every other flag sets the file's key of the same name.
+    flags = without(context.params, "words", "backend", "slo", "record", "reload", "as_json")
+    flags["backends"] = backends or None
     limits = {"slo": parse_pairs(slo)} if slo else {}
-    if reload and not files:
+    if reload and not file:
         raise InputError("--reload follows a file: give a router.yaml that lists the `backends`.")
-    load = partial(load_config, files[0] if files else None, flags | limits)
+    load = partial(load_config, file, flags | limits)
     config = load()
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
@@ -58,5 +58,5 @@ def route(
             ready = {"format": 1, "url": url, "policy": config.chosen_policy, "backends": config.backends}
             print(json.dumps(ready), flush=True)
 
-    if serve(config, on_ready, record, (files[0], load) if reload else None) != signal.SIGTERM:
+    if serve(config, on_ready, record, (file, load) if file and reload else None) != signal.SIGTERM:
         raise KeyboardInterrupt

@@ -1,18 +1,20 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from perwatt.cli.options import Json, Out, Set, Verbose, print_json, takes_study
+from perwatt.cli.options import Json, Out, Set, Verbose, print_json
+from perwatt.cli.study_options import StudyCommand, given_study
 from perwatt.results.new_folder import new_folder
 
 Rates = Annotated[
     str | None, typer.Option(metavar="1,2,4", help="Measure just these requests a second. [default: find the capacity]")
 ]
 
+Command = StudyCommand
 
-@takes_study(tuning=False)
+
 def sweep(
-    study: Any,
+    context: typer.Context,
     rates: Rates = None,
     assignments: Set = None,
     out: Out = None,
@@ -29,6 +31,7 @@ def sweep(
     from perwatt.cli.study_flags import settings_from
     from perwatt.report.sweep import show_sweep
 
+    study = given_study(context)
     folder, settings = out or new_folder("sweep"), settings_from(assignments or [], study)
     result = api.sweep(study, out=folder, rates=() if rates is None else rates, settings=settings, progress=True)
     if as_json:

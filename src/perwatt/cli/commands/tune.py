@@ -1,16 +1,20 @@
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from perwatt.cli.options import Json, Out, Verbose, print_json, takes_study
+from perwatt.cli.options import Json, Out, Verbose, print_json
+from perwatt.cli.study_options import TuneCommand, given_study
 from perwatt.records.bench_result import FORMAT
 from perwatt.results.new_folder import new_folder
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the plan and its time, and start nothing.")]
 
+Command = TuneCommand
 
-@takes_study(tuning=True)
-def tune(study: Any, out: Out = None, verbose: Verbose = False, as_json: Json = False, dry_run: DryRun = False) -> None:
+
+def tune(
+    context: typer.Context, out: Out = None, verbose: Verbose = False, as_json: Json = False, dry_run: DryRun = False
+) -> None:
     """Search for better settings, prove them on fresh runs, and write the files to deploy.
 
     \b
@@ -21,6 +25,7 @@ def tune(study: Any, out: Out = None, verbose: Verbose = False, as_json: Json = 
     from perwatt.report.terminal import say, show_plan
     from perwatt.report.tune_answer import show_tune
 
+    study = given_study(context)
     if dry_run:
         planned = api.dry_run(study)
         show_plan(planned["plan"], goal=planned["goal"], lines=planned["notes"], dry_run=True, stderr=as_json)
