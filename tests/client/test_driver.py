@@ -148,17 +148,17 @@ def test_fields_headers_tenant_and_key_are_sent(monkeypatch):
 
 
 def test_each_kind_of_fault_is_a_failure_with_its_cause_and_adds_no_tokens():
-    faults = {
-        "HTTP 500: scripted failure": Fault(status=500),
-        "the connection was closed without a reply": Fault(raw=b""),
-        "HTTP 307: scripted failure": Fault(status=307, headers={"Location": "/v1/completions"}),
-        "error frame: scripted failure": Fault(error_after=2),
-        "the stream was cut before its end": Fault(cut_after=2),
-        "the reply is not HTTP": Fault(raw=b"hello\r\n\r\n"),
-    }
-    with scripted(script=on_generation(*faults.values())) as server:
+    faults = [
+        ("http", 500, Fault(status=500)),
+        ("closed", None, Fault(raw=b"")),
+        ("http", 307, Fault(status=307, headers={"Location": "/v1/completions"})),
+        ("server-error", None, Fault(error_after=2)),
+        ("closed", None, Fault(cut_after=2)),
+        ("malformed", None, Fault(raw=b"hello\r\n\r\n")),
+    ]
+    with scripted(script=on_generation(*(fault for _, _, fault in faults))) as server:
         run = bench(server, requests=7, concurrency=1)
-    assert all(request.error.startswith(cause) for request, cause in zip(run.requests, faults, strict=False))
+    assert [(r.failure.kind, r.failure.status) for r in run.requests[:6]] == [fault[:2] for fault in faults]
     assert (summarize(run).requests.failed, summarize(run).output_tokens) == (6, 6)
     assert "requests-failed" in codes(run)
 
@@ -166,7 +166,7 @@ def test_each_kind_of_fault_is_a_failure_with_its_cause_and_adds_no_tokens():
 def test_a_hung_server_ends_in_stalled_failures():
     with scripted(script=on_generation(Fault(stall_after=0), Fault(stall_after=2))) as server:
         run = bench(server, requests=2, stall_s=0.2)
-    assert [request.error for request in run.requests] == ["stalled: no token for 200 ms"] * 2
+    assert [request.failure.kind for request in run.requests] == ["stalled"] * 2
 
 
 def test_a_kept_connection_that_the_server_has_closed_costs_no_failure():
@@ -179,7 +179,7 @@ def test_a_server_that_is_gone_gives_failures():
         found = probe(server.url)
         server.kill()
         run = run_load(found, load_of(requests=2))
-    assert all("can't connect" in request.error for request in run.requests)
+    assert all(request.failure.kind == "connect" for request in run.requests)
     assert summarize(run).output_tokens_per_s is None
 
 

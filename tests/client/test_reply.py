@@ -96,12 +96,12 @@ def test_any_cutting_of_a_stream_into_reads_gives_the_same_tokens(texts, running
         reads.append(rest[:step])
         rest = rest[step:]
     reply = read(*reads)
-    assert (reply.error, reply.texts, record(reply).output_tokens) == (None, texts, 2 * len(texts))
+    assert (reply.failure, reply.texts, record(reply).output_tokens) == (None, texts, 2 * len(texts))
 
 
 @given(st.lists(st.sampled_from([b"data:", b" ", b"\n", b"{", b"}", b'"choices":', b"[", b"]", b"1", b"\xff", DONE])))
 def test_no_jumble_of_bytes_is_a_success_or_an_exception(parts):
-    assert read(*parts).error
+    assert read(*parts).failure
 
 
 @pytest.mark.parametrize("running", [True, False])
@@ -146,28 +146,30 @@ def test_a_usage_of_zero_beside_text_is_no_usage():
 @pytest.mark.parametrize(
     ("reads", "options", "cause"),
     [
-        ([chat("a"), frame({"error": {"message": "engine died"}}), DONE], {}, "error frame: engine died"),
-        ([frame({"object": "error", "message": "bad"}), DONE], {}, "error frame: bad"),
-        ([chat("a"), b'error: {"message": "full"}\n\n', DONE], {}, "error frame: full"),
-        ([chat("a"), b"event: error\ndata: overloaded\n\n", DONE], {}, "error frame: overloaded"),
-        ([b'{"error": "no such model"}'], {}, "error frame: no such model"),
-        ([b'{"error": {"message": "too long"}}'], {"status": 400}, "HTTP 400: too long"),
-        ([b"<h1>Bad\n\x1b[2J</h1>"], {"status": 502}, "HTTP 502: <h1>Bad?[2J</h1>"),
-        ([b"<html>Sign in</html>"], {}, "no event stream"),
-        ([ROLE, chat("a")], {}, "cut before its end"),
-        ([ROLE, chat("a", "length")], {"whole": False}, "cut before its end"),
-        ([ROLE, DONE], {}, "no tokens"),
-        ([chat("a"), chat("", "abort"), DONE], {}, "gave up"),
-        ([chat("a"), b'data: {"choices": oops}\n\n', DONE], {}, "malformed frame"),
-        ([chat("a"), b'data: {"choices": [\n\n', DONE], {}, "malformed frame"),
-        ([b"data: " + b"x" * MAX_FRAME_BYTES], {}, "limit of 8 MB"),
+        ([chat("a"), frame({"error": {"message": "engine died"}}), DONE], {}, "server-error: engine died"),
+        ([frame({"object": "error", "message": "bad"}), DONE], {}, "server-error: bad"),
+        ([chat("a"), b'error: {"message": "full"}\n\n', DONE], {}, "server-error: full"),
+        ([chat("a"), b"event: error\ndata: overloaded\n\n", DONE], {}, "server-error: overloaded"),
+        ([b'{"error": "no such model"}'], {}, "server-error: no such model"),
+        ([b'{"error": {"message": "too long"}}'], {"status": 400}, "http: too long"),
+        ([b"<h1>Bad\n\x1b[2J</h1>"], {"status": 502}, "http: <h1>Bad?[2J</h1>"),
+        ([b"<html>Sign in</html>"], {}, "malformed"),
+        ([ROLE, chat("a")], {}, "closed"),
+        ([ROLE, chat("a", "length")], {"whole": False}, "closed"),
+        ([ROLE, DONE], {}, "no-tokens"),
+        ([chat("a"), chat("", "abort"), DONE], {}, "server-error"),
+        ([chat("a"), b'data: {"choices": oops}\n\n', DONE], {}, "malformed"),
+        ([chat("a"), b'data: {"choices": [\n\n', DONE], {}, "malformed"),
+        ([b"data: " + b"x" * MAX_FRAME_BYTES], {}, "malformed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_broken_reply_is_a_failure_with_its_cause(reads, options, cause):
     got = record(read(*reads, **options))
     assert got.status == "failed"
-    assert cause in got.error
+    kind, _, quoted = cause.partition(": ")
+    assert (got.failure.kind, got.failure.status) == (kind, options.get("status"))
+    assert quoted in got.failure.text
     assert latency_s(got, "ttft") is None
 
 

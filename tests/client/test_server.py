@@ -57,9 +57,9 @@ def test_one_real_request_tells_a_healthy_server_from_one_that_fails_or_hangs():
         found = probe(server.url)
         assert try_request(found) is None
         server.options.script = lambda _: Fault(error_after=1)
-        assert try_request(found) == "error frame: scripted failure"
+        assert try_request(found).kind == "server-error"
         server.options.script = lambda _: Fault(stall_after=0)
-        assert try_request(found, timeout_s=0.05).startswith("no whole reply within")
+        assert try_request(found, timeout_s=0.05).kind == "timeout"
 
 
 def test_generate_is_greedy_lets_the_model_stop_and_reports_failures():

@@ -39,13 +39,13 @@ def test_every_recorded_reply_gives_the_servers_own_count_or_its_error(shared, e
         counts = re.findall(rb'"completion_tokens":(\d+)', body)
         if reply.status != 200:
             message = re.search(rb'"message":"([^"\\]{1,40})', body)[1].decode()
-            assert reply.error.startswith(f"HTTP {reply.status}: {message.strip()}"), path
+            assert reply.failure.text.startswith(f"HTTP {reply.status}: {message.strip()}"), path
         elif path.stem == "stream-cut-by-sigterm":
-            assert reply.error == "the stream was cut before its end"
+            assert reply.failure.kind == "closed"
         elif counts:
-            assert (reply.error, reply.usage.completion_tokens) == (None, int(counts[-1])), path
+            assert (reply.failure, reply.usage.completion_tokens) == (None, int(counts[-1])), path
         else:
-            assert (reply.error, reply.count) == (None, len(re.findall(rb'"content":"[^"]', body))), path
+            assert (reply.failure, reply.count) == (None, len(re.findall(rb'"content":"[^"]', body))), path
 
 
 def test_speculation_is_counted_by_tokens_and_not_by_chunks(shared):

@@ -1,6 +1,7 @@
 import pytest
 
 from perwatt.records.errors import PerwattError
+from perwatt.records.failure import Failure
 from perwatt.records.load import RequestClass
 from perwatt.records.run import RequestRecord, Run
 from perwatt.records.study import Study, Target
@@ -18,21 +19,22 @@ def run_with(served, failed_at, error):
     def record(start, end, **fields):
         return RequestRecord(class_name="main", scheduled_s=start, sent_s=start, ended_s=end, **fields)
 
+    stored = {"error": error.text, "error_kind": error.kind, "http_status": error.status}
     requests = [record(start, end, status="ok", last_token_s=end) for start, end in served]
-    requests += [record(at - 0.01, at, status="failed", error=error) for at in failed_at]
+    requests += [record(at - 0.01, at, status="failed", **stored) for at in failed_at]
     return Run(load=Study(engine=Target(), workload=WORKLOAD).load, window_start_s=0, window_end_s=9, requests=requests)
 
 
 @pytest.mark.parametrize(
     ("served", "failed_at", "error", "outage"),
     [
-        ([(0, 1), (8, 9)], [4], "can't connect: Connection refused", True),
-        ([], [1, 2, 3], "HTTP 502: Bad Gateway", True),
-        ([(0, 1)], [2, 3, 4], "the connection was closed without a reply", True),
-        ([(0, 9)], [2, 3, 4], "HTTP 503: too many requests", False),
-        ([(0, 9)], [4], "can't connect: timed out", False),
-        ([(0, 1), (3, 4), (6, 7)], [2, 5, 8], "HTTP 502: Bad Gateway", False),
-        ([], [1, 2, 3], "HTTP 400: priority is not supported", False),
+        ([(0, 1), (8, 9)], [4], Failure("connect", None, "can't connect: Connection refused"), True),
+        ([], [1, 2, 3], Failure.http(502, "Bad Gateway"), True),
+        ([(0, 1)], [2, 3, 4], Failure("closed", None, "the connection was closed without a reply"), True),
+        ([(0, 9)], [2, 3, 4], Failure.http(503, "too many requests"), False),
+        ([(0, 9)], [4], Failure("connect", None, "can't connect: timed out"), False),
+        ([(0, 1), (3, 4), (6, 7)], [2, 5, 8], Failure.http(502, "Bad Gateway"), False),
+        ([], [1, 2, 3], Failure.http(400, "priority is not supported"), False),
     ],
 )
 def test_an_outage_is_a_time_in_which_no_one_was_served(served, failed_at, error, outage):

@@ -10,7 +10,7 @@ from perwatt.client.reply import Reply
 from perwatt.host.open_files import allow_many_open_files
 from perwatt.net.connection import NOT_HTTP, Call, Connection, Pool
 from perwatt.net.http import Address
-from perwatt.records.run import CLIENT_LIMIT
+from perwatt.records.failure import FailureKind
 
 _OUR_LIMITS = {errno.EMFILE: "open files", errno.ENFILE: "open files", errno.EADDRNOTAVAIL: "local ports"}
 
@@ -51,28 +51,28 @@ class Stream(Call):
         if complete:
             reply.close(now_s)
         if reply.ended:
-            if not reply.error:  # a reply ends at [DONE]; the connection is free at the end of the HTTP message
+            if not reply.failure:  # a reply ends at [DONE]; the connection is free at the end of the HTTP message
                 self.connection, connection.free_s = None, monotonic()
             self._end(now_s)
 
     def unreachable(self, error: OSError) -> None:
         if error.errno in _OUR_LIMITS:
-            self.fail(f"{CLIENT_LIMIT} {_OUR_LIMITS[error.errno]}")
+            self.fail("client-limit", f"the client ran out of {_OUR_LIMITS[error.errno]}")
         else:
-            self.fail(f"can't connect: {error.strerror or str(error) or type(error).__name__}")
+            self.fail("connect", f"can't connect: {error.strerror or str(error) or type(error).__name__}")
 
     def broke(self, how: str) -> None:
         if how == NOT_HTTP:
-            self.fail("the reply is not HTTP")
+            self.fail("malformed", "the reply is not HTTP")
         elif not self._has_head:
-            self.fail("the connection was closed without a reply")
+            self.fail("closed", "the connection was closed without a reply")
         elif not self.reply.ended:
             self.reply.close(now_s := monotonic() - self._origin, whole=False)
             self._end(now_s)
 
-    def fail(self, cause: str) -> None:
+    def fail(self, kind: FailureKind, text: str) -> None:
         if not self.reply.ended:
-            self.reply.fail(cause)
+            self.reply.fail(kind, text)
             self._end(monotonic() - self._origin)
 
     def _end(self, now_s: float) -> None:

@@ -9,10 +9,11 @@ from typing import Any, Literal
 from perwatt.client.compose import Messages, body_for, head_for, packed, whole_text
 from perwatt.client.connections import Connections, Stream
 from perwatt.client.filler import words
-from perwatt.client.reply import NO_TOKENS, Reply
+from perwatt.client.reply import Reply
 from perwatt.client.server import Dialect, Server
 from perwatt.net.loop import run_to_end
 from perwatt.records.errors import Crashed, OutOfTime
+from perwatt.records.failure import Failure
 from perwatt.records.load import DEFAULT_OUTPUT_TOKENS, RequestClass
 
 STREAMS = 8
@@ -25,13 +26,14 @@ _DIALECTS = (
     Dialect(usage=False),
     Dialect(usage=False, ignore_eos=False),
 )
-_TIMED_OUT = "no whole reply within"
 
 
-def try_request(server: Server, api: Literal["chat", "completions"] = "chat", timeout_s: float = 120.0) -> str | None:
+def try_request(
+    server: Server, api: Literal["chat", "completions"] = "chat", timeout_s: float = 120.0
+) -> Failure | None:
     """Send one small real request. Returns why it failed, or None."""
     # The second token comes from a decode step, where some settings first fail.
-    return negotiate(server, RequestClass(api=api), filler(8), 2, timeout_s).error
+    return negotiate(server, RequestClass(api=api), filler(8), 2, timeout_s).failure
 
 
 def generate(
@@ -48,10 +50,10 @@ def generate(
     bodies = [body_for(server.model, api, dialect, messages, tokens, hold=False) for messages in conversations]
     replies = exchange_all(server, [packed(head, body, fields) for body in bodies], timeout_s)
     for reply in replies:
-        if reply.error and reply.error.startswith(_TIMED_OUT):
-            raise OutOfTime(f"The server gave {reply.error}.")
-        if reply.error not in (None, NO_TOKENS):
-            raise Crashed(f"A request for sample text failed: {reply.error}")
+        if reply.failure and reply.failure.kind == "timeout":
+            raise OutOfTime(f"The server gave {reply.failure}.")
+        if reply.failure and reply.failure.kind != "no-tokens":
+            raise Crashed(f"A request for sample text failed: {reply.failure}")
     return [whole_text(reply.texts) for reply in replies]
 
 
@@ -65,7 +67,7 @@ def negotiate(server: Server, request_class: RequestClass, messages: Messages, t
     for dialect in [server.dialects[request_class.api]] if request_class.api in server.dialects else _DIALECTS:
         body = body_for(server.model, request_class.api, dialect, messages, tokens, hold=True)
         (reply,) = exchange_all(server, [packed(head, body, request_class.fields)], deadline - monotonic())
-        if not reply.error:
+        if not reply.failure:
             server.dialects[request_class.api] = dialect
         if reply.status not in _REFUSALS:
             return reply
@@ -90,7 +92,7 @@ def exchange_all(server: Server, requests: Sequence[bytes], timeout_s: float) ->
                 await asyncio.gather(*(one(data, reply, turn) for data, reply in zip(requests, replies, strict=True)))
         except TimeoutError:
             for reply in replies:
-                reply.fail(f"{_TIMED_OUT} {max(timeout_s, 0):.3g} s")
+                reply.fail("timeout", f"no whole reply within {max(timeout_s, 0):.3g} s")
         finally:
             connections.close()
 

@@ -35,30 +35,31 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
     shared = sum(size for _, size in request.blocks[: -1 if request.turns > 1 else None])
     record = RequestRecord(
         class_name=request.class_name,
-        status="failed" if reply.error else "ok" if reply.ended else "unfinished",
+        status="ok" if reply.ended else "unfinished",
         scheduled_s=request.scheduled_s,
         sent_s=sent_s,
         first_token_s=reply.first_s,
         last_token_s=reply.last_s,
         ended_s=now_s,
         measured=request.measured,
-        prompt_tokens=None if reply.error and not reply.count else prompt_tokens,
+        prompt_tokens=None if reply.failure and not reply.count else prompt_tokens,
         cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
         shared_tokens=(prompt_tokens or 0) if request.prompt else shared + scale.template_tokens,
         output_tokens=reply.count,
         first_chunk_tokens=reply.count_at_first or 1,
         window_tokens=reply.count_at_window_end - reply.count_at_window_start,
         token_source="usage" if reply.has_running_usage or not reply.count else "chunks",
-        error=reply.error,
         garbage=garbage_in("".join(reply.texts[:HEAD]), reply.count),
     )
+    if reply.failure:
+        record.fail(reply.failure)
     outcome = Outcome(conversation=request.conversation, record=record, chunks=len(reply.texts), gaps_s=reply.gaps_s)
     if reply.texts and not reply.has_running_usage:
         outcome.first_share = len(reply.texts[0]) / sum(map(len, reply.texts))
     if reply.count and usage.completion_tokens and usage.completion_tokens > 0:
         outcome.hidden_tokens = reply.hidden_tokens
         recount(outcome, usage.completion_tokens, "usage")
-    elif not reply.error:
+    elif not reply.failure:
         outcome.text = whole_text(reply.texts)
     return outcome
 

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from perwatt.records.failure import Failure, FailureKind
+
 MAX_FRAME_BYTES = 8 << 20
-NO_TOKENS = "the reply holds no tokens"
 _FAILED_FINISHES = ("abort", "error")
 
 
@@ -82,7 +83,7 @@ class Reply:
         self.window = window or Window()
         self.status = 200
         self.ended = False
-        self.error: str | None = None
+        self.failure: Failure | None = None
         self.texts: list[str] = []
         self.gaps_s: list[float] = []  # before each chunk that arrived inside the window, but the first
         self.usage: Usage | None = None
@@ -114,7 +115,7 @@ class Reply:
         if lines and data[-1] not in b"\r\n":
             self._part_of_line = lines.pop()
             if len(self._part_of_line) > MAX_FRAME_BYTES:
-                self.fail(f"a frame is longer than the limit of {MAX_FRAME_BYTES >> 20} MB")
+                self.fail("malformed", f"a frame is longer than the limit of {MAX_FRAME_BYTES >> 20} MB")
         for line in lines:
             if line and not self.ended:
                 if line[:7] == b"data: {" and not (self._part_of_frame or self._in_error_event):
@@ -129,20 +130,21 @@ class Reply:
             self.feed(b"\n", now_s)
         if whole and self.status == 200 and not self._is_stream and not self.ended:
             if self._body.lstrip()[:1] != b"{":
-                self.fail(f"the reply is no event stream: {cause_in(bytes(self._body))}")
+                self.fail("malformed", f"the reply is no event stream: {cause_in(bytes(self._body))}")
             else:
                 self._frame(bytes(self._body), now_s)
                 self._finish_reason = self._finish_reason or "stop"
         if self.status != 200:
-            self.fail(cause_in(bytes(self._body)))
+            self.fail("http", cause_in(bytes(self._body)))
         elif whole and self._finish_reason:
             self._end(now_s)
         else:
-            self.fail("the stream was cut before its end")
+            self.fail("closed", "the stream was cut before its end")
 
-    def fail(self, cause: str) -> None:
+    def fail(self, kind: FailureKind, text: str) -> None:
         if not self.ended:
-            self.ended, self.error = True, cause if self.status == 200 else f"HTTP {self.status}: {cause}"
+            self.ended = True
+            self.failure = Failure(kind, None, text) if self.status == 200 else Failure.http(self.status, text)
 
     def _other_line(self, line: bytes, now_s: float) -> None:
         field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
@@ -150,7 +152,7 @@ class Reply:
         if field == b"event":
             self._in_error_event = value == b"error"
         elif field == b"error" or (field == b"data" and self._in_error_event):  # the first is old llama.cpp's
-            self.fail(f"error frame: {cause_in(value)}")
+            self.fail("server-error", f"error frame: {cause_in(value)}")
         elif field == b"data":
             self._is_stream = True
             if value == b"[DONE]":
@@ -163,7 +165,7 @@ class Reply:
         elif field not in (b"", b"id", b"retry"):
             self._body += line
             if len(self._body) > MAX_FRAME_BYTES:
-                self.fail(f"the reply is no event stream: {cause_in(bytes(self._body[:200]))}")
+                self.fail("malformed", f"the reply is no event stream: {cause_in(bytes(self._body[:200]))}")
 
     def _frame(self, data: bytes, now_s: float) -> None:
         try:
@@ -171,7 +173,7 @@ class Reply:
         except (ValueError, RecursionError) as error:
             frame = self._decode_with_care(data, error)
         if frame.error or (frame.message and not frame.choices):
-            return self.fail(f"error frame: {cause_in(data)}")
+            return self.fail("server-error", f"error frame: {cause_in(data)}")
         usage = frame.usage
         for choice in frame.choices or ():
             if reasoning := _reasoning_in(delta := choice.delta or choice.message):
@@ -210,18 +212,18 @@ class Reply:
             if "truncated" in str(error) and len(data) < MAX_FRAME_BYTES >> 4:
                 self._part_of_frame = data
             else:
-                self.fail(f"malformed frame: {_short(data.decode(errors='replace'))}")
+                self.fail("malformed", f"malformed frame: {_short(data.decode(errors='replace'))}")
             return _Frame()
 
     def _end(self, now_s: float) -> None:
         if not self.count and self.usage and self.usage.completion_tokens:
             self._arrived(1, now_s)  # tokens without any text
         if self._part_of_frame:
-            self.fail(f"malformed frame: {_short(self._part_of_frame.decode(errors='replace'))}")
+            self.fail("malformed", f"malformed frame: {_short(self._part_of_frame.decode(errors='replace'))}")
         elif self._finish_reason in _FAILED_FINISHES:
-            self.fail(f'the server gave up on the request (finish_reason "{self._finish_reason}")')
+            self.fail("server-error", f'the server gave up on the request (finish_reason "{self._finish_reason}")')
         elif not self.count or self.status != 200:
-            self.fail(NO_TOKENS)
+            self.fail("no-tokens", "the reply holds no tokens")
         self.ended = True
 
 

@@ -98,6 +98,6 @@ class Sender:
         # Only tokens are signs of life: a hung engine's front end goes on sending comments.
         for request, stream, sent_s in list(self._open.values()):
             if stall_s and now_s - (stream.reply.last_s or sent_s) > stall_s:
-                stream.fail(f"stalled: no token for {format_seconds(stall_s)}")
+                stream.fail("stalled", f"stalled: no token for {format_seconds(stall_s)}")
             elif stream.reply.count > RUNAWAY_TIMES * request.output_tokens + RUNAWAY_TOKENS:
-                stream.fail("the reply runs on far past max_tokens")
+                stream.fail("runaway", "the reply runs on far past max_tokens")

@@ -65,8 +65,8 @@ def _round(server: Server, count: int, tokens: int, high: int) -> list[Request]:
 
     run_to_end(send())
     now_s = monotonic()
-    if replies[count].error and replies[count].status != 200:
-        raise PerwattError(f"The server refused the probe's request with a priority: {replies[count].error}")
+    if replies[count].failure and replies[count].status != 200:
+        raise PerwattError(f"The server refused the probe's request with a priority: {replies[count].failure}")
     return [
         Request(sent_s=sent_s, first_token_s=reply.first_s or now_s, prompt_tokens=size, urgency=abs(priority))
         for (size, priority), sent_s, reply in zip(plan, sent, replies, strict=True)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from perwatt.records.engine import EngineHistory
+from perwatt.records.failure import Failure, FailureKind
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.load import Load
 from perwatt.records.note import Note
@@ -29,8 +30,22 @@ class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
     first_chunk_tokens: float = 1
     window_tokens: float = 0  # the output tokens that arrived inside the window
     token_source: TokenSource = "usage"
-    error: str | None = None
+    error: str | None = None  # This and the next two are the stored form of `failure`.
+    error_kind: FailureKind | None = None
+    http_status: int | None = None
     garbage: str | None = None  # the start of a reply that is plainly no language
+
+    @property
+    def failure(self) -> Failure | None:
+        return Failure(self.error_kind, self.http_status, self.error or "") if self.error_kind else None
+
+    def fail(self, failure: Failure) -> None:
+        self.status, self.error, self.error_kind, self.http_status = (
+            "failed",
+            failure.text,
+            failure.kind,
+            failure.status,
+        )
 
 
 class Run(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -17,6 +17,7 @@ from perwatt.host.files import read_json
 from perwatt.host.secret_shapes import REDACTED
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.errors import InputError
+from perwatt.records.failure import FailureKind
 from perwatt.records.note import Importance, Note
 from perwatt.records.run import Run
 
@@ -47,6 +48,18 @@ _OLD_NOTES: list[tuple[str, str, Importance]] = [
     (r"The budget left", "named-values-untried", "advice"),
 ]
 
+# Earlier releases stored a failed request's text alone. These are the ways in which that text began.
+_OLD_FAILURES: list[tuple[tuple[str, ...], FailureKind]] = [
+    (("can't connect",), "connect"),
+    (("the connection was closed", "the stream was cut"), "closed"),
+    (("stalled",), "stalled"),
+    (("no whole reply",), "timeout"),
+    (("error frame", "the server gave up"), "server-error"),
+    (("the reply holds no tokens",), "no-tokens"),
+    (("the reply runs on",), "runaway"),
+    (("the client ran out of",), "client-limit"),
+]
+
 
 def result(document: dict[str, Any]) -> dict[str, Any]:
     """The contents of a `result.json`, with its `kind` and its `note_details`."""
@@ -65,7 +78,11 @@ def event(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def run(fields: dict[str, msgspec.Raw]) -> dict[str, Any]:
-    """The top-level fields of a run's file. The bulky ones stay undecoded."""
+    """The top-level fields of a run's file. The bulky ones stay undecoded unless they need a change."""
+    requests = bytes(fields.get("requests", b""))
+    if b'"error"' in requests and b'"error_kind"' not in requests:
+        typed = [_with_failure(each) for each in _list(msgspec.json.decode(requests))]
+        fields = fields | {"requests": msgspec.Raw(msgspec.json.encode(typed))}
     return {**fields, "notes": _notes(_list(msgspec.json.decode(fields["notes"])))} if "notes" in fields else fields
 
 
@@ -107,6 +124,15 @@ def _note(text: str, offers: Collection[object]) -> Note:
         return Note("offer", "detail", text)
     known = (Note(code, importance, text) for start, code, importance in _OLD_NOTES if re.match(start, text))
     return next(known, Note("uncoded", "advice", text))
+
+
+def _with_failure(request: Any) -> Any:
+    if not isinstance(request, dict) or not isinstance(text := request.get("error"), str):
+        return request
+    if found := re.match(r"HTTP (\d{3})\b", text):
+        return request | {"error_kind": "http", "http_status": int(found[1])}
+    kind = next((kind for starts, kind in _OLD_FAILURES if text.startswith(starts)), "malformed")
+    return request | {"error_kind": kind}
 
 
 def _list(value: Any) -> list[Any]:

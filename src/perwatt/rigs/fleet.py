@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from perwatt.host.files import write_file
 from perwatt.host.signals import uninterrupted
 from perwatt.net.http import Unreachable
 from perwatt.records.errors import InputError
+from perwatt.records.failure import Failure
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
@@ -79,13 +79,13 @@ class Fleet:
             except Unreachable:
                 return "it did not answer"
             error = self._problem_with(found[-1])
-            if error and "503" not in error:
+            if error and error.status != 503:
                 failures += 1
             if error and failures >= FAILED_REQUESTS:
                 time.sleep(DYING_S)
                 service.check_alive()
                 raise service.failure(f"came up, but fails every request ({error})")
-            return error
+            return error.text if error else None
 
         longest_s = self._longest_start_s
         silence_s = max(LEAST_SILENCE_S, SILENCE_FACTOR * longest_s) if longest_s else math.inf
@@ -106,9 +106,14 @@ class Fleet:
         with uninterrupted():
             self._router = Service("The router", port, log)
             self._router.start_program([sys.executable, "-m", "perwatt", "route", str(log.with_suffix(".yaml"))])
-        self._router.wait(lambda: self._problem_with(self.front), ROUTER_START_S, math.inf, self.deadline_s)
 
-    def _problem_with(self, server: Server, longest_s: float = REQUEST_TIMEOUT_S) -> str | None:
+        def problem() -> str | None:
+            failure = self._problem_with(self.front)
+            return failure.text if failure else None
+
+        self._router.wait(problem, ROUTER_START_S, math.inf, self.deadline_s)
+
+    def _problem_with(self, server: Server, longest_s: float = REQUEST_TIMEOUT_S) -> Failure | None:
         return try_request(server, api=self.api, timeout_s=min(REQUEST_TIMEOUT_S, longest_s, self.left_s))
 
     def any_exited(self) -> bool:
@@ -124,7 +129,7 @@ class Fleet:
             if error := self._problem_with(replica, self._stall_s):
                 time.sleep(DYING_S)
             self.check_alive()
-            if error and time.monotonic() < self.deadline_s and not re.search(r"\b(429|503)\b", error):
+            if error and time.monotonic() < self.deadline_s and error.status not in (429, 503):
                 raise engine.failure(f"stopped answering under load ({error})")
 
     def stop_router(self) -> None:

@@ -23,6 +23,7 @@ from perwatt.knobs.families import GPU, PACE_TPOT, restart_part
 from perwatt.knobs.requests import with_client_settings
 from perwatt.knobs.values import pace_value
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
+from perwatt.records.failure import Failure
 from perwatt.records.load import Load
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
@@ -218,7 +219,7 @@ class LocalRig:
                 self._outages.check_now(self._fleet.deadline_s)
             raise
 
-    def _ask_server(self) -> str | None:
+    def _ask_server(self) -> Failure | None:
         return try_request(self._fleet.replicas[0], self._fleet.api, min(self._study.stall_s or ASK_S, ASK_S))
 
     @contextmanager

@@ -1,6 +1,5 @@
 """A server that we did not start can go away in a study. A run that met that says nothing about its settings."""
 
-import re
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -8,6 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from perwatt.records.errors import Outage, PerwattError
+from perwatt.records.failure import Failure
 from perwatt.records.run import Run
 from perwatt.records.units import format_seconds
 from perwatt.rigs.protocol import Say
@@ -16,12 +16,11 @@ PATIENCE_S = 180.0  # about as long as a server takes to restart
 ASK_EVERY_S = 1.0
 MOST_REPEATS = 2  # of one run: a server that goes away each time may be brought down by it
 IN_A_ROW = 3  # Fewer failures with nothing served between them are a flaky request, not an outage.
-_REFUSED = "can't connect"
-_NOT_SERVING = re.compile(r"HTTP 50[234]\b|the connection was closed|the stream was cut|stalled")
+_GATEWAY_STATUSES = (502, 503, 504)
 
 
 class Outages:
-    def __init__(self, ask: Callable[[], str | None], say: Say) -> None:
+    def __init__(self, ask: Callable[[], Failure | None], say: Say) -> None:
         """`ask` sends the server one request, and returns why it failed."""
         self._ask, self._say, self._repeats = ask, say, 0
 
@@ -35,7 +34,7 @@ class Outages:
         if cause := self._ask():
             self._repeat(cause, deadline_s)
 
-    def _repeat(self, cause: str, deadline_s: float) -> NoReturn:
+    def _repeat(self, cause: Failure, deadline_s: float) -> NoReturn:
         """Raises Outage once the server is back."""
         resume = "No setting is blamed for it. Repeat the command with the same --out to go on."
         self._repeats += 1
@@ -51,20 +50,21 @@ class Outages:
                 waited = format_seconds(time.monotonic() - began_s)
                 raise PerwattError(f"The server went away ({cause}), and was not back after {waited}. {resume}")
             time.sleep(ASK_EVERY_S)
-        raise Outage(cause)
+        raise Outage(cause.text)
 
 
-def outage_in(run: Run) -> str | None:
-    """The error of a time in which the server served no one. One that sheds load goes on serving others meanwhile."""
-    failed = sorted((r for r in run.requests if r.error), key=lambda r: r.ended_s)
+def outage_in(run: Run) -> Failure | None:
+    """A failure from a time in which the server served no one. A server that only sheds load still serves others."""
+    failed = sorted(((r.ended_s, r.failure) for r in run.requests if r.failure), key=lambda each: each[0])
     served = [(r.sent_s, r.last_token_s) for r in run.requests if not r.error and r.last_token_s is not None]
     starts, ends = (np.sort([span[side] for span in served]) for side in (0, 1))
     streak, last_begun = 0, -1
-    for request in failed:
-        error, begun = request.error or "", int(np.searchsorted(starts, request.ended_s))
-        refused = error.startswith(_REFUSED)
-        if begun == np.searchsorted(ends, request.ended_s) and (refused or _NOT_SERVING.match(error)):
+    for ended_s, failure in failed:
+        begun = int(np.searchsorted(starts, ended_s))
+        refused = failure.kind == "connect"
+        not_serving = failure.kind in ("closed", "stalled") or failure.status in _GATEWAY_STATUSES
+        if begun == np.searchsorted(ends, ended_s) and (refused or not_serving):
             streak, last_begun = streak + 1 if begun == last_begun else 1, begun
             if refused or streak >= IN_A_ROW:
-                return error
+                return failure
     return None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.records.errors import InputError
+from perwatt.records.failure import Failure
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, RequestRecord, Run
 from perwatt.router.config import RouterConfig
@@ -128,7 +129,7 @@ class _Simulation:
             self._in_flight[call] = None
             self._records.append(call.record)
             if request.prompt_tokens + request.output_tokens > self._context_tokens:
-                self._end(call, now_s, f"HTTP 400: the request is longer than {self._context_tokens} tokens")
+                self._end(call, now_s, Failure.http(400, f"the request is longer than {self._context_tokens} tokens"))
             elif self._router:
                 self._submit(self._router, call, now_s)
             else:
@@ -152,7 +153,7 @@ class _Simulation:
             self._unread[ticket.replica or 0].append(ticket.item)
         for ticket in router.shed():
             ticket.item.ticket = None
-            self._end(ticket.item, now_s, "HTTP 429: the router's queue is full")
+            self._end(ticket.item, now_s, Failure.http(429, "the router's queue is full"))
 
     def _read_in(self, replica: int, now_s: float) -> float:
         """Give its API server the requests that it has time for. Returns when to come back with the rest."""
@@ -167,12 +168,13 @@ class _Simulation:
         del self._unread[replica]
         return math.inf
 
-    def _end(self, call: Call, now_s: float, error: str | None = None) -> None:
+    def _end(self, call: Call, now_s: float, failure: Failure | None = None) -> None:
         record = call.record
         del self._in_flight[call]
         record.ended_s, call.sequence.owner = now_s, None
-        if error:
-            record.status, record.error, record.prompt_tokens = "failed", error, None
+        if failure:
+            record.fail(failure)
+            record.prompt_tokens = None
         else:
             record.status, record.output_tokens = "ok", call.sequence.produced
             if self._joules_before is not None:
@@ -181,8 +183,8 @@ class _Simulation:
         if record.measured:
             self._ended[record.status] += 1
         if self._router and call.ticket:
-            self._router.finish(call.ticket, None if error else now_s, record.output_tokens)
-        self._source.ended(call.request, now_s, ok=not error)
+            self._router.finish(call.ticket, None if failure else now_s, record.output_tokens)
+        self._source.ended(call.request, now_s, ok=not failure)
 
     def _open_window(self, now_s: float) -> None:
         self._cluster.sample(now_s)
