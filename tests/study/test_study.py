@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from perwatt.cli.options import takes_study
+from perwatt.cli.study_options import TuneCommand, given_study
 from perwatt.inputs.yaml_values import convert, parse_yaml
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
@@ -30,7 +30,11 @@ knobs:
   client.chat.priority: [high]
 """
 app, made = typer.Typer(), []
-app.command()(takes_study(tuning=True)(lambda study: made.append(study)))
+
+
+@app.command(cls=TuneCommand)
+def make(context: typer.Context):
+    made.append(given_study(context))
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +47,7 @@ def study_of(flags="", text=None):
         Path("study.yaml").write_bytes(text.encode())
     flags, _, command = flags.partition("-- ")
     args = ["study.yaml"] * (text is not None) + shlex.split(flags)
-    result = CliRunner().invoke(app, args, obj=shlex.split(command), catch_exceptions=False)
+    result = CliRunner().invoke(app, [*args, "--", *shlex.split(command)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return made.pop()
 
