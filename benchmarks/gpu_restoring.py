@@ -14,9 +14,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.conftest import gone
 from tests.standins import engine
 from tests.standins.nvml import StandIn, build
+from tests.waiting import gone
 
 PERWATT = [sys.executable, "-m", "perwatt"]
 STUDY = "--duration 0.3s --warmup 0 --output-tokens 8 --knob gpu.power-limit=120,100 --knob gpu.clock=1200"

@@ -11,9 +11,9 @@ import pytest
 
 from perwatt.client.metrics import scrape
 from perwatt.engines.address import free_port
-from tests.conftest import gone, wait_until
 from tests.standins.engine import starts
 from tests.standins.server import Fault, scripted
+from tests.waiting import gone, wait_until
 
 QUICK = ["--requests", "6", "--warmup", "0", "--prompt-tokens", "20", "--output-tokens", "4"]
 STUDY = """

@@ -3,8 +3,8 @@ import signal
 import subprocess
 import sys
 
-from tests.conftest import wait_until
 from tests.standins.server import scripted
+from tests.waiting import wait_until
 
 SIMULATED = ["--simulate", "h100-sxm", "--model", "llama-3.1-8b", "--duration", "10s"]
 

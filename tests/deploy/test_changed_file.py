@@ -1,27 +1,14 @@
-import subprocess
-
 import pytest
 import yaml
 
-from perwatt.deploy.read.find import definition_at, split_name
-from perwatt.deploy.write.changed_file import changed_file, new_file
+from perwatt.deploy.read.find import definition_at
+from perwatt.deploy.write.changed_file import new_file
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from tests.deploy import files
+from tests.deploy.diffs import patch, recipe
 
 WINNER = {"engine.max-num-seqs": 8, "pace.tpot": "25ms"}
-
-
-def recipe(folder, text, settings):
-    given = files.saved(folder, text)
-    line = definition_at(given).line
-    study = Study(engine=Target(file=given, command=line), workload={})
-    return split_name(given)[0], changed_file(study, RigFacts(engine="vllm", gpus=files.GPUS), settings)
-
-
-def patch(path, diff):
-    subprocess.run(["patch", "-p1", "--fuzz=0"], input=diff.encode(), cwd=path.parent, check=True, capture_output=True)
-    return path.read_bytes().decode()
 
 
 @pytest.mark.parametrize("saved_as", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])

@@ -15,7 +15,7 @@ from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Family, Process
 from perwatt.host import undo
 from perwatt.host.undo import ProcessId
-from tests.conftest import gone
+from tests.waiting import gone
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 

@@ -16,10 +16,10 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.rigs.guards import baseline_warning
 from perwatt.rigs.service import Service
 from perwatt.tune.catalogue.rules import gpus_needed, invalid
-from tests.conftest import wait_until
 from tests.feed.batch import Batch
 from tests.router.harness import router
 from tests.standins.server import scripted
+from tests.waiting import wait_until
 
 GPUS = [Gpu(uuid=f"GPU-{i}", name="H100", host="here", index=i) for i in range(8)]
 

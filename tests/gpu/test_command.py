@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import pytest
 from pytest import approx
 
-from tests.conftest import gone, wait_until
 from tests.standins.engine import starts
 from tests.standins.nvml import NO_PERMISSION
 from tests.standins.server import GENERATING, scripted
+from tests.waiting import gone, wait_until
 
 FOUND = (140, 0)
 LOAD = ("--concurrency", 2, "--prompt-tokens", 16, "--output-tokens", 8, "--warmup", 0)

@@ -21,11 +21,11 @@ from perwatt.engines.process import Process
 from perwatt.records.errors import PerwattError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
-from tests.conftest import wait_until
 from tests.deploy import files
-from tests.deploy.test_changed_file import patch, recipe
-from tests.deploy.test_serve_script import recipe as script_recipe
+from tests.deploy.diffs import patch, recipe
+from tests.deploy.scripts import recipe as script_recipe
 from tests.real.installed import program
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(600)]
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from perwatt.engines.address import free_port
-from tests.deploy.test_serve_script import serving
+from tests.deploy.scripts import serving
 
 pytestmark = pytest.mark.engines
 

@@ -6,7 +6,7 @@ from perwatt.client.server import probe
 from perwatt.net.http import address_of, call
 from perwatt.rigs.guards import other_traffic
 from perwatt.study.traffic import read_traffic
-from tests.conftest import wait_until
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.engines
 

@@ -13,10 +13,10 @@ from perwatt.records.errors import Crashed, InputError
 from perwatt.records.study import Study, Target
 from perwatt.rigs import gpu_waits as gpu_waits
 from perwatt.rigs.gpus import Gpus
-from tests.conftest import wait_until
 from tests.standins.clock import Clock, metered
 from tests.standins.dcgm import exporter, scrape
 from tests.standins.nvml import GB10, NO_PERMISSION
+from tests.waiting import wait_until
 
 ME, UNSEEN, OTHER = os.getpid(), 5_000_000, 5_000_001  # the last two are in another PID namespace
 CAP = {"gpu.power-limit": [120]}

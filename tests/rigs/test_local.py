@@ -17,10 +17,10 @@ from perwatt.records.study import Study, Target
 from perwatt.rigs import fleet, guards
 from perwatt.rigs.choose import open_rig
 from perwatt.router.config import backend_url
-from tests.conftest import gone, wait_until
 from tests.standins import docker
 from tests.standins.engine import starts
 from tests.standins.server import Fault, scripted
+from tests.waiting import gone, wait_until
 
 WORKLOAD = {"main": RequestClass(concurrency=2, prompt_tokens=20, output_tokens=4)}
 LOAD = Study(engine=Target(), workload=WORKLOAD, requests=16, warmup_s=0, stall_s=1).load

@@ -7,11 +7,11 @@ from collections import Counter
 
 import pytest
 
-from tests.conftest import gone, wait_until
 from tests.standins.cluster import ADDRESSES, ray_cluster
 from tests.standins.engine import starts
 from tests.standins.nvml import StandIn
 from tests.standins.server import scripted
+from tests.waiting import gone, wait_until
 
 pytestmark = pytest.mark.cluster
 

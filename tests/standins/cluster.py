@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 
 from perwatt.engines.address import free_port
-from tests.conftest import wait_until
+from tests.waiting import wait_until
 
 ADDRESSES = ("127.0.0.2", "127.0.0.3")
 RAY_ENV = {

@@ -10,8 +10,9 @@ from perwatt import api
 from perwatt.cli.app import app
 from perwatt.host.secrets import without_secrets
 from perwatt.measure.check.run import settings_to_apply
+from perwatt.records.check_result import CheckResult
 from perwatt.records.study import Study, Target
-from perwatt.report.check import _text
+from perwatt.report.check import markdown
 from perwatt.results.read import read_folder
 from tests.standins import server as standin
 
@@ -84,7 +85,10 @@ def test_broken_text_fails_the_check_however_fast_it_comes(tmp_path, monkeypatch
 
 
 def test_a_models_text_stays_text_in_markdown():
-    shown = _text("[a](http://x.example) @team <img> | `b`\n# c")
+    notes = ["[a](http://x.example) @team <img> | `b`\n# c"]
+    result = CheckResult(simulated=False, verdict="same", tolerance=0.1, rounds=2, settings={}, figures=[], notes=notes)
+    shown = markdown(result).rstrip().partition("\n- ")[2]
+    assert "team" in shown
     assert not any(mark in shown for mark in ("[a]", "http://", "@team", "<img>", " | ", "\n", " `b"))
 
 
