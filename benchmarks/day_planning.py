@@ -37,7 +37,7 @@ def plan(path):
 def main():
     figures = []
     with tempfile.TemporaryDirectory() as folder:
-        for rows in (1_000_000, 10_000_000):
+        for rows in (200_000, 2_000_000):
             write_week(path := Path(folder, "week.csv"), rows)
             figures.append(plan(path))
             print("{:,} rows: {:.1f} s of CPU, {:.0f} MB".format(rows, *figures[-1]), flush=True)
