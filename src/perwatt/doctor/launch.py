@@ -11,7 +11,7 @@ from perwatt.doctor.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.pacing import is_paced
 from perwatt.host.secrets import remember_command
-from perwatt.inputs.shell import split_command
+from perwatt.inputs.quoting import split_command
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from perwatt.host.files import expanded
-from perwatt.inputs.shell import split_command
+from perwatt.inputs.quoting import split_command
 from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 from perwatt.knobs.parse import checked_knob
 from perwatt.net.url import parse_url, with_scheme

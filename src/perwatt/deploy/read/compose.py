@@ -16,11 +16,11 @@ from perwatt.deploy.read.container import (
     router_arguments,
 )
 from perwatt.deploy.read.definition import CannotChange, Written, looks_like_engine
-from perwatt.deploy.text.quoting import COMPOSE, split
-from perwatt.deploy.text.variables import REFERENCE, Variables, read_text, read_variables
-from perwatt.deploy.text.words import Text, Word, fixed_word, unplaced
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.engines.pacing import CONTAINER_FOLDER
+from perwatt.inputs.quoting import COMPOSE, split
+from perwatt.inputs.variables import REFERENCE, Variables, read_text, read_variables
+from perwatt.inputs.words import Text, Word, fixed_word, unplaced
 from perwatt.inputs.yaml_nodes import MAX_DEPTH
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError

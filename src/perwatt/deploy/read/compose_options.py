@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from perwatt.deploy.text.variables import Variables
+from perwatt.inputs.variables import Variables
 
 _VALUES = {
     "ipc": "ipc", "shm_size": "shm-size", "runtime": "runtime", "user": "user", "working_dir": "workdir", "pid": "pid",

@@ -12,10 +12,10 @@ from perwatt.deploy.places import inner_port
 from perwatt.deploy.read.definition import Definition
 from perwatt.deploy.read.secrets import secrets_in_yaml
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
-from perwatt.deploy.text.variables import Variables
-from perwatt.deploy.text.words import Word, values_of
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.host.secrets import is_safe
+from perwatt.inputs.variables import Variables
+from perwatt.inputs.words import Word, values_of
 from perwatt.records.errors import InputError
 
 ROUTER_IMAGE = f"perwatt:{version('perwatt')}"

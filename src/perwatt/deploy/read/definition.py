@@ -9,9 +9,9 @@ from typing import ClassVar, Self
 from msgspec import Struct
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.text.words import Word
 from perwatt.engines.command import Command, parsed_once
 from perwatt.engines.known import ENGINES
+from perwatt.inputs.words import Word
 from perwatt.records.study import EngineKind
 
 # Programs that stand beside an engine, and often carry its name.

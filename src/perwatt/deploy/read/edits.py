@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.read.definition import CannotChange, Definition, Written
-from perwatt.deploy.text.words import stands_alone, values_of, with_word, with_words_after, without_words
 from perwatt.engines.command import Command
 from perwatt.engines.flags import Flag, same_flag
 from perwatt.engines.pacing import is_paced
 from perwatt.engines.spec import gpus_each
+from perwatt.inputs.words import stands_alone, values_of, with_word, with_words_after, without_words
 from perwatt.records.errors import InputError
 
 D = TypeVar("D", bound=Definition)

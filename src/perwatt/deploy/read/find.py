@@ -10,8 +10,8 @@ from perwatt.deploy.read.definition import Definition
 from perwatt.deploy.read.helm import HelmModel
 from perwatt.deploy.read.kubernetes import KubernetesContainer
 from perwatt.deploy.read.systemd import SystemdUnit
-from perwatt.deploy.text.variables import read_text
 from perwatt.host.secrets import remember_command
+from perwatt.inputs.variables import read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 

@@ -7,9 +7,9 @@ from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import shares_gpus
 from perwatt.deploy.read import pod
 from perwatt.deploy.read.definition import Written
-from perwatt.deploy.text.words import fixed_word
 from perwatt.deploy.text.yaml_file import yaml_file
 from perwatt.deploy.text.yaml_spelling import Plain, block
+from perwatt.inputs.words import fixed_word
 from perwatt.records.errors import InputError
 
 _MODELS = (0, "servingEngineSpec", "modelSpec")

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from perwatt.deploy.read.container import ContainerDefinition
 from perwatt.deploy.read.secrets import secrets_in_lines
-from perwatt.deploy.text.variables import read_variables
-from perwatt.deploy.text.words import Text, Word, unplaced
 from perwatt.deploy.text.yaml_file import YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
 from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
 from perwatt.host.secrets import remember, variable_for
+from perwatt.inputs.variables import read_variables
+from perwatt.inputs.words import Text, Word, unplaced
 from perwatt.inputs.yaml_values import parse_yaml
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.pace.file import source

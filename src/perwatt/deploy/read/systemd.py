@@ -11,12 +11,12 @@ from perwatt.deploy.places import replica_ports, shares_gpus
 from perwatt.deploy.read.definition import CannotChange, Definition, Written
 from perwatt.deploy.read.edits import changed_to
 from perwatt.deploy.read.secrets import secrets_in_variable, secrets_in_words
-from perwatt.deploy.text.quoting import SYSTEMD, split
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
-from perwatt.deploy.text.variables import NAME, Variables, read_text, read_variables
-from perwatt.deploy.text.words import Text, Word, checked_length, values_of, with_word, with_words_after, without_words
 from perwatt.engines.address import on_loopback
 from perwatt.engines.docker import split_docker
+from perwatt.inputs.quoting import SYSTEMD, split
+from perwatt.inputs.variables import NAME, Variables, read_text, read_variables
+from perwatt.inputs.words import Text, Word, checked_length, values_of, with_word, with_words_after, without_words
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
 

@@ -6,10 +6,10 @@ from pathlib import PurePath
 
 from msgspec import Struct
 
-from perwatt.deploy.text.quoting import SHELL, unquoted
-from perwatt.deploy.text.variables import NAME, REFERENCE, Variables
-from perwatt.deploy.text.words import Text, Word, fixed_word, values_of
 from perwatt.engines.known import ENGINES
+from perwatt.inputs.quoting import SHELL, unquoted
+from perwatt.inputs.variables import NAME, REFERENCE, Variables
+from perwatt.inputs.words import Text, Word, fixed_word, values_of
 from perwatt.records.errors import InputError
 
 _OUTPUT = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"

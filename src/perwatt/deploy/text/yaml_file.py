@@ -10,8 +10,8 @@ from typing import Any
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from perwatt.deploy.text.words import Text, Word, fixed_word, line_end, line_start
 from perwatt.deploy.text.yaml_spelling import Plain, block, flow, quoted, scalar_text, spelling
+from perwatt.inputs.words import Text, Word, fixed_word, line_end, line_start
 from perwatt.inputs.yaml_nodes import Alias, YamlError, load_documents
 from perwatt.records.errors import InputError
 

@@ -16,7 +16,7 @@ from ruamel.yaml.scalarstring import (
     SingleQuotedScalarString,
 )
 
-from perwatt.deploy.text.words import Escape, Span, Text, checked_length
+from perwatt.inputs.words import Escape, Span, Text, checked_length
 
 _BLANK = " \t\r\n"
 _WRITTEN = {'"': r"\\(?:x..|u.{4}|U.{8}|\r?\n|.)|[^ \t\r\n]", "'": r"''|[^ \t\r\n]"}

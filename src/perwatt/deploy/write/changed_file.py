@@ -15,11 +15,11 @@ from perwatt.deploy.read.find import definition_in, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
 from perwatt.deploy.read.secrets import secrets_in_lines
 from perwatt.deploy.read.systemd import SystemdUnit
-from perwatt.deploy.text.variables import read_text
 from perwatt.deploy.write import fresh
 from perwatt.deploy.write.diff import diff_of, shows_any
 from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
+from perwatt.inputs.variables import read_text
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings

@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.deploy.text.quoting import SYSTEMD
+from perwatt.inputs.quoting import SYSTEMD
 from perwatt.records.gpu import Gpu
 
 GPU_UNIT = "perwatt-gpu.service"
