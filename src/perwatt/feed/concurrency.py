@@ -134,7 +134,6 @@ class ConcurrencySearch:
         limit, settled, self._settled = self.limit, self._settled, True
         self._best_rate_per_request = max(self._best_rate_per_request, rate / limit)
         # With no queueing, a limit of rate / best_rate_per_request would give this rate. Far below it, slots idle.
-
         floor = math.ceil(PROBE * rate / self._best_rate_per_request) + 1
         if self._hold:
             self._rest(limit, rate, floor)

@@ -25,7 +25,7 @@ from perwatt.sim.traffic import Call, Sender, wants_top_p
 from perwatt.workload.source import RequestSource
 
 SAMPLE_EVERY_S = 1.0
-FULL_RATE_SAMPLES = 1000  # after so many they thin out, so that a week's trace does not take a sample a second
+FULL_RATE_SAMPLES = 1000  # later samples are sparser, so that a week's trace does not take one a second
 MAX_IN_FLIGHT = 500_000  # past this, memory would run out before the run said anything new
 
 Watch = Callable[[Progress], bool]
@@ -54,7 +54,7 @@ class _Simulation:
         self._router: Dispatcher[Call] | None = Dispatcher(router, len(config.places)) if router else None
         self._server_pace_s = config.pace_s
         self._in_flight: dict[Call, None] = {}
-        self._unread: defaultdict[int, deque[Call]] = defaultdict(deque)  # at each replica's door
+        self._unread: defaultdict[int, deque[Call]] = defaultdict(deque)  # not yet read by each replica's API server
         self._records: list[RequestRecord] = []
         self._deliveries: list[tuple[float, int, list[Call]]] = []  # last tokens on their way through an API server
         self._order = itertools.count()
