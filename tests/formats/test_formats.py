@@ -8,30 +8,15 @@ import shutil
 from pathlib import Path
 
 import pytest
-from typer.testing import CliRunner
 
-from perwatt.cli.app import app
 from perwatt.router.config import load_config
+from tests.formats.reading import document, holds_all_of
 from tests.standins.server import scripted
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("1"), tmp_path / "1"))
-
-
-def document(*words):
-    result = CliRunner().invoke(app, [*words, "--json"], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
-
-
-def holds_all_of(new, old):
-    if isinstance(old, dict):
-        return all(key in new and holds_all_of(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds_all_of, new, old))
-    return new == old
 
 
 @pytest.mark.parametrize("folder", ["bench", "tune"])

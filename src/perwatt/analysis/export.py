@@ -18,7 +18,9 @@ def requests_csv(runs: Sequence[Run]) -> str:
     out = io.StringIO()
     writer = csv.writer(out, lineterminator="\n")
     latencies = [f"{metric}_s" for metric in METRICS]
-    writer.writerow(["run", "class", "status", "measured", *_TIMES, *latencies, *_COUNTS, "token_source", "error"])
+    writer.writerow(
+        ["run", "class", "status", "measured", *_TIMES, *latencies, *_COUNTS, "token_source", "error", "simulated"]
+    )
     for number, run in enumerate(runs, 1):
         counted = set(map(id, measured(run)))
         for request in run.requests:
@@ -28,7 +30,7 @@ def requests_csv(runs: Sequence[Run]) -> str:
                 [
                     *(number, _as_text(request.class_name), request.status, str(id(request) in counted).lower()),
                     *("" if value is None else f"{value:.6f}".rstrip("0").rstrip(".") for value in values),
-                    *(request.token_source, _as_text(redact(request.error or ""))),
+                    *(request.token_source, _as_text(redact(request.error or "")), str(run.simulated).lower()),
                 ]
             )
     return out.getvalue()

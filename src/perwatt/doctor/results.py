@@ -18,11 +18,12 @@ from perwatt.records.settings import Settings
 from perwatt.records.study import Study, Target
 from perwatt.records.summary import Summary
 from perwatt.results.read import Saved, result_in, shown_run
+from perwatt.results.runs import read_run
 
 
 def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
     """Of a `tune`, it is the best settings that are judged."""
-    result = result_in(document, "it")
+    result = result_in(document, "it", path.parent)
     saved = Saved(path.parent, result, _study_in(path.parent) if path.name == "result.json" else None)
     summary, settings = saved.summary, saved.settings
     if path.name == "result.json" and (run := shown_run(saved)):
@@ -35,7 +36,7 @@ def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
 
 
 def run_file_evidence(path: Path) -> Evidence:
-    return _run_evidence(read_json(path, Run), _study_in(path.parent.parent), {})
+    return _run_evidence(read_run(path), _study_in(path.parent.parent), {})
 
 
 def _study_in(folder: Path) -> Study | None:

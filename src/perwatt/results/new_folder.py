@@ -1,4 +1,4 @@
-"""Taking a result folder, so that two runs never write to one and no earlier result is overwritten."""
+"""Choosing and locking a result folder, so that two runs never write to one and no earlier result is overwritten."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from perwatt.host.files import make_folder
 from perwatt.host.undo import held
 from perwatt.records.errors import InputError
 
-BEFORE_ANY_RESULT = {"logs", "cards.json"}  # what a start that failed leaves
+BEFORE_ANY_RESULT = {"logs", "cards.json"}  # all that a failed start of the engine leaves behind
 
 
 def new_folder(command: str) -> Path:
@@ -23,7 +23,7 @@ def new_folder(command: str) -> Path:
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[Path]:
-    """Make it and hold it. If we made it and wrote nothing, it goes again."""
+    """Create the folder and lock it. If we created it and nothing was written, it is removed again."""
     made = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         descriptor = os.open(make_folder(folder), os.O_RDONLY)

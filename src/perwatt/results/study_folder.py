@@ -14,12 +14,12 @@ from perwatt.host.secrets import without_secrets
 from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
-from perwatt.results import migrate
+from perwatt.results.moved import equal_after_move
 from perwatt.results.new_folder import BEFORE_ANY_RESULT, locked_folder
 
 IDENTITY = "journal/identity.json"
-# These may differ on a resume: they change nothing that is measured.
-FREE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node", "price_per_gpu_hour")
+# These may differ on a resume, since they change nothing that is measured.
+MAY_CHANGE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials_per_node", "price_per_gpu_hour")
 
 
 @contextmanager
@@ -39,13 +39,18 @@ def claimed(folder: Path, study: Study) -> Iterator[None]:
 def identity(study: Study) -> dict[str, Any]:
     """What makes two studies the same, by dotted name. A file counts by its contents, wherever it lies."""
     workload = {
-        name: replace(kind, trace=_digest(kind.trace), prompts=_digest(kind.prompts))
+        name: replace(kind, trace=file_digest(kind.trace), prompts=file_digest(kind.prompts))
         for name, kind in study.workload.items()
     }
     knobs = {knob: sorted(values, key=format_value) for knob, values in study.knobs.items()}
     study = replace(study, workload=workload, knobs=knobs, gpu_control=study.gpu_control or None)
     data = msgspec.json.decode(msgspec.json.encode(without_secrets(study)))
-    return {name: value for name, value in _flat(data, "") if name not in FREE}
+    return {name: value for name, value in _flat(data, "") if name not in MAY_CHANGE}
+
+
+def stored_identity(folder: Path) -> dict[str, Any]:
+    """Empty unless a tune has begun in the folder."""
+    return read_json(folder / IDENTITY, dict[str, Any]) if (folder / IDENTITY).exists() else {}
 
 
 def _flat(data: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -56,7 +61,7 @@ def _flat(data: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
-def _digest(name: str | None) -> str | None:
+def file_digest(name: str | None) -> str | None:
     if name is None:
         return None
     try:
@@ -67,11 +72,8 @@ def _digest(name: str | None) -> str | None:
 
 
 def _check(folder: Path, mine: dict[str, Any]) -> None:
-    if (folder / IDENTITY).exists():
-        theirs = read_json(folder / IDENTITY, dict[str, Any])
-        if differing := sorted(
-            name for name in mine | theirs if not migrate.equal_but_for_secrets(theirs.get(name), mine.get(name))
-        ):
+    if theirs := stored_identity(folder):
+        if differing := _differences(theirs, mine):
             raise InputError(
                 f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "
                 "To resume it, repeat its command, with a larger budget if you like. Or give --out another folder."
@@ -83,12 +85,19 @@ def _check(folder: Path, mine: dict[str, Any]) -> None:
         raise InputError(f"{folder} is not empty and holds no study to resume. Give --out a new or empty folder.")
 
 
+def _differences(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A deployment file counts by the command and the files that were read from it, and not by its path."""
+    files = stored.get("engine.file"), now.get("engine.file")
+    names = (stored | now).keys() - ({"engine.file"} if all(files) else set())
+    return sorted(name for name in names if not equal_after_move(stored.get(name), now.get(name), *files))
+
+
 def _events(folder: Path) -> list[Path]:
     return [path for path in (folder / "journal").glob("*") if path.name[0] != "." and path != folder / IDENTITY]
 
 
 def _release_if_unused(folder: Path) -> None:
-    """With nothing measured, the user may mend the command and aim it at the same folder."""
+    """With nothing measured, the user may fix the command and aim it at the same folder."""
     if not _events(folder) and not (folder / "runs").exists():
         with suppress(OSError):
             (folder / "study.json").unlink(missing_ok=True)

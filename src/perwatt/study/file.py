@@ -22,6 +22,7 @@ from perwatt.records.units import format_seconds
 from perwatt.results import migrate
 from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
+from perwatt.study.moved import with_moved_files
 from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
 from perwatt.study.stored import as_typed
 
@@ -33,7 +34,8 @@ def read_study(path: Path) -> Study:
     data = read_yaml(path)
     if path.suffix.lower() == ".json" and isinstance(data, dict):
         data = {"settings": migrate.bench_settings(path)} | as_typed(data)
-    return _study_in(data, str(path), path.parent)
+    study = _study_in(data, str(path), path.parent)
+    return with_moved_files(study, path.parent) if path.name == "study.json" else study
 
 
 def study_of(given: str | os.PathLike[str] | Mapping[str, Any] | Study) -> Study:
