@@ -3,8 +3,8 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.analysis.capping import clock_cost, is_capped
-from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.gpu_state import GpuState
+from perwatt.doctor.rules.power_limit import cap_not_binding
 from tests.analysis.histories import GPU, history, run_of
 
 BIG = replace(GPU, power_limit_w=600, max_sm_clock_mhz=2000)

@@ -5,12 +5,13 @@ from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.analysis.energy import pool_energy, pool_gpus
-from perwatt.analysis.gpu_checks import cap_not_binding, check_gpus
+from perwatt.doctor.rules.power_limit import cap_not_binding
 from tests.analysis.histories import GPU, history, run_of
+from tests.doctor.runs import gpu_findings
 
 
 def codes(run):
-    return [finding.code for finding in check_gpus(run)]
+    return [finding.code for finding in gpu_findings(run)]
 
 
 def test_every_figure_follows_from_the_joules():
@@ -59,7 +60,7 @@ def test_a_counter_that_ticks_every_100_ms_is_right_within_two_percent(phase, st
 )
 def test_a_faulty_counter_gives_way_to_power(counter, fault):
     run = run_of(history(energy_j=counter))
-    energy, (finding,) = pool_energy([run], 1, 1, 1), check_gpus(run)
+    energy, (finding,) = pool_energy([run], 1, 1, 1), gpu_findings(run)
     assert (energy.joules, energy.source) == (approx(2000), "integrated power")
     assert (finding.code, finding.severity) == ("sensor-missing", "note")
     assert fault in finding.evidence
@@ -74,7 +75,7 @@ def test_one_unmeasured_gpu_leaves_no_total(power):
     run = run_of(history(), history(gpu=replace(GPU, uuid="GPU-b"), energy_j=None, power_w=power))
     assert pool_energy([run], 1, 1, 1) is None
     assert [gpu.mean_power_w for gpu in pool_gpus([run])] == [approx(200), None]
-    assert [(finding.code, finding.severity) for finding in check_gpus(run)] == [("sensor-missing", "problem")]
+    assert [(finding.code, finding.severity) for finding in gpu_findings(run)] == [("sensor-missing", "problem")]
 
 
 def test_sensors_that_disagree_are_reported():

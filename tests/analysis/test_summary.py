@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from perwatt.analysis.capacity import highest_rate
-from perwatt.analysis.checks import check_run
 from perwatt.analysis.export import requests_csv
 from perwatt.analysis.summary import pool, summarize
 from perwatt.records.engine import EngineHistory, EngineSample
@@ -15,6 +14,7 @@ from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord, Run
 from perwatt.workload.trace import read_trace
+from tests.doctor.runs import run_findings
 
 
 def request(at=0.0, ttft=1.0, **changes):
@@ -45,7 +45,7 @@ def run_of(requests, kind=None, **more):
 
 
 def findings(run):
-    return {finding.code: finding for finding in check_run(run, summarize(run))}
+    return {finding.code: finding for finding in run_findings(run)}
 
 
 def queue(rate, serves_per_s, kind=None, seed=0):

@@ -11,7 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from perwatt.analysis.checks import check_run
 from perwatt.analysis.summary import summarize
 from perwatt.client import driver
 from perwatt.client.driver import run_load
@@ -19,6 +18,7 @@ from perwatt.client.server import Server, probe
 from perwatt.net.connection import tls
 from perwatt.records.errors import PerwattError
 from perwatt.records.load import Load, RequestClass
+from tests.doctor.runs import run_findings
 from tests.standins.server import GENERATING, Fault, scripted
 
 
@@ -44,7 +44,7 @@ def bench(server, watch=None, **options):
 
 
 def codes(run):
-    return {finding.code for finding in check_run(run, summarize(run))} - {"client-bound"}  # the tests share the CPU
+    return {finding.code for finding in run_findings(run)} - {"client-bound"}  # the tests share the CPU
 
 
 def on_generation(*faults):

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from perwatt.analysis.energy import pool_energy
-from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.gpu.dcgm import Exporter, parse_dcgm
 from perwatt.records.errors import InputError
 from tests.analysis.histories import run_of
+from tests.doctor.runs import gpu_findings
 from tests.standins.clock import Clock, metered
 from tests.standins.dcgm import exporter, scrape
 from tests.standins.server import scripted
@@ -59,7 +59,7 @@ def test_a_live_exporter_gives_joules_and_a_stale_one_a_warning(monkeypatch):
     energy = pool_energy([live], 1, 1, 1)
     assert (energy.source, energy.joules) == ("dcgm counter", approx(70 * 9))
     assert pool_energy([stale], 1, 1, 1) is None
-    assert "refresh period is too coarse" in check_gpus(stale)[0].evidence
+    assert [(f.code, f.severity) for f in gpu_findings(stale)] == [("few-samples", "problem")]
 
 
 def test_an_exporter_that_goes_away_gives_no_reading():

@@ -10,12 +10,12 @@ import pytest
 from pytest import approx
 
 from perwatt.analysis.energy import pool_energy
-from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.analysis.gpu_series import gpu_energy
 from perwatt.analysis.gpu_state import GpuState
 from perwatt.gpu.nvml import devices, driver_fault
 from perwatt.gpu.sampler import sampling
 from tests.analysis.histories import run_of
+from tests.doctor.runs import gpu_findings
 from tests.standins.clock import Clock, metered
 from tests.standins.nvml import GB10
 
@@ -68,7 +68,7 @@ def test_a_gpu_with_neither_sensor_gives_no_joules_rather_than_zero(nvml):
         wait_for_samples(meter, 3)
     run = run_of(*meter.histories(), window=(0, meter.now_s()))
     assert pool_energy([run], 10, 10, 1) is meter.joules(1.0) is None
-    assert [finding.code for finding in check_gpus(run)] == ["sensor-missing"]
+    assert [finding.code for finding in gpu_findings(run)] == ["sensor-missing"]
 
 
 def test_a_gpu_is_read_in_our_units(nvml):

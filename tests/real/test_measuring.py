@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from perwatt.analysis.checks import check_run
 from perwatt.analysis.summary import summarize
 from perwatt.client.driver import run_load
 from perwatt.client.reply import Reply
@@ -13,6 +12,7 @@ from perwatt.client.server import probe
 from perwatt.records.load import Load, RequestClass
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.trace import read_trace
+from tests.doctor.runs import run_findings
 from tests.real.installed import running
 
 pytestmark = pytest.mark.engines
@@ -81,7 +81,7 @@ def test_llama_cpp_counts_the_lengths_of_azure_rows_template_included(shared, ll
         run = run_load(probe(url), load, metrics_urls=[url])
     assert [r.prompt_tokens for r in run.requests] == pytest.approx([int(r["ContextTokens"]) for r in rows], rel=0.03)
     assert [r.output_tokens for r in run.requests] == [int(row["GeneratedTokens"]) for row in rows]
-    assert not {"tokens-disagree", "cache-warm"} & {finding.code for finding in check_run(run, summarize(run))}
+    assert not {"tokens-disagree", "cache-warm"} & {finding.code for finding in run_findings(run)}
 
 
 def test_token_totals_equal_vllms_counters_and_a_repeated_seed_finds_a_cold_cache(vllm_url):

@@ -5,7 +5,7 @@ import pytest
 from perwatt.client.server import probe
 from perwatt.net.http import address_of, call
 from perwatt.rigs.guards import other_traffic
-from perwatt.study.traffic import read_traffic
+from perwatt.workload.metrics_traffic import read_traffic
 from tests.waiting import wait_until
 
 pytestmark = pytest.mark.engines

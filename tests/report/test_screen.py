@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.records.finding import Finding
-from perwatt.report.advice import advice_after_tune
 from perwatt.report.console import output
 from perwatt.report.screen import Rank, Screen
 from perwatt.wording.table import Table
@@ -63,9 +62,3 @@ def test_a_command_in_a_sentence_is_not_broken():
     screen = Screen()
     screen.text(f"{'word ' * 17}run `perwatt tune --gpu-control` now")
     assert "`perwatt tune --gpu-control`" in shown(screen)
-
-
-def test_advice_after_a_study_does_not_send_the_reader_to_what_it_tried():
-    advice = "It binds part of the time. `perwatt tune --gpu-control` measures the cost."
-    assert advice_after_tune(advice, ["gpu.clock"]) == "It binds part of the time."
-    assert advice_after_tune(advice, ["pace.tpot"]) == advice

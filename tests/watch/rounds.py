@@ -9,12 +9,12 @@ from perwatt.watch.watcher import Round
 
 PERIOD_S, WINDOW_S = 5.0, 30.0
 GPU = Gpu(uuid="GPU-a", name="NVIDIA A10", host="here", index=0, power_limit_w=150)
-GONE, SILENT = Scrape(fault="nothing listens there", refused=True), Scrape(fault="it does not answer")
+GONE, SILENT = Scrape(fault="nothing listens there"), Scrape(fault="it does not answer")
 
 
-def scrape(tokens, t_s=0, started=None, **more):
+def scrape(tokens, t_s=0, started=None, age_s=None, **more):
     sample = EngineSample(t_s=t_s, output_tokens=tokens, **{"running": 1, "waiting": 0} | more)
-    return Scrape(ranks={"0": sample}, started=started)
+    return Scrape(ranks={"0": sample}, started=started, age_s=age_s)
 
 
 def round_of(t_s, scrapes, gpu=GPU, launches=None, **reading):

@@ -29,7 +29,7 @@ PACED = {"pace.tpot": "25ms"}
 def proved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("study") / "result"
     assert api.tune(STUDY, out=folder).best.settings == PACED
-    return proved_in(folder)
+    return replace(proved_in(folder), simulated=False)  # The simulator stands in for the real GPU on both sides.
 
 
 def serve(settings, minutes, seed=7, **traffic):
@@ -81,6 +81,11 @@ def test_a_quiet_hour_costs_more_a_token_and_is_no_drift(proved):
 def test_nothing_is_saved_once_the_pace_is_lost(proved):
     last = watched(proved, serve({}, 6))[-1]
     assert abs(last.estimated_saved_joules) < 0.1 * last.gpus[0].joules
+
+
+def test_a_simulated_study_gives_no_saving(proved):
+    last = watched(replace(proved, simulated=True), serve(PACED, 1))[-1]
+    assert last.estimated_saved_joules is None and last.window.power_w
 
 
 def drift_of(proved, launch, gpu=GPU, pace_s=0.025, **reading):

@@ -1,15 +1,19 @@
+import asyncio
 import gc
 import random
 import sys
+from itertools import cycle
 
 import pytest
 from msgspec.structs import replace
 from pytest import approx
 
 from perwatt.records.gpu import GpuSample
-from perwatt.watch.ledger import EngineTotals, GpuTotal
+from perwatt.watch.ledger import SEVERAL_SERVERS, STEADY_SCRAPES, EngineTotals, GpuTotal
 from perwatt.watch.series import series_of
+from perwatt.watch.sources import Sources
 from perwatt.watch.watcher import Watcher
+from tests.standins.server import Fault, scripted
 from tests.watch.rounds import GONE, GPU, SILENT, round_of, scrape
 
 
@@ -24,10 +28,23 @@ def shown(status):
         ([scrape(500), scrape(530), GONE, scrape(7), scrape(20)], 50, 1),
         ([scrape(10, started="a"), scrape(30, started="a"), scrape(45, started="b")], 65, 1),
         ([scrape(500), SILENT, SILENT, scrape(900)], 400, 0),
-        ([GONE, scrape(40)], 40, 0),
+        ([GONE, scrape(40, 10, "a", age_s=8)], 40, 0),
+        ([GONE, scrape(9000, 10, "a", age_s=9e4), scrape(9010, 15, "a", age_s=9e4)], 10, 0),
+        ([GONE, scrape(9000, 10), scrape(9010, 15)], 10, 0),
+        ([scrape(10, 0, "a"), scrape(30, 5, "a"), scrape(7000, 10, "b", age_s=600), scrape(7005, 15, "b")], 25, 1),
         ([SILENT, scrape(9000), scrape(9010)], 10, 0),
     ],
-    ids=["steady", "a restart", "a restart that passes the old count", "an outage", "started late", "seen late"],
+    ids=[
+        "steady",
+        "a restart",
+        "a restart that passes the old count",
+        "an outage",
+        "started late",
+        "a tunnel opened late",
+        "the same, with no start time",
+        "an older pod took over",
+        "seen late",
+    ],
 )
 def test_an_engines_tokens_count_once(scrapes, tokens, restarts):
     engine = EngineTotals()
@@ -120,3 +137,28 @@ def test_memory_does_not_grow_with_time():
             gc.collect()
             blocks.append(sys.getallocatedblocks())
     assert blocks[1] - blocks[0] < 500
+
+
+@pytest.mark.parametrize("starts", ["abc", (None,) * 3])
+@pytest.mark.parametrize("seed", range(10))
+def test_pods_behind_one_address_are_a_fault_and_add_no_lifetimes(starts, seed):
+    chance, watcher = random.Random(seed), Watcher([], ["service"], 5, 10, None)
+    for t_s in range(0, 100, 5):
+        pod = chance.randrange(3)
+        answer = scrape((pod + 1) * 10**7 + 100 * t_s, t_s, starts[pod], age_s=starts[pod] and 9e4)
+        status = watcher.add(round_of(t_s, {"service": answer}))
+        assert (status.output_tokens or 0) <= 100 * t_s
+    assert (status.engines[0].fault, status.output_tokens) == (SEVERAL_SERVERS, None)
+
+
+def test_counting_resumes_once_one_pod_is_left():
+    engine = EngineTotals()
+    faults = [engine.add(scrape(10 * n, n, pod, age_s=9e4)).fault for n, pod in enumerate("aba" + "a" * STEADY_SCRAPES)]
+    assert (faults[2], faults[-1], engine.totals["output_tokens"]) == (SEVERAL_SERVERS, None, 10)
+
+
+def test_pods_with_close_totals_and_no_start_time_are_found_before_anything_is_counted():
+    pods = cycle(f'vllm:generation_tokens_total{{engine="0"}} {tokens}\n'.encode() for tokens in (4000, 5000))
+    with scripted(script=lambda seen: Fault(status=200, body=next(pods))) as server:
+        (answer,) = asyncio.run(Sources([server.url], ["none"], [], 6).read()).scrapes.values()
+    assert answer.fault == SEVERAL_SERVERS

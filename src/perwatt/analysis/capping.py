@@ -1,11 +1,17 @@
 """Is a GPU capped? The answer is the clock that its power limit costs: the flag flickers even far below the limit."""
 
+from collections.abc import Sequence
 from itertools import islice, pairwise
 from statistics import fmean, median
 
-from perwatt.analysis.gpu_state import NOTABLE_SHARE, GpuState, is_working
+from msgspec.structs import replace
+
+from perwatt.analysis.energy import window_of
+from perwatt.analysis.gpu_series import within
+from perwatt.analysis.gpu_state import NOTABLE_SHARE, GpuState, gpu_states, is_working
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, column
 from perwatt.records.gpu import GpuSample
+from perwatt.records.run import Run
 
 CAP = "sw_power_cap"
 COSTLY = 0.03  # of the clock. An H200 at 80% of its limit loses 2.7% in bursts
@@ -66,3 +72,12 @@ def _share_at_limit(gpu: GpuState) -> float:
     power = gpu.column("power_w", gpu.working) if gpu.info.power_limit_w else []
     power = power[:: len(power) // MOST_READINGS + 1]
     return sum(_at_limit(gpu, watts) for watts in power) / len(power) if power else 0
+
+
+def peak_under_unused_cap_w(runs: Sequence[Run], cap_w: float) -> float | None:
+    """The highest power drawn, if the cap slowed no GPU in these runs. None if it did, or if that is unknown."""
+    histories = [within(history, window_of(run)) for run in runs for history in run.gpus if history.refresh_s is None]
+    gpus = gpu_states([replace(history, info=replace(history.info, power_limit_w=cap_w)) for history in histories])
+    if not gpus or not all(costs_nothing(gpu) and gpu.column("power_w") for gpu in gpus):
+        return None
+    return max(max(gpu.column("power_w")) for gpu in gpus)

@@ -8,6 +8,7 @@ from statistics import median
 
 from perwatt.analysis.series import MOSTLY, column, growth, mean, span_s
 from perwatt.records.engine import EngineHistory, EngineSample
+from perwatt.records.run import Run
 
 PASSING_QUEUE = 0.1  # of those that run: a few requests always wait for the next step
 GAP = 5  # times the usual interval between readings
@@ -82,3 +83,11 @@ def _nearest(samples: list[EngineSample], lead: list[EngineSample]) -> list[Engi
 def _added(moment: Sequence[EngineSample]) -> EngineSample:
     sums = {field: sum(values) for field in _ADDED if (values := column(moment, field))}
     return EngineSample(t_s=moment[0].t_s, kv_usage=mean(column(moment, "kv_usage")), **sums)
+
+
+def counter_growth(run: Run, counter: str) -> float | None:
+    """Summed over all engines, warm-up included. None if an engine lacks the counter or has restarted."""
+    series = [[getattr(sample, counter) for sample in engine.samples] for engine in run.engines]
+    if not series or any(len(values) < 2 or None in values or values != sorted(values) for values in series):
+        return None
+    return float(sum(values[-1] - values[0] for values in series))

@@ -5,9 +5,7 @@ import unicodedata
 
 from msgspec import Struct
 
-from perwatt.records.finding import Finding
 from perwatt.records.run import Run
-from perwatt.records.summary import Summary
 
 HEAD = 160  # characters. Further on, a sound reply that is forced past its end may loop.
 SHORTEST = 16  # characters, or tokens without any: less shows nothing
@@ -56,20 +54,6 @@ def garbled_replies(run: Run) -> Garbled:
     replies = [request.garbage for request in run.requests if request.status == "ok" and request.measured]
     samples = [sample for sample in replies if sample is not None]
     return Garbled(len(samples), len(replies), max(samples, key=len, default=""))
-
-
-def bad_output(run: Run, summary: Summary) -> Finding | None:
-    if not (garbled := garbled_replies(run)).notable:
-        return None
-    synthetic = not all(kind.prompts for kind in run.load.classes.values())
-    return Finding(
-        code="bad-output",
-        severity="problem",
-        evidence=str(garbled),
-        advice="A broken server is often faster, so these figures say nothing of a sound one. Ask it a question, and "
-        "suspect quantization, the KV cache's type and parallelism."
-        + (" If it answers well, the random prompts confused it: give --prompts." if synthetic else ""),
-    )
 
 
 def _repeats(head: str) -> bool:

@@ -14,6 +14,8 @@ Window = tuple[float, float]
 
 FROZEN_S = 0.6  # NVML's counter ticks at least every 100 ms, and no GPU draws nothing
 BLIND_S = 2.0  # the longest stretch without a reading that is bridged
+MIN_REFRESHES = 10  # dcgm-exporter's readings are dated only to within one refresh, so a window needs this many.
+LOCK_SLACK_MHZ = 30  # The driver rounds a locked clock to a supported one, and those lie up to 15 MHz apart.
 
 
 class GpuEnergy(Struct, frozen=True, kw_only=True):
@@ -109,3 +111,7 @@ def _integral(times: Floats, values: Floats, window: Window, blind_s: float) -> 
         return None
     heights = np.asarray(np.interp(knots, times, values))
     return float(((heights[1:] + heights[:-1]) / 2 * np.diff(knots)).sum())
+
+
+def is_coarse(history: GpuHistory, window: Window) -> bool:
+    return history.refresh_s is not None and history.refresh_s * MIN_REFRESHES > window[1] - window[0]

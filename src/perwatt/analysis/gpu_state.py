@@ -60,6 +60,18 @@ class GpuState:
         return list(filter(is_working, self.samples))
 
     @cached_property
+    def idle(self) -> list[GpuSample]:
+        return [sample for sample in self.samples if not is_working(sample)]
+
+    @cached_property
+    def _loaded(self) -> list[GpuSample]:
+        return [sample for sample in self.working if sample.utilization_pct is not None]
+
+    def working_mean(self, field: str) -> float | None:
+        """The mean under load. Readings without a utilisation may be idle ones, so they count only as a last resort."""
+        return mean(column(self._loaded, field) or self.column(field, self.working))
+
+    @cached_property
     def working_utilization_pct(self) -> float | None:
         return mean(self.column("utilization_pct", self.working))
 
@@ -72,11 +84,11 @@ class GpuState:
 
     @cached_property
     def working_power_w(self) -> float | None:
-        return mean(self.column("power_w", self.working))
+        return self.working_mean("power_w")
 
     @cached_property
     def working_clock_mhz(self) -> float | None:
-        return mean(self.column("sm_clock_mhz", self.working))
+        return self.working_mean("sm_clock_mhz")
 
     @cached_property
     def memory_utilization(self) -> list[float]:

@@ -1,11 +1,14 @@
 """The doctor's rules, applied to what `bench`, `tune` and `feed` have just measured."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.own_run import run_evidence
+from perwatt.knobs.families import PACE, is_pace
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding
 from perwatt.records.gpu import GpuHistory
@@ -29,6 +32,24 @@ LIMITS = {
 
 def diagnose_run(run: Run, summary: Summary, facts: RigFacts, settings: Settings) -> list[Finding]:
     return diagnose([run_evidence(run, summary, facts, settings)])[0]
+
+
+def findings_after_study(
+    of_recipe: Sequence[Finding], of_baseline: Sequence[Finding] | None, tried: Collection[str]
+) -> list[Finding]:
+    """The recipe's findings, then those that only the baseline had. `of_baseline` is None if it is the recipe."""
+    tried = {PACE.knob("tpot") if is_pace(knob) else knob for knob in tried}
+    standing = [finding.after_study(tried) for finding in of_recipe]
+    if of_baseline is None:
+        return standing
+    covered = {finding.code for finding in standing}
+    if "paced" in covered:  # The recipe has taken that advice, and says so.
+        covered.add("could-pace")
+    resolved = [finding.as_resolved() for finding in of_baseline if finding.code not in covered]
+    return [
+        *(replace(finding, evidence=f"With the recipe: {finding.evidence}") for finding in standing),
+        *(replace(finding, evidence=f"Under the baseline: {finding.evidence}") for finding in resolved),
+    ]
 
 
 def what_limited(

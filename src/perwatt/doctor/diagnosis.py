@@ -19,7 +19,7 @@ def diagnosis_of(reading: Reading) -> Diagnosis:
             findings.append(gap)
     return Diagnosis(
         simulated=any(machine.simulated for machine in machines),
-        verdict=verdict(findings, machines, open_questions=bool(undecided)),
+        verdict=verdict(findings, ruled_out, machines, open_questions=bool(undecided)),
         gpus=[_gpu(gpu) for machine in machines for gpu in machine.gpu_states],
         engines=[_engine(engine, machine.machine) for machine in machines for engine in machine.engines],
         benchmarks=[machine.benchmark for machine in machines if machine.benchmark],
@@ -34,20 +34,26 @@ def diagnosis_of(reading: Reading) -> Diagnosis:
 
 def _gpu(state: GpuState) -> GpuReading:
     gpu, power = state.info, state.column("power_w")
+
+    def typical(field: str) -> float | None:
+        return mean(state.column(field)) if state.is_idle else state.working_mean(field)
+
     return GpuReading(
         name=gpu.name or None,
         host=gpu.host or None,
         index=gpu.index,
         uuid=gpu.uuid or None,
         readings=len(state.samples),
-        power_w=mean(power),
+        idle_readings=len(state.idle),
+        power_w=typical("power_w"),
+        idle_power_w=mean(column(state.idle, "power_w")),
         peak_power_w=max(power, default=None),
         power_limit_w=gpu.power_limit_w,
-        sm_clock_mhz=mean(state.column("sm_clock_mhz")),
+        sm_clock_mhz=typical("sm_clock_mhz"),
         max_sm_clock_mhz=gpu.max_sm_clock_mhz,
-        utilization_pct=mean(state.utilization),
-        memory_utilization_pct=mean(state.memory_utilization),
-        temperature_c=mean(state.column("temperature_c")),
+        utilization_pct=typical("utilization_pct"),
+        memory_utilization_pct=typical("memory_utilization_pct") if state.memory_utilization else None,
+        temperature_c=typical("temperature_c"),
         memory_used_bytes=mean(state.column("memory_used_bytes")),
         memory_bytes=gpu.memory_bytes,
         clock_events=sorted({event for seen in state.events for event in seen}) if state.events else None,

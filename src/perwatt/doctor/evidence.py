@@ -16,7 +16,9 @@ from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding
 from perwatt.records.gpu import GpuHistory
+from perwatt.records.run import Run
 from perwatt.records.study import EngineKind
+from perwatt.records.summary import Summary
 from perwatt.records.units import parse_seconds
 
 
@@ -114,7 +116,10 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     # Of our own load's prompt tokens on several replicas, the shares that were cached and that could have been.
     cache_use: tuple[float, float] | None = None
     open_loop: bool = False  # perwatt sent all of the load at a rate or from a trace
-    carried: list[Finding] = []  # what was found when a result was measured
+    # The run that perwatt has just measured. It holds request headers and errors, so it is never saved as evidence.
+    run: Run | None = None
+    summary: Summary | None = None
+    carried: list[Finding] = []  # Findings from when a stored result was measured.
     simulated: bool = False
     same_time: bool = False  # GPUs and engine were watched together, on one clock
     # What the user told us.

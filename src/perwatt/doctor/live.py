@@ -23,7 +23,6 @@ from perwatt.host.secrets import environment_key
 from perwatt.net.http import Unreachable, address_of, ask, call
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Gpu, GpuHistory
-from perwatt.records.study import Study, Target
 
 # Faults that the probe's load can bring out in a GPU that was idle.
 _SHOWN_BY_LOAD = ("power-brake", "thermal-throttle", "stuck-clock")
@@ -50,8 +49,7 @@ class NearGpus:
 
     def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> None:
         several_here = len(urls) > 1 and any(map(local_server, urls))
-        target = Target(url=urls[0]) if urls and not several_here else Target()
-        metered = MeteredGpus(Study(engine=target, workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm)), {}, None)
+        metered = MeteredGpus(gpus, dcgm, {}, url=urls[0] if urls and not several_here else None)
         self._sources, self.notes = metered.sources, metered.notes
         self.gpus = [gpu for source in self._sources for gpu in source.gpus]
 

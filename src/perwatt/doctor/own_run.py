@@ -2,8 +2,6 @@
 
 from msgspec.structs import replace
 
-from perwatt.analysis.checks import check_run
-from perwatt.analysis.gpu_checks import check_gpus
 from perwatt.analysis.gpu_series import within
 from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.engines.defaults import flags_under
@@ -36,7 +34,8 @@ def run_evidence(run: Run, summary: Summary, facts: RigFacts, settings: Settings
         chosen=without_defaults(settings),
         cache_use=_cache_use(run, summary),
         open_loop=all(not kind.concurrency and (kind.rate or kind.trace) for kind in run.load.classes.values()),
-        carried=check_run(run, summary) + check_gpus(run),
+        run=run,
+        summary=summary,
         simulated=run.simulated,
         same_time=True,
     )

@@ -6,11 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
+from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.launch import launch_of
 from perwatt.doctor.own_run import benchmark_of, run_evidence
 from perwatt.engines.known import ENGINES
 from perwatt.host.files import read_json
+from perwatt.records.finding import Finding
 from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
@@ -32,11 +34,17 @@ def result_evidence(document: dict[str, Any], path: Path) -> Evidence:
         evidence = Evidence(
             gpus=_gpus(summary), benchmark=benchmark_of(summary) if summary else None, chosen=dict(settings)
         )
-    return replace(evidence, machine=path.parent.name, carried=result.findings, simulated=result.simulated)
+    return replace(_without_run(evidence, result.findings), machine=path.parent.name, simulated=result.simulated)
 
 
 def run_file_evidence(path: Path) -> Evidence:
-    return _run_evidence(read_run(path), _study_in(path.parent.parent), {})
+    evidence = _run_evidence(read_run(path), _study_in(path.parent.parent), {})
+    return _without_run(evidence, diagnose([evidence])[0])
+
+
+def _without_run(evidence: Evidence, findings: list[Finding]) -> Evidence:
+    """Evidence from files may be saved and shared, so it carries the run's findings in place of the run."""
+    return replace(evidence, run=None, summary=None, carried=findings)
 
 
 def _study_in(folder: Path) -> Study | None:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from perwatt.doctor.commands import THROTTLES, WATCH
 from perwatt.doctor.evidence import Evidence
-from perwatt.records.finding import Finding
+from perwatt.records.finding import Finding, RuledOut
 
 TOO_LITTLE = "too-little-evidence"
 # Even as notes, these say that something may be wrong.
 _DOUBTS = ("requests-failed", "power-brake", "thermal-throttle", "stuck-clock", "standing-queue", "cpu-offload")
+_CEILINGS = {"memory-bound": "memory bandwidth", "compute-bound": "compute", "link-bound": "the link between the GPUs"}
 
 
 def too_little_evidence(machines: Sequence[Evidence], unread_files: int, *, asked_ceilings: bool) -> Finding | None:
@@ -27,7 +28,9 @@ def too_little_evidence(machines: Sequence[Evidence], unread_files: int, *, aske
     return Finding(code=TOO_LITTLE, severity="note", evidence=" ".join(gaps), advice=advice)
 
 
-def verdict(findings: Sequence[Finding], machines: Sequence[Evidence], *, open_questions: bool) -> str:
+def verdict(
+    findings: Sequence[Finding], ruled_out: Sequence[RuledOut], machines: Sequence[Evidence], *, open_questions: bool
+) -> str:
     problems = list(dict.fromkeys(finding.code for finding in findings if finding.severity == "problem"))
     codes = list(dict.fromkeys(finding.code for finding in findings))
     if len(problems) > 1:
@@ -44,6 +47,10 @@ def verdict(findings: Sequence[Finding], machines: Sequence[Evidence], *, open_q
     idle += [machine.engine.is_idle for machine in machines if machine.engine]
     measured = any(machine.benchmark or machine.requests for machine in machines)
     if not idle and not measured:
+        if ceiling := next((_CEILINGS[code] for code in codes if code in _CEILINGS), None):
+            return f"At this token rate, {ceiling} is the nearest limit. That is arithmetic: no reading was given."
+        if any(each.code == "memory-bound" for each in ruled_out):
+            return "At this token rate, neither memory bandwidth, compute nor the link is near its limit."
         if any(map(_is_command, machines)):
             return "All is well with the command. Nothing else can be told without a GPU's or an engine's readings."
         return "Nothing can be told: neither a GPU nor an engine's metrics could be read."

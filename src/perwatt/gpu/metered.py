@@ -13,30 +13,39 @@ from perwatt.gpu.server import local_server
 from perwatt.gpu.tenants import other_engines, with_descendants
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Gpu
-from perwatt.records.study import Study, Target
 
 
 class MeteredGpus:
     """The GPUs that are metered. For an engine that is yet to start, `local` holds those that it may use."""
 
-    def __init__(self, study: Study, env: Mapping[str, str], container: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        gpus: Sequence[str],
+        dcgm: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        url: str | None = None,
+        starts_engine: bool = False,
+        container: Sequence[str] | None = None,
+    ) -> None:
+        """`gpus` and `dcgm` are those flags' values, `url` is a running server, and `container` is Docker's GPUs."""
         self.notes: list[str] = []
         self.engine_env: dict[str, str] = {}
         self.pids: set[int] = set()  # the engine's, where they are seen on a GPU
         self.present = devices()
-        self.exporters = _exporters(study.dcgm, self.present)
-        names = [] if [name.lower() for name in study.gpus] == ["none"] else list(study.gpus)
+        self.exporters = _exporters(dcgm, self.present)
+        names = [] if [name.lower() for name in gpus] == ["none"] else list(gpus)
         self.named = bool(names)
-        if study.gpus and not names:
+        if gpus and not names:
             self.present = []
         elif not self.present and (fault := driver_fault()):
             self.notes.append(f"No GPU of this machine is metered, because NVML does not start: {fault}.")
-        if self.present and study.engine.url:
-            env = self._find_server(study.engine.url, env)
+        if self.present and url:
+            env = self._find_server(url, env)
         self.reach = self.local = self._within_reach(env, container)  # `reach`: where a new engine may land
         self._narrowed = choose.VISIBLE in env or (container is not None and "all" not in container)
         if self.named:
-            self._take_named(names, pin=bool(study.engine.command) and container is None and not self._narrowed)
+            self._take_named(names, pin=starts_engine and container is None and not self._narrowed)
         elif self.pids:
             self.local = self.holding(self.pids)
 
@@ -123,8 +132,7 @@ def gpus_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -
     sources: dict[tuple[str, ...], GpuReader] = {}
     notes: list[str] = []
     for url in urls:
-        study = Study(engine=Target(url=url), workload={}, gpus=tuple(gpus), dcgm=tuple(dcgm))
-        metered = MeteredGpus(study, os.environ, None)
+        metered = MeteredGpus(gpus, dcgm, os.environ, url=url)
         sources |= {tuple(gpu.uuid for gpu in source.gpus): source for source in metered.sources}
         notes += metered.notes
         if metered.guessed:

@@ -6,12 +6,10 @@ from msgspec.structs import asdict
 
 from perwatt.analysis.capacity import highest_rate
 from perwatt.analysis.export import requests_csv
-from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
 from perwatt.host.files import write_file, write_json
 from perwatt.host.secrets import without_secrets
-from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.listener import Listener
 from perwatt.records.load import Load
@@ -53,8 +51,6 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
         runs = [run]
     summary, facts = summarize(run), rig.facts
     findings = diagnose_run(run, summary, facts, settings)
-    if (cap_w := settings.get(POWER_LIMIT)) and (idle_cap := cap_not_binding([run], cap_w)):
-        findings = [*(finding for finding in findings if finding.code != idle_cap.code), idle_cap]
     files = {f"runs/{number:03}.json.gz": each for number, each in enumerate(runs, 1)}
     measured = BenchResult(
         **asdict(summary),

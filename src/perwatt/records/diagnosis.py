@@ -7,14 +7,16 @@ from perwatt.records.finding import Finding, RuledOut, Undecided
 
 
 class GpuReading(Struct, frozen=True, kw_only=True):
-    """Means over all of a GPU's readings."""
+    """Means over a GPU's readings under load, or over all of them if it was never loaded."""
 
     name: str | None
     host: str | None
     index: int | None
     uuid: str | None
     readings: int
+    idle_readings: int = 0  # How many of `readings` show an idle GPU.
     power_w: float | None
+    idle_power_w: float | None = None
     peak_power_w: float | None
     power_limit_w: float | None
     sm_clock_mhz: float | None

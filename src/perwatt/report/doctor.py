@@ -33,7 +33,7 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
 
 def _readings(diagnosis: Diagnosis) -> Iterator[Table]:
     several = len({each.host for each in diagnosis.gpus} | {each.host for each in diagnosis.engines}) > 1
-    gpus = [_gpu_row(gpu, several) for gpu in diagnosis.gpus]
+    gpus = [row for gpu in diagnosis.gpus for row in _gpu_rows(gpu, several)]
     yield Table("", ["GPU (means)", "power W", "SM MHz", "busy", "temp", "readings"], gpus)
     hosts = dict.fromkeys(gpu.host for gpu in diagnosis.gpus)
     if len(hosts) > 1 and all(gpu.power_w for gpu in diagnosis.gpus):
@@ -59,16 +59,20 @@ def _readings(diagnosis: Diagnosis) -> Iterator[Table]:
     yield Table("", ["Benchmark", "tokens/s", "TTFT p50", "TTFT p99"], results)
 
 
-def _gpu_row(gpu: GpuReading, several: bool) -> list[str]:
+def _gpu_rows(gpu: GpuReading, several: bool) -> Iterator[list[str]]:
+    """A GPU that was both loaded and idle gets a row for each state."""
     name = (gpu.host if several else None, gpu.index, (gpu.name or "unnamed").removeprefix("NVIDIA "))
-    return [
+    idle_readings = gpu.idle_readings if gpu.idle_readings < gpu.readings else 0
+    yield [
         " ".join(str(part) for part in name if part is not None),
         _out_of(gpu.power_w, gpu.power_limit_w),
         _out_of(gpu.sm_clock_mhz and round(gpu.sm_clock_mhz), gpu.max_sm_clock_mhz),
         number(gpu.utilization_pct and round(gpu.utilization_pct), "%"),
         number(gpu.temperature_c and round(gpu.temperature_c), "°C"),
-        number(gpu.readings),
+        number(gpu.readings - idle_readings),
     ]
+    if idle_readings:
+        yield ["  when idle", number(gpu.idle_power_w), "", "", "", number(idle_readings)]
 
 
 def _out_of(value: float | None, top: float | None) -> str:

@@ -67,7 +67,15 @@ def result(document: dict[str, Any]) -> dict[str, Any]:
     if "note_details" not in document:
         offers = [offer.get("text") for offer in _list(document.get("offers")) if isinstance(offer, dict)]
         added["note_details"] = _notes(_list(document.get("notes")), offers)
+    if isinstance(document.get("findings"), list):
+        document = document | {"findings": list(map(_finding, document["findings"]))}
     return added | document
+
+
+def _finding(stored: Any) -> Any:
+    """Earlier releases marked a finding that the recipe had resolved only by this advice."""
+    was_resolved = isinstance(stored, dict) and stored.get("advice") == "The recipe's runs no longer show it."
+    return stored | {"resolved": True} if was_resolved else stored
 
 
 def event(document: dict[str, Any]) -> dict[str, Any]:

@@ -39,7 +39,14 @@ class Gpus:
         """`env` is the engine's environment. `devices` is None, or the GPUs that Docker gives its container."""
         self._study, self._say = study, say
         self._file = folder / "cards.json" if folder else None
-        self._metered = MeteredGpus(study, os.environ if env is None else env, devices)
+        self._metered = MeteredGpus(
+            study.gpus,
+            study.dcgm,
+            os.environ if env is None else env,
+            url=study.engine.url,
+            starts_engine=bool(study.engine.command),
+            container=devices,
+        )
         self._as_found = {device.info.uuid: device.info for device in self._metered.present}
         self._fixed = self._metered.named or not study.engine.command
         self._asked = set(filter(GPU.owns, study.knobs))

@@ -8,9 +8,9 @@ from pathlib import PurePath
 
 from perwatt.client.metrics import scrape
 from perwatt.client.server import Server
-from perwatt.doctor.launch import installed_version
 from perwatt.engines.address import port_in_use, public_address
 from perwatt.engines.command import Command
+from perwatt.engines.version import engine_version
 from perwatt.records.errors import InputError
 
 WATCH_S = 1.0  # long enough to see the tokens of requests too brief to be caught in flight
@@ -34,7 +34,7 @@ def baseline_warning(command: Command) -> str | None:
     """Why the baseline might differ from the user's own server. Raises InputError where it certainly would."""
     if (check := command.spec.baseline_warning) is None:
         return None
-    return check(command, command.docker.engine_version if command.docker else installed_version(command))
+    return check(command, engine_version(command))
 
 
 def check_port_free(command: Command) -> None:

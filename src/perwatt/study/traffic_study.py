@@ -9,7 +9,7 @@ from perwatt.host.files import read_json
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study
-from perwatt.study.traffic import Traffic, read_traffic
+from perwatt.workload.metrics_traffic import Traffic, read_traffic
 
 
 def with_traffic(study: Study, say: Callable[[str], None], *, resumed: Path | None, needs_rate: bool) -> Study:
@@ -17,26 +17,31 @@ def with_traffic(study: Study, say: Callable[[str], None], *, resumed: Path | No
     begun = resumed and (resumed / "study.json").is_file()
     earlier = read_json(resumed / "study.json", Study).workload if resumed and begun else {}
     workload = dict(study.workload)
-    for name, kind in study.workload.items():
-        if not kind.traffic_of or (kind.prompt_tokens and kind.output_tokens and (kind.rate or kind.concurrency)):
+    for name, request_class in study.workload.items():
+        if not request_class.traffic_of or (
+            request_class.prompt_tokens
+            and request_class.output_tokens
+            and (request_class.rate or request_class.concurrency)
+        ):
             continue
-        traffic = _stored(earlier.get(name)) or read_traffic(kind.traffic_of, say)
-        rate = kind.rate or (None if kind.concurrency else traffic.rate_per_s)
-        if needs_rate and not (rate or kind.concurrency):
-            raise InputError(
-                "--traffic-of shows lengths but no rate: that takes two scrapes, each after a line from `date` or in a "
-                "file of its own, with requests between them. Give those, or add --rate N."
-            )
+        traffic = _stored(earlier.get(name)) or read_traffic(request_class.traffic_of, say)
+        rate = request_class.rate or (None if request_class.concurrency else traffic.rate_per_s)
+        if needs_rate and not (rate or request_class.concurrency):
+            raise InputError(f"--traffic-of shows lengths but no rate. {traffic.why_no_rate or 'Add --rate N.'}")
         workload[name] = replace(
-            kind,
-            rate=rate or (None if kind.concurrency else "auto"),
-            prompt_tokens=kind.prompt_tokens or traffic.prompt_tokens,
-            output_tokens=kind.output_tokens or traffic.output_tokens,
+            request_class,
+            rate=rate or (None if request_class.concurrency else "auto"),
+            prompt_tokens=request_class.prompt_tokens or traffic.prompt_tokens,
+            output_tokens=request_class.output_tokens or traffic.output_tokens,
         )
     return replace(study, workload=workload)
 
 
-def _stored(kind: RequestClass | None) -> Traffic | None:
-    if not (kind and kind.traffic_of and kind.prompt_tokens and kind.output_tokens):
+def _stored(request_class: RequestClass | None) -> Traffic | None:
+    if not (request_class and request_class.traffic_of and request_class.prompt_tokens and request_class.output_tokens):
         return None
-    return Traffic(kind.prompt_tokens, kind.output_tokens, None if kind.rate == "auto" else kind.rate)
+    return Traffic(
+        request_class.prompt_tokens,
+        request_class.output_tokens,
+        None if request_class.rate == "auto" else request_class.rate,
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from perwatt.analysis.gpu_checks import LOCK_SLACK_MHZ
+from perwatt.analysis.gpu_series import LOCK_SLACK_MHZ
 from perwatt.analysis.series import MOSTLY, column
 from perwatt.doctor.evidence import Launch
 from perwatt.host.secret_shapes import REDACTED

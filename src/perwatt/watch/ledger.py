@@ -4,52 +4,108 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuSample
 from perwatt.records.watch_status import Rates
 
 COUNTERS = ("prompt_tokens", "output_tokens", "finished", "first_tokens", "ttft_total_s", "decode_total_s")
+SEVERAL_SERVERS = "several servers answer at this address, so their counters can't be added up: give each its own --url"
+STEADY_SCRAPES = 12  # An address is taken for one server once the same process has answered this many in a row.
+MOST_TOKENS_PER_S = 100_000  # No data-parallel rank generates faster, so a larger jump is another process's counter.
+CLOCK_SLACK_S = 5.0  # A server's start time is on its own clock.
 
 
 class Scrape(Struct, frozen=True, kw_only=True):
     ranks: Mapping[str, EngineSample] = {}
-    started: str | None = None  # the same for as long as one process serves
+    started: str | None = None  # The process's start time, which identifies it.
+    age_s: float | None = None  # How long that process has run.
     fault: str | None = None
-    refused: bool = False  # nothing listened, so whatever answers next is a new process
+
+    @property
+    def t_s(self) -> float:
+        """Seconds since the watch began."""
+        return max(sample.t_s for sample in self.ranks.values())
 
 
 class EngineTotals:
+    """What the server at one address has done since the watch began."""
+
     def __init__(self) -> None:
         self.totals: dict[str, float] = {}
         self.restarts = 0
         self._last: Scrape | None = None
-        self._was_down = False
+        self._earlier_starts: deque[str] = deque(maxlen=100)
+        self._scrapes_since_switch = STEADY_SCRAPES
+        self._had_outage = self._several_servers = False
 
-    def add(self, scrape: Scrape) -> None:
+    def add(self, scrape: Scrape) -> Scrape:
+        """Count a scrape, and return it. Where the address turns out to be a load balancer's, return that fault."""
         if not scrape.ranks:
-            self._was_down |= scrape.refused
-            return
+            self._had_outage = True
+            return scrape
         last = self._last
-        restarted = last is not None and _is_new_process(last, scrape)
+        switched = last is not None and _is_other_process(last, scrape)
+        same_process = last if not switched else None
+        # What a process did before we could have seen it has no energy to set beside it, and is not counted.
+        from_zero = same_process is not None or _began_since(last, scrape)
+        if last and switched:
+            self._note_switch(last, scrape, is_new=from_zero and scrape.age_s is not None)
+        else:
+            self._scrapes_since_switch += 1
+            self._several_servers &= self._scrapes_since_switch < STEADY_SCRAPES
+        # A rank that one scrape lacks must not count from zero in the next.
+        before = same_process.ranks if same_process else {}
+        self._last = replace(scrape, ranks={**before, **scrape.ranks})
+        if self._several_servers:
+            return Scrape(fault=SEVERAL_SERVERS)
+        self.restarts += switched
         for rank, sample in scrape.ranks.items():
-            before = last.ranks.get(rank) if last and not restarted else None
             for counter in COUNTERS:
                 if (now := getattr(sample, counter)) is not None:
-                    # What an engine had made before the watch began has no energy to set beside it.
-                    start = getattr(before, counter, None) or 0 if last or self._was_down else now
+                    start = (getattr(before.get(rank), counter, None) or 0) if from_zero else now
                     self.totals[counter] = self.totals.get(counter, 0) + now - start
-        self.restarts += restarted
-        # A rank that one scrape lacks must not count from zero in the next.
-        kept = {} if restarted or last is None else last.ranks
-        self._last = Scrape(ranks={**kept, **scrape.ranks}, started=scrape.started)
+        return scrape
+
+    def _note_switch(self, last: Scrape, scrape: Scrape, *, is_new: bool) -> None:
+        """A process that has ended never answers again, and an engine can't restart twice with no outage between."""
+        too_soon = self._scrapes_since_switch < STEADY_SCRAPES and not (self._had_outage or is_new)
+        came_back = scrape.started != last.started and scrape.started in self._earlier_starts
+        self._several_servers |= too_soon or came_back
+        if last.started:
+            self._earlier_starts.append(last.started)
+        self._scrapes_since_switch, self._had_outage = 0, False
 
 
-def _is_new_process(last: Scrape, scrape: Scrape) -> bool:
-    """By its start time too, since a busy engine's counters can pass their old values between two scrapes."""
+def counters_fell(last: Scrape, scrape: Scrape) -> bool:
     pairs = [(last.ranks[rank], sample) for rank, sample in scrape.ranks.items() if rank in last.ranks]
-    fell = any((getattr(now, c) or 0) < (getattr(before, c) or 0) for before, now in pairs for c in COUNTERS)
-    return fell or (None not in (last.started, scrape.started) and last.started != scrape.started)
+    return any((getattr(now, c) or 0) < (getattr(before, c) or 0) for before, now in pairs for c in COUNTERS)
+
+
+def _is_other_process(last: Scrape, scrape: Scrape) -> bool:
+    """The start time is compared too, since a busy engine's new counters can pass its old ones between two scrapes."""
+    if last.started and scrape.started:
+        return last.started != scrape.started or counters_fell(last, scrape)
+    return counters_fell(last, scrape) or not _could_grow(last.ranks, scrape, scrape.t_s - last.t_s)
+
+
+def _began_since(last: Scrape | None, scrape: Scrape) -> bool:
+    """Whether the process started after the last scrape, or after the watch began if this is the first."""
+    if last is None:
+        return scrape.age_s is not None and 0 <= scrape.age_s <= scrape.t_s
+    gap_s = scrape.t_s - last.t_s
+    is_young = scrape.age_s is None or scrape.started == last.started or scrape.age_s <= gap_s + CLOCK_SLACK_S
+    return is_young and _could_grow({}, scrape, gap_s)
+
+
+def _could_grow(before: Mapping[str, EngineSample], scrape: Scrape, seconds: float) -> bool:
+    """Whether one process could have generated the difference in that time."""
+    return all(
+        (sample.output_tokens or 0) - ((rank in before and before[rank].output_tokens) or 0)
+        <= MOST_TOKENS_PER_S * max(1, seconds)
+        for rank, sample in scrape.ranks.items()
+    )
 
 
 class GpuTotal:
@@ -86,14 +142,21 @@ class Ledger:
         self._marks: deque[_Mark] = deque()
         self._kept_s = kept_s
 
-    def add(self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape], *, mark: bool) -> None:
-        """`samples` holds the GPUs that gave their power or their energy. Rates run from mark to mark."""
+    def add(
+        self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape], *, mark: bool
+    ) -> dict[str, Scrape]:
+        """Count one round, and return its scrapes with a fault in place of any that can't be counted.
+
+        `samples` holds the GPUs that gave their power or their energy. Rates are taken between rounds with `mark` set.
+        """
         for uuid, gpu in self.gpus.items():
             gpu.add(samples.get(uuid))
-        for name, engine in self.engines.items():
-            engine.add(scrapes[name])
-        if not mark:
-            return
+        checked = {name: engine.add(scrapes[name]) for name, engine in self.engines.items()}
+        if mark:
+            self._mark(t_s, samples, checked)
+        return checked
+
+    def _mark(self, t_s: float, samples: Mapping[str, GpuSample], scrapes: Mapping[str, Scrape]) -> None:
         all_gpus = bool(self.gpus) and len(samples) == len(self.gpus)
         joules = sum(gpu.joules for gpu in self.gpus.values()) if all_gpus else None
         self._marks.append(_Mark(t_s, joules, self.counts() if all(s.ranks for s in scrapes.values()) else None))

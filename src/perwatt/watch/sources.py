@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
@@ -21,7 +22,7 @@ from perwatt.host.secrets import environment_key
 from perwatt.net.http import address_of, fetch
 from perwatt.records.errors import InputError
 from perwatt.records.gpu import Gpu, GpuSample
-from perwatt.watch.ledger import Scrape
+from perwatt.watch.ledger import SEVERAL_SERVERS, Scrape, counters_fell
 from perwatt.watch.watcher import NO_METRICS, Round
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ STALE_S = 120.0  # four of dcgm-exporter's default periods
 # Eight energy counters each 5 s would take 0.7% of a core, so past these they are read every other round.
 FEW_GPUS, MANY_ROUNDS = 4, 6
 ASKS = 3  # for an engine's version, which it may not know while it loads
+CONFIRMING_SCRAPES = 8
 _STARTED = re.compile(r"\nprocess_start_time_seconds (\S+)")
 
 
@@ -84,10 +86,13 @@ class _Engine:
         self._text = ""
         self._errand = _Errand(partial(self._identify, url, key))
         self._started: str | None = None
+        self._is_one_server = False
         self._asks_left = ASKS
 
     async def read(self) -> Scrape:
         scrape = await self._scrape()
+        if scrape.ranks and not (scrape.started or self._is_one_server):
+            scrape = await self._from_one_server(scrape)
         if not scrape.ranks and scrape.fault != NO_METRICS:
             self.launch, self._asks_left = None, ASKS  # What comes back may be another version.
         else:
@@ -103,7 +108,7 @@ class _Engine:
         except OSError as error:
             return Scrape(fault=error.strerror or "it does not answer")
         if reply.fault:
-            return Scrape(fault=reply.fault, refused=isinstance(reply.error, ConnectionRefusedError))
+            return Scrape(fault=reply.fault)
         if reply.status in (401, 403):
             return Scrape(fault="it needs an API key: set OPENAI_API_KEY")
         if reply.status not in (200, 404, 501):
@@ -112,7 +117,22 @@ class _Engine:
         ranks = parse_metrics(text, time.monotonic() - self._origin)
         # llama.cpp gives its start in a header.
         started = found[1] if (found := _STARTED.search(text)) else reply.headers.get(b"process-start-time-unix")
-        return Scrape(ranks=ranks, started=str(started) if started else None, fault=None if ranks else NO_METRICS)
+        scrape = Scrape(ranks=ranks, fault=None if ranks else NO_METRICS)
+        with suppress(ValueError):
+            if started:
+                return replace(scrape, started=str(float(started)), age_s=time.time() - float(started))
+        return scrape
+
+    async def _from_one_server(self, scrape: Scrape) -> Scrape:
+        """Without a start time, only falling counters show a load balancer, so look for them before counting any."""
+        for _ in range(CONFIRMING_SCRAPES):
+            last, scrape = scrape, await self._scrape()
+            if not scrape.ranks:
+                return scrape
+            if counters_fell(last, scrape):
+                return Scrape(fault=SEVERAL_SERVERS)
+        self._is_one_server = True
+        return scrape
 
     def _identify(self, url: str, key: str | None) -> None:
         self.launch = launch_at(url, self._text, key)

@@ -48,7 +48,7 @@ class Watcher:
 
     def add(self, now: Round) -> WatchStatus:
         metered = {uuid: s for uuid, s in now.samples.items() if s.power_w is not None or s.energy_j is not None}
-        self._ledger.add(now.t_s, metered, now.scrapes, mark=now.counted)
+        now = replace(now, scrapes=self._ledger.add(now.t_s, metered, now.scrapes, mark=now.counted))
         self._rounds.append(now)
         window = self._ledger.rates(self._window_s + self._slack_s)
         # Judging costs more than reading, and says little on less than a window.
@@ -88,7 +88,11 @@ class Watcher:
         engines = [
             EngineHistory(
                 name=name if len(scrape.ranks) == 1 else f"{name} rank {rank}",
-                samples=[seen for each in self._rounds if (seen := each.scrapes[name].ranks.get(rank))],
+                samples=[
+                    earlier.ranks[rank]
+                    for earlier in (each.scrapes[name] for each in self._rounds)
+                    if rank in earlier.ranks and earlier.started == scrape.started
+                ],
             )
             for name, scrape in now.scrapes.items()
             for rank in scrape.ranks
@@ -116,7 +120,9 @@ class Watcher:
         return drift.per_copy(rates if self._same_gpus else replace(rates, power_w=None), self._copies)
 
     def _count_saving(self, proved: Proved, rates: Rates | None) -> None:
-        """What the study's baseline drew at this load, less what was drawn. Where it never ran so, nothing counts."""
+        """Add the baseline's power at this load, less the power drawn. Loads that the study never ran add nothing."""
+        if proved.simulated:  # A simulated baseline less a real draw is the simulator's error, not a saving.
+            return
         if rates and (now := self._as_studied(rates)).power_w and now.output_tokens_per_s is not None:
             baseline_w = drift.expected(proved.baseline, "power_w", work(now), proved.idle_w)
             if baseline_w is not None:
@@ -163,7 +169,7 @@ def _copies(proved: Proved | None, gpus: int, engines: int) -> tuple[float, bool
 def _notes(proved: Proved | None, gpus: int, *, same_gpus: bool) -> list[str]:
     notes = []
     if proved and proved.simulated:
-        notes.append("The study was simulated, so drift from it and the saving are only as good as the simulator.")
+        notes.append("The study was simulated, so no saving is estimated, and drift may be the simulator's error.")
     if proved and gpus and not same_gpus:
         notes.append(f"Energy is not compared: the study metered {proved.gpus} GPUs, and {gpus} are watched.")
     return notes

@@ -10,8 +10,6 @@ SCALES = {"mw": 1e-3, "kw": 1e3, "ghz": 1e3, "gb": 1024.0, "gib": 1024.0}  # to 
 UNIX_MS_FROM = 1e11  # as seconds, this would be in the year 5138
 _REMARK = r"(?:\s*[\[(].*|(?<=[a-z%])[.,;!]?\s+\D.*|\s*)"
 _QUANTITY = re.compile(r"((?:\d[\d.,'’ ]{0,24}|[.,]\d{1,24})(?:e[-+]?\d\d?)?)\s*([a-zµ°%]*)" + _REMARK, re.I)
-# As `date` and nvidia-smi print it, and as HTTP does.
-_DATE_LINE = re.compile(r"(?:date: )?((?:mon|tue|wed|thu|fri|sat|sun),? [\w ]{5,12} \d\d:\d\d:\d\d[\w +]{0,16})", re.I)
 
 
 def number(cell: str, thousands: str = "") -> float | None:
@@ -31,9 +29,3 @@ def moment(cell: str) -> float | None:
         return times.seconds(text)
     except (ArithmeticError, ValueError):
         return None
-
-
-def date_line(line: str) -> float | None:
-    """The time on a line that holds nothing else."""
-    found = _DATE_LINE.fullmatch(line) or re.fullmatch(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\S*)", line)
-    return moment(found[1]) if found else None

@@ -7,7 +7,8 @@ from typing import Any
 
 from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.parsers.host_gpus import HostGpus
-from perwatt.doctor.parsers.readings import date_line, number
+from perwatt.doctor.parsers.readings import number
+from perwatt.inputs.scrapes import date_line
 from perwatt.records.gpu import GpuSample
 
 AMD = "AMD"  # begins the name of each GPU, since the table gives none

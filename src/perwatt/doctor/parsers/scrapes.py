@@ -9,14 +9,13 @@ from msgspec.structs import asdict, replace
 
 from perwatt.doctor.evidence import Launch
 from perwatt.doctor.parsers.gathered import Counts, Gathered, Reader
-from perwatt.doctor.parsers.readings import date_line
 from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.dcgm import parse_dcgm
+from perwatt.inputs.scrapes import ScrapeSplitter
 from perwatt.net.prometheus import pattern_of, series_in
 from perwatt.records.study import EngineKind
 
-LONGEST_LINE = 5000
 _SERIES = re.compile(
     r"((?:vllm:|perwatt_pace|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?)"
     r" +[-+\dN]\S{0,30}(?: \d+)?$"
@@ -42,12 +41,11 @@ def engine_in(text: str) -> EngineKind | None:
 
 
 class ScrapeReader(Reader):
-    """A series that comes again begins the next scrape."""
+    """A reader of one exporter's scrapes."""
 
     def __init__(self, gathered: Gathered) -> None:
         super().__init__(gathered)
-        self._lines: dict[str, str] = {}
-        self._t_s = self._next_s = 0.0
+        self._splitter = ScrapeSplitter(self.series_of, self.read)
 
     @abstractmethod
     def series_of(self, line: str) -> str | None:
@@ -58,22 +56,10 @@ class ScrapeReader(Reader):
         """One scrape, with the date that stood before it, or 0."""
 
     def take(self, line: str) -> bool:
-        if len(line) > LONGEST_LINE or (series := self.series_of(line)) is None:
-            self._next_s = date_line(line) or self._next_s
-            return False
-        if series in self._lines:
-            self._end_scrape()
-        if not self._lines:
-            self._t_s, self._next_s = self._next_s, 0.0
-        self._lines[series] = line
-        return True
+        return self._splitter.take(line)
 
     def close(self) -> None:
-        self._end_scrape()
-
-    def _end_scrape(self) -> None:
-        text, self._lines = "\n".join(self._lines.values()), {}
-        self.read(text, self._t_s)
+        self._splitter.end_scrape()
 
 
 class Scrapes(ScrapeReader):

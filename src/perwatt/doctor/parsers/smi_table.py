@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from perwatt.doctor.parsers.gathered import Reader
-from perwatt.doctor.parsers.readings import MIB, date_line, number
+from perwatt.doctor.parsers.readings import MIB, number
 from perwatt.doctor.parsers.smi_query import bus_id
+from perwatt.inputs.scrapes import date_line
 from perwatt.records.gpu import GpuSample
 
 _NAME = re.compile(

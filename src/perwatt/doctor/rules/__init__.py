@@ -1,1 +1,1 @@
-"""Pure rules, a subject a file. Each yields findings, what it ruled out, or what it would take to decide."""
+"""Every diagnosis rule. A rule is a pure function from evidence to outcomes: see `doctor/rule.py`."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from perwatt.analysis.cache import looked_up
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
 MISSED, BADLY_MISSED = 0.1, 0.25  # of all prompt tokens, that a cache could have held and did not
@@ -39,3 +40,6 @@ def cache_missed(evidence: Evidence) -> Iterator[Outcome]:
                 f"{text.format(hits / queries)}. If these long prompts are conversations, their turns change replica."
             )
             yield Finding(code="cache-missed", severity="note", confidence="possible", evidence=text, advice=ADVICE)
+
+
+RULES = [Rule(cache_missed, ("cache-missed",))]

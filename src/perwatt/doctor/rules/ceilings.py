@@ -5,24 +5,35 @@ from collections.abc import Iterator
 
 from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.usage import Usage, gpu_of, model_of, usage_of
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 # Datasheet ceilings are never reached: well-tuned decoding gets 60 to 85% of the bandwidth, and MoE models less.
 NEAR, IN_PLAY = 0.45, 0.15
-CURES = {
+ADVICE = {
     "memory": "Every step reads the weights again, so more requests at once are nearly free, and low power is normal. "
-    "One stream gets faster only with smaller weights or speculative decoding. `perwatt tune` tries those that apply.",
-    "compute": "The GPUs are full: only a smaller model, fp8 weights, cached prefixes or more GPUs add speed. "
-    "`perwatt tune --gpu-control` shows what a lower clock would save.",
-    "link": "Split the model over fewer GPUs and run replicas, or use pipeline parallelism or a faster link: "
-    "`perwatt tune --knob layout.tensor-parallel=1,2 -- COMMAND`. `nvidia-smi topo -m` shows the links.",
+    "One stream gets faster only with smaller weights or speculative decoding.",
+    "compute": "The GPUs are full: only a smaller model, fp8 weights, cached prefixes or more GPUs add speed.",
+    "link": "Split the model over fewer GPUs and run replicas, or use pipeline parallelism or a faster link. "
+    "`nvidia-smi topo -m` shows the links.",
+}
+# The study that would measure the advice, and its knobs.
+SUGGESTIONS = {
+    "memory": ("`perwatt tune` tries those that apply.",),
+    "compute": ("`perwatt tune --gpu-control` shows what a lower clock would save.", "gpu.*"),
+    "link": ("`perwatt tune --knob layout.tensor-parallel=1,2 -- COMMAND` measures it.", "layout.tensor-parallel"),
 }
 WAITING_PCT = 65
 FITS = 0.6  # of a GPU's memory, so that the KV cache has room too
 
 
 def ceilings(evidence: Evidence) -> Iterator[Outcome]:
+    yield from _needless_split(evidence)
+    yield from _binding_ceiling(evidence)
+
+
+def _binding_ceiling(evidence: Evidence) -> Iterator[Outcome]:
     usage = usage_of(evidence)
     if isinstance(usage, Undecided):
         if (
@@ -46,8 +57,8 @@ def ceilings(evidence: Evidence) -> Iterator[Outcome]:
             severity="problem" if binding == "link" and share >= NEAR and not evidence.own_load else "note",
             confidence="likely" if share >= NEAR else "possible",
             evidence=f"{text} The {binding} ceiling binds first.{over if share > 1.05 else ''}",
-            advice=CURES[binding],
-        )
+            advice=ADVICE[binding],
+        ).suggesting(*SUGGESTIONS[binding])
     if usage.gpus > 1 and binding != "link":
         full = f"The link between the GPUs is {_percent(usage.link)} full, so a faster one would change little."
         yield RuledOut(code="link-bound", evidence=full)
@@ -76,7 +87,7 @@ def _side_by_side(usage: Usage) -> str:
     )
 
 
-def needless_split(evidence: Evidence) -> Iterator[Outcome]:
+def _needless_split(evidence: Evidence) -> Iterator[Outcome]:
     width, utilization = evidence.launch.tensor_parallel or 1, evidence.working_utilization_pct
     if width < 2 or utilization is None or utilization >= WAITING_PCT:
         return
@@ -98,3 +109,6 @@ def _weight_bytes(evidence: Evidence) -> float | None:
         return model.weight_bytes
     size = re.search(r"[-_/](\d{1,4}(?:\.\d+)?)b(?![a-z0-9])", evidence.launch.model or "", re.I)
     return 2e9 * float(size[1]) if size else None
+
+
+RULES = [Rule(ceilings, ("memory-bound", "compute-bound", "link-bound"))]

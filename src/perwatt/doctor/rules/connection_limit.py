@@ -7,6 +7,7 @@ from statistics import median
 from perwatt.analysis.engine_state import EngineState, in_flight
 from perwatt.analysis.series import rate
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.frontend_bound import FULL_CORE, frontend_share
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
@@ -67,3 +68,6 @@ def _saw_all_the_traffic(evidence: Evidence, engine: EngineState) -> bool:
     sent = evidence.benchmark.output_tokens_per_s if evidence.benchmark else None
     seen = rate(engine.samples, "output_tokens")
     return not sent or seen is None or seen >= ALL_TRAFFIC * sent
+
+
+RULES = [Rule(connection_limit, ("connection-limit",), "server")]

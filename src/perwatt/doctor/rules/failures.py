@@ -1,17 +1,16 @@
-"""A GPU is broken, or the engine died, hung, ran out of memory, failed its requests, or runs partly on the CPU."""
+"""A GPU is broken, or the engine died, hung, ran out of memory, or runs partly on the CPU."""
 
 from collections.abc import Iterator
 from itertools import takewhile
 
 from perwatt.analysis.engine_state import in_flight
-from perwatt.analysis.series import MOSTLY
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.records.engine import EngineHistory
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.units import format_seconds
 
 HUNG_S = 120  # longer than the prefill of any prompt that a GPU is given
-MANY_FAILED = 0.01
 MAKE_ROOM = {
     "vllm": "If it never started, raise `--gpu-memory-utilization`, lower `--max-model-len`, or free the GPU. If it "
     "was serving, lower `--gpu-memory-utilization` or `--max-num-batched-tokens`.",
@@ -76,30 +75,6 @@ def _hung_s(replica: EngineHistory) -> float:
     return last.t_s - still[-1].t_s if still and still[-1].t_s else 0
 
 
-def requests_failed(evidence: Evidence) -> Iterator[Outcome]:
-    if evidence.own_load:  # a run's own check has the errors themselves
-        return
-    advice = "Look for the cause in the server's log. Figures beside so many failures say little about its speed."
-    result = evidence.benchmark
-    if result and (result.requests_failed or result.requests_ok == 0 or result.output_tokens == 0):
-        failed = result.requests_failed or 0
-        text = f"{failed:,.0f} of the benchmark's {failed + (result.requests_ok or 0):,.0f} requests failed."
-        text = text if failed else "No request of the benchmark got a token."
-        yield Finding(code="requests-failed", severity="problem", evidence=text, advice=advice)
-    total = sum(evidence.responses.values())
-    by_server = sum(count for status, count in evidence.responses.items() if status >= 500)
-    by_client = sum(count for status, count in evidence.responses.items() if 400 <= status < 500)
-    # Every server meets some bad requests.
-    if by_server or by_client > MOSTLY * total:
-        serious = by_server >= MANY_FAILED * total or by_client > MOSTLY * total
-        yield Finding(
-            code="requests-failed",
-            severity="problem" if serious else "note",
-            evidence=f"The server failed {by_server:,} (5xx) and refused {by_client:,} (4xx) of {total:,} seen.",
-            advice=advice,
-        )
-
-
 def cpu_offload(evidence: Evidence) -> Iterator[Outcome]:
     advice = (
         "Each token then waits for the CPU's memory, which is many times slower, while the GPU idles. Use smaller "
@@ -114,3 +89,10 @@ def cpu_offload(evidence: Evidence) -> Iterator[Outcome]:
     elif gb := evidence.launch.number("cpu-offload-gb"):
         text = f"`--cpu-offload-gb` keeps {gb:g} GB of weights in the host's memory, and each step fetches them."
         yield Finding(code="cpu-offload", severity="note", evidence=text, advice="Smaller weights would be far faster.")
+
+
+RULES = [
+    Rule(gpu_fault, ("gpu-fault",), "machine"),
+    Rule(engine_crashed, ("engine-crashed", "out-of-memory"), "machine"),
+    Rule(cpu_offload, ("cpu-offload",), "machine", checks_commands=True),
+]

@@ -6,6 +6,7 @@ from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.series import rate
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 
 FULL_CORE, FULL_GPU_PCT = 0.85, 90
@@ -50,3 +51,6 @@ def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
         else f"Start more of them with `--api-server-count {2 * servers:.0f}`, and give them free cores. "
         "Replies that are not streamed, or `--stream-interval 8`, also cost less.",
     )
+
+
+RULES = [Rule(frontend_bound, ("frontend-bound",), "server")]

@@ -10,6 +10,7 @@ from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column
 from perwatt.doctor.commands import PROBE
 from perwatt.doctor.evidence import Evidence, Request
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.kv_pressure import FULL
 from perwatt.doctor.rules.priority_ignored import schedules_by_priority
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
@@ -51,7 +52,7 @@ def _finding(
 ) -> Finding:
     return Finding(
         code="head-of-line", severity=severity, confidence=confidence, evidence=text, advice=_advice(evidence)
-    )
+    ).suggesting("`perwatt tune STUDY.yaml --goal CLASS.ttft_p95` measures such settings.")
 
 
 def _advice(evidence: Evidence) -> str:
@@ -67,10 +68,8 @@ def _advice(evidence: Evidence) -> str:
             f"On vLLM, cap one prompt's share with {cap}, or combine a smaller `--max-num-batched-tokens`, "
             "`--scheduling-policy priority` and clients that send `priority`: each alone can make it worse."
         )
-    return (
-        "A prompt in prefill takes each step's whole budget, and priority only jumps prompts that still queue. "
-        f"{cure} `perwatt tune STUDY.yaml --goal CLASS.ttft_p95` measures such settings."
-    )
+    cause = "A prompt in prefill takes each step's whole budget, and priority only jumps prompts that still queue."
+    return f"{cause} {cure}"
 
 
 def _from_requests(evidence: Evidence) -> Iterator[Outcome]:
@@ -149,3 +148,6 @@ def _tail(evidence: Evidence) -> str | None:
         return None
     over, half = format_seconds(late[-1][0]), format_seconds(median_s)
     return f"{late[-1][1]:.1%} of requests waited over {over} for a first token, while half took under {half}."
+
+
+RULES = [Rule(head_of_line, ("head-of-line",), "server")]

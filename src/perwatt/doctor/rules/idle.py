@@ -7,6 +7,7 @@ from statistics import median
 from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, GpuState, is_working, listed
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
 
@@ -127,3 +128,6 @@ def _idle_sentence(gpu: GpuState) -> str | None:
         high = drawn and idle >= HIGH_SHARE_OF_DRAW * drawn
         return f"{text}, against {drawn:.0f} W under this load." if high else None
     return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None
+
+
+RULES = [Rule(busy_wait, ("busy-wait",)), Rule(idle_draw, ("idle-draw",))]

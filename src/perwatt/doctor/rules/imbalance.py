@@ -8,6 +8,7 @@ from perwatt.analysis.engine_state import EngineState, in_flight
 from perwatt.analysis.series import column, mean
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.idle import workless
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
@@ -96,3 +97,6 @@ def node_imbalance(evidence: Evidence) -> Iterator[Outcome]:
         )
     elif alike:
         yield RuledOut(code="node-imbalance", evidence=f"The machines work alike: {'; '.join(alike)}.")
+
+
+RULES = [Rule(replica_imbalance, ("replica-imbalance",)), Rule(node_imbalance, ("node-imbalance",))]

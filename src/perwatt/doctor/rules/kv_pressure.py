@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from perwatt.analysis.engine_state import EngineState
 from perwatt.analysis.series import column
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.records.engine import EngineSample
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
@@ -49,8 +50,12 @@ def kv_pressure(evidence: Evidence) -> Iterator[Outcome]:
         confidence="certain" if preempted else "likely" if blocked else "possible",
         evidence="; ".join(facts).replace("there have", "There have", not usage) + ".",
         advice="Admit fewer requests at once, or make room with a larger memory share, an 8-bit cache or more GPUs. "
-        "Swapping to the CPU does not help. On vLLM, `perwatt tune --knob engine.max-num-seqs=16,64 "
-        "--knob engine.kv-cache-dtype=fp8 -- COMMAND` tries both and checks the text.",
+        "Swapping to the CPU does not help.",
+    ).suggesting(
+        "On vLLM, `perwatt tune --knob engine.max-num-seqs=16,64 --knob engine.kv-cache-dtype=fp8 -- COMMAND` tries "
+        "both and checks the text.",
+        "engine.max-num-seqs",
+        "engine.kv-cache-dtype",
     )
 
 
@@ -63,3 +68,6 @@ def cache_is_full(sample: EngineSample) -> bool:
 def _blocked_share(replica: EngineState) -> float:
     blocked = [sample for sample in replica.busy if sample.waiting and (sample.kv_usage or 0) >= FULL]
     return len(blocked) / len(replica.busy) if replica.busy else 0
+
+
+RULES = [Rule(kv_pressure, ("kv-pressure",), "server")]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from perwatt.analysis.series import FEWEST_READINGS, rate
-from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.idle import idle_power_w
 from perwatt.doctor.usage import gpu_of, model_of
 from perwatt.pace.rule import CROWDED_SHARE
-from perwatt.records.finding import Finding, Outcome, Undecided
+from perwatt.records.finding import Finding, Outcome
 from perwatt.records.units import format_seconds
 
 PACES_S = (0.025, 0.05)  # 40 and 20 tokens a second. People read 5 to 10
@@ -53,7 +53,6 @@ def paced(evidence: Evidence) -> Iterator[Outcome]:
             evidence=f"The engine had {engine.load_text()}, so it rests between steps, as a paced one does.{busy}",
             advice="If nobody paced it, its CPU holds it up: look for `--enforce-eager` or a shortage of cores.",
         )
-        yield Undecided(code="underfed", missing="Neither the engine's command nor its CPU was seen.", command=WATCH)
 
 
 def seems_paced(evidence: Evidence) -> bool:
@@ -90,9 +89,8 @@ def could_pace(evidence: Evidence) -> Iterator[Outcome]:
         evidence=f"Replies stream at {1 / traffic.tpot_s:.0f} tokens/s. At {1 / pace_s:.0f}, an estimated "
         f"{_saving_text(evidence, saved)} would be saved, and a reply would stream for "
         f"{replies or f'{pace_s / traffic.tpot_s:.1f} times as long'}.",
-        advice="It suits text that people read, not agents that wait for whole replies. To measure it: "
-        f"`perwatt tune --slo tpot_p95={ms},e2e_p95=none -- COMMAND`.",
-    )
+        advice="It suits text that people read, not agents that wait for whole replies.",
+    ).suggesting(f"To measure it: `perwatt tune --slo tpot_p95={ms},e2e_p95=none -- COMMAND`.", "pace.tpot")
 
 
 def _is_closed_loop(evidence: Evidence) -> bool:
@@ -170,3 +168,6 @@ def _saving_text(evidence: Evidence, saved: float) -> str:
     if not spare:
         return f"{round(saved * 20) * 5}% of the GPUs' power above idle"
     return f"{round(spare / drawn * 20) * 5}% of the GPUs' {drawn:,.0f} W"
+
+
+RULES = [Rule(paced, ("paced",), "server"), Rule(could_pace, ("could-pace",), "server")]

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from perwatt.analysis.capping import CAP, clock_cost, is_capped
+from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, GpuState, listed
 from perwatt.analysis.series import MOSTLY, growth
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.slow_clock import is_slow, too_hot
-from perwatt.knobs.families import GPU
+from perwatt.knobs.families import GPU, POWER_LIMIT
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 
@@ -20,7 +22,16 @@ KNEE = 0.65
 PUZZLING = 0.5  # of the limit
 
 
-def power_capped(evidence: Evidence) -> Iterator[Outcome]:
+def power_limit(evidence: Evidence) -> Iterator[Outcome]:
+    cap_w = (evidence.chosen or {}).get(POWER_LIMIT)
+    if evidence.run and cap_w and (unused := cap_not_binding([evidence.run], cap_w)):
+        yield unused
+    else:
+        yield from _capped(evidence)
+        yield from _not_capped(evidence)
+
+
+def _capped(evidence: Evidence) -> Iterator[Outcome]:
     capped = [gpu for gpu in evidence.gpu_states if is_capped(gpu)]
     if not capped:
         return
@@ -30,16 +41,15 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
         knee = " This far down, a cap often costs speed and saves no energy per token."
         advice = (
             f"The cap is a setting, not a fault.{knee if _share_of_default(gpu) < KNEE else ''} If speed matters more "
-            f"than energy, {_restoring(capped)} puts the default back, and "
-            "`perwatt tune --gpu-control` measures the trade."
+            f"than energy, {_restoring(capped)} puts the default back."
         )
+        suggestion = "`perwatt tune --gpu-control` measures the trade."
     elif all(0 < (each.share(CAP) or 0) < MOSTLY for each in capped):
-        advice = "The limit binds part of the time, as in prefill. `perwatt tune --gpu-control` measures the cost."
+        advice = "The limit binds part of the time, as in prefill."
+        suggestion = "`perwatt tune --gpu-control` measures the cost."
     else:
-        advice = (
-            "The GPU is doing all that its power limit allows. "
-            "`perwatt tune --gpu-control` shows what a lower limit or clock would save per token."
-        )
+        advice = "The GPU is doing all that its power limit allows."
+        suggestion = "`perwatt tune --gpu-control` shows what a lower limit or clock would save per token."
     yield Finding(
         code="power-capped",
         # Under a load that was sent to measure the GPU, reaching its limit is the expected result.
@@ -47,7 +57,7 @@ def power_capped(evidence: Evidence) -> Iterator[Outcome]:
         confidence="likely" if gpu.share(CAP) is None or clock_cost(gpu) is None else "certain",
         evidence=listed([_sentence(gpu) for gpu in capped]),
         advice=advice,
-    )
+    ).suggesting(suggestion, "gpu.*")
 
 
 def _restoring(gpus: list[GpuState]) -> str:
@@ -81,7 +91,7 @@ def _sentence(gpu: GpuState) -> str:
     )
 
 
-def not_capped(evidence: Evidence) -> Iterator[Outcome]:
+def _not_capped(evidence: Evidence) -> Iterator[Outcome]:
     # An idle GPU proves nothing, but its large counter is worth explaining.
     gpus = [gpu for gpu in evidence.gpu_states if gpu.working or any(gpu.counter(CAP)[0])]
     if not gpus or any(map(is_capped, gpus)):
@@ -110,9 +120,8 @@ def not_capped(evidence: Evidence) -> Iterator[Outcome]:
         confidence="certain" if all(gpu.share(CAP) is not None for gpu in gpus) else "likely",
         evidence=text + (spark if any(gpu.is_gb10 and gpu.busy for gpu in gpus) else ""),
         advice="A higher limit would change nothing. High utilisation means that a kernel was running, not that the "
-        "GPU was full, and decoding draws little because it waits for memory. A lower clock may save energy at the "
-        "same speed: `perwatt tune --gpu-control`.",
-    )
+        "GPU was full, and decoding draws little because it waits for memory.",
+    ).suggesting("A lower clock may save energy at the same speed: `perwatt tune --gpu-control`.", "gpu.*")
 
 
 def _puzzling(evidence: Evidence, gpus: list[GpuState]) -> bool:
@@ -144,3 +153,6 @@ def _reason(gpu: GpuState) -> str | None:
         state += f", and its counter ({counter[-1] * 1e6:,.0f} µs since the driver was loaded) "
         state += moved if len(counter) > 1 else "means something only if a second reading shows growth"
     return f"{state}; {drawn}" if drawn else state
+
+
+RULES = [Rule(power_limit, ("power-capped", "not-capped"))]

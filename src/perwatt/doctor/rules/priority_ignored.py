@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from perwatt.doctor.commands import PROBE
 from perwatt.doctor.evidence import Evidence, Launch, Request
+from perwatt.doctor.rule import Rule
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
 from perwatt.tune.catalogue.rules import heeds_priority
@@ -97,3 +98,6 @@ def _steps(times: Sequence[float], step_s: float) -> int:
         if at_s > last_s + step_s:
             steps, last_s = steps + 1, at_s
     return steps
+
+
+RULES = [Rule(priority_ignored, ("priority-ignored",), "server")]

@@ -9,6 +9,7 @@ from perwatt.analysis.series import column, growth, mean
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.parsers.rocm_smi import AMD
+from perwatt.doctor.rule import Rule
 from perwatt.knobs.families import CLOCK
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.gpu import GpuSample
@@ -206,3 +207,10 @@ def _sentence(gpu: GpuState) -> str:
         + (f" and {power:.0f} W" if power else "")
         + f" while {utilization:.0f}% busy{fall}."
     )
+
+
+RULES = [
+    Rule(power_brake, ("power-brake",)),
+    Rule(thermal_throttle, ("thermal-throttle",)),
+    Rule(stuck_clock, ("stuck-clock",)),
+]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.rule import Rule
 from perwatt.engines.defaults import engine_default, since, typed
 from perwatt.engines.known import ENGINES
 from perwatt.knobs.families import ENGINE
@@ -113,3 +114,6 @@ def _needless(launch: Launch, facts: RigFacts) -> Iterator[tuple[str, str]]:
         yield "gpu-memory-utilization", "`--kv-cache-memory-bytes` overrides `--gpu-memory-utilization`."
     if launch.has("enforce-eager") and launch.has("cudagraph-capture-sizes"):
         yield "cudagraph-capture-sizes", "`--enforce-eager` turns CUDA graphs off, whatever sizes are given."
+
+
+RULES = [Rule(stale_flag, ("stale-flag",), checks_commands=True)]

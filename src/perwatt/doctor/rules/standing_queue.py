@@ -8,6 +8,7 @@ from perwatt.analysis.engine_state import EngineState, has_queue
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, NEARLY_ALL, column, span_s
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.kv_pressure import cache_is_full
 from perwatt.engines.known import ENGINES
 from perwatt.records.engine import EngineSample
@@ -79,3 +80,6 @@ def _limit(queued: list[EngineSample], launch: Launch) -> tuple[str, str]:
         "Neither slots nor cache are full, so the limit is how fast prompts are read.",
         "Add a replica, or let more of each prompt be cached. `perwatt tune` tries a larger step for prompts.",
     )
+
+
+RULES = [Rule(standing_queue, ("standing-queue",), "server")]

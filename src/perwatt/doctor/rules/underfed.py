@@ -7,6 +7,7 @@ from perwatt.analysis.gpu_state import BUSY_PCT
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.kv_pressure import FULL, RESERVED
 from perwatt.doctor.rules.pacing import seems_paced
@@ -17,7 +18,10 @@ ROOMY_CACHE = 0.3
 
 
 def underfed(evidence: Evidence) -> Iterator[Outcome]:
-    if evidence.is_paced or seems_paced(evidence):
+    if evidence.is_paced:
+        return
+    if seems_paced(evidence):
+        yield Undecided(code="underfed", missing="Neither the engine's command nor its CPU was seen.", command=WATCH)
         return
     engine, utilization = evidence.engine, evidence.working_utilization_pct
     starved = utilization is not None and utilization < BUSY_PCT
@@ -111,3 +115,6 @@ def _without_a_queue(evidence: Evidence, engine: EngineState, starved: bool) -> 
         advice="Larger engine limits change nothing until more requests arrive. If more work is waiting, keep more in "
         f"flight, which costs less energy per token: `perwatt bench --url URL --concurrency {more}` shows how much.",
     )
+
+
+RULES = [Rule(underfed, ("underfed",), "server")]

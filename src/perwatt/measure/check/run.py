@@ -3,9 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from perwatt.analysis.garbled import bad_output, garbled_replies
+from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.doctor.rules.bad_output import bad_output
 from perwatt.knobs.families import CLIENT, GPU
 from perwatt.measure.check.judge import Key, Readings, judged, overall
 from perwatt.measure.check.stored import StoredRun, stored_runs, stored_starts

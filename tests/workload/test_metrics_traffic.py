@@ -1,7 +1,7 @@
 import json
 import os
 import random
-from itertools import count
+from itertools import count, cycle
 from statistics import fmean
 
 import pytest
@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt import api
-from perwatt.study import traffic
-from perwatt.study.traffic import read_traffic
+from perwatt.workload import metrics_traffic
 from perwatt.workload.lengths import draw
+from perwatt.workload.metrics_traffic import read_traffic
 from tests.standins.server import Fault, scripted
 from tests.study.scrapes import scrape
 
@@ -90,7 +90,7 @@ def test_several_files_follow_one_flag_and_the_result_says_how_coarse_they_are(p
 
 
 def test_a_live_server_is_only_read_and_a_resume_keeps_its_first_traffic(monkeypatch, tmp_path):
-    monkeypatch.setattr(traffic, "SHORTEST_WATCH_S", 1.0)
+    monkeypatch.setattr(metrics_traffic, "SHORTEST_WATCH_S", 1.0)
     finished = count(100, 150)
 
     def metrics(seen):
@@ -103,3 +103,65 @@ def test_a_live_server_is_only_read_and_a_resume_keeps_its_first_traffic(monkeyp
     assert ([(seen.method, seen.path) for seen in server.others], server.requests) == ([("GET", "/metrics")] * 2, [])
     assert again.baseline == first.baseline
     assert any("histograms are coarse" in note for note in again.notes)
+
+
+def after(requests, date="", tokens=40, started=None):
+    return f"{date}\n{scrape([tokens] * requests, [tokens] * requests, started)}"
+
+
+NINE, TEN_PAST = "2026-03-01T09:00:00+01:00", "2026-03-01T09:10:00+01:00"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [after(100, NINE), after(700, TEN_PAST), after(9000, NINE), after(9600, TEN_PAST)],
+        [after(100, NINE), after(900, NINE)],
+        [after(100, NINE), after(9000, "2026-03-01T09:00:01+01:00")],
+        [after(900, NINE), after(300, TEN_PAST)],
+        [after(900), after(300, tokens=700)],
+        [after(900) + after(300)],
+    ],
+    ids=["replicas", "same date", "jump", "restart", "undated restart", "restart in one file"],
+)
+def test_scrapes_that_cannot_be_of_one_process_are_refused(texts, tmp_path):
+    with pytest.raises(api.Error, match="several servers"):
+        read_traffic(saved(tmp_path, *((60 * n, text) for n, text in enumerate(texts))), print)
+
+
+def test_replicas_without_a_start_time_add_up_when_each_has_its_own_file(tmp_path):
+    files = saved(tmp_path, *((0, after(n, NINE) + after(n + 600, TEN_PAST)) for n in (100, 9000)))
+    assert read_traffic([*files, files[0]], print).rate_per_s == 2
+
+
+@pytest.mark.parametrize(
+    ("date", "rate"),
+    [
+        ("Sun Mar  1 09:{}0:00 -05 2026", 1),
+        ("Sun Mar  1 09:{}0:00 +0545 2026", 1),
+        ("Sun 01 Mar 2026 09:{}0:00 PM UTC", 1),
+        ("dim. 01 mars 2026 09:{}0:00 CET", None),
+        ("2026年  3月  1日 日曜日 09:{}0:00 JST", None),
+        ("su 1.3.2026 09.{}0.00 +0200", None),
+    ],
+)
+def test_a_date_is_read_or_gives_no_rate_and_never_yields_to_the_files_times(date, rate, tmp_path):
+    files = saved(tmp_path, (0, after(100, date.format(1))), (20, after(700, date.format(2))))
+    assert read_traffic(files, print).rate_per_s == rate
+
+
+@pytest.mark.parametrize(("apart_s", "cpu_s", "rate"), [(60, 30, 10), (2, 0, None), (-60, 0, None), (60, 900, None)])
+def test_the_times_of_copied_files_give_no_rate(apart_s, cpu_s, rate, tmp_path):
+    files = saved(tmp_path, (0, after(100)), (apart_s, f"{after(700)}process_cpu_seconds_total {cpu_s}\n"))
+    assert read_traffic(files, print).rate_per_s == rate
+
+
+@pytest.mark.parametrize("starts", [(1.7e9, 1.6e9), (None, None)])
+def test_a_url_at_which_two_replicas_answer_is_refused(starts, monkeypatch):
+    monkeypatch.setattr(metrics_traffic, "SHORTEST_WATCH_S", 0.01)
+    pods = cycle([after(100, started=starts[0]), after(900, started=starts[1])])
+    with (
+        scripted(script=lambda seen: Fault(status=200, body=next(pods).encode())) as server,
+        pytest.raises(api.Error, match="several servers"),
+    ):
+        read_traffic([server.url], print)

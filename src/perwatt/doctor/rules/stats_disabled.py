@@ -1,11 +1,10 @@
-"""What a flag or a missing sensor hides. Unknown is not the same as zero."""
+"""A flag, or the lack of one, hides the engine's statistics."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from perwatt.analysis.gpu_state import GpuState
 from perwatt.doctor.commands import WATCH
 from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.underfed import underfed
 from perwatt.engines.known import ENGINES
 from perwatt.records.finding import Finding, Outcome
@@ -35,31 +34,4 @@ def stats_disabled(evidence: Evidence) -> Iterator[Outcome]:
     )
 
 
-def sensor_missing(evidence: Evidence) -> Iterator[Outcome]:
-    if evidence.own_load:  # a run's own checks say which of its figures are missing
-        return
-    lacking = defaultdict(list)
-    for gpu in evidence.gpu_states:
-        for sentence in _missing(gpu):
-            lacking[sentence].append(gpu.label)
-    if lacking:
-        yield Finding(
-            code="sensor-missing",
-            severity="note",
-            evidence=" ".join(
-                f"{labels[0] if len(labels) == 1 else f'{len(labels)} GPUs'}: {sentence}"
-                for sentence, labels in lacking.items()
-            ),
-            advice="These figures are unknown, not zero. `nvidia-smi -q` shows all that a GPU can report.",
-        )
-
-
-def _missing(gpu: GpuState) -> Iterator[str]:
-    if not gpu.column("power_w"):
-        yield "the readings hold no power."
-    if not gpu.utilization:
-        yield "the readings hold no utilisation (a GPU in MIG mode reports none)."
-    if gpu.is_gb10:
-        yield "this chip reports no memory figures: N/A, and a `mem` of 0, mean unsupported."
-    elif not gpu.memory_utilization and gpu.column("memory_utilization_pct", gpu.busy):
-        yield "`mem` reads 0 under load, which is how a GB10 shows that it has no such sensor."
+RULES = [Rule(stats_disabled, ("stats-disabled",), "server", checks_commands=True)]
