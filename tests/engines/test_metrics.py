@@ -27,3 +27,9 @@ def test_sglangs_output_is_counted_as_it_is_made_where_the_version_can():
     ]
     assert [sample.output_tokens for sample in sglang(*live, "generation_tokens_total 50").values()] == [600, 600]
     assert sglang("generation_tokens_total 50")["0"].output_tokens == 50
+
+
+def test_ray_serves_names_are_read_and_its_replicas_kept_apart():
+    text = 'ray_vllm_num_requests_running{ReplicaId="x",engine="0"} 3\n'
+    text += 'ray_vllm:num_requests_running{ReplicaId="y",engine="0"} 5\n'
+    assert {rank: sample.running for rank, sample in parse_metrics(text, 0).items()} == {"x/0": 3, "y/0": 5}

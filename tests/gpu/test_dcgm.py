@@ -1,3 +1,4 @@
+import itertools
 import socket
 
 import pytest
@@ -32,6 +33,22 @@ def test_units_are_converted_and_blanks_are_not_readings():
     assert (sample.power_w, sample.energy_j, sample.memory_used_bytes) == (61.5, 128_996.013, 2 << 20)
     assert (sample.events, sample.event_totals_s) == (("sw_power_cap",), {"sw_power_cap": 3})
     assert sample.temperature_c is sample.sm_clock_mhz is sample.utilization_pct is None
+
+
+def test_both_generations_of_names_give_the_same_readings():
+    old = scrape(POWER_USAGE=61.5, TOTAL_ENERGY_CONSUMPTION=9_500, SM_CLOCK=1410, GPU_TEMP=55, GPU_UTIL=57)
+    old += scrape(MEM_COPY_UTIL=29, FB_USED=3, FB_FREE=5, THERMAL_VIOLATION=2e9)
+    new = scrape(BOARD_POWER_WATTS=61.5, GPU_ENERGY_JOULES_TOTAL=9.5, SM_CLOCK_HERTZ=1.41e9, GPU_TEMP_CELSIUS=55)
+    new += scrape(GPU_UTIL_RATIO=0.57, MEMORY_UTIL_RATIO=0.29, FB_USED_BYTES=3 << 20, FB_CAPACITY_BYTES=8 << 20)
+    new += scrape(GPU_THERMAL_THROTTLE_SECONDS_TOTAL=2)
+    assert parse_dcgm(new, "") == parse_dcgm(old, "") == parse_dcgm(old + new, "")
+    assert parse_dcgm(new, "")[0][1].utilization_pct == 57
+
+
+def test_an_address_that_balances_over_nodes_is_refused():
+    nodes = itertools.cycle(["GPU-a", "GPU-a", "GPU-b"])
+    with exporter(lambda: scrape(next(nodes), POWER_USAGE=70)) as server, pytest.raises(InputError, match="balances"):
+        Exporter(server.url)
 
 
 def test_the_slices_of_a_gpu_count_it_once():

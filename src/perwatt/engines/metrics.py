@@ -21,7 +21,7 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
         if name in _OF_ALL_RANKS:
             shared[_OF_ALL_RANKS[name]] = value
         elif name != LIVE_TOKENS or labels.get("mode") == "decode":
-            found[labels.get("engine") or labels.get("dp_rank") or "0", name].append((labels, value))
+            found[_rank(labels), name].append((labels, value))
     has_live_tokens = any(name == LIVE_TOKENS for _, name in found)
     ranks: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for (rank, name), series in found.items():
@@ -29,6 +29,12 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
         if not (name == ENDED_TOKENS and has_live_tokens):
             ranks[rank][_FIELDS[name]] = _total(_FIELDS[name], series)
     return {rank: EngineSample(t_s=t_s, **shared, **fields) for rank, fields in ranks.items()}
+
+
+def _rank(labels: dict[str, str]) -> str:
+    """One scrape of Ray Serve holds every replica of a node, and each numbers its ranks from 0."""
+    rank = labels.get("engine") or labels.get("dp_rank") or "0"
+    return f"{replica}/{rank}" if (replica := labels.get("ReplicaId") or labels.get("WorkerId")) else rank
 
 
 def _total(field: str, series: list[tuple[dict[str, str], float]]) -> float:

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from urllib.parse import quote
 
+from perwatt.gpu.dcgm_series import READING_OF, is_reading
 from perwatt.gpu.nvml import event_names
 from perwatt.net.http import Unreachable, address_of, call
 from perwatt.net.prometheus import pattern_of, series_in
@@ -14,15 +15,9 @@ from perwatt.records.gpu import Gpu, GpuSample
 
 TIMEOUT_S = 2.0
 DEFAULT_PORT = 9400
-MIB = 1 << 20
+FIRST_SCRAPES = 8  # A Service that balances over two nodes shows both in all but one case of 128.
 
-_PREFIX = "DCGM_FI_DEV_"
-_EVENT_COUNTERS = {"POWER_VIOLATION": "sw_power_cap", "THERMAL_VIOLATION": "sw_thermal"}  # in nanoseconds
-_SERIES = [
-    *("POWER_USAGE", "TOTAL_ENERGY_CONSUMPTION", "SM_CLOCK", "GPU_TEMP", "GPU_UTIL", "MEM_COPY_UTIL"),
-    *("FB_USED", "FB_FREE", "POWER_MGMT_LIMIT", "CLOCKS_EVENT_REASONS", "CLOCK_THROTTLE_REASONS", *_EVENT_COUNTERS),
-]
-_WANTED = pattern_of(_PREFIX + name for name in _SERIES)
+_WANTED = pattern_of(READING_OF)
 
 
 def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Gpu, GpuSample]]:
@@ -30,43 +25,41 @@ def parse_dcgm(text: str, host: str, t_s: float = 0.0) -> list[tuple[Gpu, GpuSam
     gpus: dict[str, dict[str, str]] = {}
     readings: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for series, labels, value in series_in(text, _WANTED):
-        if (uuid := labels.get("UUID") or labels.get("uuid")) and _is_reading(value):
+        if (uuid := labels.get("UUID") or labels.get("uuid")) and is_reading(value):
             gpus.setdefault(uuid, labels)
-            readings[uuid].setdefault(series.removeprefix(_PREFIX), value)
+            reading, factor = READING_OF[series]
+            readings[uuid].setdefault(reading, round(value * factor, 9))
     return [(_gpu(uuid, labels, readings[uuid], host), _sample(readings[uuid], t_s)) for uuid, labels in gpus.items()]
 
 
-def _is_reading(value: float) -> bool:
-    """DCGM marks a blank with a value just under 2^31, or from 2^47 up."""
-    return 0 <= value < 2**47 and not 0x7FFFFFF0 <= value <= 0x7FFFFFFF
-
-
 def _gpu(uuid: str, labels: dict[str, str], values: dict[str, float], host: str) -> Gpu:
-    has_memory = "FB_USED" in values and "FB_FREE" in values
+    memory = values.get("memory_bytes")
+    if memory is None and "memory_used_bytes" in values and "memory_free_bytes" in values:
+        memory = values["memory_used_bytes"] + values["memory_free_bytes"]
     return Gpu(
         uuid=uuid,
         name=labels.get("modelName", "unknown"),
         host=labels.get("Hostname") or labels.get("hostname") or host,
         index=int(labels["gpu"]) if re.fullmatch(r"[0-9]{1,4}", labels.get("gpu", "")) else None,
-        memory_bytes=int((values["FB_USED"] + values["FB_FREE"]) * MIB) if has_memory else None,
-        power_limit_w=values.get("POWER_MGMT_LIMIT") or None,
+        memory_bytes=None if memory is None else int(memory),
+        power_limit_w=values.get("power_limit_w") or None,
     )
 
 
 def _sample(values: dict[str, float], t_s: float) -> GpuSample:
-    energy_mj, used_mib = values.get("TOTAL_ENERGY_CONSUMPTION"), values.get("FB_USED")
-    bits = values.get("CLOCKS_EVENT_REASONS", values.get("CLOCK_THROTTLE_REASONS"))
+    used, bits = values.get("memory_used_bytes"), values.get("event_bits")
+    totals_s = {event: values[f"{event}_s"] for event in ("sw_power_cap", "sw_thermal") if f"{event}_s" in values}
     return GpuSample(
         t_s=t_s,
-        power_w=values.get("POWER_USAGE") or None,
-        energy_j=None if energy_mj is None else energy_mj / 1000,
-        sm_clock_mhz=values.get("SM_CLOCK"),
-        temperature_c=values.get("GPU_TEMP"),
-        utilization_pct=values.get("GPU_UTIL"),
-        memory_utilization_pct=values.get("MEM_COPY_UTIL"),
-        memory_used_bytes=None if used_mib is None else int(used_mib * MIB),
+        power_w=values.get("power_w") or None,
+        energy_j=values.get("energy_j"),
+        sm_clock_mhz=values.get("sm_clock_mhz"),
+        temperature_c=values.get("temperature_c"),
+        utilization_pct=values.get("utilization_pct"),
+        memory_utilization_pct=values.get("memory_utilization_pct"),
+        memory_used_bytes=None if used is None else int(used),
         events=None if bits is None else event_names(int(bits)),
-        event_totals_s={name: values[key] / 1e9 for key, name in _EVENT_COUNTERS.items() if key in values} or None,
+        event_totals_s=totals_s or None,
     )
 
 
@@ -84,14 +77,21 @@ class Exporter:
             port = "" if "://" in url or parts.port else f":{DEFAULT_PORT}"
             self._address = address_of(parts._replace(netloc=parts.netloc + port, path="").geturl())
             self._host, self._path = parsed.host, quote(parts.path.rstrip("/"), safe="/%:@") or "/metrics"
-            self.gpus = [gpu for gpu, _ in parse_dcgm(self._scrape(), self._host)]
+            scrapes = [[gpu for gpu, _ in parse_dcgm(self._scrape(), self._host)] for _ in range(FIRST_SCRAPES)]
         except (ValueError, PerwattError) as error:
             raise InputError(
                 f"--dcgm {url}: can't read it: {str(error).rstrip('.')}. "
                 f"Give the exporter's address, such as http://HOST:{DEFAULT_PORT}/metrics."
             ) from None
+        self.gpus = max(scrapes, key=len)
         if not self.gpus:
             raise InputError(f"--dcgm {url}: it answers, but with no DCGM_FI_DEV_ series. Is it a dcgm-exporter?")
+        uuids = {gpu.uuid for gpu in self.gpus}
+        if any(gpus and uuids.isdisjoint(gpu.uuid for gpu in gpus) for gpus in scrapes):
+            raise InputError(
+                f"--dcgm {url}: its answers name different GPUs, as a Service does that balances over nodes. "
+                "Give the address of the exporter's pod on each node that serves the model."
+            )
 
     def read(self, origin: float) -> dict[str, GpuSample]:
         t_s, wanted = time.monotonic() - origin, {gpu.uuid for gpu in self.gpus}

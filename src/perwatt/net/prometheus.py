@@ -18,9 +18,14 @@ def pattern_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(rf"\n({'|'.join(choices)})(\{{.*\}}|)[ \t]+(\S+)")
 
 
+def with_own_names(text: str) -> str:
+    """Ray Serve exports vLLM's series as `ray_vllm_NAME`, and in older versions as `ray_vllm:NAME`."""
+    return re.sub(r"(?m)^ray_vllm[_:]", "vllm:", text) if "ray_vllm" in text else text
+
+
 def series_in(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[str, dict[str, str], float]]:
     """The name, labels and value of each series. Truncated lines and non-finite values are skipped."""
-    for name, label_text, number in pattern.findall(f"\n{text}"):
+    for name, label_text, number in pattern.findall(f"\n{with_own_names(text)}"):
         try:
             labels, value = _labels(label_text), float(number)
         except (ValueError, IndexError):

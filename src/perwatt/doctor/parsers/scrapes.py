@@ -13,11 +13,11 @@ from perwatt.engines.known import ENGINES
 from perwatt.engines.metrics import parse_metrics
 from perwatt.gpu.dcgm import parse_dcgm
 from perwatt.inputs.scrapes import ScrapeSplitter
-from perwatt.net.prometheus import pattern_of, series_in
+from perwatt.net.prometheus import pattern_of, series_in, with_own_names
 from perwatt.records.study import EngineKind
 
 _SERIES = re.compile(
-    r"((?:vllm:|perwatt_pace|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?)"
+    r"((?:vllm:|ray_vllm|perwatt_pace|sglang:|llamacpp:|process_|python_|http_request)[\w:]+(?:\{.*\})?)"
     r" +[-+\dN]\S{0,30}(?: \d+)?$"
 )
 _BUCKET = re.compile(r'^\w+:time_to_first_token_seconds_bucket\{[^}\n]*?\ble="([^"]+)".*\} (\S+)', re.M)
@@ -78,7 +78,7 @@ class Scrapes(ScrapeReader):
         return found[1] if (found := _SERIES.match(line)) else None
 
     def read(self, text: str, t_s: float) -> None:
-        gathered = self.gathered
+        gathered, text = self.gathered, with_own_names(text)
         # The process's start time tells two servers from two readings of one.
         server = started[1] if (started := _STARTED.search(text)) else ""
         samples = parse_metrics(text, t_s)
