@@ -86,7 +86,9 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
         with open_rigs(study, folder, tuning=True, say=lambda line: say(line)) as rigs:
             tuner = tuner_for(study, rigs, folder)
             if progress:
-                terminal.show_plan(tuner.runner.plan, goal=tuner.runner.goal.name, lines=_outlook(tuner), dry_run=False)
+                terminal.show_plan(
+                    tuner.history.plan, goal=tuner.history.goal.name, lines=_outlook(tuner), dry_run=False
+                )
             with _listening(progress) as listener:
                 say = listener.say  # A line that went past the live display would tear it.
                 result = tuner.run(listener)
@@ -143,11 +145,11 @@ def dry_run(study: Study) -> dict[str, Any]:
     study = _study(study, progress=True)
     with tempfile.TemporaryDirectory() as unused, open_rigs(study, Path(unused), tuning=True, say=_say) as rigs:
         tuner = tuner_for(study, rigs, Path(unused))
-        runner = tuner.runner
+        history = tuner.history
         return {
-            "simulated": runner.rig.facts.simulated,
-            "goal": runner.goal,
-            "plan": runner.plan,
+            "simulated": history.facts.simulated,
+            "goal": history.goal.name,
+            "plan": history.plan,
             "notes": _outlook(tuner),
         }
 
@@ -255,4 +257,4 @@ def _say(line: str) -> None:
 
 
 def _outlook(tuner: "Tuner | SideBySide") -> list[str]:
-    return [*texts(tuner.notes), *texts(tuner.runner.rig.facts.notes), *tuner.outlook()]
+    return [*texts(tuner.notes), *texts(tuner.history.facts.notes), *tuner.outlook()]

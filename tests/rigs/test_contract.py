@@ -123,6 +123,8 @@ def test_an_unknown_family_is_an_error_and_the_rig_keeps_its_other_promises(bed)
         assert starts(bed.standins) == []
         rig.apply({})
         assert bed.restarts(rig, {}, fresh_start=True) == (bed.kind != "running")
+        rig.rest()
+        assert bed.restarts(rig, {}) == (bed.kind != "running")
         if bed.kind != "running":
             rig.set_deadline(rig.now_s())
             with pytest.raises(OutOfTime):

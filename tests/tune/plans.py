@@ -6,7 +6,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.metric import Metric
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
-from perwatt.tune.search.choose_knobs import choose_knobs
+from perwatt.tune.catalogue.choose_knobs import choose_knobs
 
 EVERYTHING = ("engine.*", "env.*", "layout.*", "gpu.*", "router.*", "client.*")
 A10 = {"name": "NVIDIA A10", "memory_bytes": 23 * 2**30, "power_limit_w": 150.0, "min_power_limit_w": 100.0}

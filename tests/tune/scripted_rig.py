@@ -111,6 +111,9 @@ class ScriptedRig:
     def set_deadline(self, at_s):
         self.deadline_s = math.inf if at_s is None else at_s
 
+    def rest(self):
+        self.up = None
+
     def close(self):
         pass
 

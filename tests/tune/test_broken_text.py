@@ -28,7 +28,7 @@ def tuned(tmp_path, knobs, **when_set):
     ],
 )
 def test_broken_text_loses_and_the_verdict_says_why_while_sound_text_wins(tmp_path, monkeypatch, knob, value, fault):
-    monkeypatch.setattr("perwatt.tune.model.space.invalid", lambda settings, facts: None)  # The rig has one GPU.
+    monkeypatch.setattr("perwatt.tune.space.invalid", lambda settings, facts: None)  # The rig has one GPU.
     broken, sound = tuned(tmp_path / "broken", {knob: [value]}, **fault), tuned(tmp_path / "sound", {knob: [value]})
     assert (broken.verdict, broken.trials[1].status) == ("no-change", "bad-output")
     assert "rejected for bad output" in broken.reason and "never improved" not in broken.reason

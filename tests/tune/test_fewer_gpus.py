@@ -2,7 +2,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.metric import Metric
 from perwatt.records.study import Study, Target
 from perwatt.tune.bill import freed_gpus
-from perwatt.tune.search.choose_knobs import choose_knobs
+from perwatt.tune.catalogue.choose_knobs import choose_knobs
 from tests.tune.plans import A10, H100, rig
 
 RANKS, WIDTH = "engine.data-parallel-size", "layout.tensor-parallel"

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from perwatt.hardware.gpus import find_profile
 from perwatt.knobs.families import restart_part
+from perwatt.records.listener import Listener
 from perwatt.records.load import RequestClass
 from perwatt.records.metric import THROUGHPUT
 from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.sim.startup import Machine
-from perwatt.tune.search.next_trial import try_out
-from perwatt.tune.search.twin import twin_of
-from perwatt.tune.tuner import Tuner
+from perwatt.tune.search.simulator import fit_simulator
+from perwatt.tune.tuner import GUIDED, UNGUIDED, Tuner
 from tests.tune.scripted_rig import ScriptedRig, study_of
 
 SEQS, THRESHOLD, BACKEND = "engine.max-num-seqs", "engine.long-prefill-token-threshold", "env.BACKEND"
@@ -47,11 +47,11 @@ def begun(study, rig, folder):
     return tuner
 
 
-def test_the_twin_is_scaled_to_the_measured_baseline(tmp_path):
+def test_the_simulator_is_scaled_to_the_measured_baseline(tmp_path):
     study = study_with(FLAT, duration_s=6)
-    runner = begun(study, Disguised(study, slower=1.4), tmp_path).runner
-    (score,) = twin_of(runner).scores({}, [THROUGHPUT])
-    assert math.exp(score) == pytest.approx(runner.baseline.output_tokens_per_s, rel=0.05)
+    history = begun(study, Disguised(study, slower=1.4), tmp_path).history
+    (score,) = fit_simulator(history).scores({}, [THROUGHPUT])
+    assert math.exp(score) == pytest.approx(history.baseline.output_tokens_per_s, rel=0.05)
 
 
 def test_the_first_start_goes_to_the_knob_in_which_the_simulator_sees_a_gain(tmp_path):
@@ -67,7 +67,7 @@ def test_a_knob_that_the_simulator_cannot_see_gets_a_start_before_those_it_sees_
 def test_the_catalogues_knobs_get_one_start_in_all_where_it_sees_no_gain_and_a_note_says_so(tmp_path):
     study = study_with({}, flags="--max-cudagraph-capture-size 2048", streams=2, goal="energy", tolerance=0.1)
     tuner = Tuner(study, Disguised(study), tmp_path)
-    result, flags = tuner.run(), list(restart_part(dict.fromkeys(tuner.space.knobs)))
+    result, flags = tuner.run(), list(restart_part(dict.fromkeys(tuner.history.space.knobs)))
     started = [trial.settings for trial in result.trials if restart_part(trial.settings)]
     (spared,) = [flag for flag in flags if flag not in started[0]]
     assert (result.verdict, len(started)) == ("no-change", 1)
@@ -82,11 +82,12 @@ def test_a_guide_that_is_wrong_is_dropped_and_the_true_gain_is_still_found(tmp_p
 
     study = study_with(FLAT | {"engine.max-model-len": [8192, 16384], SEQS: [8]}, tolerance=3.0)
     tuner = begun(study, Disguised(study, instead), tmp_path)
-    tuner.runner.listener.say = (said := []).append
-    try_out(tuner.runner, tuner.next_trial())
+    listener, said = Listener(), []
+    listener.say = said.append
+    tuner.report_to(listener)
+    tuner.try_out(tuner.next_trial())
     tuner.next_trial()
-    assert not tuner.guide.trusted
-    assert ["set aside" in line for line in said] == [False, True]
+    assert said == [GUIDED, UNGUIDED]
     result = tuner.run()
     assert (result.verdict, result.best.settings) == ("improved", {"engine.stream-interval": 4})
 
@@ -96,14 +97,14 @@ def test_a_guide_that_is_wrong_is_dropped_and_the_true_gain_is_still_found(tmp_p
 )
 def test_there_is_no_guide_for_a_rig_that_the_simulator_does_not_know_or_cannot_match(tmp_path, keys):
     study = study_with(FLAT, duration_s=10)
-    assert begun(study, Disguised(study, **keys), tmp_path).guide is None
+    assert fit_simulator(begun(study, Disguised(study, **keys), tmp_path).history) is None
 
 
 def test_every_knob_that_needs_no_restart_is_tried_on_the_baselines_engine(tmp_path):
     live = {"router.max-in-flight": [4, 8], "client.main.concurrency": [4, 16], "gpu.clock": [900, 1200]}
     tuner = begun(study_of(FLAT | {SEQS: [4, 8]} | live), rig := ScriptedRig(lambda settings: {}), tmp_path)
     while not restart_part(settings := tuner.next_trial()):
-        try_out(tuner.runner, settings)
+        tuner.try_out(settings)
     assert ({knob for settings, _, _ in rig.runs for knob in settings}, len(rig.starts)) == (set(live), 1)
 
 
@@ -113,11 +114,11 @@ def test_a_start_is_planned_as_quick_where_its_graphs_have_been_compiled(tmp_pat
     def truth(settings):
         return {"start_s": 50 if without(settings, THRESHOLD) in seen else 130}
 
-    runner = begun(study_of(FLAT | {SEQS: [4, 8]}), ScriptedRig(truth), tmp_path).runner
+    tuner = begun(study_of(FLAT | {SEQS: [4, 8]}), ScriptedRig(truth), tmp_path)
     for settings in ({THRESHOLD: 64}, {SEQS: 4}):
         seen.append({})
-        runner.measure(settings, "search")
-    times = [runner.starts.of(settings) for settings in ({}, {SEQS: 4, THRESHOLD: 128}, {SEQS: 8})]
+        tuner.try_out(settings)
+    times = [tuner.budget.start_s(settings) for settings in ({}, {SEQS: 4, THRESHOLD: 128}, {SEQS: 8})]
     assert times == [50, 50, 130]
 
 
@@ -125,7 +126,7 @@ def test_where_noise_hides_every_flag_each_value_gets_several_starts(tmp_path):
     knobs = FLAT | {SEQS: [32, 64, 128], "engine.max-num-batched-tokens": [512, 1024, 8192]}
     tuner = begun(study_of(knobs), rig := ScriptedRig(lambda settings: {}, noise=0.03, requests=3), tmp_path)
     for _ in range(13):
-        try_out(tuner.runner, tuner.next_trial())
+        tuner.try_out(tuner.next_trial())
     counts = [sum(start.get(knob) == value for start in rig.starts) for knob in knobs for value in knobs[knob]]
     assert min(counts) >= 2
 
@@ -135,7 +136,7 @@ def test_starts_under_noise_go_to_the_value_that_seems_to_gain_and_part_it_from_
     rig = ScriptedRig(lambda settings: {"energy": 0.27} if settings.get(SEQS) == 64 else {}, noise=0.03, requests=3)
     tuner = begun(study_of(knobs), rig, tmp_path)
     for _ in range(14):
-        try_out(tuner.runner, tuner.next_trial())
+        tuner.try_out(tuner.next_trial())
     lucky = [start for start in rig.starts if start.get(SEQS) == 64]
     assert len(lucky) >= 3
     assert all(len({start.get(knob) for start in lucky}) > 1 for knob in FLAT)

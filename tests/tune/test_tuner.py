@@ -10,7 +10,8 @@ from perwatt.records.errors import Crashed, InputError, PerwattError
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import settings_key
 from perwatt.tune.model.surrogate import Surrogate
-from perwatt.tune.proof.prune import prune
+from perwatt.tune.proof.prune import pruned
+from perwatt.tune.runner import Lane
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of, tune
 
@@ -268,7 +269,7 @@ def test_a_resume_that_can_no_longer_measure_energy_is_refused(tmp_path):
 def test_the_goal_throughput_closes_an_open_loop_and_says_so(tmp_path):
     study = study_of({SEQS: [8]}, goal="throughput", workload={"main": RequestClass(rate=1)})
     tuner = Tuner(study, ScriptedRig(lambda settings: {}), tmp_path)
-    assert tuner.runner.load.classes["main"].concurrency >= 8
+    assert tuner.history.load.classes["main"].concurrency >= 8
     assert any("closed loop" in note for note in tuner.run().notes)
 
 
@@ -368,9 +369,9 @@ def test_changes_that_help_together_are_explained_even_where_another_wins(tmp_pa
 
     knobs = {STEP: [512], POLICY: ["priority"], PRIORITY: ["high"], "env.X": [1]}
     study = study_of(knobs, workload=TWO_CLASSES, goal="chat.ttft_p95")
-    tuner = Tuner(study, ScriptedRig(truth), tmp_path)
-    tuner.runner.plan = replace(tuner.runner.plan, companions=[{STEP: 512, POLICY: "priority", PRIORITY: "high"}])
-    result = tuner.run()
+    planned = [{STEP: 512, POLICY: "priority", PRIORITY: "high"}]
+    lane = Lane("", 0.0, lambda plan: replace(plan, companions=planned))
+    result = Tuner(study, ScriptedRig(truth), tmp_path, lane).run()
     assert result.best.settings == {"env.X": 1}
     assert "both: 25 times better" in result.interactions[0].text
 
@@ -392,10 +393,10 @@ def test_noise_is_not_taken_for_flags_that_interact(tmp_path):
     for seed in range(5):
         rig = ScriptedRig(lambda settings: {}, noise=0.03, start_noise=0.04, seed=seed, requests=3)
         (tuner := Tuner(study_of(knobs), rig, tmp_path / str(seed))).begin()
-        for point in tuner.space.every_point()[1::3]:
-            tuner.runner.measure(tuner.space.settings(point), "search")
-        goal = Surrogate(tuner.runner, tuner.space).goal
-        noises.append((goal.noise_sd, goal.signal**0.5))
+        for point in tuner.history.space.every_point()[1::3]:
+            tuner.try_out(tuner.history.space.settings(point))
+        goal = Surrogate(tuner.history).goal
+        noises.append((goal.noise_sd, goal.signal_variance**0.5))
     assert all(noise_sd > 0.025 and signal_sd < 0.01 for noise_sd, signal_sd in noises)
 
 
@@ -404,7 +405,9 @@ def test_pruning_keeps_two_changes_where_no_run_tells_which_has_the_gain(tmp_pat
     (tuner := Tuner(study_of({SEQS: [64], STEP: [512]}), rig, tmp_path)).begin()
     both = {SEQS: 64, STEP: 512}
     for settings in (both, {}) * 3:
-        tuner.runner.measure(settings, "search", fresh=True)
+        tuner.try_out(settings)
     rig.truth = lambda settings: {"energy": 0.285}  # The run of each alone falls halfway.
     rig.noise = rig.start_noise = 0.0
-    assert prune(Surrogate(tuner.runner, tuner.space), both) == both
+    for knob in both:
+        tuner.try_out({knob: both[knob]})
+    assert [pruned(Surrogate(tuner.history), both, both, [knob]) for knob in both] == [both, both]

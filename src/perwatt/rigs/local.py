@@ -240,6 +240,10 @@ class LocalRig:
             if keep:
                 self._notes.append(note)
 
+    def rest(self) -> None:
+        self._stop()
+        self._gpus.apply({})
+
     def now_s(self) -> float:
         return time.monotonic()
 

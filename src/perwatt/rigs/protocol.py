@@ -36,6 +36,9 @@ class Rig(Protocol):
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         """Greedy replies to these chat messages, with these request fields. Only where `facts.makes_text`."""
 
+    def rest(self) -> None:
+        """Stop the engine and put the GPUs back as they were found, until the next `apply`."""
+
     def now_s(self) -> float:
         """The clock that the budget is spent on: real time, or virtual time on a simulated rig."""
 

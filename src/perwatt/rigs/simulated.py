@@ -133,6 +133,9 @@ class SimulatedRig:
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         raise InputError("The simulator makes no text.")
 
+    def rest(self) -> None:
+        self._started = None
+
     def now_s(self) -> float:
         return self._clock_s
 

@@ -13,28 +13,28 @@ from perwatt.records.tune_result import FreedGpu, LevelResult, PerDay, Trial
 from perwatt.results.journal import Measured
 from perwatt.tune.catalogue.fewer_gpus import gpus_in_use, replicas_of
 from perwatt.tune.day import mean_power_w
-from perwatt.tune.proof.headroom import ENOUGH
-from perwatt.tune.runner import TrialRunner
+from perwatt.tune.history import History
+from perwatt.tune.proof.headroom import WANTED_HEADROOM
 from perwatt.workload.source import streams_of
 
 HOURS = 24
 
 
 def level_results(
-    runner: TrialRunner, before: list[Measured], after: list[Measured], room: Headroom | None
+    history: History, before: list[Measured], after: list[Measured], room: Headroom | None
 ) -> list[LevelResult]:
     """`before` and `after` were measured at every level."""
-    levels = runner.day.levels if runner.day else []
+    levels = history.day.levels if history.day else []
     results = []
     for level in levels:
         files = [[run.levels[level.name].file for run in side] for side in (before, after)]
-        baseline, best = (pool([runner.journal.run(file) for file in side]) for side in files)
+        baseline, best = (pool([history.read_run(file) for file in side]) for side in files)
         # A closed loop has the rate that the server gives it.
         rate_per_s = level.rate_per_s or baseline.requests.sent / baseline.duration_s
         replicas = None
         if room and room.held_per_s and room.baseline_per_s:
-            each = room.held_per_s / room.peak_per_s / replicas_of(after[0].settings, runner.rig.facts)
-            replicas = max(1, math.ceil(ENOUGH * level.work / each - 1e-9))
+            each = room.held_per_s / room.peak_per_s / replicas_of(after[0].settings, history.facts)
+            replicas = max(1, math.ceil(WANTED_HEADROOM * level.work / each - 1e-9))
         result = LevelResult(
             name=level.name,
             rate_per_s=rate_per_s,
@@ -48,10 +48,10 @@ def level_results(
     return results
 
 
-def per_day(runner: TrialRunner, levels: list[LevelResult], baseline: Trial, best: Trial, freed: int) -> PerDay | None:
+def per_day(history: History, levels: list[LevelResult], baseline: Trial, best: Trial, freed: int) -> PerDay | None:
     """None for a closed loop, whose work in a day depends on the server's speed."""
-    study, day = runner.study, runner.day
-    if all(map(streams_of, runner.load.classes.values())):
+    study, day = history.study, history.day
+    if all(map(streams_of, history.load.classes.values())):
         return None
     before_w = _power_w(day, {level.name: level.baseline for level in levels}, baseline.summary)
     after_w = _power_w(day, {level.name: level.best for level in levels}, best.summary)
@@ -69,7 +69,7 @@ def per_day(runner: TrialRunner, levels: list[LevelResult], baseline: Trial, bes
 
 
 def freed_gpus(facts: RigFacts, recipe: Settings) -> list[FreedGpu]:
-    """Those that the baseline uses and the recipe does not: engines take theirs from the front."""
+    """The GPUs that the baseline uses and the recipe does not. Engines take the first GPUs of the list."""
     freed = facts.gpus[gpus_in_use(recipe, facts) : gpus_in_use({}, facts)]
     return [FreedGpu(uuid=gpu.uuid, index=gpu.index, host=gpu.host) for gpu in freed]
 

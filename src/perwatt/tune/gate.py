@@ -10,8 +10,8 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig
+from perwatt.tune.catalogue.choose_knobs import traffic_of
 from perwatt.tune.catalogue.rules import changes_text, speculates
-from perwatt.tune.search.choose_knobs import traffic_of
 from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt

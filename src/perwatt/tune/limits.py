@@ -42,9 +42,13 @@ class Limit(Struct, frozen=True):
 
 def limits_of(study: Study) -> list[Limit]:
     limits = [Limit(THROUGHPUT, tolerance=study.tolerance)]
-    for name, kind in study.workload.items():
-        limits += [Limit(Metric.parse(metric, name), slo_s=bound) for metric, bound in kind.limits.items()]
-        limits += [Limit(Metric.parse(tail, name), tolerance=study.tolerance) for tail in TAILS if tail not in kind.slo]
+    for name, request_class in study.workload.items():
+        limits += [Limit(Metric.parse(metric, name), slo_s=bound) for metric, bound in request_class.limits.items()]
+        limits += [
+            Limit(Metric.parse(tail, name), tolerance=study.tolerance)
+            for tail in TAILS
+            if tail not in request_class.slo
+        ]
     return limits
 
 

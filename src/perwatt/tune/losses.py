@@ -7,21 +7,21 @@ from perwatt.records.reasons import Loss, Starved
 from perwatt.records.run import Run
 from perwatt.results.journal import Measured
 
-STRAY = 0.001  # the share of requests that may be lost by chance: too few to move a p99
-VARIES = 1.25  # Where the baseline loses some too, the count varies from run to run.
-HUNG = 4  # times as long as the slowest request that finished
-STARVED = 0.5  # of the tokens that the tolerance allows a class to fall to
+CHANCE_LOSS_SHARE = 0.001  # the share of requests that may be lost by chance: too few to move a p99
+LOSS_MARGIN = 1.25  # Where the baseline loses some too, the count varies from run to run.
+HUNG_RATIO = 4  # A request has hung once it is silent this many times as long as the slowest that finished.
+STARVED_SHARE = 0.5  # A class is starved below this share of the lowest token rate that the tolerance allows.
 ENOUGH_FINISHED = 10  # With fewer in the baseline, a class's rate is mostly chance.
 
 
 def lost_requests(run: Run) -> dict[str, int]:
-    """Per class, those that failed or hung. Being in flight when the window closes is no loss."""
+    """The number of requests in each class that failed or hung. Being in flight when the window closes is no loss."""
     lost = {}
     for name in run.load.classes:
         requests = measured(run, name)
         slowest_s = max((r.ended_s - r.scheduled_s for r in requests if r.status == "ok"), default=float("inf"))
         silent_s = [r.ended_s - (r.last_token_s or r.scheduled_s) for r in requests if r.status == "unfinished"]
-        lost[name] = sum(r.status == "failed" for r in requests) + sum(s > HUNG * slowest_s + 1 for s in silent_s)
+        lost[name] = sum(r.status == "failed" for r in requests) + sum(s > HUNG_RATIO * slowest_s + 1 for s in silent_s)
     return lost
 
 
@@ -32,14 +32,14 @@ def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: fl
             _totals(side, name) for side in (runs, baseline)
         )
         usual_share = usually_lost / max(1, usually_sent)
-        if lost > sent * (usual_share * VARIES + STRAY):
+        if lost > sent * (usual_share * LOSS_MARGIN + CHANCE_LOSS_SHARE):
             return Loss(name, lost, sent, usual_share)
         if any(run.cut for run in runs):
             continue
         if usually_ok and not ok:
             return Starved(name, None)
         # A wait can't be seen to be longer than the window, so p95 may miss that one class is being starved.
-        if ok + lost < sent and usually_ok >= ENOUGH_FINISHED and rate < STARVED * (1 - tolerance) * usual_rate:
+        if ok + lost < sent and usually_ok >= ENOUGH_FINISHED and rate < STARVED_SHARE * (1 - tolerance) * usual_rate:
             return Starved(name, rate / usual_rate)
     return None
 

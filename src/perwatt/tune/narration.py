@@ -1,23 +1,19 @@
 """A line for each event of a study, for those who watch it."""
 
-from collections.abc import Sequence
-
 from perwatt.analysis.score import lead
-from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings
-from perwatt.results.journal import Began, Crash, Event, Journal, Judged, Look, Measured, Probed
-from perwatt.tune.limits import Limit, breaches
+from perwatt.results.journal import Crash, Event, Judged, Look, Measured, Probed
+from perwatt.tune.history import History
 from perwatt.tune.losses import losses
 from perwatt.tune.wording.reasons import IDLE_PACE, reason_text, trial_line
 from perwatt.wording.phrases import number
 
 
-def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance: float) -> str | None:
+def line_for(event: Event, history: History) -> str | None:
     match event:
         case Measured(stage="search") if event.settings:
-            began = journal.all(Began)[0]
-            line = _first_sight(event, journal.all(Measured)[0], Metric.parse(began.goal), limits, tolerance)
-            return f"{line} (simulated)" if began.facts.simulated else line
+            line = _trial_line(event, history)
+            return f"{line} (simulated)" if history.facts.simulated else line
         case Crash():
             return f"{format_settings(event.settings)}: crashed. {event.reason}".partition("\n")[0]
         case Look():
@@ -31,13 +27,14 @@ def line_for(event: Event, journal: Journal, limits: Sequence[Limit], tolerance:
     return None
 
 
-def _first_sight(run: Measured, baseline: Measured, goal: Metric, limits: Sequence[Limit], tolerance: float) -> str:
+def _trial_line(run: Measured, history: History) -> str:
+    baseline, goal = history.runs[0], history.goal
     if run.cut:
         return f"{format_settings(run.settings)}: cut short, {reason_text(run.cut)}"
     if run.idle_cap and len(run.settings) == 1:
         return f"{format_settings(run.settings)}: the cap is not binding"
     if run.idle_pace:
         return f"{format_settings(run.settings)}: {IDLE_PACE}"
-    broken = (breach for breach in breaches(limits, run.summary, baseline.summary) if breach.metric != goal.name)
-    fault = losses([run], [baseline], tolerance) or next(broken, None)
+    broken = (breach for breach in history.breaches(run.summary, baseline.summary) if breach.metric != goal.name)
+    fault = losses([run], [baseline], history.study.tolerance) or next(broken, None)
     return trial_line(run.settings, goal.name, lead(goal, baseline.summary, run.summary), fault)

@@ -22,11 +22,11 @@ from perwatt.workload.lengths import conversations
 from perwatt.workload.levels import long_traces
 from perwatt.workload.scale import steady
 
-UNDER_LIMIT = 0.97  # TPOT p95 lands about 1% above the pace.
-STEPS = (1.0, 0.85, 0.6)  # of the way from full speed to the slowest allowed: a busy server falls behind its pace
-SLOWER = 1.02  # than the server is already: a pace below this changes nothing
-UNLIMITED_S, SLOWEST_S = 0.05, 0.1  # with no limit on it, and with any: slower ones save next to nothing more
-OWN_PACE = 1.5  # A class that may go so many times slower than the others is worth a pace of its own.
+LIMIT_SHARE = 0.97  # The pace stays this far under its limit, because TPOT p95 lands about 1% above it.
+PACE_STEPS = (1.0, 0.85, 0.6)  # from full speed to the slowest allowed, since a busy server lags its pace
+MIN_SLOWDOWN = 1.02  # A pace changes nothing unless it is this many times slower than the server already is.
+UNLIMITED_S, SLOWEST_S = 0.05, 0.1  # the pace without a limit, and its ceiling. Slower ones save little more.
+OWN_PACE_RATIO = 1.5  # A class that may go this many times slower than the others is worth a pace of its own.
 SAMPLED_REPLIES = 1000
 LONG_REPLY = 0.9  # the share of replies that must fit the warm-up
 
@@ -36,28 +36,35 @@ def has_pace(plan: Plan) -> bool:
 
 
 def paced_warmup_s(load: Load, named: dict[str, list[Any]]) -> float:
-    """Paced replies take longer to build up to their steady number. Before that, pacing would seem to save more."""
+    """A warm-up in which paced replies reach their steady number. Before that, pacing would seem to save more."""
     if load.warmup_s != DEFAULT_WARMUP_S:
         return load.warmup_s
     paces = [{knob: one} for knob, values in named.items() if is_pace(knob) for one in values]
     longest_s = load.warmup_s
-    for name, kind in load.classes.items():
-        allowed_s = min(SLOWEST_S, kind.slo.get("tpot_p95", 0.0) or UNLIMITED_S) if "tpot_p95" in kind.slo else 0.0
+    for name, request_class in load.classes.items():
+        allowed_s = (
+            min(SLOWEST_S, request_class.slo.get("tpot_p95", 0.0) or UNLIMITED_S)
+            if "tpot_p95" in request_class.slo
+            else 0.0
+        )
         slowest_s = max([pace_s(settings, name) for settings in paces] or [allowed_s, READING_PACE_S])
-        drawn = conversations(name, kind, load.seed)
+        drawn = conversations(name, request_class, load.seed)
         tokens = np.quantile([next(drawn)[0].output_tokens for _ in range(SAMPLED_REPLIES)], LONG_REPLY)
         longest_s = max(longest_s, math.ceil(slowest_s * tokens))
     return min(longest_s, max(load.warmup_s, load.duration_s or DEFAULT_DURATION_S))
 
 
 def paced_load(load: Load, warmup_s: float) -> Load:
-    """A short trace that played once would end with the slowest reply, as if a paced server made fewer tokens."""
-    waits = all(any(Metric.parse(name).quantity == "e2e" for name in kind.slo) for kind in load.classes.values())
+    """Make a short trace repeat. Played once, it ends with its slowest reply, and pacing seems to cost throughput."""
+    waits = all(
+        any(Metric.parse(name).quantity == "e2e" for name in request_class.slo)
+        for request_class in load.classes.values()
+    )
     if (
         waits
         and not long_traces(load)
         and not load.requests
-        and not any(kind.requests for kind in load.classes.values())
+        and not any(request_class.requests for request_class in load.classes.values())
     ):
         load = steady(load)
     return replace(load, warmup_s=warmup_s, wraps=True)
@@ -73,30 +80,32 @@ def fit_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> P
             own = [_allowed_s(run, name, limit) for limit in limits if limit.metric.class_key == name]
             allowed[name] = min([allowed.get(name, math.inf), *own])
     allowed = {
-        name: min(SLOWEST_S, UNDER_LIMIT * each) if each < math.inf else UNLIMITED_S for name, each in allowed.items()
+        name: min(SLOWEST_S, LIMIT_SHARE * each) if each < math.inf else UNLIMITED_S for name, each in allowed.items()
     }
     shared_s = min(allowed.values())
-    paces = [pace for step in STEPS if (pace := fastest_s + step * (shared_s - fastest_s)) > SLOWER * fastest_s]
-    guess = {PACE_TPOT: _rounded(shared_s)} if paces else {}
+    paces = [
+        pace for step in PACE_STEPS if (pace := fastest_s + step * (shared_s - fastest_s)) > MIN_SLOWDOWN * fastest_s
+    ]
+    shared = {PACE_TPOT: _rounded(shared_s)} if paces else {}
     own_pace = {
         CLIENT.knob(f"{name}.pace"): _rounded(each_s)
         for name, each_s in allowed.items()
-        if each_s >= OWN_PACE * max(shared_s, fastest_s)
+        if each_s >= OWN_PACE_RATIO * max(shared_s, fastest_s)
     }
-    offered = [pace for pace in (READING_PACE_S, UNLIMITED_S, SLOWEST_S) if pace >= OWN_PACE * fastest_s][:1]
-    offered = [pace for pace in offered if STEPS[1] * pace > shared_s]
+    offered = [pace for pace in (READING_PACE_S, UNLIMITED_S, SLOWEST_S) if pace >= OWN_PACE_RATIO * fastest_s][:1]
+    offered = [pace for pace in offered if PACE_STEPS[1] * pace > shared_s]
     premise = next(proposal.premise for proposal in plan.knobs if proposal.knob == PACE_TPOT)
     knobs = (
         [Proposal(PACE_TPOT, list(dict.fromkeys(map(_rounded, paces + offered))), premise)] if paces + offered else []
     )
-    guesses = [guess, guess | own_pace if own_pace else {}, *({PACE_TPOT: _rounded(pace)} for pace in offered)]
+    combinations = [shared, shared | own_pace if own_pace else {}, *({PACE_TPOT: _rounded(pace)} for pace in offered)]
     return Plan(
         knobs=[
             *knobs,
             *(Proposal(knob, [one], premise) for knob, one in own_pace.items()),
             *(proposal for proposal in plan.knobs if proposal.knob != PACE_TPOT),
         ],
-        companions=[*filter(None, guesses), *(other for other in plan.companions if PACE_TPOT not in other)],
+        companions=[*filter(None, combinations), *(other for other in plan.companions if PACE_TPOT not in other)],
         left_out=plan.left_out if knobs else [*plan.left_out, LeftOut(PACE_TPOT, "Replies are slow enough already.")],
     )
 
@@ -115,5 +124,5 @@ def _allowed_s(run: Run, name: str, limit: Limit) -> float:
 
 
 def _rounded(seconds: float) -> str:
-    """Down, to a tenth of a millisecond."""
+    """Round down to a tenth of a millisecond."""
     return pace_value(math.floor(seconds * 1e4 + 1e-6) / 1e4)

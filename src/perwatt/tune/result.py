@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,19 +22,20 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
 from perwatt.report.advice import CURED, advice_after_tune
-from perwatt.results.journal import Began
+from perwatt.results.journal import Began, Spared
 from perwatt.tune.bill import freed_gpus, level_results, per_day
+from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.tune.day import usual_only
 from perwatt.tune.gate import gate_notes
-from perwatt.tune.model.space import Space
+from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof import parts
-from perwatt.tune.proof.budget import FEWEST_PAIRS, search_time_s
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
+from perwatt.tune.proof.sizing import MIN_PAIRS, search_time_s
 from perwatt.tune.proof.verdict import conclude, passed_over, untried
-from perwatt.tune.runner import SLACK, TrialRunner
+from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
 from perwatt.tune.wording.day import LOST_REDUNDANCY, headroom_finding, headroom_note
 from perwatt.tune.wording.knob_effects import blocked_note, interaction, knob_verdict
@@ -44,6 +46,7 @@ from perwatt.tune.wording.reasons import (
     budget_flag,
     conclusion_text,
     passed_over_note,
+    spared_note,
     untried_note,
 )
 from perwatt.wording.traffic import traffic_notes
@@ -51,22 +54,22 @@ from perwatt.wording.traffic import traffic_notes
 NO_BASELINE = "the budget ended before the baseline was measured"
 
 
-def result_of(runner: TrialRunner, space: Space, notes: list[Note], elsewhere: Mapping[str, Trial]) -> TuneResult:
-    facts, won = _facts(runner), runner.winner
+def result_of(history: History, budget: Budget, notes: list[Note], other_trials: Mapping[str, Trial]) -> TuneResult:
+    facts, won, notes = _facts(history), history.winner, [*notes, *_spared(history), *history.facts.notes]
     result = partial(
         TuneResult,
         simulated=facts.simulated,
-        goal=runner.goal.name,
+        goal=history.goal.name,
         gain=won.gain if won else None,
         profile_grade=facts.profile_grade,
-        spent_s=runner.journal.spent_s,
+        spent_s=history.events[-1].spent_s if history.events else 0.0,
     )
-    if not runner.runs:
+    if not history.runs:
         cut = Trial(settings={}, status="cut-short", reason=NO_BASELINE, summary=None)
-        advice = budget_flag(runner.budget_for((2 + 2 * FEWEST_PAIRS) * runner.trial_s))
+        advice = budget_flag(budget.suggested_s((2 + 2 * MIN_PAIRS) * budget.trial_s))
         reason = f"{NO_BASELINE.capitalize()}. Repeat the command with {advice}."
         return with_notes(result(verdict="inconclusive", reason=reason, baseline=cut, best=cut, trials=[cut]), notes)
-    surrogate, recipe = Surrogate(runner, space), won.settings if won else {}
+    surrogate, recipe = Surrogate(history), won.settings if won else {}
     at_levels = trials_of(surrogate)
     searched = {
         key: replace(trial, summary=usual_only(trial.summary) if trial.summary else None)
@@ -74,54 +77,54 @@ def result_of(runner: TrialRunner, space: Space, notes: list[Note], elsewhere: M
     }
     trials = dict(searched)
     if won:  # Before and after are the confirmation's runs: the search's flatter the setting that they picked.
-        pairs = pairs_of(runner, recipe)[: won.pairs]
-        for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(runner, pairs), strict=True)):
+        pairs = pairs_of(history, recipe)[: won.pairs]
+        for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(history, pairs), strict=True)):
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=usual_only(summary), runs=[pair[side].file for pair in pairs])
     changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
-    all_lanes = {**elsewhere, **at_levels}
-    verdict, conclusion = conclude(surrogate, all_lanes)
+    all_lanes = {**other_trials, **at_levels}
+    verdict, conclusion = conclude(surrogate, budget, all_lanes)
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
-    knobs = [knob_verdict(each, runner.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
-    offers, forgone = _forgone(surrogate, at_levels, recipe)
+    knobs = [knob_verdict(each, history.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
+    offers, forgone = _forgone(surrogate, budget, at_levels, recipe)
     found = result(
         verdict=verdict,
-        reason=conclusion_text(conclusion, runner.goal.name, simulated=facts.simulated),
-        findings=_findings(runner, facts, baseline, best),
+        reason=conclusion_text(conclusion, history.goal.name, simulated=facts.simulated),
+        findings=_findings(history, facts, baseline, best),
         baseline=baseline,
         best=best,
-        trials=[*trials.values(), *(trial for key, trial in elsewhere.items() if key not in trials)],
-        interactions=[interaction(runner.goal.name, searched[settings_key({})], *each) for each in together],
+        trials=[*trials.values(), *(trial for key, trial in other_trials.items() if key not in trials)],
+        interactions=[interaction(history.goal.name, searched[settings_key({})], *each) for each in together],
         contract=contract(recipe, facts.priorities),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
         offers=offers,
     )
     notes = [
         *forgone,
-        *_doubts(surrogate, all_lanes, recipe),
-        *_unpaced(runner),
-        *_never_started(space, {**elsewhere, **searched}),
-        *(note for one in changes for note in gate_notes(runner.study, one, facts)),
+        *_doubts(surrogate, budget, all_lanes, recipe),
+        *_unpaced(history),
+        *_never_started(history.space, {**other_trials, **searched}),
+        *(note for one in changes for note in gate_notes(history.study, one, facts)),
         *notes,
-        *traffic_notes(runner.study),
+        *traffic_notes(history.study),
     ]
-    return _for_the_day(runner, facts, with_notes(found, notes))
+    return _for_the_day(history, facts, with_notes(found, notes))
 
 
-def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> TuneResult:
-    won, recipe, day = runner.winner, result.best.settings, runner.day
-    pairs = pairs_of(runner, recipe)[: won.pairs] if won else [(runner.runs[0], runner.runs[0])]
-    room = headroom(runner, recipe) if runner.goal == ENERGY and (won or day) else None
-    levels = level_results(runner, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
+def _for_the_day(history: History, facts: RigFacts, result: TuneResult) -> TuneResult:
+    won, recipe, day = history.winner, result.best.settings, history.day
+    pairs = pairs_of(history, recipe)[: won.pairs] if won else [(history.runs[0], history.runs[0])]
+    room = headroom(history, recipe) if history.goal == ENERGY and (won or day) else None
+    levels = level_results(history, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
     findings, notes, capacity = list(result.findings), list(result.note_details), None
     if room and room.held_per_s and room.baseline_per_s:
         capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s)
     elif room and won:
         notes.append(headroom_note(room))
     if room and won and room.too_little:
-        findings.append(headroom_finding(room, peak_given=bool(runner.study.peak_rate)))
+        findings.append(headroom_finding(room, peak_given=bool(history.study.peak_rate)))
     if replicas_of(recipe, facts) == 1 < replicas_of({}, facts):
         notes.insert(0, LOST_REDUNDANCY)
     freed = freed_gpus(facts, recipe)
@@ -130,40 +133,40 @@ def _for_the_day(runner: TrialRunner, facts: RigFacts, result: TuneResult) -> Tu
         levels=levels,
         usual_level=day.usual if day else None,
         timeline=day.timeline if day else None,
-        per_day=per_day(runner, levels, result.baseline, result.best, len(freed)),
+        per_day=per_day(history, levels, result.baseline, result.best, len(freed)),
         capacity=capacity,
         freed_gpus=freed,
         findings=findings,
     )
 
 
-def write_recipe(runner: TrialRunner, result: TuneResult) -> TuneResult:
+def write_recipe(history: History, result: TuneResult, folder: Path) -> TuneResult:
     """Write the files of `best`, which is the baseline unless it was beaten. Returns the result with notes on them."""
-    facts, settings = _facts(runner), result.best.settings
-    unsent = settings_key(parts.unsent(settings))
+    facts, settings = _facts(history), result.best.settings
+    unsent = settings_key(parts.without_priorities(settings))
     not_sent = next((trial.summary for trial in result.trials if settings_key(trial.settings) == unsent), None)
-    recipe = recipe_of(replace(runner.study, goal=runner.goal.name), facts, result, not_sent)
-    on_files = [*write_files(runner.journal.folder / "recipe", recipe.files), *recipe.notes]
+    recipe = recipe_of(replace(history.study, goal=history.goal.name), facts, result, not_sent)
+    on_files = [*write_files(folder / "recipe", recipe.files), *recipe.notes]
     return with_notes(result, [*(Note("recipe-file", "warning", text) for text in on_files), *result.note_details])
 
 
-def _facts(runner: TrialRunner) -> RigFacts:
+def _facts(history: History) -> RigFacts:
     """A resume that starts no engine knows the version and the model only from the journal."""
-    facts = runner.rig.facts
-    for began in runner.journal.all(Began):
+    facts = history.facts
+    for began in history.all(Began):
         known = {name: getattr(began.facts, name) for name in ("version", "model") if getattr(facts, name) is None}
         facts = replace(facts, **known, gpus=facts.gpus or began.facts.gpus)
     return facts
 
 
-def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
+def _findings(history: History, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
     found: dict[tuple[str, str], Finding] = {}
-    tried = {knob for run in runner.runs for knob in run.settings}
+    tried = {knob for run in history.runs for knob in run.settings}
     for trial in [best, baseline] if best.settings else [baseline]:
-        measured = next(run for run in runner.runs if run.file == trial.runs[0])
+        measured = next(run for run in history.runs if run.file == trial.runs[0])
         known = {code for code, _ in found}
         for finding in diagnose_run(
-            runner.journal.run(measured.file), usual_only(measured.summary), facts, trial.settings
+            history.read_run(measured.file), usual_only(measured.summary), facts, trial.settings
         ):
             under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
             advice = advice_after_tune(finding.advice, tried) if trial is best else CURED
@@ -173,49 +176,58 @@ def _findings(runner: TrialRunner, facts: RigFacts, baseline: Trial, best: Trial
                 )
     # Beside settings that were not kept, an idle cap says nothing of the user's GPU.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
-    capped = [run for run in runner.runs if run.idle_cap]
+    capped = [run for run in history.runs if run.idle_cap]
     if idle := [run for run in capped if settings_key(without(run.settings, POWER_LIMIT)) in beside]:
         plainest = min(idle, key=lambda run: (len(run.settings), run.settings[POWER_LIMIT]))
-        if cap := cap_not_binding([runner.journal.run(plainest.file)], plainest.settings[POWER_LIMIT]):
+        if cap := cap_not_binding([history.read_run(plainest.file)], plainest.settings[POWER_LIMIT]):
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
 
 
-def _forgone(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> tuple[list[Offer], list[Note]]:
+def _forgone(
+    surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], recipe: Settings
+) -> tuple[list[Offer], list[Note]]:
     """What more time would buy, and what relaxing a limit would: a pace alone, the nearest to passing, and the best."""
-    runner, better = surrogate.runner, passed_over(surrogate)
-    offers, notes = [], [passed_over_note(better, runner.goal.name)] if better else []
+    history, better = surrogate.history, passed_over(surrogate, budget)
+    offers, notes = [], [passed_over_note(better, history.goal.name)] if better else []
     blocked = parts.blocked(surrogate, trials, recipe)
     best = sorted(blocked, key=lambda each: (each.rescues, each.gained), reverse=True)
     paced = [each for each in best if all(map(is_pace, each.trial.settings))]
-    baseline = trials[settings_key({})].summary or runner.baseline
+    baseline = trials[settings_key({})].summary or history.baseline
     for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
         if each.needs and each.gained > 0:
-            offers.append(offer(each, runner.goal.name, recipe, baseline, runner.study.workload))
+            offers.append(offer(each, history.goal.name, recipe, baseline, history.study.workload))
             notes.append(Note("offer", "detail", offers[-1].text))
         else:
-            notes.append(Note("blocked-by-limit", "advice", blocked_note(each, runner.goal.name, recipe)))
+            notes.append(Note("blocked-by-limit", "advice", blocked_note(each, history.goal.name, recipe)))
     return offers, notes
 
 
-def _doubts(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Settings) -> list[Note]:
+def _doubts(surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], recipe: Settings) -> list[Note]:
     """What a win may hide: values that the user named and that had no run, and a clock that rests on other GPUs."""
-    runner, notes = surrogate.runner, []
-    left = untried(surrogate, trials) if recipe and runner.study.knobs else None
-    if left and search_time_s(surrogate)[0] < SLACK * runner.trial_s:
+    history, notes = surrogate.history, []
+    left = untried(surrogate, budget, trials) if recipe and history.study.knobs else None
+    if left and search_time_s(surrogate, budget)[0] < TIME_MARGIN * budget.trial_s:
         notes.append(untried_note(left))
-    if any(map(GPU.owns, recipe)) and runner.rig.facts.gain_errors.get(GPU.name) == BATCH_SIZE_ERROR:
+    if any(map(GPU.owns, recipe)) and history.facts.gain_errors.get(GPU.name) == BATCH_SIZE_ERROR:
         notes.append(UNCHECKED_CLOCKS)
     return notes
 
 
-def _unpaced(runner: TrialRunner) -> list[Note]:
-    facts = runner.rig.facts
+def _spared(history: History) -> list[Note]:
+    """The knobs that had no trial because the simulator sees no gain in them."""
+    spared = history.last(Spared)
+    knobs = [knob for knob in spared.knobs if knob in history.untried_knobs()] if spared else []
+    return [spared_note(knobs)] if knobs else []
+
+
+def _unpaced(history: History) -> list[Note]:
+    facts = history.facts
     command = parse_command(facts.command, "vllm") if facts.command and facts.engine == "vllm" else None
-    if command and runner.goal == ENERGY and (why_not := why_not_paceable(command)):
+    if command and history.goal == ENERGY and (why_not := why_not_paceable(command)):
         return [Note("not-paceable", "advice", f"No pace was tried. {why_not}")]
-    paced = [run for run in runner.runs if any(map(is_pace, run.settings))]
+    paced = [run for run in history.runs if any(map(is_pace, run.settings))]
     return (
         [Note("pace-idle", "warning", f"In every trial that had one, {IDLE_PACE}.")]
         if paced and all(run.idle_pace for run in paced)

@@ -1,9 +1,8 @@
-"""Puts settings on the rig, measures them, writes down what happened, and keeps the budget."""
+"""The only part of the tuner that touches the rig: it applies settings, measures them, and writes the journal."""
 
-import math
+import dataclasses
 from collections.abc import Callable, Sequence
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,165 +12,95 @@ from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
 from perwatt.analysis.summary import summarize
 from perwatt.host.signals import uninterrupted
-from perwatt.knobs.families import POWER_LIMIT, restart_key, restart_part
-from perwatt.knobs.pace import pace_s, server_pace_s
-from perwatt.records.day import Day
+from perwatt.knobs.families import POWER_LIMIT
+from perwatt.knobs.pace import pace_s
 from perwatt.records.errors import Crashed, Outage, OutOfTime, PerwattError
 from perwatt.records.listener import Listener
-from perwatt.records.load import DEFAULT_DURATION_S, Load
+from perwatt.records.load import Load
 from perwatt.records.metric import Metric
 from perwatt.records.plan import Plan
-from perwatt.records.reasons import Breach, Cut
+from perwatt.records.reasons import Cut
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings, format_settings, settings_key, without_defaults
-from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Measured, Stage
+from perwatt.results.journal import Began, Crash, Event, Gated, Journal, LevelRun, Measured, Stage
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.catalogue.rules import needs_gate
+from perwatt.tune.budget import Budget, EngineKey, engine_key, usable_s
 from perwatt.tune.day import (
     at_level,
-    in_order,
-    limits_at_levels,
     merged,
     merged_metrics,
     merged_summary,
-    worth_searching,
 )
-from perwatt.tune.gate import LONG_TOKENS, sample_output
-from perwatt.tune.limits import Limit, breaches, latency_bounds, limits_of
+from perwatt.tune.gate import sample_output
+from perwatt.tune.history import History
+from perwatt.tune.limits import latency_bounds
 from perwatt.tune.losses import lost_requests
 from perwatt.tune.narration import line_for
 from perwatt.tune.paces import has_pace
-from perwatt.tune.starts import StartTimes
+from perwatt.tune.search.cutoff import hopeless
+from perwatt.tune.setup import plan_after_baseline
+from perwatt.tune.space import Space
 from perwatt.wording.phrases import goal_figure, number
 from perwatt.wording.runs import why_none_succeeded
 from perwatt.workload.levels import load_at
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}
-SLACK = 1.05  # on estimates of time
-ADVICE_SLACK = 1.2  # on a budget that is suggested: being asked for more a second time costs far more than waiting
-STOPPING_S, STOPPING_SHARE = 10.0, 0.02  # The lesser is kept from the budget for stopping the engine.
-HUNG_START, HUNG_SHARE = 10, 0.25  # A start has hung past both: so many usual starts, and this share of the budget.
-GATE_REPLIES = 1.5  # The gate takes about as long as so many of its long replies.
+# A start has hung once it has taken both this many usual starts and this share of the budget.
+HUNG_STARTS, HUNG_SHARE = 10, 0.25
 
-Cutoff = Callable[[Progress, Summary, Sequence[Limit], Metric], Cut | None]
+
+class Lane(NamedTuple):
+    """One of several rigs that search side by side."""
+
+    name: str
+    spent_s: float  # The lanes share one budget, and this much of it was spent before a resume.
+    agree_on_plan: Callable[[Plan], Plan]  # returns the plan that all the lanes use, given this lane's own
+
+
+ONLY_LANE = Lane("", 0.0, lambda plan: plan)
 
 
 class TrialRunner:
-    def __init__(
-        self, study: Study, rig: Rig, journal: Journal, goal: Metric, plan: Plan, load: Load, day: Day | None = None
-    ) -> None:
-        self.study, self.rig, self.journal, self.goal, self.plan, self.load = study, rig, journal, goal, plan, load
-        self.day, self.peak_load = day, load_at(load, day.levels[-1]) if day else load
-        self.class_limits, self.every_level = limits_of(study), in_order(day)
-        self.all_limits = limits_at_levels(self.class_limits, day)
-        self.refine: Callable[[Sequence[Run]], Plan] = lambda baseline: self.plan
-        self.listener = Listener()
-        self.starts = StartTimes(rig.facts, self.runs)
-        # Where several nodes search side by side: how many, and whether another has taken these settings.
-        self.lanes = 1
-        self.elsewhere: Callable[[Settings], bool] = lambda settings: False
-        self._origin_s = rig.now_s() - journal.spent_s
-        self._usable_s = study.budget_s - min(STOPPING_S, STOPPING_SHARE * study.budget_s)
-        self._live_pace = has_pace(plan)
-        self._up: tuple[str, float | str | None] | None = None  # the engine that is running
-        self._start = max((run.start for run in self.runs), default=0)
-        rig.set_deadline(self._origin_s + self._usable_s)
+    """It decides nothing. What it has done is read from `history` and `budget`, which are immutable."""
+
+    def __init__(self, history: History, rig: Rig, journal: Journal, lane: Lane = ONLY_LANE) -> None:
+        self._history, self._rig, self._journal, self._lane = history, rig, journal, lane
+        self._listener = Listener()
+        self._origin_s = rig.now_s() - max(journal.spent_s, lane.spent_s)
+        self._deadline_s = self._origin_s + usable_s(history.study)
+        self._live_pace = has_pace(history.plan)
+        self._running: EngineKey | None = None
+        self._start = max((run.start for run in history.runs), default=0)  # the number of the latest start
+        rig.set_deadline(self._deadline_s)
 
     @property
-    def searched_levels(self) -> list[str]:
-        if not self.day:
-            return self.every_level
-        broken = [judged.reason for judged in self.journal.all(Judged) if isinstance(judged.reason, Breach)]
-        broken += self.breaches(self.baseline, self.baseline) if self.runs else []
-        return worth_searching(self.day, self.class_limits, broken)
+    def history(self) -> History:
+        return self._history
 
     @property
-    def limits(self) -> list[Limit]:
-        """Those that the search's runs can show."""
-        searched = {"", *self.searched_levels}
-        return [limit for limit in self.all_limits if limit.metric.level in searched]
+    def budget(self) -> Budget:
+        return Budget(self._history, self.now_s() - self._origin_s, self._running, self._live_pace)
 
-    @property
-    def runs(self) -> list[Measured]:
-        return self.journal.all(Measured)
+    def now_s(self) -> float:
+        return self._rig.now_s()
 
-    @property
-    def baseline(self) -> Summary:
-        return self.runs[0].summary
+    def report_to(self, listener: Listener) -> None:
+        self._listener = listener
 
-    @property
-    def winner(self) -> Judged | None:
-        """The latest recipe that was proved."""
-        return next((judged for judged in reversed(self.journal.all(Judged)) if judged.outcome == "improved"), None)
+    def say(self, line: str) -> None:
+        self._listener.say(line)
 
-    def runs_of(self, settings: Settings) -> list[Measured]:
-        key = settings_key(settings)
-        return [run for run in self.runs if run.key == key]
-
-    @property
-    def spent_s(self) -> float:
-        return self.rig.now_s() - self._origin_s
-
-    @property
-    def left_s(self) -> float:
-        return self._usable_s - self.spent_s
-
-    @property
-    def start_s(self) -> float:
-        """Of settings that have not been compiled."""
-        return self.starts.cold_s
-
-    @property
-    def trial_s(self) -> float:
-        """A start and a run."""
-        return self.start_s + self.run_s({})
-
-    @property
-    def level_s(self) -> float:
-        """A run at one level."""
-        return self.run_s({}) / len(self.searched_levels)
-
-    def run_s(self, settings: Settings, *, in_proof: bool = False) -> float:
-        planned_s = (self.load.duration_s or DEFAULT_DURATION_S) + self.load.warmup_s
-        whole = [run for run in self.runs_of(settings) or self.runs if not run.cut] or self.runs[:1]
-        each_s = fmean([run.run_s / (len(run.levels) or 1) for run in whole] or [planned_s])
-        return each_s * len(self.every_level if in_proof else self.searched_levels)
-
-    def is_up(self, settings: Settings, *, deployed: bool = False) -> bool:
-        return self._up == self._engine(settings, deployed)
-
-    def restarts(self, recipe: Settings) -> bool:
-        """Whether the recipe, as it is deployed, and the user's own server need different starts."""
-        return bool(restart_part(recipe)) or server_pace_s(recipe) is not None
-
-    def cost_s(self, settings: Settings) -> float:
-        return self.run_s(settings) + (0 if self.is_up(settings) else self.starts.of(settings))
-
-    def fits(self, settings: Settings, within_s: float) -> bool:
-        return SLACK * self.cost_s(settings) <= within_s
-
-    def budget_for(self, more_s: float) -> float:
-        """A budget with room for so much more, and at least a minute above this one."""
-        return max(ADVICE_SLACK * (self.spent_s + more_s), 60 * (math.floor(self.study.budget_s / 60) + 1))
-
-    def breaches(self, summary: Summary, baseline: Summary) -> list[Breach]:
-        return breaches(self.all_limits, summary, baseline)
-
-    def cap_is_idle(self, settings: Settings) -> bool:
-        return all(run.idle_cap for run in self.runs_of(settings))
-
-    def catch_up(self, spent_s: float) -> None:
-        """Count at least so much of the budget as spent: lanes share one budget."""
-        self._origin_s -= max(0.0, spent_s - self.spent_s)
-        self.rig.set_deadline(self._origin_s + self._usable_s)
-
-    def note(self, event: Event) -> None:
-        self.journal.add(replace(event, spent_s=self.spent_s))
-        if line := line_for(event, self.journal, self.all_limits, self.study.tolerance):
-            self.listener.trial(line)
+    def record(self, event: Event) -> None:
+        self._journal.add(replace(event, spent_s=self.budget.spent_s))
+        history = dataclasses.replace(self._history, events=tuple(self._journal.events), facts=self._rig.facts)
+        if isinstance(event, Began):  # Only now is the engine's version known, and with it what that version refuses.
+            space = Space(event.plan, event.facts, history.study.workload)
+            history = dataclasses.replace(history, plan=event.plan, space=space)
+        self._history = history
+        if line := line_for(event, history):
+            self._listener.trial(line)
 
     def measure(
         self,
@@ -179,46 +108,40 @@ class TrialRunner:
         stage: Stage,
         *,
         seed: int | None = None,
-        fresh: bool = False,
+        fresh_start: bool = False,
         against: dict[str, Any] | None = None,
-        hopeless: Cutoff | None = None,
-        last_try: bool = False,
     ) -> Measured | None:
-        """A run at each level that the stage needs, or None after a crash.
+        """Run at each level of load that the stage needs, and record it. Returns None after a crash.
 
-        Raises OutOfTime, and Crashed where the baseline itself fails.
+        In a proof, `against` is the recipe that is being tested. Raises OutOfTime, and Crashed if the baseline fails.
         """
-        settings, seed = without_defaults(settings), self.load.seed if seed is None else seed
-        step, runs, cut = f"{DOING[stage]}: {format_settings(settings)}", {}, None
-        pair = sum(run.against == against for run in self.runs) // 2 if against else 0
-        try:
-            start_s = self._apply(settings, step, fresh, deployed=stage == "confirm")
-            began_s = self.rig.now_s()
-            for level in self.every_level if stage in ("baseline", "confirm") else self.searched_levels:
-                if level:
-                    self.listener.step(f"{step}, at the level {level}")
-                runs[level], cut = self._run(self._load_at(level, seed, pair), level, hopeless)
-                if cut:
-                    break
-        except Outage:
-            return self.measure(settings, stage, seed=seed, fresh=fresh, against=against, hopeless=hopeless)
-        except Crashed as crash:
-            if settings or stage == "baseline" or last_try:
-                self._crashed(settings, crash)
-                return None
-            self._up = None
-            self.listener.say("The baseline, which ran before, has crashed. It gets one more try.")
-            return self.measure(settings, stage, seed=seed, fresh=fresh, against=against, last_try=True)
-        summaries = {level: summarize(run) for level, run in runs.items()}
-        usual = self.every_level[0]
+        settings, seed = without_defaults(settings), self._history.load.seed if seed is None else seed
+        step, may_retry = f"{DOING[stage]}: {format_settings(settings)}", not settings and stage != "baseline"
+        while True:
+            try:
+                start_s = self._apply(settings, step, fresh_start, deployed=stage == "confirm")
+                began_s = self.now_s()
+                runs, cut = self._run_levels(stage, step, seed, against, may_cut=stage == "search" and bool(settings))
+                break
+            except Outage:
+                continue  # The rig has waited for the server to come back, and gives up by itself if it does not.
+            except Crashed as crash:
+                if not may_retry:
+                    self._crashed(settings, crash)
+                    return None
+                self._running, may_retry = None, False
+                self.say("The baseline, which ran before, has crashed. It gets one more try.")
+        history, day = self._history, self._history.day
+        summaries, usual = {level: summarize(run) for level, run in runs.items()}, history.every_level[0]
         if stage == "baseline":
             self._begin(list(runs.values()), summaries[usual])
-        paces = {name: pace_s(settings, name) for name in self.load.classes}
+        paces = {name: pace_s(settings, name) for name in history.load.classes}
         paced = [
             each for each in summaries.values() if any(paces[n] and c.requests.ok for n, c in each.classes.items())
         ]
+        bounds = {level: latency_bounds(run, history.class_limits) for level, run in runs.items()}
         with uninterrupted():
-            kept = {level: LevelRun(self.journal.keep(run, level), summaries[level]) for level, run in runs.items()}
+            kept = {level: LevelRun(self._journal.keep(run, level), summaries[level]) for level, run in runs.items()}
             measured = Measured(
                 settings=settings,
                 key=settings_key(settings),
@@ -227,13 +150,11 @@ class TrialRunner:
                 start=self._start,
                 start_s=start_s,
                 file=kept[usual].file,
-                run_s=self.rig.now_s() - began_s,
-                summary=merged_summary(summaries, self.day),
-                levels=kept if self.day else {},
-                bounds=merged_metrics(
-                    {level: latency_bounds(run, self.class_limits) for level, run in runs.items()}, self.day
-                ),
-                lost=merged({level: lost_requests(run) for level, run in runs.items()}, self.day),
+                run_s=self.now_s() - began_s,
+                summary=merged_summary(summaries, day),
+                levels=kept if day else {},
+                bounds=merged_metrics(bounds, day),
+                lost=merged({level: lost_requests(run) for level, run in runs.items()}, day),
                 garbled=garbled_replies(runs[usual]),
                 cut=cut,
                 at_least={cut.metric: cut.seen} if cut and Metric.parse(cut.metric).quantity == "ttft" else {},
@@ -241,124 +162,129 @@ class TrialRunner:
                 idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
                 against=against,
             )
-            self.starts.add(measured)
-            self.note(measured)
+            self.record(measured)
         return measured
 
     def probe(self, settings: Settings, load: Load, rate_per_s: float) -> Run | None:
-        """A run that is no trial. None where the engine did not survive it."""
+        """A run that is not recorded as a trial. Returns None if the engine did not survive it."""
         step = f"Headroom: {format_settings(settings)} at {number(rate_per_s, 'requests/s')}"
         try:
-            self._apply(settings, step, False, deployed=self.is_up(settings, deployed=True))
-            return self._run(load, "", None)[0]
+            self._apply(settings, step, deployed=self.budget.is_up(settings, deployed=True))
+            return self._run(load, "", may_cut=False)[0]
         except (Crashed, Outage):
-            self._up = None
+            self._running = None
             return None
 
-    def _load_at(self, name: str, seed: int, pair: int) -> Load:
-        """Every proof plays an extreme level's hardest stretches. Another level's are new with each seed."""
-        load = replace(self.load, seed=seed)
-        for level in self.day.levels if self.day else ():
-            if level.name == name:
-                return load_at(load, level, pair if level.extreme else seed - self.load.seed)
-        return load
+    def check_text(self, settings: Settings) -> None:
+        """Sample the text for the output gate, unless these settings can't change it or that has been done."""
+        if self._history.text_settings(settings):
+            self._sample_text(settings)
+        samples = self._history.all(Gated)
+        # The baseline's own faults matter only once a trial shows some, and sampling them costs a restart.
+        if all(gated.settings for gated in samples) and any(judge_output(None, gated.sample) for gated in samples):
+            self._sample_text({})
 
-    def _run(self, load: Load, level: str, hopeless: Cutoff | None) -> tuple[Run, Cut | None]:
+    def rest(self) -> None:
+        self._rig.rest()
+        self._running = None
+
+    def _run_levels(
+        self, stage: Stage, step: str, seed: int, against: Settings | None, *, may_cut: bool
+    ) -> tuple[dict[str, Run], Cut | None]:
+        history, runs = self._history, {}
+        pair = sum(run.against == against for run in history.runs) // 2 if against else 0
+        for level in history.every_level if stage in ("baseline", "confirm") else history.searched_levels:
+            if level:
+                self._listener.step(f"{step}, at the level {level}")
+            runs[level], cut = self._run(self._load_at(level, seed, pair), level, may_cut=may_cut)
+            if cut:
+                return runs, cut
+        return runs, None
+
+    def _load_at(self, name: str, seed: int, pair: int) -> Load:
+        """Every proof replays the hardest periods of an extreme level. Other levels get new periods with each seed."""
+        load, day = self._history.load, self._history.day
+        for level in day.levels if day else ():
+            if level.name == name:
+                return load_at(replace(load, seed=seed), level, pair if level.extreme else seed - load.seed)
+        return replace(load, seed=seed)
+
+    def _run(self, load: Load, level: str, *, may_cut: bool) -> tuple[Run, Cut | None]:
+        history = self._history
         cuts: list[Cut] = []
 
         def watch(progress: Progress) -> bool:
-            self.listener.watch(progress)
-            if hopeless:
-                baseline = self.runs[0].levels[level].summary if level else self.baseline
-                cuts.extend(filter(None, [hopeless(progress, baseline, self.class_limits, self.goal)]))
+            self._listener.watch(progress)
+            if may_cut:
+                baseline = history.runs[0].levels[level].summary if level else history.baseline
+                cuts.extend(filter(None, [hopeless(progress, baseline, history.class_limits, history.goal)]))
             return bool(cuts)
 
-        run = self.rig.run(load, watch)
+        run = self._rig.run(load, watch)
         if not run.cut_short:
             return run, None
         if not cuts:
             raise OutOfTime
-        return run, replace(cuts[0], metric=at_level(Metric.parse(cuts[0].metric), level, self.day).name)
+        return run, replace(cuts[0], metric=at_level(Metric.parse(cuts[0].metric), level, history.day).name)
 
-    def _engine(self, settings: Settings, deployed: bool) -> tuple[str, float | str | None]:
-        return restart_key(settings), "any pace" if self._live_pace and not deployed else server_pace_s(settings)
-
-    def text_part(self, settings: Settings) -> dict[str, Any]:
-        facts = self.rig.facts
-        return {knob: settings[knob] for knob in needs_gate(settings, facts)} if facts.makes_text else {}
-
-    def gate_s(self, settings: Settings) -> float:
-        """About what `gate` would take once the engine is up."""
-        if not self.text_part(settings) or self._sampled(settings):
-            return 0.0
-        return GATE_REPLIES * LONG_TOKENS * (self.baseline.tpot_s.p50 or 0.0)
-
-    def gate(self, settings: Settings) -> None:
-        """Sample the text under these settings, unless they can't change it or it has been done."""
-        if self.text_part(settings):
-            self._sample(settings)
-        samples = self.journal.all(Gated)
-        # The baseline's own faults matter only once a trial shows some, and sampling them costs a restart.
-        if all(gated.settings for gated in samples) and any(judge_output(None, gated.sample) for gated in samples):
-            self._sample({})
-
-    def _sampled(self, settings: Settings) -> bool:
-        return settings_key(self.text_part(settings)) in [settings_key(g.settings) for g in self.journal.all(Gated)]
-
-    def _sample(self, settings: Settings) -> None:
-        if self._sampled(settings):
+    def _sample_text(self, settings: Settings) -> None:
+        if self._history.has_text_sample(settings):
             return
         try:
-            self._apply(settings, f"Checking the text: {format_settings(settings)}", False)
-            self.note(Gated(settings=self.text_part(settings), sample=sample_output(self.rig, self.study)))
+            self._apply(settings, f"Checking the text: {format_settings(settings)}")
+            sample = sample_output(self._rig, self._history.study)
+            self.record(Gated(settings=self._history.text_settings(settings), sample=sample))
         except Crashed as crash:
             self._crashed(settings, crash)
 
-    def _apply(self, settings: Settings, step: str, fresh: bool, *, deployed: bool = False) -> float | None:
-        """The time that a start took, where one was needed."""
-        if self.left_s <= 0:
+    def _apply(
+        self, settings: Settings, step: str, fresh_start: bool = False, *, deployed: bool = False
+    ) -> float | None:
+        """Put the settings in force. Returns the time that a start took, if one was needed."""
+        budget, budget_s = self.budget, self._history.study.budget_s
+        if budget.left_s <= 0:
             raise OutOfTime
-        self.listener.budget(self.spent_s, self.study.budget_s)
-        self.listener.step(step)
-        restarts, began_s = fresh or not self.is_up(settings, deployed=deployed), self.rig.now_s()
+        self._listener.budget(budget.spent_s, budget_s)
+        self._listener.step(step)
+        restarts, began_s = fresh_start or not budget.is_up(settings, deployed=deployed), self.now_s()
         if restarts:
-            self._up, self._start = None, self._start + 1
+            self._running, self._start = None, self._start + 1
         # A start that hangs must not use up a budget that is shorter than the start's own timeout.
-        patience_s = max(HUNG_START * self.start_s, HUNG_SHARE * self.study.budget_s)
-        impatient = bool(settings) and patience_s < self.left_s
+        timeout_s = max(HUNG_STARTS * budget.cold_start_s, HUNG_SHARE * budget_s)
+        has_timeout, live_pace = bool(settings) and timeout_s < budget.left_s, self._live_pace and not deployed
         try:
-            self.rig.set_deadline(began_s + patience_s if impatient else self._origin_s + self._usable_s)
-            self.rig.apply(settings, fresh_start=fresh, live_pace=self._live_pace and not deployed)
+            self._rig.set_deadline(began_s + timeout_s if has_timeout else self._deadline_s)
+            self._rig.apply(settings, fresh_start=fresh_start, live_pace=live_pace)
         except Crashed as crash:
-            if not self._live_pace or deployed or crash.cause != "pacing-file":
+            if not live_pace or crash.cause != "pacing-file":
                 raise
             self._live_pace = False
-            self.listener.say("The engine could not load the pacing file, so it is started without.")
-            return self._apply(settings, step, fresh)
+            self.say("The engine could not load the pacing file, so it is started without.")
+            return self._apply(settings, step, fresh_start)
         except OutOfTime:
-            if not impatient:
+            if not has_timeout:
                 raise
-            raise Crashed(f"It hung: it was not serving after {format_seconds(patience_s)}.") from None
+            raise Crashed(f"It hung: it was not serving after {format_seconds(timeout_s)}.") from None
         finally:
-            self.rig.set_deadline(self._origin_s + self._usable_s)
-        self._up = self._engine(settings, deployed)
-        return self.rig.now_s() - began_s if restarts else None
+            self._rig.set_deadline(self._deadline_s)
+        self._running = engine_key(settings, live_pace=live_pace)
+        return self.now_s() - began_s if restarts else None
 
     def _crashed(self, settings: Settings, crash: Crashed) -> None:
-        started, self._up = self._up is not None, None
+        started, self._running = self._running is not None, None
         if not settings:
             raise Crashed(f"The baseline failed, so the study can't go on. {crash}") from None
-        self.note(Crash(settings=dict(settings), started=started, reason=str(crash)))
+        self.record(Crash(settings=dict(settings), started=started, reason=str(crash)))
 
     def _begin(self, runs: Sequence[Run], summary: Summary) -> None:
+        history = self._history
         if not summary.requests.ok:
             raise PerwattError(f"No request succeeded under the baseline. {why_none_succeeded(runs[0])}")
-        if self.goal.value(summary) is None:
+        if history.goal.value(summary) is None:
             raise PerwattError(
-                f"The baseline's run gave no {goal_figure(self.goal.name)}. Try a longer run or another goal."
+                f"The baseline's run gave no {goal_figure(history.goal.name)}. Try a longer run or another goal."
             )
-        if not self.journal.all(Began):
-            warmup_s, self.plan = self.load.warmup_s if self.load.wraps else None, self.refine(runs)
-            self.note(
-                Began(goal=self.goal.name, plan=self.plan, facts=self.rig.facts, day=self.day, paced_warmup_s=warmup_s)
-            )
+        if not history.all(Began):
+            plan = self._lane.agree_on_plan(plan_after_baseline(history, runs))
+            warmup_s, facts = history.load.warmup_s if history.load.wraps else None, self._rig.facts
+            self.record(Began(goal=history.goal.name, plan=plan, facts=facts, day=history.day, paced_warmup_s=warmup_s))

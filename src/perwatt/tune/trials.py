@@ -10,45 +10,45 @@ from perwatt.records.settings import settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Status, Trial
 from perwatt.results.journal import Measured
+from perwatt.tune.history import History
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import judgements
-from perwatt.tune.runner import TrialRunner
 from perwatt.tune.wording.knob_effects import near_limit
 from perwatt.tune.wording.reasons import IDLE_CAP, IDLE_PACE, reason_text
 
 
 def trials_of(surrogate: Surrogate) -> dict[str, Trial]:
     """By the key of their settings, in the order tried. Their metrics are the search's, all from the same requests."""
-    runner = surrogate.runner
-    tried = {settings_key(event.settings): event.settings for event in runner.journal.attempts()}
-    baseline = _summary(runner, _searched(runner, {})) or runner.baseline
+    history = surrogate.history
+    tried = {settings_key(settings): settings for settings in history.attempted}
+    baseline = _summary(history, _searched(history, {})) or history.baseline
     trials = {}
     for key, settings in tried.items():
-        runs = _searched(runner, settings)
-        summary = _summary(runner, runs)
+        runs = _searched(history, settings)
+        summary = _summary(history, runs)
         status, reason = _status(surrogate, settings, summary, baseline)
         files, text = [run.file for run in runs], reason_text(reason) if reason else None
         trials[key] = Trial(settings=settings, status=status, reason=text, summary=summary, runs=files)
     return trials
 
 
-def _searched(runner: TrialRunner, settings: dict[str, Any]) -> list[Measured]:
-    runs = [run for run in runner.runs_of(settings) if run.against is None]
+def _searched(history: History, settings: dict[str, Any]) -> list[Measured]:
+    runs = [run for run in history.runs_of(settings) if run.against is None]
     return [run for run in runs if not run.cut] or runs
 
 
-def _summary(runner: TrialRunner, runs: list[Measured]) -> Summary | None:
+def _summary(history: History, runs: list[Measured]) -> Summary | None:
     """The middle run by the goal. Repeats send the same requests, so pooling them would count each twice."""
-    ordered = sorted(runs, key=lambda run: score_of(run.summary, runner.goal) or 0.0)
+    ordered = sorted(runs, key=lambda run: score_of(run.summary, history.goal) or 0.0)
     return ordered[(len(ordered) - 1) // 2].summary if ordered else None
 
 
 def _status(
     surrogate: Surrogate, settings: dict[str, Any], summary: Summary | None, baseline: Summary
 ) -> tuple[Status, Reason | None]:
-    runner, faults = surrogate.runner, surrogate.faults
-    runs = _searched(runner, settings)
+    history, faults = surrogate.history, surrogate.faults
+    runs = _searched(history, settings)
     if (crash := faults.crash(settings)) or summary is None:
         return "crashed", crash
     if bad_text := faults.bad_text(settings):
@@ -59,14 +59,14 @@ def _status(
         return "cut-short", cut
     if all(run.idle_pace for run in runs):
         return "ok", IDLE_PACE
-    if judged := judgements(runner, settings):
+    if judged := judgements(history, settings):
         outcome, reason = judged[-1].outcome, reason_text(judged[-1].reason)
         past = outcome in ("over-limit", "near-limit")
         return "over-limit" if past else "ok", f"in confirmation, {reason}" if past or outcome in (
             "no-gain",
             "faulty",
         ) else None
-    broken = [limit for limit in runner.limits if limit.broken(summary, baseline)]
+    broken = [limit for limit in history.searched_limits if limit.broken(summary, baseline)]
     for limit in broken:
         if _wholly_past(surrogate, limit, runs):
             return "over-limit", limit.breach(summary, baseline)
@@ -79,7 +79,7 @@ def _status(
 
 def _wholly_past(surrogate: Surrogate, limit: Limit, runs: list[Measured]) -> bool:
     """A short run's p95 is uncertain twice over: from its few requests, and from run to run."""
-    own, base = _ends(runs, limit.metric), _ends(_searched(surrogate.runner, {}), limit.metric)
+    own, base = _ends(runs, limit.metric), _ends(_searched(surrogate.history, {}), limit.metric)
     if not own or not (base or limit.slo_s is not None):
         return False
     (own_score, own_reach, _), (base_score, _, base_reach) = own, base or (0.0, 0.0, 0.0)

@@ -1,196 +1,195 @@
-"""A whole study: the baseline, the search, pruning, proof, the parts, and the result folder."""
+"""The loop of a study: the baseline, the search, pruning, the proof, and the runs that explain the winner.
 
-import math
-from collections.abc import Mapping, Sequence
+Every decision is a pure function of a History and a Budget. This loop asks those functions what to do next, and has
+the runner do it on the rig.
+"""
+
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from perwatt.analysis.capacity import shortfall
 from perwatt.host.files import write_json
-from perwatt.host.secrets import without_secrets
-from perwatt.knobs.families import is_pace
-from perwatt.records.errors import InputError, OutOfTime
+from perwatt.records.errors import OutOfTime
 from perwatt.records.listener import Listener
-from perwatt.records.metric import ENERGY, THROUGHPUT
-from perwatt.records.plan import Plan
-from perwatt.records.run import Run
-from perwatt.records.settings import settings_key
+from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
-from perwatt.results.journal import Began, Ended, Journal, Judged, Look, Spared
+from perwatt.results.journal import Ended, Journal, Judged, Look, Probed, Spared
 from perwatt.rigs.protocol import Rig
-from perwatt.study.goal import resolve_goal
+from perwatt.tune.budget import Budget
+from perwatt.tune.estimate import estimate
+from perwatt.tune.history import History
 from perwatt.tune.model.faults import Faults
-from perwatt.tune.model.space import Space
+from perwatt.tune.model.prior import Forecasts
 from perwatt.tune.model.surrogate import Surrogate
-from perwatt.tune.paces import fit_paces, has_pace, paced_load, paced_warmup_s
-from perwatt.tune.proof.budget import FEWEST_PAIRS, USUAL_PAIRS, next_to_prove, search_time_s
-from perwatt.tune.proof.confirm import keep_look, open_look, promise_look
-from perwatt.tune.proof.headroom import measure_headroom
-from perwatt.tune.proof.parts import measure_parts
-from perwatt.tune.proof.prune import prune
+from perwatt.tune.proof.confirm import judge, next_proof_run, open_test, plan_interim_test, shortened_test
+from perwatt.tune.proof.headroom import next_probe
+from perwatt.tune.proof.parts import next_part
+from perwatt.tune.proof.prune import pruned, pruning_trial, removal_order
+from perwatt.tune.proof.sizing import next_to_prove
+from perwatt.tune.propose import propose, skipped_on_forecast
 from perwatt.tune.result import result_of, write_recipe
-from perwatt.tune.runner import TrialRunner
-from perwatt.tune.search.choose_knobs import choose_knobs
-from perwatt.tune.search.guide import Guide, guide_for
-from perwatt.tune.search.next_trial import LARGEST_GRID, grid_left, next_trial, try_out
-from perwatt.tune.wording.day import day_notes
-from perwatt.tune.wording.outlook import Outlook, outlook_lines
-from perwatt.tune.wording.reasons import spared_note
-from perwatt.workload.levels import find_day, load_at
-from perwatt.workload.saturate import saturating
+from perwatt.tune.runner import ONLY_LANE, Lane, TrialRunner
+from perwatt.tune.search.guide import Guide
+from perwatt.tune.search.simulator import fit_simulator
+from perwatt.tune.search.state import ALONE, Choice, OtherLanes
+from perwatt.tune.setup import open_history
+from perwatt.tune.wording.outlook import outlook_lines
+
+GATE_SHARE = 0.03  # A trial's text is checked at once only if that takes less than this share of the time left.
+GUIDED = "The simulator, scaled to the runs so far, orders the trials."
+UNGUIDED = "The runs contradict the simulator, so it is set aside."
 
 
 class Tuner:
-    """Making one starts nothing and writes nothing. The caller holds the folder: see `folder.claimed`."""
+    """Making one starts nothing and writes nothing. The caller must hold the folder: see `study_folder.claimed`.
 
-    def __init__(self, study: Study, rig: Rig, folder: Path, lane: str = "") -> None:
-        if automatic := [name for name, kind in study.workload.items() if kind.rate == "auto"]:
-            raise InputError(f'The rate of {automatic[0]} is "auto", which is for bench. Give tune the rate it finds.')
-        if secret := [knob for knob, values in study.knobs.items() if without_secrets(values, knob) != values]:
-            raise InputError(
-                f"The knob {secret[0]} holds a secret, and results name each value. Put it in the command."
-            )
-        facts, journal = rig.facts, Journal(folder, lane)
-        goal, began = resolve_goal(study, facts.measures_energy), journal.all(Began)
-        if began:
-            _check_same_rig(began[0], goal.metric.name, rig, folder)
-        load, saturated = study.load, None
-        if began:
-            plan, day, warmup_s = began[0].plan, began[0].day, began[0].paced_warmup_s
-        else:
-            day = None if goal.metric == THROUGHPUT else find_day(load, study.peak_rate)
-            plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load)
-            warmup_s = paced_warmup_s(load, study.knobs) if has_pace(plan) else None
-        if warmup_s is not None:
-            load = paced_load(load, warmup_s)
-        if goal.metric == THROUGHPUT:
-            load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
-        self.notes = list(filter(None, [goal.note, saturated, *day_notes(study, goal.metric.name, day)]))
-        self.runner = TrialRunner(study, rig, journal, goal.metric, plan, load, day)
-        self.runner.refine = self._refined
-        self.agreed: dict[str, Plan] = {"plan": plan} if began else {}  # Lanes share it, and so try the same values.
-        self.space = Space(plan, began[0].facts if began else facts, study.workload)
+    `run` is the whole study. The steps that measure are public for `side_by_side`, and raise OutOfTime.
+    """
 
-    def outlook(self) -> list[str]:
+    def __init__(self, study: Study, rig: Rig, folder: Path, lane: Lane = ONLY_LANE) -> None:
+        journal = Journal(folder, lane.name)
+        history, self.notes = open_history(study, rig.facts, journal)
+        self._runner, self._folder = TrialRunner(history, rig, journal, lane), folder
+        self._forecasts: Forecasts | None = None  # those behind the latest proposal
+
+    @property
+    def history(self) -> History:
+        return self._runner.history
+
+    @property
+    def budget(self) -> Budget:
+        return self._runner.budget
+
+    @property
+    def has_ended(self) -> bool:
+        """A study that has ended goes on only with a larger budget."""
+        return any(ended.budget_s >= self.history.study.budget_s for ended in self.history.all(Ended))
+
+    def outlook(self, other_lanes: OtherLanes = ALONE) -> list[str]:
         """What the study will take, in sentences."""
-        runner, space = self.runner, self.space
-        start_s, run_s = runner.start_s if space.restarts.any() else 0.0, runner.run_s({})
-        count, whole_s = space.size, math.inf
-        pair_s = 2 * (start_s + runner.run_s({}, in_proof=True))
-        if space.size <= LARGEST_GRID and not runner.runs:
-            grid, grid_s = grid_left(runner, space, Faults(runner, space))
-            count, whole_s = len(grid), runner.trial_s + grid_s + USUAL_PAIRS * pair_s
-        least_s = runner.trial_s + start_s + run_s + FEWEST_PAIRS * pair_s
-        outlook = Outlook(
-            simulated=runner.rig.facts.simulated,
-            budget_s=runner.study.budget_s,
-            spent_s=runner.spent_s,
-            runs=len(runner.runs),
-            run_s=run_s,
-            start_s=start_s,
-            settings=count,
-            whole_s=whole_s if whole_s <= runner.left_s else None,
-            least_s=least_s if least_s > runner.left_s else None,
-        )
-        return outlook_lines(outlook)
+        return outlook_lines(estimate(self.budget, other_lanes))
+
+    def report_to(self, listener: Listener) -> None:
+        self._runner.report_to(listener)
 
     def run(self, listener: Listener | None = None) -> TuneResult:
-        runner = self.runner
-        runner.listener = listener or Listener()
-        if all(ended.budget_s < runner.study.budget_s for ended in runner.journal.all(Ended)):
+        self.report_to(listener or Listener())
+        if not self.has_ended:
             with suppress(OutOfTime):
                 self.begin()
                 self.finish()
-            runner.note(Ended(budget_s=runner.study.budget_s))
+            self.end()
         return self.write(self.result())
 
-    def result(self, elsewhere: Mapping[str, Trial] | None = None) -> TuneResult:
-        """`elsewhere` holds other lanes' trials: they count as tried, and are compared with nothing here."""
-        runner = self.runner
-        tried = {knob for attempt in runner.journal.attempts() for knob in attempt.settings}
-        spared = [knob for event in runner.journal.all(Spared)[-1:] for knob in event.knobs if knob not in tried]
-        notes = [*self.notes, *([spared_note(spared)] if spared else []), *runner.rig.facts.notes]
-        return result_of(runner, self.space, notes, elsewhere or {})
+    def begin(self) -> None:
+        """Measure the baseline, unless that has been done."""
+        if not self.history.runs:
+            self._runner.measure({}, "baseline")
+        self._runner.check_text({})
+
+    def next_trial(self, other_lanes: OtherLanes = ALONE) -> Choice:
+        was_guided = self._forecasts is not None
+        self._forecasts = self._guide.forecasts(self.history, self.budget) if self._guide else None
+        if was_guided != (self._forecasts is not None):
+            self._runner.say(UNGUIDED if was_guided else GUIDED)
+        return propose(self.history, self.budget, self._forecasts, other_lanes)
+
+    def try_out(self, settings: Settings) -> None:
+        """One trial of the search."""
+        run, budget = self._runner.measure(settings, "search"), self.budget
+        # The engine is up now, so a check is cheap. Where it generates slowly, only the recipe's text is checked.
+        if run and not run.cut and budget.gate_s(settings) <= GATE_SHARE * budget.left_s:
+            self._runner.check_text(settings)
+
+    def finish(self, other_lanes: OtherLanes = ALONE) -> None:
+        """Search, prune and test until a recipe wins or none is left. Then measure its headroom and its parts."""
+        # A win ends the study, until a larger budget lets it look for a better one.
+        while not ((won := self.history.winner) and won.budget_s >= self.history.study.budget_s):
+            if (test := open_test(self.history) or self._plan_next_test(other_lanes)) is None:
+                break
+            self._run_interim_test(test)
+        while probe := next_probe(self.history, self.budget):
+            run = self._runner.probe(probe.settings, probe.load, probe.rate_per_s)
+            held = run is not None and shortfall(run, self.history.baseline) is None
+            self._runner.record(Probed(settings=dict(probe.settings), rate_per_s=probe.rate_per_s, held=held))
+        while (part := next_part(self.history, self.budget)) is not None:
+            self._runner.measure(part, "explain")
+
+    def rest(self) -> None:
+        self._runner.rest()
+
+    def end(self) -> None:
+        self._runner.record(Ended(budget_s=self.history.study.budget_s))
+
+    def result(self, other_trials: Mapping[str, Trial] | None = None) -> TuneResult:
+        """`other_trials` are those of other lanes. They count as tried, and are compared with nothing here."""
+        return result_of(self.history, self.budget, self.notes, other_trials or {})
 
     def write(self, result: TuneResult) -> TuneResult:
-        result = write_recipe(self.runner, result)
-        write_json(self.runner.journal.folder / "result.json", result)
+        result = write_recipe(self.history, result, self._folder)
+        write_json(self._folder / "result.json", result)
         return result
 
-    def begin(self) -> None:
-        """Measure the baseline, unless that has been done. Like `finish`, it raises OutOfTime."""
-        runner = self.runner
-        if not runner.runs:
-            runner.measure({}, "baseline")
-        # Only now is the engine's version known, and with it what that version refuses.
-        self.space = Space(runner.plan, runner.journal.all(Began)[0].facts, runner.study.workload)
-        runner.gate({})
-
-    def finish(self) -> None:
-        """Search, prune and confirm until a recipe wins or none is left, then measure the winner's parts."""
-        runner = self.runner
-        # A win ends the study, until a larger budget lets it look for a better one.
-        while not ((won := runner.winner) and won.budget_s >= runner.study.budget_s):
-            if (look := open_look(runner) or self._next_look()) is None:
-                break
-            keep_look(runner, self.space, look)
-        # Where the baseline stands, its capacity still says how many replicas each level needs.
-        if runner.goal == ENERGY and (won or runner.day):
-            measure_headroom(runner, won.settings if won else {})
-        if won:
-            measure_parts(runner, self.space, won.settings)
-
-    def _refined(self, baseline: Sequence[Run]) -> Plan:
-        runner = self.runner
-        fits = has_pace(runner.plan) and not runner.study.knobs
-        return self.agreed.setdefault(
-            "plan", fit_paces(runner.plan, runner.class_limits, baseline) if fits else runner.plan
-        )
-
     @cached_property
-    def guide(self) -> Guide | None:
-        """Only once the baseline has been measured."""
-        return guide_for(self.runner, self.space)
+    def _guide(self) -> Guide | None:
+        """It is made at the first proposal, because the simulator is fitted to the baseline's run."""
+        simulator = fit_simulator(self.history) if self.history.space.knobs else None
+        return Guide(self.history, simulator, self._runner.now_s) if simulator else None
 
-    def next_trial(self) -> dict[str, Any] | None:
-        """None once only the time for the proof is left, or nothing is left to learn."""
-        surrogate = Surrogate(self.runner, self.space)
-        runner, (for_grid_s, spare_s) = self.runner, search_time_s(surrogate)
-        # Paces come first: they need no restart, and one past the limits shows what looser limits would buy.
-        for guess in runner.plan.companions:
-            new = all(map(is_pace, guess)) and surrogate.faults.open_to_try(guess) and not runner.elsewhere(guess)
-            if new and runner.fits(guess, spare_s):
-                return guess
-        return next_trial(surrogate, for_grid_s, spare_s, self.guide)
+    def _plan_next_test(self, other_lanes: OtherLanes) -> Look | None:
+        last = self.history.last(Judged)
+        recipe = last.settings if last and last.outcome == "unsure" else self._find_recipe(other_lanes)
+        if recipe is None or (test := plan_interim_test(self.history, self.budget, recipe)) is None:
+            return None
+        self._runner.record(test)
+        return test
 
-    def _next_look(self) -> Look | None:
-        runner, space = self.runner, self.space
-        if (last := runner.journal.last(Judged)) and last.outcome == "unsure":
-            return promise_look(runner, space, last.settings)
+    def _find_recipe(self, other_lanes: OtherLanes) -> Choice:
+        """Search, and return the pruned leader if its text is sound and it may beat the winner so far."""
         while True:
-            while (settings := self.next_trial()) is not None:
-                try_out(runner, settings)
-            surrogate, won = Surrogate(runner, space), runner.winner
-            if (leader := next_to_prove(surrogate)) is None:
+            self._search(other_lanes)
+            surrogate, won = Surrogate(self.history), self.history.winner
+            if (leader := next_to_prove(surrogate, self.budget)) is None:
                 return None
             if won and surrogate.gain_of(leader, over=won.settings)[0] < surrogate.min_gain:
                 return None
-            recipe = prune(surrogate, leader)
-            runner.gate(recipe)
+            recipe = self._prune(surrogate, leader)
+            self._runner.check_text(recipe)
             if won and settings_key(recipe) == settings_key(won.settings):
                 return None
-            if not Faults(runner, space).banned(recipe):
-                return promise_look(runner, space, recipe)
+            if not Faults(self.history).banned(recipe):
+                return recipe
 
+    def _search(self, other_lanes: OtherLanes) -> None:
+        while (settings := self.next_trial(other_lanes)) is not None:
+            self.try_out(settings)
+        skipped = skipped_on_forecast(self.history, self.budget, self._forecasts)
+        if skipped and skipped not in [spared.knobs for spared in self.history.all(Spared)]:
+            self._runner.record(Spared(knobs=skipped))
 
-def _check_same_rig(began: Began, goal: str, rig: Rig, folder: Path) -> None:
-    before, now = ({gpu.uuid for gpu in facts.gpus} for facts in (began.facts, rig.facts))
-    if began.goal != goal:
-        difference = f"its goal was {began.goal}, and would now be {goal}"
-    elif before and now and not before & now:
-        difference = "it was measured on other GPUs"
-    else:
-        return
-    raise InputError(f"The study in {folder} can't be resumed here: {difference}. Give --out another folder.")
+    def _prune(self, surrogate: Surrogate, leader: dict[str, Any]) -> dict[str, Any]:
+        recipe = leader
+        for knobs in removal_order(surrogate, leader):
+            if not recipe.keys() & knobs:
+                continue
+            if trial := pruning_trial(surrogate, self.budget, recipe, knobs):
+                self._runner.measure(trial, "prune")
+                surrogate = Surrogate(self.history)
+            recipe = pruned(surrogate, leader, recipe, knobs)
+        return recipe
+
+    def _run_interim_test(self, test: Look) -> None:
+        try:
+            while run := next_proof_run(self.history, test):
+                self._runner.measure(
+                    run.settings, "confirm", seed=run.seed, fresh_start=run.fresh_start, against=test.settings
+                )
+        except OutOfTime:
+            if (shortened := shortened_test(self.history, test)) is None:
+                raise
+            test = shortened
+        self._runner.record(judge(self.history, test))

@@ -55,10 +55,6 @@ class NodeRig(LocalRig):
         with self._busy:
             super().apply(settings, fresh_start=fresh_start, live_pace=live_pace)
 
-    def rest(self) -> None:
-        self._stop()
-        self._gpus.apply({})
-
     def measure(self, load: Load) -> Run:
         def watch(progress: Progress) -> bool:
             self._progress = progress

@@ -61,7 +61,6 @@ class RemoteRig:
         return list(self._call("generate", conversations, fields))
 
     def rest(self) -> None:
-        """End the engine and put the GPUs back, until the next `apply`."""
         self._call("rest")
 
     def now_s(self) -> float:

@@ -8,14 +8,14 @@ from perwatt.records.metric import ENERGY
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.tune.catalogue.rules import gpus_needed
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip, within
+from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
 
 RANK_FLAGS = ("data-parallel-size", "dp-size")
-PROMISE = 85  # above other restarts: no flag saves as much as a GPU that stops
+PAYOFF = 85  # It is above most flags, because none saves as much as a GPU that stops.
 
 
 def replicas_of(settings: Settings, facts: RigFacts) -> int:
-    """Engines that each hold the whole model, data-parallel ranks included."""
+    """The number of engines that each hold the whole model, data-parallel ranks included."""
     ranks = [count for flag in RANK_FLAGS if isinstance(count := given(flag, settings, facts), int)]
     return int(settings.get(REPLICAS, 1)) * max(ranks, default=1)
 
@@ -24,26 +24,30 @@ def gpus_in_use(settings: Settings, facts: RigFacts) -> int:
     return int(settings.get(REPLICAS, 1)) * gpus_needed(settings, facts)
 
 
-def tips(s: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
-    """`fits` says whether the model fits so many GPUs, given how many it runs on now."""
-    if s.goal != ENERGY or all(kind.closed for kind in s.classes) or s.count("nnodes", 1) > 1:
+def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
+    """`fits` says whether the model fits a given number of GPUs, given how many it runs on now."""
+    if (
+        situation.goal != ENERGY
+        or all(request_class.closed for request_class in situation.classes)
+        or situation.flag_number("nnodes", 1) > 1
+    ):
         return
     premise = "Where the traffic fits fewer GPUs, the rest draw only their idle power, and can go to other work."
-    flag = next((flag for flag in RANK_FLAGS if s.count(flag, 1) > 1), None)
+    flag = next((flag for flag in RANK_FLAGS if situation.flag_number(flag, 1) > 1), None)
     if flag:
-        fewer = _fewer(s.count(flag, 1))
-        yield Tip(ENGINE.knob(flag), fewer, premise, PROMISE)
-        yield from (Move({ENGINE.knob(flag): ranks}, PROMISE) for ranks in fewer[:2])
-    now = default_value(TENSOR_PARALLEL, s.facts)
-    if not isinstance(now, int) or now > s.gpus or s.facts.engine == "llama.cpp":
+        fewer = _fewer(situation.flag_number(flag, 1))
+        yield Tip(ENGINE.knob(flag), fewer, premise, PAYOFF)
+        yield from (Combination({ENGINE.knob(flag): ranks}, PAYOFF) for ranks in fewer[:2])
+    now = default_value(TENSOR_PARALLEL, situation.facts)
+    if not isinstance(now, int) or now > situation.gpus or situation.facts.engine == "llama.cpp":
         return
     if not (widths := [width for width in range(1, now) if now % width == 0 and fits(width, now)]):
         return
-    yield Tip(TENSOR_PARALLEL, widths, premise, PROMISE)
-    yield Move({TENSOR_PARALLEL: widths[0]}, PROMISE)
+    yield Tip(TENSOR_PARALLEL, widths, premise, PAYOFF)
+    yield Combination({TENSOR_PARALLEL: widths[0]}, PAYOFF)
     if not flag and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
-        yield Tip(REPLICAS, counts, premise, PROMISE)
-        yield Move({TENSOR_PARALLEL: widths[0], REPLICAS: counts[0]}, PROMISE)
+        yield Tip(REPLICAS, counts, premise, PAYOFF)
+        yield Combination({TENSOR_PARALLEL: widths[0], REPLICAS: counts[0]}, PAYOFF)
 
 
 def _fewer(count: int) -> list[int]:

@@ -5,45 +5,45 @@ from typing import Any
 
 from perwatt.records.plan import LeftOut
 from perwatt.tune.catalogue.rules import SPECULATION_FLAGS
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
+from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 LONG_CONTEXT = 1024  # tokens; below it, attention reads little beside the weights
 FEW_STREAMS = 32  # a larger batch has no spare compute for drafts
 
 
-def small_kv_cache(s: Situation, settings: dict[str, Any]) -> Iterator[Advice]:
+def small_kv_cache(situation: Situation, settings: dict[str, Any]) -> Iterator[Advice]:
     name = " and ".join(settings)
-    context = max(kind.typical + kind.output for kind in s.classes)
-    if not s.facts.gpus:
+    context = max(request_class.typical + request_class.output for request_class in situation.classes)
+    if not situation.facts.gpus:
         yield LeftOut(name, "An 8-bit KV cache pays on a GPU, and none is in use.")
-    elif context * s.streams < 8 * LONG_CONTEXT and context < LONG_CONTEXT:
+    elif context * situation.streams < 8 * LONG_CONTEXT and context < LONG_CONTEXT:
         yield LeftOut(name, "An 8-bit KV cache pays only with long contexts or many streams.")
     else:
-        promise = s.promise(energy=40, throughput=45, ttft=15, tpot=45)
+        payoff = situation.payoff(energy=40, throughput=45, ttft=15, tpot=45)
         premise = "With long contexts or many streams, it halves what attention reads. It can make a model loop."
-        yield from (Tip(knob, [value], premise, promise) for knob, value in settings.items())
-        yield Move(settings, promise)
+        yield from (Tip(knob, [value], premise, payoff) for knob, value in settings.items())
+        yield Combination(settings, payoff)
 
 
-def speculation(s: Situation, knob: str, *, ngram: list[Any], mtp: list[Any]) -> Iterator[Advice]:
+def speculation(situation: Situation, knob: str, *, ngram: list[Any], mtp: list[Any]) -> Iterator[Advice]:
     """`ngram` and `mtp` hold the knob's values for each method."""
-    if any(flag.startswith(SPECULATION_FLAGS) for flag in s.facts.flags):
+    if any(flag.startswith(SPECULATION_FLAGS) for flag in situation.facts.flags):
         yield LeftOut(knob, "The command speculates already.")
         return
-    if s.streams > FEW_STREAMS:
-        yield LeftOut(knob, f"Speculation pays with few streams, and this workload has about {s.streams}.")
+    if situation.streams > FEW_STREAMS:
+        yield LeftOut(knob, f"Speculation pays with few streams, and this workload has about {situation.streams}.")
         return
     values = []
-    if s.model and s.model.has_mtp:
+    if situation.model and situation.model.has_mtp:
         values += mtp
     else:
         yield LeftOut(f"{knob} (MTP)", "The model is not known to have a multi-token prediction head.")
-    if any(kind.real_text for kind in s.classes):
+    if any(request_class.real_text for request_class in situation.classes):
         values += ngram
     else:
         why = "It helps only where replies copy the prompt, and synthetic prompts flatter it. Give --prompts."
         yield LeftOut(f"{knob} (ngram)", why)
     if values:
-        promise = s.promise(energy=70, throughput=70, ttft=10, tpot=90) // (1 if values[0] in mtp else 2)
+        payoff = situation.payoff(energy=70, throughput=70, ttft=10, tpot=90) // (1 if values[0] in mtp else 2)
         premise = "With few streams. An MTP head helps on any text; ngram only where replies copy the prompt."
-        yield from Tip(knob, values, premise, promise).as_first_guess()
+        yield from Tip(knob, values, premise, payoff).with_first_trial()

@@ -6,18 +6,18 @@ from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.values import pace_value
 from perwatt.records.metric import ENERGY
 from perwatt.records.plan import LeftOut
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
+from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 READING_PACE_S = 0.025  # 40 tokens a second: faster than anyone reads, and most of what pacing can save
-PROMISE = 100  # It needs neither root nor a restart.
+PAYOFF = 100  # It needs neither root nor a restart.
 
 
-def tips(s: Situation) -> Iterator[Advice]:
-    if s.goal != ENERGY or s.facts.engine != "vllm":
+def tips(situation: Situation) -> Iterator[Advice]:
+    if situation.goal != ENERGY or situation.facts.engine != "vllm":
         return
-    if any(kind.closed for kind in s.classes):
+    if any(request_class.closed for request_class in situation.classes):
         yield LeftOut(PACE_TPOT, "In a closed loop, pacing only slows the work. It needs a rate or a trace.")
         return
     premise = "The GPU rests between fuller steps, and replies take longer. The baseline's run sets the paces to try."
-    yield Tip(PACE_TPOT, [pace_value(READING_PACE_S)], premise, PROMISE)
-    yield Move({PACE_TPOT: pace_value(READING_PACE_S)}, PROMISE)
+    yield Tip(PACE_TPOT, [pace_value(READING_PACE_S)], premise, PAYOFF)
+    yield Combination({PACE_TPOT: pace_value(READING_PACE_S)}, PAYOFF)

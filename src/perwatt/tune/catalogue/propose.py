@@ -1,4 +1,4 @@
-"""From every tip that applies to a plan: what the rig permits, in order of promise."""
+"""Turns the tips that apply into a plan: those that the rig permits, highest payoff first."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,25 +13,25 @@ from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
 from perwatt.tune.catalogue import llama_cpp, machine, pacing, rules, sglang, vllm
-from perwatt.tune.catalogue.situation import Advice, Move, Situation, Tip
+from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 ENGINE_TIPS = {"vllm": vllm.tips, "sglang": sglang.tips, "llama.cpp": llama_cpp.tips}
-WORTH_A_FIRST_GUESS = 15  # of promise: a lesser move is not worth a start of its own
+MIN_COMBINATION_PAYOFF = 15  # A combination with a lower payoff is not worth a start of its own.
 
 
 def propose(situation: Situation) -> Plan:
-    """The catalogue's own choice."""
+    """The plan for a study that names no knobs."""
     facts, advice = situation.facts, _advice(situation)
     left_out = [item for item in advice if isinstance(item, LeftOut)]
     if not any(pattern == "*" or ENGINE.owns(pattern) for pattern in facts.permitted):
-        # Why one engine flag is not worth trying is noise where none can be set.
+        # Where no engine flag can be set, the reasons for leaving out single flags are only noise.
         left_out = [item for item in left_out if not fnmatchcase(item.tip, ENGINE.knob("*"))]
-    moves = [item.settings for item in advice if isinstance(item, Move)]
+    combinations = [item.settings for item in advice if isinstance(item, Combination)]
     tips = []
     for tip in (item for item in advice if isinstance(item, Tip)):
         distinct = {format_value(value): value for value in tip.values}.values()
-        values = [value for value in distinct if _is_new(tip.knob, value, moves, facts)]
-        if values and (why := _barred(tip.knob, values[0], facts)):
+        values = [value for value in distinct if _is_new(tip.knob, value, combinations, facts)]
+        if values and (why := _why_not_allowed(tip.knob, values[0], facts)):
             left_out.append(LeftOut(tip.knob, why))
         elif values:
             tips.append(replace(tip, values=values))
@@ -39,7 +39,7 @@ def propose(situation: Situation) -> Plan:
 
 
 def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
-    """The user's own knobs and values, in the catalogue's order and with its first guesses among them."""
+    """The user's own knobs and values, in the catalogue's order and with its combinations of them."""
     facts, advice = situation.facts, _advice(situation)
     known = {item.knob: item for item in advice if isinstance(item, Tip) and item.values}
     tips, left_out = [], []
@@ -58,20 +58,26 @@ def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
 def _advice(situation: Situation) -> list[Advice]:
     engine = situation.facts.engine
     advice = [*(ENGINE_TIPS[engine](situation) if engine else ()), *machine.tips(situation), *pacing.tips(situation)]
-    # Tips for one knob become one, led by the most promising.
+    # Several tips for one knob are merged, with the values of the highest payoff first.
     tips: dict[str, Tip] = {}
     for tip in (item for item in advice if isinstance(item, Tip)):
-        first, second = sorted([tips.get(tip.knob, tip), tip], key=lambda each: -each.promise)
+        first, second = sorted([tips.get(tip.knob, tip), tip], key=lambda each: -each.payoff)
         tips[tip.knob] = tip if first is second else replace(first, values=[*first.values, *second.values])
     return [*tips.values(), *(item for item in advice if not isinstance(item, Tip))]
 
 
 def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], facts: RigFacts) -> Plan:
     offered = {tip.knob: tip.values for tip in tips}
-    moves = sorted((item for item in advice if isinstance(item, Move)), key=lambda move: -move.promise)
-    guesses = [_nearest(move.settings, offered, facts) for move in moves if move.promise >= WORTH_A_FIRST_GUESS]
-    usable = {settings_key(g): g for g in guesses if g and not rules.invalid(g, facts) and not rules.inert(g, facts)}
-    ordered = sorted(tips, key=lambda tip: -tip.promise)
+    combinations = sorted(
+        (item for item in advice if isinstance(item, Combination)), key=lambda combination: -combination.payoff
+    )
+    nearest = [
+        _nearest(combination.settings, offered, facts)
+        for combination in combinations
+        if combination.payoff >= MIN_COMBINATION_PAYOFF
+    ]
+    usable = {settings_key(g): g for g in nearest if g and not rules.invalid(g, facts) and not rules.inert(g, facts)}
+    ordered = sorted(tips, key=lambda tip: -tip.payoff)
     return Plan(
         knobs=[Proposal(tip.knob, tip.values, tip.premise) for tip in ordered],
         companions=list(usable.values()),
@@ -93,9 +99,9 @@ def _nearest_first(values: Iterable[Any], target: Any) -> list[Any]:
     return sorted(values, key=distance)
 
 
-def _is_new(knob: str, value: Any, moves: list[dict[str, Any]], facts: RigFacts) -> bool:
-    """Not the default, and able to start alone or with its companions."""
-    ways = [{knob: value}, *(move for move in moves if move.get(knob) == value)]
+def _is_new(knob: str, value: Any, combinations: list[dict[str, Any]], facts: RigFacts) -> bool:
+    """Whether the value is not the default, and can start either alone or in one of its combinations."""
+    ways = [{knob: value}, *(combination for combination in combinations if combination.get(knob) == value)]
     return not is_default(knob, value, facts) and not all(rules.invalid(way, facts) for way in ways)
 
 
@@ -103,7 +109,7 @@ def _permitted(knob: str, facts: RigFacts) -> bool:
     return any(fnmatchcase(knob, pattern) for pattern in facts.permitted)
 
 
-def _barred(knob: str, value: Any, facts: RigFacts) -> str | None:
+def _why_not_allowed(knob: str, value: Any, facts: RigFacts) -> str | None:
     if not _permitted(knob, facts):
         if GPU.owns(knob):
             return "GPUs are changed only with --gpu-control, which needs root."

@@ -13,9 +13,9 @@ from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key, without_defaults
 
-SPECULATION_FLAGS = ("spec-", "speculative-")  # how they begin
+SPECULATION_FLAGS = ("spec-", "speculative-")  # prefixes
 PRIORITY_SWITCHES = ("engine.scheduling-policy", "engine.enable-priority-scheduling")
-# These only decide what is computed when and where. Any other flag or variable is taken to change the text.
+# These flags only decide what is computed when and where. Any other flag or variable is taken to change the text.
 _KEEPS_TEXT = {
     "vllm": """api-server-count async-scheduling block-size data-parallel-size disable-log-stats enable-chunked-prefill
         enable-log-requests enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-memory-bytes
@@ -30,7 +30,7 @@ _KEEPS_TEXT = {
 }
 _OTHER_KERNELS = """attn-dp-size block-size data-parallel-size disable-radix-cache dp-size enable-prefix-caching
     enforce-eager gpu-layers max-cudagraph-capture-size pipeline-parallel-size tensor-parallel-size tp-size"""
-# They are in no `compute_hash` of vLLM 0.30's config.
+# These flags are in no `compute_hash` of vLLM 0.30's config, so changing them reuses the compiled graphs.
 _KEEPS_GRAPHS = """api-server-count async-scheduling disable-log-stats enable-chunked-prefill enable-log-requests
     enable-prefix-caching gpu-memory-utilization kv-cache-memory-bytes long-prefill-token-threshold scheduling-policy
     stream-interval"""
@@ -69,7 +69,7 @@ def heeds_priority(flags: Mapping[str, Any]) -> bool:
 
 
 def ignores_priority(settings: Settings, facts: RigFacts) -> bool:
-    """Only where that is known."""
+    """Whether the engine is known to ignore the priorities of requests."""
     return not facts.priorities or (knows_flags(facts) and not heeds_priority(flags_under(settings, facts)))
 
 
@@ -96,25 +96,27 @@ def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClas
 
 def invalid(settings: Settings, facts: RigFacts) -> str | None:
     """Why the engine is known to refuse these settings. The user's own command is not judged here."""
-    already = set(_faults({}, facts))
-    return next((fault for fault in _faults(settings, facts) if fault not in already), None)
+    already = set(_refusals({}, facts))
+    return next((refusal for refusal in _refusals(settings, facts) if refusal not in already), None)
 
 
 def gpus_needed(settings: Settings, facts: RigFacts) -> int:
-    """By one replica."""
+    """The GPUs that one replica needs."""
     return gpus_each(flags_under(settings, facts))
 
 
-def _has_own_priority(kind: RequestClass) -> bool:
+def _has_own_priority(request_class: RequestClass) -> bool:
     # A file of whole requests may hold priorities of its own.
-    return bool(kind.prompts) or any("priority" in name.lower() for name in (*kind.fields, *kind.headers))
+    return bool(request_class.prompts) or any(
+        "priority" in name.lower() for name in (*request_class.fields, *request_class.headers)
+    )
 
 
 def _below(small: Any, large: Any) -> bool:
     return isinstance(small, int | float) and isinstance(large, int | float) and small < large
 
 
-def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
+def _refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:
     removed = ENGINES[facts.engine].removed if facts.engine else {}
     for flag in changed_flags(settings, facts):
         gone = flag in removed and facts.version and since(facts, *map(int, removed[flag].split(".")))
@@ -124,7 +126,7 @@ def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
     if gpus_needed({}, facts) <= len(facts.gpus) < (needed := gpus_needed(settings, facts)):
         yield f"One replica would need {needed} GPUs, and there are {len(facts.gpus)}."
     if facts.engine == "vllm":
-        yield from _vllm_faults(settings, facts)
+        yield from _vllm_refusals(settings, facts)
     if facts.engine == "sglang" and given("enable-priority-scheduling", settings, facts):
         policy, recent = given("schedule-policy", settings, facts), facts.version and since(facts, 1, 0)
         if policy not in (None, "fcfs", "lof") and not (recent and policy in ("lpm", "shortest-prefill-first")):
@@ -135,7 +137,7 @@ def _faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
             yield "llama.cpp can't quantize the V cache with flash attention off."
 
 
-def _vllm_faults(settings: Settings, facts: RigFacts) -> Iterator[str]:
+def _vllm_refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:
     step, context = in_force("max-num-batched-tokens", settings, facts), given("max-model-len", settings, facts)
     # Recent versions cut their own default for the sequences down to the step, but never a number that was given.
     sequences = (given if since(facts, 0, 11) else in_force)("max-num-seqs", settings, facts)

@@ -1,4 +1,8 @@
-"""The facts that a tip's premise is judged on, and the forms in which a tip answers."""
+"""What the catalogue knows about a study, and the advice that it can give.
+
+A tip is a knob with the values that are worth trying. Its payoff, from 0 to 100, says how much it is expected to
+help, and decides the order in which the search tries the knobs.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,7 +28,7 @@ class Traffic(Struct, frozen=True, kw_only=True):
     long: int
     longest: int  # prompt and output together
     output: int
-    at_once: int  # a closed loop's streams, or the most arrivals within one second
+    peak_concurrency: int  # a closed loop's streams, or the most arrivals within one second
     closed: bool
     limited: tuple[str, ...] = ()  # the latencies that it has an SLO on: ttft, tpot or e2e
     shares_prefix: bool = False
@@ -47,64 +51,74 @@ class Situation(Struct, frozen=True, kw_only=True):
 
     @property
     def streams(self) -> int:
-        return sum(kind.at_once for kind in self.classes)
+        """About how many requests are in flight at once."""
+        return sum(request_class.peak_concurrency for request_class in self.classes)
 
     @property
     def one_at_a_time(self) -> bool:
-        return self.streams == 1 and all(kind.closed for kind in self.classes)
+        return self.streams == 1 and all(request_class.closed for request_class in self.classes)
 
     @property
-    def long(self) -> int:
-        return max(kind.long for kind in self.classes)
+    def long_prompt(self) -> int:
+        """The 95th percentile of the prompt length, in the class where that is highest."""
+        return max(request_class.long for request_class in self.classes)
 
     @property
-    def mixed(self) -> bool:
-        """Short prompts can be stuck behind long ones."""
-        return self.long >= max(LONG_PROMPT, MIXED_RATIO * min(kind.short for kind in self.classes))
+    def has_mixed_lengths(self) -> bool:
+        """Whether short prompts can be stuck behind long ones."""
+        return self.long_prompt >= max(
+            LONG_PROMPT, MIXED_RATIO * min(request_class.short for request_class in self.classes)
+        )
 
     @property
-    def urgent(self) -> Traffic:
+    def urgent_class(self) -> Traffic:
         """The class that the goal names, or else one with an SLO on TTFT, or else the one with the shortest prompts."""
-        named = [kind for kind in self.classes if kind.name == self.goal.request_class]
-        return named[0] if named else min(self.classes, key=lambda kind: ("ttft" not in kind.limited, kind.typical))
+        named = [request_class for request_class in self.classes if request_class.name == self.goal.request_class]
+        return (
+            named[0]
+            if named
+            else min(
+                self.classes, key=lambda request_class: ("ttft" not in request_class.limited, request_class.typical)
+            )
+        )
 
     def flag(self, name: str) -> Any:
         return in_force(name, {}, self.facts)
 
-    def count(self, name: str, guess: int) -> int:
+    def flag_number(self, name: str, guess: int) -> int:
         """A flag's number in the baseline, or the guess where that can't be told."""
         value = self.flag(name)
         return value if isinstance(value, int) and value > 0 else guess
 
-    def promise(self, *, energy: int, throughput: int, ttft: int, tpot: int) -> int:
-        """Picks a tip's promise, from 0 to 100, for the goal in force, or for an SLO that may need it first."""
-        promises = {"energy": energy, "throughput": throughput, "ttft": ttft, "tpot": tpot, "e2e": (ttft + tpot) // 2}
+    def payoff(self, *, energy: int, throughput: int, ttft: int, tpot: int) -> int:
+        """Pick a tip's payoff for the study's goal, or for an SLO that the tip may be needed to meet."""
+        payoffs = {"energy": energy, "throughput": throughput, "ttft": ttft, "tpot": tpot, "e2e": (ttft + tpot) // 2}
         return max(
             [
-                promises[self.goal.quantity],
-                *(promises[limit] * 3 // 4 for kind in self.classes for limit in kind.limited),
+                payoffs[self.goal.quantity],
+                *(payoffs[limit] * 3 // 4 for request_class in self.classes for limit in request_class.limited),
             ]
         )
 
 
 class Tip(Proposal, frozen=True):
-    promise: int = 50  # of 100. A knob that only the user knows comes after the strong tips, and before the weak.
+    payoff: int = 50  # A knob that the catalogue does not know comes after the strong tips, and before the weak.
 
-    def as_first_guess(self) -> Iterator["Advice"]:
-        """The tip, and its first value as a move."""
+    def with_first_trial(self) -> Iterator["Advice"]:
+        """The tip, and a trial of its first value."""
         yield self
         if self.values:
-            yield Move({self.knob: self.values[0]}, self.promise)
+            yield Combination({self.knob: self.values[0]}, self.payoff)
 
 
-class Move(Struct, frozen=True):
-    """A first guess: settings to try as one."""
+class Combination(Struct, frozen=True):
+    """Settings that get a trial together, whatever the model expects of them."""
 
     settings: dict[str, Any]
-    promise: int
+    payoff: int
 
 
-Advice = Tip | Move | LeftOut
+Advice = Tip | Combination | LeftOut
 
 
 def power_of_two(number: float) -> int:

@@ -1,1 +1,1 @@
-"""What the runs so far say of every setting. The search and the proof both read it, and never each other."""
+"""What the runs so far predict for every setting. Both the search and the proof read it."""

@@ -9,40 +9,39 @@ from perwatt.analysis.output_checks import judge_output
 from perwatt.knobs.families import restart_key, restart_part, short_name
 from perwatt.records.settings import Settings, settings_key
 from perwatt.results.journal import Crash, Gated
+from perwatt.tune.history import History
 from perwatt.tune.losses import losses
-from perwatt.tune.model.gp import Floats, Points
-from perwatt.tune.model.space import Space
-from perwatt.tune.runner import TrialRunner
+from perwatt.tune.space import Floats, Points
 
-BLAME = 0.7  # the chance that the one new value in a crash will crash again beside other values
-HOPELESS_RISK = 0.95  # three such crashes
+REPEAT_CRASH_CHANCE = 0.7  # that the only new value in a crash will crash again beside other values
+MAX_RISK = 0.95  # Settings with a higher risk are not tried. It takes three such crashes.
 _REFUSED = re.compile(r"unrecognized arguments?|invalid (choice|argument|\w+ value)|unknown (argument|option)", re.I)
 
 
 class Faults:
-    def __init__(self, runner: TrialRunner, space: Space) -> None:
-        self._space = space
-        self.measured = {run.key for run in runner.runs}
-        self._crashes = runner.journal.all(Crash)
-        samples = runner.journal.all(Gated)
+    def __init__(self, history: History) -> None:
+        self._space = space = history.space
+        self.measured = {run.key for run in history.runs}
+        self._crashes = history.all(Crash)
+        samples = history.all(Gated)
         baseline = next((gated.sample for gated in samples if not gated.settings), None)
         judged = [(gated.settings, judge_output(baseline, gated.sample)) for gated in samples if gated.settings]
         self._bad_text = [(part, fault) for part, fault in judged if fault]
-        # The gate asks a few questions of an idle engine, and only where a knob is known to be risky.
+        # Measured replies count too, since the gate only samples an idle engine, and only for knobs known to be risky.
         self._bad_text += [
             (restart_part(run.settings) or run.settings, str(run.garbled))
-            for run in runner.runs
-            if run.settings and run.garbled.exceeds(runner.runs[0].garbled)
+            for run in history.runs
+            if run.settings and run.garbled.exceeds(history.runs[0].garbled)
         ]
-        searched = [run for run in runner.runs if run.against is None]
-        usual, tolerance = [run for run in searched if not run.settings], runner.study.tolerance
+        searched = [run for run in history.runs if run.against is None]
+        usual, tolerance = [run for run in searched if not run.settings], history.study.tolerance
         self.lossy = {
             run.key: (run.settings, why)
             for run in searched
             if run.settings and (why := losses([run], usual, tolerance))
         }
-        self._sound = space.points(run.settings for run in runner.runs if run.key not in self.lossy)
-        ran = {restart_key(run.settings) for run in runner.runs}
+        self._worked = space.points(run.settings for run in history.runs if run.key not in self.lossy)
+        ran = {restart_key(run.settings) for run in history.runs}
         self._dead_starts = {
             key
             for crash in self._crashes
@@ -61,13 +60,14 @@ class Faults:
         return None
 
     def banned(self, settings: Settings) -> bool:
-        """These settings are never to be started, or started again."""
+        """Whether these settings must never be started, because they are known to crash or to corrupt the text."""
         if not self._crashes and not self._bad_text:
             return False
         crashes = settings_key(settings) in self._crashed or restart_key(settings) in self._dead_starts
         return crashes or self.bad_text(settings) is not None
 
     def open_to_try(self, settings: Settings) -> bool:
+        """Whether these settings are valid, have no run yet, and are not banned."""
         new = settings_key(settings) not in self.measured
         return new and self._space.refusal(settings) is None and not self.banned(settings)
 
@@ -82,7 +82,7 @@ class Faults:
             for knobs in suspects:
                 exact = (points[:, knobs] == point[knobs]).all(axis=1)
                 beyond = np.all([self._beyond(knob, point[knob])[points[:, knob]] for knob in knobs], axis=0)
-                safe *= 1 - np.where(exact & certain, 1.0, BLAME * beyond) / len(suspects)
+                safe *= 1 - np.where(exact & certain, 1.0, REPEAT_CRASH_CHANCE * beyond) / len(suspects)
         return 1 - safe
 
     def _suspects(self, point: Points, reason: str) -> tuple[list[list[int]], bool]:
@@ -90,7 +90,7 @@ class Faults:
         changed = np.flatnonzero(point).tolist()
         for size in (1, 2):
             groups = [list(knobs) for knobs in combinations(changed, size)]
-            if new := [knobs for knobs in groups if not (self._sound[:, knobs] == point[knobs]).all(axis=1).any()]:
+            if new := [knobs for knobs in groups if not (self._worked[:, knobs] == point[knobs]).all(axis=1).any()]:
                 named = [knobs for knobs in new if all(self._named(knob, reason) for knob in knobs)]
                 return named or new, bool(named and size == 1 and _REFUSED.search(reason))
         return [], False
@@ -100,6 +100,6 @@ class Faults:
 
     def _beyond(self, knob: int, failed: int) -> Points:
         """For each value of a knob, whether it lies at the one that failed, or past it as seen from the default."""
-        places = self._space.places[knob]
-        past = (places - places[failed]) * (places[failed] - places[0]) > 0
-        return np.array(past | (np.arange(len(places)) == failed), dtype=np.intp)
+        positions = self._space.positions[knob]
+        past = (positions - positions[failed]) * (positions[failed] - positions[0]) > 0
+        return np.array(past | (np.arange(len(positions)) == failed), dtype=np.intp)

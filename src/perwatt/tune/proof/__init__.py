@@ -1,1 +1,1 @@
-"""Pruning a candidate, and confirming it on fresh runs."""
+"""Pruning a candidate, proving it on fresh runs, and measuring its headroom and its parts."""

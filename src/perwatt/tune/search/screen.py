@@ -1,59 +1,77 @@
-"""Where no flag stands out of the noise, trials that change several flags at once.
+"""A screening design, for studies in which no flag stands out of the noise: each trial changes several flags at once.
 
-Small effects add up, so each such run counts as one for every value in it. Changing one knob at a time would give most
-values a single run, and bad luck in that one would hide a gain of twice the noise for good.
+Small effects add up, so such a run counts as one for every value in it. Changing one knob at a time would give most
+values a single run, and bad luck in that run would hide a gain of twice the noise for good.
 """
 
 import numpy as np
 
 from perwatt.knobs.families import restart_part
-from perwatt.tune.model.gp import Floats, Points
-from perwatt.tune.model.surrogate import CLIFF_SD, Surrogate
+from perwatt.records.settings import without
+from perwatt.tune.budget import TIME_MARGIN
+from perwatt.tune.model.prior import VALUE_SD
+from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.search.acquisition import costs_s
+from perwatt.tune.search.explore import INCUMBENT_CHANCES
+from perwatt.tune.search.shortlist import shortlist
+from perwatt.tune.search.state import Choice, SearchState
+from perwatt.tune.space import Floats, Points
 
-QUIET = 0.012  # With less noise than this, one run shows a gain that is worth having.
-STANDS_OUT = 0.18  # in score: a setting that gains or loses more gives the search something to follow
-EVEN_STARTS = 2  # for each value, before any is favoured
-STARTS_EACH = 3  # for each value at least: they halve the noise
-MOST_STARTS = 4  # for each value on average. The search must also get to what helps only in combination.
-PROVABLE = 0.04  # in score: about the least gain that a proof can show under such noise
-SETTLED = 1.2  # deviations between a value's gain and that, beyond which it needs no more starts
-
-
-def screening(surrogate: Surrogate, points: Points) -> Points:
-    """The points, those first that tell most of the values in doubt. None of them where there is no call for that."""
-    runner, space = surrogate.runner, surrogate.space
-    # Runs on one start share its luck.
-    starts = space.points({run.start: run.settings for run in runner.runs}.values())
-    values = [(knob, place) for knob in np.flatnonzero(space.restarts) for place in np.unique(points[:, knob]) if place]
-    if not values or len(starts) >= MOST_STARTS * max(space.sizes[knob] for knob, _ in values):
-        return points[:0]
-    if not _all_in_the_noise(surrogate, starts):
-        return points[:0]
-    knobs, places = np.array(values).T
-    gain, sd = surrogate.gain(np.eye(len(space.knobs), dtype=np.intp)[knobs] * places[:, None])
-    clear_by = np.abs(gain - PROVABLE) / sd
-    fewest = (points[:, None] == starts)[:, :, space.restarts].sum(axis=1).min()
-    if fewest >= STARTS_EACH and clear_by.min() > SETTLED:
-        return points[:0]
-    doubt = np.exp(-0.5 * clear_by**2) if fewest >= EVEN_STARTS else np.ones(len(values))
-    learnt = _learnt(starts[:, knobs] == places, points[:, knobs] == places, surrogate.goal.noise_sd)
-    return points[np.argsort(-learnt @ doubt, kind="stable")]
+MIN_NOISE_SD = 0.012  # With less noise than this, one run shows any gain that is worth having.
+LARGE_EFFECT = 0.18  # in score. A setting that gains or loses more gives the search something to follow.
+EVEN_STARTS = 2  # Each value gets this many starts before any is favoured.
+MIN_STARTS = 3  # for each value, which nearly halves the noise
+MAX_STARTS = 4  # for each value on average. The search must also reach what helps only in combination.
+PROVABLE_GAIN = 0.04  # in score: about the smallest gain that a proof can show under such noise
+SETTLED_SDS = 1.2  # A value needs no more starts once its gain is this many deviations from PROVABLE_GAIN.
 
 
-def _learnt(done: Points, trials: Points, noise_sd: float) -> Floats:
-    """By how much each trial would cut the variance of each value's effect. A row marks the values of a start."""
-    before, each = (np.column_stack([np.ones(len(rows)), rows]) for rows in (done, trials))
-    prior = np.diag([0.0] + [CLIFF_SD**-2] * done.shape[1])
-    together = each @ np.linalg.inv(before.T @ before / noise_sd**2 + prior)
-    cut: Floats = together[:, 1:] ** 2 / ((together * each).sum(axis=1, keepdims=True) + noise_sd**2)
-    return cut
+def screen_flags(state: SearchState) -> Choice:
+    """The setting that most reduces the variance of the effects that are still in doubt."""
+    surrogate, space = state.surrogate, state.history.space
+    # Runs on one start share its noise, so each start counts once.
+    starts = space.points({run.start: run.settings for run in state.history.runs}.values())
+    if state.simulator_suffices or not _all_effects_are_small(surrogate, starts):
+        return None
+    points = shortlist(surrogate)
+    points = points[(points == _clear_gains(surrogate))[:, ~space.restarts].all(axis=1)]
+    affordable = TIME_MARGIN * costs_s(state.budget, points) <= state.spare_s
+    points = points[affordable & (surrogate.faults.risk(points) == 0)]
+    values = [(knob, index) for knob in np.flatnonzero(space.restarts) for index in np.unique(points[:, knob]) if index]
+    if not values or len(starts) >= MAX_STARTS * max(space.sizes[knob] for knob, _ in values):
+        return None
+    knobs, indices = np.array(values).T
+    gain, sd = surrogate.gain(np.eye(len(space.knobs), dtype=np.intp)[knobs] * indices[:, None])
+    z = np.abs(gain - PROVABLE_GAIN) / sd
+    fewest_starts = (points[:, None] == starts)[:, :, space.restarts].sum(axis=1).min()
+    if fewest_starts >= MIN_STARTS and z.min() > SETTLED_SDS:
+        return None
+    weights = np.exp(-0.5 * z**2) if fewest_starts >= EVEN_STARTS else np.ones(len(values))
+    reduction = _variance_reduction(starts[:, knobs] == indices, points[:, knobs] == indices, surrogate.goal.noise_sd)
+    return state.best_new(points, reduction @ weights, np.ones(len(points), dtype=bool))
 
 
-def _all_in_the_noise(surrogate: Surrogate, starts: Points) -> bool:
-    runner = surrogate.runner
-    if runner.rig.facts.simulated or surrogate.rescue or surrogate.goal.noise_sd < QUIET:
+def _variance_reduction(done: Points, trials: Points, noise_sd: float) -> Floats:
+    """How much each trial would reduce the variance of each value's effect. A row marks the values of one start."""
+    design, rows = (np.column_stack([np.ones(len(marks)), marks]) for marks in (done, trials))
+    prior_precision = np.diag([0.0] + [VALUE_SD**-2] * done.shape[1])
+    covariance = rows @ np.linalg.inv(design.T @ design / noise_sd**2 + prior_precision)
+    reduction: Floats = covariance[:, 1:] ** 2 / ((covariance * rows).sum(axis=1, keepdims=True) + noise_sd**2)
+    return reduction
+
+
+def _clear_gains(surrogate: Surrogate) -> Points:
+    """The incumbent's point, without the changes whose gain may be luck."""
+    incumbent = surrogate.incumbent(INCUMBENT_CHANCES) or {}
+    gains = {knob: surrogate.gain_of(incumbent, over=without(incumbent, knob)) for knob in incumbent}
+    return surrogate.space.points([{knob: incumbent[knob] for knob, (mean, sd) in gains.items() if mean > 2 * sd}])
+
+
+def _all_effects_are_small(surrogate: Surrogate, starts: Points) -> bool:
+    history = surrogate.history
+    if history.facts.simulated or surrogate.baseline_breaks_slo or surrogate.goal.noise_sd < MIN_NOISE_SD:
         return False
     effects = surrogate.gain(starts)[0] - surrogate.gain(starts * ~surrogate.space.restarts)[0]
-    restarted = [run for run in runner.runs if restart_part(run.settings)]
-    slacks = [limit.slack(run.summary, runner.baseline) or 0.0 for run in restarted for limit in runner.limits]
-    return bool(np.abs(effects).max() < STANDS_OUT and min(slacks, default=0.0) > -STANDS_OUT)
+    restarted = [run.summary for run in history.runs if restart_part(run.settings)]
+    slacks = [limit.slack(each, history.baseline) or 0.0 for each in restarted for limit in history.searched_limits]
+    return bool(np.abs(effects).max() < LARGE_EFFECT and min(slacks, default=0.0) > -LARGE_EFFECT)

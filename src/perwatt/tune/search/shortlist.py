@@ -1,29 +1,29 @@
-"""The settings that the model scores at each step: all of them, or a sample where there are too many."""
+"""The settings that the model scores before each trial: all of them, or a sample where there are too many."""
 
 import numpy as np
 
-from perwatt.tune.model.gp import Points
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.space import Points
 
-MOST_SCORED = 10_000  # Scoring so many takes a fraction of a second.
-NEARBY = 4000
+MAX_SCORED = 10_000  # Scoring this many takes a fraction of a second.
+SAMPLE_SIZE = 4000
 LEADERS = 5
-CROSSES = 8  # Mixing the leaders' values reaches regions that are far from each of them.
+CROSSOVERS = 8  # Mixing the leaders' values reaches regions that are far from each of them.
 
 
 def shortlist(surrogate: Surrogate) -> Points:
-    runner, space = surrogate.runner, surrogate.space
-    if space.size <= MOST_SCORED:
+    history, space = surrogate.history, surrogate.space
+    if space.size <= MAX_SCORED:
         return space.every_point()
-    random = np.random.default_rng([runner.study.seed, len(runner.journal.events)])
-    tried = space.points(run.settings for run in runner.runs)
-    worth = surrogate.gain(tried)[0] + np.log(surrogate.holds(tried) + 1e-6)
-    leaders = tried[np.argsort(-worth)[:LEADERS]]
-    crosses = np.take_along_axis(leaders, random.integers(len(leaders), size=(CROSSES, len(space.sizes))), axis=0)
-    centres = np.vstack([leaders, tried[:1], crosses])
+    random = np.random.default_rng([history.study.seed, len(history.events)])
+    tried = space.points(run.settings for run in history.runs)
+    scores = surrogate.gain(tried)[0] + np.log(surrogate.feasibility(tried) + 1e-6)
+    leaders = tried[np.argsort(-scores)[:LEADERS]]
+    crossed = np.take_along_axis(leaders, random.integers(len(leaders), size=(CROSSOVERS, len(space.sizes))), axis=0)
+    centres = np.vstack([leaders, tried[:1], crossed])
     # A few knobs change at a time. A quarter of the sample keeps the engine that is up.
-    points = centres[random.integers(len(centres), size=NEARBY)]
-    changes = random.random(points.shape) < random.integers(1, 5, size=(NEARBY, 1)) / len(space.sizes)
+    points = centres[random.integers(len(centres), size=SAMPLE_SIZE)]
+    changes = random.random(points.shape) < random.integers(1, 5, size=(SAMPLE_SIZE, 1)) / len(space.sizes)
     points = np.where(changes, random.integers(space.sizes, size=points.shape), points)
-    points[: NEARBY // 4, space.restarts] = tried[-1, space.restarts]
+    points[: SAMPLE_SIZE // 4, space.restarts] = tried[-1, space.restarts]
     return np.unique(np.vstack([centres, points]), axis=0)

@@ -32,18 +32,20 @@ def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None 
     if not study.knobs:
         return propose(situation)
     plan = arrange(study.knobs, situation)
-    lonely = inert({proposal.knob: proposal.values[0] for proposal in plan.knobs}, facts, study.workload)
+    inactive = inert({proposal.knob: proposal.values[0] for proposal in plan.knobs}, facts, study.workload)
     why = "Priority works only where the engine schedules by it and a class sends it. Name both knobs."
-    unpaired = [LeftOut(knob, why) for knob in sorted(lonely) if "priority" in knob or "scheduling" in knob]
+    unpaired = [LeftOut(knob, why) for knob in sorted(inactive) if "priority" in knob or "scheduling" in knob]
     return replace(plan, left_out=[*plan.left_out, *unpaired])
 
 
 def traffic_of(load: Load, name: str) -> Traffic:
-    kind = load.classes[name]
+    request_class = load.classes[name]
     count = min(count_of(load, name) or SAMPLED_REQUESTS, SAMPLED_REQUESTS)
-    requests = list(itertools.islice(itertools.chain.from_iterable(conversations(name, kind, load.seed)), count))
+    requests = list(
+        itertools.islice(itertools.chain.from_iterable(conversations(name, request_class, load.seed)), count)
+    )
     prompts = sorted(request.prompt_tokens for request in requests)
-    streams = streams_of(kind)
+    streams = streams_of(request_class)
     return Traffic(
         name=name,
         short=prompts[len(prompts) // 10],
@@ -51,11 +53,13 @@ def traffic_of(load: Load, name: str) -> Traffic:
         long=prompts[len(prompts) * 95 // 100],
         longest=max(request.prompt_tokens + request.output_tokens for request in requests),
         output=round(sum(request.output_tokens for request in requests) / len(requests)),
-        at_once=min(streams, count_of(load, name) or streams) if streams else _largest_burst(load, name, count),
+        peak_concurrency=min(streams, count_of(load, name) or streams)
+        if streams
+        else _largest_burst(load, name, count),
         closed=bool(streams),
-        limited=tuple(Metric.parse(name).quantity for name in kind.limits),
+        limited=tuple(Metric.parse(name).quantity for name in request_class.limits),
         shares_prefix=any(request.blocks for request in requests),
-        real_text=bool(kind.prompts),
+        real_text=bool(request_class.prompts),
     )
 
 

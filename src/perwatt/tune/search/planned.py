@@ -1,0 +1,52 @@
+"""Trials that the plan or the user asks for, whatever the model expects of them."""
+
+from perwatt.knobs.families import GPU, is_pace, needs_restart, restart_part
+from perwatt.tune.search.state import Choice, SearchState
+
+BOLD_CHANCE = 0.1  # Settings with this chance of keeping the limits may yet be brought within them by a flag.
+MAX_COMPANION_RISK = 0.5
+
+
+def planned_paces(state: SearchState) -> Choice:
+    """The plan's paces. They need no restart, and one that breaks a limit shows what a looser limit would buy."""
+    paces = (settings for settings in state.history.plan.companions if all(map(is_pace, settings)))
+    return next(filter(state.can_try, paces), None)
+
+
+def named_values_after_a_win(state: SearchState) -> Choice:
+    """When a won study gets a larger budget, add each value that the user named and that had no run to the recipe."""
+    history = state.history
+    if not history.winner or not history.study.knobs:
+        return None
+    recipe, untried = history.winner.settings, history.space.untried(history.attempted)
+    additions = ({**recipe, knob: value} for knob, values in untried.items() for value in values)
+    return next(filter(state.can_try, additions), None)
+
+
+def each_live_knob(state: SearchState) -> Choice:
+    """Try each knob that needs no restart once, while the baseline's engine is still up."""
+    if state.has_restarted or not state.budget.is_up({}):
+        return None
+    live = [knob for knob in state.history.untried_knobs() if not needs_restart(knob)]
+    return next(filter(state.can_try, ({knob: state.history.space.values[knob][1]} for knob in live)), None)
+
+
+def planned_combinations(state: SearchState) -> Choice:
+    """The plan's combinations. Their parts may be useless or harmful alone, so no model would lead to them.
+
+    They run with the most promising pace and GPU settings, even those just past a limit, since a flag may make room.
+    """
+    history, surrogate = state.history, state.surrogate
+    if state.simulator_suffices:
+        return None
+    for combination in history.plan.companions:
+        if any(
+            restart_part(run.settings) == restart_part(combination) and combination.items() <= run.settings.items()
+            for run in history.runs
+        ):
+            continue
+        bold = surrogate.incumbent([BOLD_CHANCE]) or {}
+        settings = {knob: value for knob, value in bold.items() if GPU.owns(knob) or is_pace(knob)} | combination
+        if state.can_try(settings) and surrogate.faults.risk(history.space.points([settings]))[0] < MAX_COMPANION_RISK:
+            return settings
+    return None

@@ -1,0 +1,67 @@
+"""What a study decides before it measures anything: its goal, its load and its plan of knobs."""
+
+from collections.abc import Sequence
+
+from perwatt.host.secrets import without_secrets
+from perwatt.records.errors import InputError
+from perwatt.records.metric import THROUGHPUT, Metric
+from perwatt.records.note import Note
+from perwatt.records.plan import Plan
+from perwatt.records.rig_facts import RigFacts
+from perwatt.records.run import Run
+from perwatt.records.study import Study
+from perwatt.results.journal import Began, Journal
+from perwatt.study.goal import resolve_goal
+from perwatt.tune.catalogue.choose_knobs import choose_knobs
+from perwatt.tune.history import History
+from perwatt.tune.paces import fit_paces, has_pace, paced_load, paced_warmup_s
+from perwatt.tune.space import Space
+from perwatt.tune.wording.day import day_notes
+from perwatt.workload.levels import find_day, load_at
+from perwatt.workload.saturate import saturating
+
+
+def open_history(study: Study, facts: RigFacts, journal: Journal) -> tuple[History, list[Note]]:
+    """The history of a new or a resumed study, and notes on what was decided for it."""
+    _check_tunable(study)
+    goal, began = resolve_goal(study, facts.measures_energy), journal.last(Began)
+    load, saturated = study.load, None
+    if began:
+        _check_same_rig(began, goal.metric, facts, journal)
+        plan, day, warmup_s = began.plan, began.day, began.paced_warmup_s
+    else:
+        day = None if goal.metric == THROUGHPUT else find_day(load, study.peak_rate)
+        plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load)
+        warmup_s = paced_warmup_s(load, study.knobs) if has_pace(plan) else None
+    if warmup_s is not None:
+        load = paced_load(load, warmup_s)
+    if goal.metric == THROUGHPUT:
+        load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
+    space = Space(plan, began.facts if began else facts, study.workload)
+    history = History(study, goal.metric, facts, load, day, plan, space, tuple(journal.events), journal.run)
+    return history, list(filter(None, [goal.note, saturated, *day_notes(study, goal.metric.name, day)]))
+
+
+def plan_after_baseline(history: History, baseline: Sequence[Run]) -> Plan:
+    """The catalogue's paces depend on how fast the baseline is, so the plan is final only once that was measured."""
+    if has_pace(history.plan) and not history.study.knobs:
+        return fit_paces(history.plan, history.class_limits, baseline)
+    return history.plan
+
+
+def _check_tunable(study: Study) -> None:
+    if automatic := [name for name, request_class in study.workload.items() if request_class.rate == "auto"]:
+        raise InputError(f'The rate of {automatic[0]} is "auto", which is for bench. Give tune the rate it finds.')
+    if secret := [knob for knob, values in study.knobs.items() if without_secrets(values, knob) != values]:
+        raise InputError(f"The knob {secret[0]} holds a secret, and results name each value. Put it in the command.")
+
+
+def _check_same_rig(began: Began, goal: Metric, facts: RigFacts, journal: Journal) -> None:
+    before, now = ({gpu.uuid for gpu in each.gpus} for each in (began.facts, facts))
+    if began.goal != goal.name:
+        difference = f"its goal was {began.goal}, and would now be {goal}"
+    elif before and now and not before & now:
+        difference = "it was measured on other GPUs"
+    else:
+        return
+    raise InputError(f"The study in {journal.folder} can't be resumed here: {difference}. Give --out another folder.")
