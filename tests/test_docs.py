@@ -24,7 +24,8 @@ from tests.study.scrapes import scrape
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-WHOLE = {"--verbose", "--json", "--as", "--markdown"}  # Any other answer fits one screen.
+WHOLE = {"--verbose", "--json", "--as", "--markdown"}  # Any other answer is short.
+LONGEST_ANSWER = 45  # lines
 POWER_LOG = (
     "timestamp, power.draw [W], clocks.current.sm [MHz], utilization.gpu [%]\n2026/01/02 03:04:05, 47, 2500, 96\n"
 )
@@ -82,7 +83,7 @@ def run(words, engine_command):
     )
     if not WHOLE & set(words) and words[0] not in ("pace", "watch"):
         lines = result.stdout.splitlines()
-        assert len(lines) <= 25 and max(map(len, lines), default=0) <= 100, result.stdout
+        assert len(lines) <= LONGEST_ANSWER and max(map(len, lines), default=0) <= 100, result.stdout
     return result.exit_code == 0, result.output
 
 
@@ -147,7 +148,7 @@ def test_the_readmes_example_gives_the_recipe_that_it_shows_and_a_diff_that_appl
     lines = perwatt(*words).stdout.splitlines()
     shown = [line for line in readme.splitlines() if line.startswith(("Verdict:", "Recipe:"))]
     assert len(shown) == 2 and set(shown) <= set(lines)
-    assert len(lines) <= 25 and max(map(len, lines)) <= 100
+    assert len(lines) <= LONGEST_ANSWER and max(map(len, lines)) <= 100
     with (tmp_path / "tuned/recipe/changes.diff").open() as diff:
         subprocess.run(["patch", "-p1"], cwd=tmp_path / "examples", stdin=diff, check=True)
     assert "PERWATT_PACE_MS" in (tmp_path / "examples/compose.yaml").read_text()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from perwatt.records.finding import Finding
 from perwatt.report.console import output
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.wording.table import Table
 
 sentences = st.lists(st.text("abc", min_size=1, max_size=12), min_size=1, max_size=90).map(" ".join)
@@ -22,31 +22,25 @@ def shown(screen):
     return out.getvalue()
 
 
-def crowded(found, notes, rows):
+def crowded(found, details, rows):
     screen = Screen()
     screen.text("Verdict: so")
-    screen.table(Table("", ("", "now"), [(f"row{n}", "1") for n in range(rows)]), Rank.USEFUL)
-    screen.findings(found, notes=Rank.USEFUL)
-    screen.items("Notes", notes, Rank.SPARE)
+    screen.table(Table("", ("", "now"), [(f"row{n}", "1") for n in range(rows)]))
+    screen.findings(found)
+    screen.items("Details", details, detail=True)
     screen.next(["perwatt", "doctor"])
     return screen
 
 
 @given(st.lists(findings, max_size=12), st.lists(sentences, max_size=6), st.integers(0, 40))
-def test_any_answer_fits_the_screen_and_verbose_loses_nothing_and_ends_with_the_answer(found, notes, rows):
-    output.verbose = False
-    lines = shown(crowded(found, notes, rows)).splitlines()
-    assert len(lines) <= 25 and max(map(len, lines)) <= 100
-    assert (lines[0], lines[-1]) == ("Verdict: so", "Next: perwatt doctor")
-    labels = [line.partition(":")[0] for line in lines if line.startswith(("problem:", "note:"))]
-    problems = sum(finding.severity == "problem" for finding in found)
-    assert "note" not in labels[:problems]
-    output.verbose = True
-    whole = shown(crowded(found, notes, rows))
-    assert "Verdict: so" in whole.splitlines()[-25:]
-    flat = " ".join(whole.split())
-    texts = [*notes, *(text for finding in found for text in (finding.evidence, finding.advice))]
-    assert all(text in flat for text in [*texts, *(f"row{n} 1" for n in range(rows))])
+def test_a_long_answer_keeps_every_problem_and_row_and_verbose_adds_the_rest(found, details, rows):
+    for output.verbose in (False, True):
+        text = shown(crowded(found, details, rows))
+        lines, flat = text.splitlines(), " ".join(text.split())
+        assert (lines[0], lines[-1]) == ("Verdict: so", "Next: perwatt doctor") and max(map(len, lines)) <= 100
+        wanted = [f"{f.evidence} {f.advice}" for f in found if output.verbose or f.severity == "problem"]
+        assert all(text in flat for text in [*wanted, *(f"row{n} 1" for n in range(rows))])
+        assert ("Details" in flat) == bool(output.verbose and details)
 
 
 def test_a_long_command_can_still_be_pasted():

@@ -20,9 +20,7 @@ Out = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Where results go. [default: a new one in perwatt-results/]")
 ]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KNOB=VALUE", help="Change a knob. May be repeated.")]
-Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", callback=_set_verbose, help="Print every detail, before the answer.")
-]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", callback=_set_verbose, help="Print every detail.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout, and nothing else there.")]
 
 

@@ -3,7 +3,7 @@
 import re
 
 from perwatt.records.check_result import CheckedFigure, CheckResult
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.report.tables import figure_of
 from perwatt.wording.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
 from perwatt.wording.table import Table, Tone
@@ -16,10 +16,9 @@ def show_check(result: CheckResult) -> None:
     screen.text(f"Verdict: {result.verdict}", style="bold red" if result.verdict == "worse" else "bold")
     screen.text(_reason(result))
     screen.text(simulated_line(result), style="yellow")
-    ranks = {"worse": Rank.PROBLEM, "inconclusive": Rank.ADVICE}
     screen.findings(result.findings)
-    screen.items("Notes", result.notes, Rank.PROBLEM)
-    screen.table(_table(result.figures), [ranks.get(figure.verdict, Rank.USEFUL) for figure in result.figures])
+    screen.items("Notes", result.notes)
+    screen.table(_table(result.figures))
     if result.verdict == "worse":
         screen.next("hold the change back, or run `perwatt tune` on the new target.")
     screen.show()

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from perwatt.records.diagnosis import Diagnosis, GpuReading
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.wording.phrases import SIMULATED, number, seconds
 from perwatt.wording.table import Table
 
-FEW_ROWS = 4  # More GPUs than this would crowd out the advice.
+FEW_ROWS = 16  # A table of more GPUs than this would push the advice out of sight.
 
 
 def show_diagnosis(diagnosis: Diagnosis) -> None:
@@ -15,17 +15,17 @@ def show_diagnosis(diagnosis: Diagnosis) -> None:
     ill = any(finding.severity == "problem" for finding in diagnosis.findings)
     screen.text(diagnosis.verdict, style="bold red" if ill else "bold")
     screen.text(SIMULATED.format(grade="") if diagnosis.simulated else None, style="yellow")
-    screen.findings(diagnosis.findings, notes=Rank.USEFUL)
+    screen.findings(diagnosis.findings, notes="evidence" if ill else "whole")
     for table in _readings(diagnosis):
-        screen.table(table, Rank.USEFUL if len(table.rows) <= FEW_ROWS else Rank.SPARE)
-    screen.items("Notes", diagnosis.notes, Rank.ADVICE)
+        screen.table(table, detail=len(table.rows) > FEW_ROWS)
+    screen.items("Notes", diagnosis.notes)
     open_questions = [f"{each.code}: {each.missing} Run: {each.command}" for each in diagnosis.undecided]
-    screen.items("Can't tell", open_questions, Rank.DETAIL if ill else Rank.SPARE)
+    screen.items("Can't tell", open_questions, detail=ill)
     screen.gap()
     ruled_out = ", ".join(dict.fromkeys(each.code for each in diagnosis.ruled_out))
-    screen.text(f"Ruled out: {ruled_out}." if ruled_out else None, Rank.SPARE)
-    screen.items("Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out], Rank.DETAIL)
-    screen.items("Read", diagnosis.sources, Rank.DETAIL)
+    screen.text(f"Ruled out: {ruled_out}." if ruled_out else None)
+    screen.items("Ruled out", [f"{each.code}: {each.evidence}" for each in diagnosis.ruled_out], detail=True)
+    screen.items("Read", diagnosis.sources, detail=True)
     if diagnosis.undecided and not ill:
         screen.next(f"for {diagnosis.undecided[0].code}, run `{diagnosis.undecided[0].command}`")
     screen.show()

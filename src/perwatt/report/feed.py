@@ -12,7 +12,7 @@ from perwatt.feed.run import FeedResult
 from perwatt.records.units import format_seconds
 from perwatt.report.console import open_console, paragraph, plain
 from perwatt.report.progress import PIPED_EVERY_S
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.wording.phrases import number
 from perwatt.wording.table import Table
 
@@ -50,13 +50,13 @@ def show_feed(result: FeedResult, out: Path) -> None:
             f"This run: {counts.ok:,} ok in {format_seconds(result.duration_s)}, {counts.retries:,} retries, {shown}."
         )
         rows = [(each.url, f"{each.ok:,}", f"{each.concurrency:,}") for each in result.replicas]
-        screen.table(Table("", ("Replica", "Ok", "Concurrency"), rows), Rank.SPARE)
+        screen.table(Table("", ("Replica", "Ok", "Concurrency"), rows), detail=len(rows) == 1)
     screen.gap()
     for error in result.errors:
-        screen.text(f"{error.count:,} failed with {error.code}, such as {error.example}", Rank.PROBLEM)
+        screen.text(f"{error.count:,} failed with {error.code}, such as {error.example}")
     if result.rows_failed:
-        mend = "once the bad lines are mended, " if any(e.code == "invalid_line" for e in result.errors) else ""
+        mend = "once the bad lines are fixed, " if any(e.code == "invalid_line" for e in result.errors) else ""
         screen.next(f"{mend}--retry-failed sends the failed ones again.")
-    screen.text(result.limited_by, Rank.USEFUL)
-    screen.findings(result.findings, notes=Rank.SPARE)
+    screen.text(result.limited_by)
+    screen.findings(result.findings, notes="evidence")
     screen.show()

@@ -11,7 +11,7 @@ from perwatt.records.settings import format_settings
 from perwatt.records.sweep_result import Point, SweepComparison, SweepResult
 from perwatt.report.charts import BLUE, GREEN, LOG_AXIS, RED, Chart, label
 from perwatt.report.compare import target_of
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.report.tables import goal_value
 from perwatt.report.terminal import add_notes
 from perwatt.results.read import Saved
@@ -30,7 +30,7 @@ def show_sweep(result: SweepResult, folder: Path | None = None) -> None:
         screen.text(line)
     screen.text(simulated_line(result), style="yellow")
     shown = _thinned(result.points, MOST_ROWS)
-    screen.table(points_table(result), [Rank.ANSWER if point in shown else Rank.SPARE for point in result.points])
+    screen.table(points_table(result), detail=[point not in shown for point in result.points])
     # The sweep asked for too much on purpose.
     screen.findings(f if f.code in DOUBTS else replace(f, severity="note") for f in result.findings)
     add_notes(screen, result.note_details)
@@ -62,8 +62,8 @@ def show_sweeps(comparison: SweepComparison, first: Saved, second: Saved) -> Non
         about = "; ".join(filter(None, [target_of(saved), format_settings(result.settings)]))
         screen.text(f"{name} is {saved.folder}{' (simulated)' if result.simulated else ''}: {about}")
         screen.text(capacity_line(result), style="bold", indent=2)
-    screen.table(overlay_table(comparison.a, comparison.b), Rank.ADVICE)
-    screen.items("Notes", comparison.notes, Rank.PROBLEM)
+    screen.table(overlay_table(comparison.a, comparison.b))
+    screen.items("Notes", comparison.notes)
     screen.show()
 
 

@@ -18,7 +18,6 @@ from perwatt.wording.table import Table, Tone
 
 TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
 TAIL_NAMES = ("TTFT", "TPOT", "End-to-end")
-KEY_ROWS = 8  # the goal, energy or throughput, and the tails of two classes
 
 
 class Shown(Struct, frozen=True):

@@ -11,11 +11,9 @@ from perwatt.records.summary import Summary
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
 from perwatt.report.console import open_console, output, paragraph, plain
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.wording.phrases import goal_line, number, simulated_line
 from perwatt.wording.table import Table
-
-NOTE_RANKS = {"warning": Rank.PROBLEM, "advice": Rank.ADVICE, "detail": Rank.DETAIL}
 
 
 def say(text: str, *, stderr: bool = False) -> None:
@@ -27,10 +25,10 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
     if result.highest_rate_per_s is not None:
         screen.text(f"Highest rate within the SLOs: {number(result.highest_rate_per_s, 'requests/s')}", style="bold")
     screen.text(simulated_line(result), style="yellow")
-    screen.text(goal_line(result.goal), Rank.SPARE)
+    screen.text(goal_line(result.goal))
     screen.text(f"Settings: {format_settings(result.settings)}" if result.settings else None)
     add_measurement(screen, result)
-    screen.findings(result.findings, notes=Rank.SPARE)
+    screen.findings(result.findings, notes="evidence")
     add_notes(screen, result.note_details)
     if folder:
         screen.path("Report", folder / "report.html")
@@ -42,31 +40,29 @@ def show_bench(result: BenchResult, folder: Path | None = None) -> None:
 def add_notes(screen: Screen, notes: Sequence[Note]) -> None:
     screen.gap("Notes")
     for note in notes:
-        screen.text(
-            note.text, NOTE_RANKS[note.importance], "yellow" if note.importance == "warning" else "", indent=2, hang=2
-        )
+        style = "yellow" if note.importance == "warning" else ""
+        screen.text(note.text, style, indent=2, hang=2, detail=note.importance == "detail")
 
 
 def add_measurement(screen: Screen, summary: Summary) -> None:
-    screen.table(tables.totals(summary), Rank.ANSWER)
+    screen.table(tables.totals(summary))
     if len(summary.classes) == 1:
         for table in tables.latencies(summary):
-            screen.table(table, [Rank.ANSWER if row[0] in tables.TAIL_NAMES else Rank.SPARE for row in table.rows])
+            screen.table(table, detail=[row[0] not in tables.TAIL_NAMES for row in table.rows])
     else:
-        screen.table(tables.tails_by_class(summary), Rank.ADVICE)
+        screen.table(tables.tails_by_class(summary))
         for table in tables.latencies(summary):
-            screen.table(table, Rank.DETAIL)
-    slos = tables.slos(summary)
-    screen.table(slos, [Rank.USEFUL if tone == "good" else Rank.PROBLEM for tone in slos.tones])
-    screen.table(tables.gpus(summary), Rank.SPARE if len(summary.gpus) <= 2 else Rank.DETAIL)
-    screen.table(tables.hosts(summary), Rank.SPARE)
+            screen.table(table, detail=True)
+    screen.table(tables.slos(summary))
+    screen.table(tables.gpus(summary), detail=len(summary.gpus) > 2)
+    screen.table(tables.hosts(summary))
 
 
 def add_before_and_after(screen: Screen, key: Table, whole: Sequence[Table]) -> None:
-    """The figures that `key_figures` puts first are the answer. `whole` has every figure."""
-    screen.table(key, [Rank.ANSWER if n < tables.KEY_ROWS else Rank.USEFUL for n in range(len(key.rows))])
+    """`key` has the metrics that answer the question, and `whole` has every metric."""
+    screen.table(key)
     for table in whole:
-        screen.table(table, Rank.DETAIL)
+        screen.table(table, detail=True)
 
 
 def show_comparison(comparison: Comparison) -> None:
@@ -76,7 +72,7 @@ def show_comparison(comparison: Comparison) -> None:
     screen.findings(comparison.findings)
     sides = (a.summary, b.summary, ("A", "B"), b.goal)
     add_before_and_after(screen, tables.key_figures(*sides), list(tables.before_and_after(*sides)))
-    screen.items("Notes", comparison.notes, Rank.ADVICE)
+    screen.items("Notes", comparison.notes)
     screen.show()
 
 
@@ -92,14 +88,14 @@ def show_plan(plan: Plan, *, goal: str, lines: Sequence[str], dry_run: bool, std
     screen.gap("Knobs to try")
     for proposal in plan.knobs:
         values = ", ".join(map(format_value, proposal.values))
-        screen.text(plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), Rank.PROBLEM, indent=2)
+        screen.text(plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), indent=2)
     premises = (f"{proposal.knob}: {proposal.premise}" for proposal in plan.knobs if proposal.premise)
-    screen.items("Why", premises, Rank.SPARE)
-    screen.items("First guesses, each tried as one move", map(format_settings, plan.companions), Rank.DETAIL)
-    screen.items("Left out", (f"{left.tip}: {left.why}" for left in plan.left_out), Rank.DETAIL)
+    screen.items("Why", premises, detail=True)
+    screen.items("First guesses, each tried as one move", map(format_settings, plan.companions), detail=True)
+    screen.items("Left out", (f"{left.tip}: {left.why}" for left in plan.left_out), detail=True)
     screen.gap()
     for line in lines:
-        screen.text(line, Rank.ANSWER if line in lines[-2:] else Rank.USEFUL)
+        screen.text(line)
     if dry_run:
         screen.next("the same command without --dry-run.")
     screen.show()

@@ -14,7 +14,7 @@ from perwatt.report import tables
 from perwatt.report.advice import CURED
 from perwatt.report.console import plain
 from perwatt.report.day import bill_lines, levels_table
-from perwatt.report.screen import Rank, Screen
+from perwatt.report.screen import Screen
 from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
 from perwatt.wording.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
 
@@ -27,7 +27,7 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     screen.text(f"Verdict: {result.verdict}", style=VERDICT_STYLES.get(result.verdict, "bold"))
     screen.text(verdict_line(result))
     screen.text(simulated_line(result), style="yellow")
-    screen.text(goal_line(result.goal), Rank.DETAIL if improved else Rank.SPARE)
+    screen.text(goal_line(result.goal), detail=improved)
     screen.gap()
     if improved:
         screen.text(
@@ -36,22 +36,22 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     for name, fields in result.contract.items():
         screen.text(f"Clients must send, for {name}: {format_value(fields)}" if fields else None)
     for line in bill_lines(result):
-        screen.text(line, Rank.ADVICE)
+        screen.text(line)
     _add_figures(screen, result)
     screen.findings(map(_as_it_stands, result.findings))
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
     screen.gap()
     for offer in offers:
         worth_it = not result.gain or offer.gain - result.gain.estimate >= NOTABLE_OFFER
-        screen.text(f"Offer: {offer.text}", Rank.PROBLEM if offer is offers[0] and worth_it else Rank.DETAIL)
+        screen.text(f"Offer: {offer.text}", detail=not (offer is offers[0] and worth_it))
     faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
     reasons = (f"{t.status}{_place(t)}: {format_settings(t.settings)}. {t.reason or ''}" for t in faults)
-    screen.items("Failed trials", reasons, Rank.USEFUL)
-    screen.items("Alone and together", (interaction.text for interaction in result.interactions), Rank.SPARE)
-    screen.items("Knobs", map(knob_line, result.knobs), Rank.DETAIL if improved else Rank.SPARE)
+    screen.items("Failed trials", reasons)
+    screen.items("Alone and together", (interaction.text for interaction in result.interactions), detail=True)
+    screen.items("Knobs", map(knob_line, result.knobs), detail=improved)
     add_notes(screen, [note for note in result.note_details if note.code != "offer"])  # Offers are shown above.
     screen.gap()
-    screen.text(_trials_line(result), Rank.DETAIL)
+    screen.text(_trials_line(result), detail=True)
     if folder:
         screen.path("Report", folder / "report.html")
         if improved:
@@ -62,10 +62,10 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
 
 def _add_figures(screen: Screen, result: TuneResult) -> None:
     before, after = result.baseline.summary, result.best.summary
-    screen.table(levels_table(result), Rank.ANSWER)
+    screen.table(levels_table(result))
     if result.levels:
         for table in tables.of_tune(result):
-            screen.table(replace(table, title=f"At the level {result.usual_level}. {table.title}"), Rank.DETAIL)
+            screen.table(replace(table, title=f"At the level {result.usual_level}. {table.title}"), detail=True)
     elif before and after and result.verdict == "improved":
         key = tables.key_figures(before, after, ("baseline", "recipe"), result.goal)
         # The proof's gain is a mean over pairs, and these figures pool the runs. Two sizes of one gain would confuse.
