@@ -27,8 +27,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def own_machine_state(tmp_path, monkeypatch):
-    """No test sees the machine's undo records, the user's key or another test's secrets."""
-    monkeypatch.setattr("perwatt.host.secrets._known", set())
+    """No test sees the machine's undo records or the user's key."""
     monkeypatch.setenv("PERWATT_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setattr(output, "verbose", False)
     for name in ("OPENAI_API_KEY", "SUDO_UID", "SUDO_GID", "CUDA_VISIBLE_DEVICES"):

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from perwatt.engines.log import EngineLog, cause_in
-from perwatt.host.secrets import remember
+from perwatt.host.secrets import Redactor
+from perwatt.records.secret import Secret
 
 WORKER = "(Worker pid=7) ERROR 01-02 03:04:05 [executor.py:10] "
 
@@ -39,8 +40,8 @@ def test_the_root_cause_is_picked_from_a_log(lines, cause):
 
 
 def test_a_secret_that_arrives_in_two_reads_is_not_written(tmp_path):
-    remember(["correct-horse"])
-    log, (reading, writing) = EngineLog(tmp_path / "engine.log"), os.pipe()
+    redactor = Redactor([Secret("KEY", "correct-horse")])
+    log, (reading, writing) = EngineLog(tmp_path / "engine.log", redactor), os.pipe()
     earlier = log.last_output_s
     log.follow(os.fdopen(reading, "rb"))
     os.write(writing, b"key is correct-")

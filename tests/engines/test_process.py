@@ -14,6 +14,7 @@ from perwatt.engines.leftovers import end_leftovers
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Family, Process
 from perwatt.host import undo
+from perwatt.host.secrets import Redactor
 from perwatt.host.undo import ProcessId
 from tests.waiting import gone
 
@@ -21,7 +22,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as 
 
 
 def started(script, tmp_path, lines):
-    log = EngineLog(tmp_path / "log")
+    log = EngineLog(tmp_path / "log", Redactor())
     child = Process(["sh", "-c", script], {}, log)
     while len(log.lines) < lines:
         time.sleep(0.01)
@@ -101,7 +102,7 @@ def test_stop_waits_for_the_threads_of_a_process_whose_main_thread_has_ended(tmp
         "threading.Thread(target=time.sleep, args=(20,)).start()\n"
         "ctypes.CDLL(None).pthread_exit(None)\n"
     )
-    started = process.Process([sys.executable, "-c", server], {}, EngineLog(tmp_path / "log"))
+    started = process.Process([sys.executable, "-c", server], {}, EngineLog(tmp_path / "log", Redactor()))
     (pid,) = started.pids()
     deadline = time.monotonic() + 15
     while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:

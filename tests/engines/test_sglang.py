@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
 from perwatt.feed import replica as feed_replica
+from perwatt.host.secrets import Redactor
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
@@ -103,7 +104,7 @@ def test_a_removed_flag_is_blamed_on_the_engine_that_removed_it(tmp_path):
     script = "import sys; sys.exit('sglang: error: unrecognized arguments: --cuda-graph-max-bs')"
     (tmp_path / "serve.py").write_text(script)
     command = parse_command([sys.executable, "--cuda-graph-max-bs", "8"], "sglang")
-    service = Service("engine", 1, tmp_path / "engine.log")
+    service = Service("engine", 1, tmp_path / "engine.log", Redactor())
     service.start_engine(replace(command, program=(sys.executable, str(tmp_path / "serve.py"))))
     with pytest.raises(Crashed, match=r"SGLang 0\.5\.20"):
         service.wait(lambda: "not ready", timeout_s=30, silence_s=30, deadline_s=math.inf)

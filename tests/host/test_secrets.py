@@ -6,18 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.host.files import read_json, write_json
-from perwatt.host.secrets import (
-    Secret,
-    alike,
-    redact,
-    redact_command,
-    remember_command,
-    remember_within,
-    split_secrets,
-)
+from perwatt.host.secrets import Redactor, alike, redact, secrets_of_command, secrets_within
 from perwatt.net.http import address_of
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
+from perwatt.records.secret import Secret
 from perwatt.records.study import Study, Target
 from perwatt.study.secrets import with_secrets_from_environment
 
@@ -38,7 +31,7 @@ from perwatt.study.secrets import with_secrets_from_environment
     ],
 )
 def test_only_the_secrets_of_a_command_are_hidden(command, written):
-    assert " ".join(redact_command(command.split())) == (written or command)
+    assert " ".join(Redactor().command(command.split())) == (written or command)
 
 
 @pytest.mark.parametrize("text", ["Authorization: Bearer hunter22", "api_key='hunter22'", '{"hf_token": "hunter22"}'])
@@ -75,6 +68,7 @@ KEY = "zq81Lm4vT09xw"
         ([f"https_proxy=http://{KEY}@proxy"], "https_proxy"),
         ([f"DB=postgres://app:p@ss/{KEY}@db/x"], "DB"),
         ([f"WHATEVER={KEY}"], "WHATEVER"),
+        ([f"UPSTREAM=correct horse battery {KEY}"], "UPSTREAM"),
         ([f"VLLM_PLUGIN_THING={KEY}"], "VLLM_PLUGIN_THING"),
         ([f"TRACE_HEADERS=x-team={KEY},x-set=a"], "TRACE_HEADERS"),
         ([f"HOOK=https://chat.example/hooks/{KEY}"], "HOOK"),
@@ -93,15 +87,16 @@ KEY = "zq81Lm4vT09xw"
     ],
 )
 def test_a_secret_is_kept_out_and_its_variable_brings_it_back(words, variable, monkeypatch):
-    ((name, value),) = [piece for word in split_secrets(words) for piece in word if isinstance(piece, Secret)]
-    stored = Study(engine=Target(command=redact_command(words)), workload={})
+    ((name, value),) = [
+        (piece.variable, piece.value) for word in Redactor().split(words) for piece in word if isinstance(piece, Secret)
+    ]
+    stored = Study(engine=Target(command=Redactor().command(words)), workload={})
     assert (name, KEY in str(stored)) == (variable, False)
     with pytest.raises(InputError, match=f"Set {variable} "):
         with_secrets_from_environment(stored, "")
     monkeypatch.setenv(variable, value)
     assert with_secrets_from_environment(stored, "").engine.command == tuple(words)
-    remember_command(words)
-    assert KEY not in redact(f"the engine logs {KEY}.")
+    assert KEY not in Redactor(secrets_of_command(words)).quotation(f"the engine logs {KEY}.")
 
 
 @pytest.mark.parametrize(
@@ -124,8 +119,7 @@ def test_a_secret_is_kept_out_and_its_variable_brings_it_back(words, variable, m
 )
 def test_harmless_words_stay_as_they_are(command):
     words = shlex.split(command)
-    remember_command(words)
-    assert split_secrets(words) == [[word] for word in words]
+    assert Redactor(secrets_of_command(words)).split(words) == [[word] for word in words]
 
 
 @pytest.mark.parametrize(
@@ -146,18 +140,32 @@ def test_prose_stays_as_it_is(text):
 
 @pytest.mark.parametrize("login", ["me:pw", "me:p%40ss-word", "tok"])
 def test_a_login_is_hidden_as_a_server_would_quote_it(login):
-    remember_within([url := f"http://{login}@host"])
+    redactor = Redactor(secrets_within([url := f"http://{login}@host"]))
     sent = address_of(url).headers["Authorization"]
-    assert redact(f"refused {sent}") == "refused Basic <redacted>"
+    assert redactor.quotation(f"refused {sent}") == "refused Basic <redacted>"
 
 
 def test_a_study_that_was_stored_under_other_rules_is_still_the_same():
     stored = ["USE_TOKEN=<redacted>", "THING=a1", "serve", "--x", "a password: <redacted> b"]
     assert alike(stored, ["USE_TOKEN=1", "THING=<redacted>", "serve", "--x", "a password: no. b"])
     assert not alike(stored, ["USE_TOKEN=1", "THING=a2", "serve", "--x", "a password: no. b"])
+    in_line = ["docker", "run", "-e", "PHRASE=one two three", "image"]
+    assert alike(in_line, ["PHRASE=<redacted>", "docker", "run", "-e", "PHRASE", "image"])
+    assert not alike(in_line, ["OTHER=<redacted>", "docker", "run", "-e", "OTHER", "image"])
 
 
 @given(st.lists(st.text("aA1=:@/-_ \"'{}[],$", max_size=25), max_size=5))
 def test_the_pieces_of_any_command_make_it_up_again(words):
-    pieces = split_secrets(words)
+    pieces = Redactor().split(words)
     assert ["".join(p if isinstance(p, str) else p.value for p in word) for word in pieces] == words
+
+
+def test_a_redactor_knows_only_its_own_secrets_and_a_secret_does_not_print():
+    secret = Secret("KEY", "open_sesame77x")
+    assert Redactor([secret]).text("got open_sesame77x") == "got <redacted>"
+    assert redact("got open_sesame77x") == "got open_sesame77x"
+    assert "sesame" not in f"{secret} {Target(secrets=(secret,))}"
+
+
+def test_a_passphrase_of_plain_words_is_a_secret():
+    assert Redactor().command(["UPSTREAM=correct horse battery staple", "x"]) == ("UPSTREAM=<redacted>", "x")

@@ -18,6 +18,7 @@ from perwatt.deploy.write.changed_file import new_file
 from perwatt.engines.address import free_port
 from perwatt.engines.log import EngineLog
 from perwatt.engines.process import Process
+from perwatt.host.secrets import Redactor
 from perwatt.records.errors import PerwattError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
@@ -132,7 +133,7 @@ def started(words, env, port, log):
         with suppress(PerwattError):
             return try_request(probe(f"http://127.0.0.1:{port}")) is None
 
-    process = Process(words, env, EngineLog(log))
+    process = Process(words, env, EngineLog(log, Redactor()))
     try:
         wait_until(answers, 400)
         yield

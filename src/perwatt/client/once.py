@@ -76,7 +76,8 @@ def negotiate(server: Server, request_class: RequestClass, messages: Messages, t
 
 
 def exchange_all(server: Server, requests: Sequence[bytes], timeout_s: float) -> list[Reply]:
-    replies = [Reply() for _ in requests]
+    redactor = server.redactor
+    replies = [Reply(redactor=redactor) for _ in requests]
     connections = Connections(server.address)
 
     async def one(data: bytes, reply: Reply, turn: asyncio.Semaphore) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from perwatt.host.secrets import Redactor
 from perwatt.records.failure import Failure, FailureKind
 
 MAX_FRAME_BYTES = 8 << 20
@@ -79,7 +80,8 @@ class Window:
 class Reply:
     """`count` is the server's running total of tokens where it sends one, and else the number of chunks with text."""
 
-    def __init__(self, window: Window | None = None) -> None:
+    def __init__(self, window: Window | None = None, redactor: Redactor | None = None) -> None:
+        self._redactor = redactor
         self.window = window or Window()
         self.status = 200
         self.ended = False
@@ -144,6 +146,7 @@ class Reply:
     def fail(self, kind: FailureKind, text: str) -> None:
         if not self.ended:
             self.ended = True
+            text = self._redactor.quotation(text) if self._redactor else text
             self.failure = Failure(kind, None, text) if self.status == 200 else Failure.http(self.status, text)
 
     def _other_line(self, line: bytes, now_s: float) -> None:

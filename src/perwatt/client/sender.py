@@ -38,7 +38,7 @@ class Sender:
         self._plan, self._report = plan, report
         self._composer = Composer(plan)
         self._connections = Connections(plan.server.address, plan.origin)
-        self._window = Window()
+        self._window, self._redactor = Window(), plan.server.redactor
         self._open: dict[int, tuple[Request, Stream, float]] = {}
         self._lags_s: list[float] = []
         self._cpu_from = (monotonic(), thread_time())
@@ -52,7 +52,9 @@ class Sender:
         sent_s = monotonic() - self._plan.origin
         if request.closed_loop:  # it has no schedule to fall behind
             request.scheduled_s = max(request.scheduled_s, sent_s)
-        stream = Stream(self._connections, data, Reply(self._window), partial(self._ended, request.conversation))
+        stream = Stream(
+            self._connections, data, Reply(self._window, self._redactor), partial(self._ended, request.conversation)
+        )
         self._open[request.conversation] = request, stream, sent_s
 
     def glance(self) -> Glance:

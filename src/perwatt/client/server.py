@@ -8,9 +8,10 @@ from msgspec import Struct
 from perwatt.client.reply import cause_in
 from perwatt.client.tokenizer import load_tokenizer
 from perwatt.engines.known import ENGINES, spec_of_owner
-from perwatt.host.secrets import remember
+from perwatt.host.secrets import Redactor, redactor, secrets_within
 from perwatt.net.http import Address, Unreachable, address_of, as_object, ask, call, is_server_error
 from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 
 
@@ -42,6 +43,11 @@ class Server(Struct, frozen=True, kw_only=True):
     # What earlier requests showed about the server. A restart may change it, so each probe starts afresh.
     dialects: dict[str, Dialect] = {}  # by API
     scales: dict[str, Scale] = {}
+    secrets: tuple[Secret, ...] = ()  # that it has been given, and may quote in an error
+
+    @property
+    def redactor(self) -> Redactor:
+        return redactor(self.secrets)
 
     @property
     def address(self) -> Address:
@@ -55,13 +61,14 @@ def probe(
     kind: EngineKind | None = None,
     api_key: str | None = None,
     tokenizer: str | None = None,
+    secrets: tuple[Secret, ...] = (),
     timeout_s: float = 10.0,
 ) -> Server:
     """Raises Unreachable while nothing answers or the model is loading, and InputError where waiting won't help."""
     api_key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or None
-    remember([api_key or ""])
+    secrets += (*secrets_within([url]), *([Secret("OPENAI_API_KEY", api_key)] if api_key else []))
     address = address_of(url, api_key)
-    entry = _model_entry(address, model, timeout_s)
+    entry = _model_entry(address, model, timeout_s, secrets)
     spec = ENGINES[kind] if kind else spec_of_owner(entry.get("owned_by"))
     version, context = None, entry.get("max_model_len") or _inside(entry, "meta", "n_ctx")
     if spec:
@@ -78,10 +85,11 @@ def probe(
         context_tokens=context if isinstance(context, int) and context > 0 else None,
         api_key=api_key,
         tokenizer=tokenizer,
+        secrets=secrets,
     )
 
 
-def _model_entry(address: Address, model: str | None, timeout_s: float) -> dict[str, Any]:
+def _model_entry(address: Address, model: str | None, timeout_s: float, secrets: tuple[Secret, ...]) -> dict[str, Any]:
     status, data = call(address, "/v1/models", timeout_s=timeout_s)
     host = address.headers["Host"]
     if status in (401, 403):
@@ -90,7 +98,7 @@ def _model_entry(address: Address, model: str | None, timeout_s: float) -> dict[
     if 300 <= status < 400:
         raise InputError(f"{host} redirects (HTTP {status}), and perwatt follows no redirect. Give the final URL.")
     if is_server_error(status):
-        raise Unreachable(f"{host} is not ready: HTTP {status}: {cause_in(data)}")
+        raise Unreachable(f"{host} is not ready: HTTP {status}: {redactor(secrets).quotation(cause_in(data))}")
     listed = as_object(data).get("data") if status == 200 else None
     entries = [e for e in listed if isinstance(e, dict) and e.get("id")] if isinstance(listed, list) else []
     if not entries:

@@ -85,7 +85,8 @@ def _launch(question: Question) -> Launch | None:
         raise InputError("--from and --command both give the engine's command. Keep one.")
     from perwatt.deploy.read.find import definition_at
 
-    return launch_of(definition_at(question.file).line, here=False)
+    found = definition_at(question.file)
+    return launch_of(found.line, here=False, secrets=found.secrets)
 
 
 def _check(question: Question) -> None:

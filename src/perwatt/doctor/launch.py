@@ -10,9 +10,10 @@ from pathlib import Path
 from perwatt.doctor.evidence import Launch
 from perwatt.engines.command import Command, parse_command
 from perwatt.engines.pacing import is_paced
-from perwatt.host.secrets import remember_command
+from perwatt.host.secrets import Redactor
 from perwatt.inputs.quoting import split_command
 from perwatt.records.errors import InputError
+from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 
 MOST_CHARACTERS = 30_000
@@ -28,8 +29,9 @@ def launch_of_text(text: str, place: str, *, here: bool) -> Launch:
     return launch_of(words, here=here)
 
 
-def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = None) -> Launch:
-    remember_command(words)
+def launch_of(
+    words: Sequence[str], *, here: bool, kind: EngineKind | None = None, secrets: Sequence[Secret] = ()
+) -> Launch:
     command = parse_command(words, kind)
     values: dict[str, set[tuple[str, ...]]] = {}
     for flag in command.args[1:]:
@@ -37,8 +39,8 @@ def launch_of(words: Sequence[str], *, here: bool, kind: EngineKind | None = Non
     return Launch(
         engine=command.spec.kind,
         version=command.docker.engine_version if command.docker else installed_version(command) if here else None,
-        model=command.model,
-        flags=command.flags,
+        model=command.model and Redactor(secrets).command([command.model])[0],
+        flags=Redactor(secrets).data(command.flags, "flags"),
         paced=is_paced(command) or None,
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )

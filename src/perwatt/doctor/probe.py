@@ -48,7 +48,7 @@ def _round(server: Server, count: int, tokens: int, high: int) -> list[Request]:
         messages = filler(max(1, round((size - scale.template_tokens) / scale.tokens_per_word)))
         body = body_for(server.model, "chat", dialect, messages, OUTPUT_TOKENS, hold=True)
         data.append(packed(head, body, {"priority": priority or None}))
-    replies, sent = [Reply() for _ in plan], []
+    replies, sent = [Reply(redactor=server.redactor) for _ in plan], []
 
     async def send() -> None:
         connections, began = Connections(server.address), monotonic()

@@ -81,8 +81,11 @@ class Command(Struct, frozen=True, kw_only=True):
     @property
     def variables(self) -> dict[str, str]:
         """The environment variables that the command itself sets for the engine."""
-        names = [text.partition("=")[0] for text in self.docker.values("env")] if self.docker else self.env
-        return {name: value for name in names if (value := self.variable(name)) is not None}
+        if self.docker is None:
+            return {name: value for name, value in self.env.items() if value is not None}
+        pairs = (text.partition("=") for text in self.docker.values("env"))
+        given = {name: value if equals else self.env.get(name, os.environ.get(name)) for name, equals, value in pairs}
+        return {name: value for name, value in given.items() if value is not None}
 
     def variable(self, name: str) -> str | None:
         """The value that the engine will see. Values from a container's image or `--env-file` are not known."""

@@ -9,7 +9,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from perwatt.host.files import hand_over, make_folder
-from perwatt.host.secrets import redact
+from perwatt.host.secrets import Redactor
 
 KEPT_LINES = 2000
 _LONGEST_LINE = 1 << 16
@@ -29,8 +29,8 @@ _CAUSES = [
 
 
 class EngineLog:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, redactor: Redactor) -> None:
+        self.path, self._redactor = path, redactor
         self.lines: deque[str] = deque(maxlen=KEPT_LINES)
         self.last_output_s = time.monotonic()
         self._readers: list[threading.Thread] = []
@@ -57,7 +57,7 @@ class EngineLog:
         self.write(rest.decode(errors="replace"))
 
     def write(self, text: str) -> None:
-        lines = redact(_COLOUR.sub("", text)).splitlines()
+        lines = self._redactor.quotation(_COLOUR.sub("", text)).splitlines()
         self.lines.extend(line[:2000] for line in lines)
         with suppress(OSError), self.path.open("a", encoding="utf-8") as file:  # A full disk must not block the engine.
             file.writelines(f"{line}\n" for line in lines)

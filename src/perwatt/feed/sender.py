@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from perwatt.client.reply import cause_in
-from perwatt.host.secrets import redact
+from perwatt.host.secrets import redactor
 from perwatt.net.http import WholeCall
 from perwatt.router.health import Backend
 
@@ -85,6 +85,7 @@ def _answer(number: int, call: WholeCall) -> Answer:
         answer.prompt_tokens = _count(usage.get("prompt_tokens", usage.get("input_tokens")))
         answer.output_tokens = _count(usage.get("completion_tokens", usage.get("output_tokens")))
         return answer
+    redact = redactor().quotation
     answer.error = redact(f"HTTP {call.status}{'' if envelope else ', not a JSON object'}: {cause_in(body)}")
     answer.retry_after_s = parse_retry_after(call.headers.get(b"retry-after", b"").decode("latin-1"))
     if (text := answer.body.decode()) != redact(text):  # some servers quote the key that they refuse

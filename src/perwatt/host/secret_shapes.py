@@ -13,7 +13,9 @@ _SECRET_ENDINGS = re.compile(
     r"|access|licen[cs]e)"
     r"| keys?|(?:access|auth|api|secret|private|license) ?(?:keys?|token))$"
 )
-_SECRET_ANYWHERE = re.compile(r"passw(?:or)?d|passphrase|secret|credential|api ?key")
+_SECRET_ANYWHERE = re.compile(
+    r"passw(?:or)?d|passphrase|secret|credential|api ?key|requirepass|pgpass|(?:basic|master) ?auth"
+)
 # A model's tokens, a cache's keys, a switch, and where a secret is kept.
 _NO_SECRET = re.compile(
     r"\b(?:per|output|total|first|last|next|start|end|eos|bos|pad|unk|sep|eot|eom|eog|lf|mask|stop|image|think) token$"
@@ -43,6 +45,9 @@ _ISSUED = re.compile(
     rf"\b(?:hf_[A-Za-z0-9]{{20,}}|(?:sk|glpat|nvapi|xox[bp])-[\w-]{{20,}}|(?:gh[pous]|github_pat)_\w{{20,}}"
     rf"|A[KS]IA[A-Z0-9]{{16}}|eyJ[\w-]{{8,}}\.[\w-]{{8,}}\.[\w-]*)|{REDACTED}"
 )
+_KEY_MATERIAL = re.compile(r"-----BEGIN |\$(?:apr1|2[aby]|[156y]|argon2\w{1,2})\$|\{S?SHA\}")
+_LOGIN_FLAG = re.compile(r"(?<!\S)(?:-u|--user)[ =]\S{0,80}?[a-zA-Z]:\S|\blogin\b.{0,200} -p ?\S")
+_LAST_PAIR = re.compile(r"""(?<![\w.-])([\w.-]{1,80}+)["']?(?: ?= ?(\S+)|: *(\S+)[ \t]*$)""", re.M)
 
 
 class Span(NamedTuple):
@@ -69,6 +74,10 @@ def says_nothing(value: str) -> bool:
     return value != REDACTED and any(kind.fullmatch(value) for kind in (_SWITCH, _REFERENCE, _SPECIAL_TOKEN))
 
 
+def is_switch(value: str) -> bool:
+    return bool(_SWITCH.fullmatch(value))
+
+
 def is_label(value: str) -> bool:
     """A few plain words and small numbers, as people name things."""
     return len(value) <= LONGEST_LABEL and bool(_LABEL.fullmatch(value)) and not _SECRET_ANYWHERE.search(value.lower())
@@ -83,6 +92,29 @@ def _is_random_run(run: str) -> bool:
     digits, capitals = sum(map(str.isdigit, run)), sum(map(str.isupper, run))
     mixes_cases = len(run) >= 20 and len(run) / 3 <= capitals < len(run)
     return 3 <= digits < len(run) or mixes_cases
+
+
+def has_secret_shape(text: str) -> bool:
+    """It holds a random string, a password, a password's hash, a PEM block, a login or a key of a known issuer."""
+    if looks_random(text) or _KEY_MATERIAL.search(text) or any(_by_place(text)) or any(_by_look(text)):
+        return True
+    joined = re.sub(r"""[!#$%&*?^~+@'"\\`(){}\[\]<>|;]""", "", text)  # Passwords are often asked to have a symbol.
+    return any(map(_is_like_a_password, re.findall(r"[A-Za-z0-9]{8,}", joined)))
+
+
+def _is_like_a_password(run: str) -> bool:
+    """It mixes both cases with digits, and not as a name such as `Qwen2ForCausalLM` does."""
+    numbers = re.findall(r"\d+", run)
+    if not numbers or run.islower() or run.isupper() or run.isdigit():
+        return False
+    return not run[0].isupper() or len(numbers) > 1 or len(numbers[0]) > 2
+
+
+def names_a_secret(text: str) -> bool:
+    """It gives a value to a secret's name, as a line that was commented out does."""
+    pairs = ((name, assigned or stated) for name, assigned, stated in _LAST_PAIR.findall(text))
+    is_given = any(is_secret_name(name) and not says_nothing(value) for name, value in pairs)
+    return is_given or any(_by_name(text)) or bool(_LOGIN_FLAG.search(text))
 
 
 def secret_spans(text: str) -> list[Span]:

@@ -1,6 +1,7 @@
 """`${NAME:-default}` as Compose and the shell read it, and the files that set variables."""
 
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -15,12 +16,33 @@ _OPTIONAL_FLAGS = re.compile(r"ARGS|FLAGS|OPTS|OPTIONS|EXTRA")
 _ASSIGNMENT = re.compile(rf"""^[ \t]*(?:export\s+)?({NAME})[ \t]*=[ \t]*('[^']*'|"(?:[^"\\]|\\.)*"|.*)""", re.M)
 
 
+class Expansion:
+    """Counts the text that variables stand for. A few that refer to each other can stand for gigabytes."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+
+    def counted(self, value: str) -> str:
+        self._characters += len(value)
+        if self._characters > MAX_BYTES:
+            raise InputError(f"its variables expand to more than the limit of {MAX_BYTES >> 20} MB")
+        return value
+
+
 class Variables:
     """A variable with no value stays as `${NAME}`: a diagnosis can do without it, though a trial can't."""
 
     def __init__(self, values: Mapping[str, str], missing: set[str] | None = None) -> None:
-        self.values, self.missing = dict(values), set() if missing is None else missing
+        self.values: ChainMap[str, str] = ChainMap(dict(values))
+        self.missing, self._expansion = set() if missing is None else missing, Expansion()
         self.computed: set[str] = set()  # by a shell block, as it runs
+
+    def with_values(self, values: dict[str, str], *, outranking: bool = True) -> "Variables":
+        """It sees later changes to `values`, and shares the limit on expansion."""
+        scope = Variables({})
+        scope.values = ChainMap(values, self.values) if outranking else ChainMap(self.values, values)
+        scope._expansion = self._expansion
+        return scope
 
     def expand(self, text: str, *, optional: bool = False) -> str:
         return re.sub(rf"\$\$|{REFERENCE}", lambda match: self.value_of(match[0], optional=optional), text)
@@ -37,7 +59,7 @@ class Variables:
         if sign == "+":
             return self.expand(other, optional=optional) if is_set else ""
         if is_set:
-            return value or ""
+            return self._expansion.counted(value or "")
         if sign in ("-", "="):
             return self.expand(other, optional=optional)
         if sign != "?" and (optional or _OPTIONAL_FLAGS.search(name)):
@@ -62,6 +84,7 @@ def read_text(path: Path) -> str:
 def read_variables(path: Path, known: Mapping[str, str] | None) -> dict[str, str]:
     """A file of `NAME=value` lines. Compose's can refer to `known` variables and end in a comment; systemd's can't."""
     text, found = read_text(path).removeprefix("\ufeff").replace("\r\n", "\n"), dict[str, str]()
+    variables = Variables(known or {}).with_values(found, outranking=False)
     for name, written in _ASSIGNMENT.findall(text.replace("\\\n", "") if known is None else text):
         if re.fullmatch(r"'.*'", written, re.S):
             found[name] = written[1:-1]
@@ -70,5 +93,5 @@ def read_variables(path: Path, known: Mapping[str, str] | None) -> dict[str, str
             value = re.sub(r'\\(["\\])', r"\1", written[1:-1])
         else:
             value = (written if known is None else re.sub(r"\s+#.*", "", written)).strip()
-        found[name] = value if known is None else Variables({**found, **known}).expand(value, optional=True)
+        found[name] = value if known is None else variables.expand(value, optional=True)
     return found

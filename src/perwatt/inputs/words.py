@@ -29,6 +29,8 @@ class Text(Struct, frozen=True):
             value += [self.value[at : match.start()], meant]
             spans += [*self.spans[at : match.start()], *(self.span_of(*match.span()) for _ in meant)]
             at = match.end()
+            if len(spans) > LONGEST:
+                raise InputError(f"with its variables filled in, a value is past the limit of {LONGEST:,} characters")
         return Text("".join(value) + self.value[at:], [*spans, *self.spans[at:]], lambda new: self.escape(escape(new)))
 
     def span_of(self, start: int, end: int) -> Span:
@@ -61,6 +63,11 @@ def checked_length(value: str) -> str:
 def unplaced(value: str) -> Text:
     """Text that the file only refers to."""
     return Text(value, [(0, 0) for _ in checked_length(value)], str)
+
+
+def located(value: str, start: int = 0) -> Text:
+    """Text that the file has as it is, from `start` on."""
+    return Text(value, [(at, at + 1) for at in range(start, start + len(checked_length(value)))], str)
 
 
 def fixed_word(value: str) -> Word:

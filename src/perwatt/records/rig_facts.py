@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from perwatt.records.gpu import Gpu
 from perwatt.records.note import Note
+from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 
 
@@ -15,6 +16,7 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     model: str | None = None
     command: tuple[str, ...] = ()  # the user's; empty for a server that was already running
     flags: dict[str, Any] = {}  # the command's, by long name without dashes: text, True for --x, False for --no-x
+    secrets: tuple[Secret, ...] = ()  # to hide in the two above when they are stored
     context_tokens: int | None = None  # the longest request that the server takes, where it has said
     priorities: dict[str, int] = {}  # the engine's `high` and `low`; empty where it has no request priority
     gpus: list[Gpu] = field(default_factory=list, name="cards")

@@ -14,6 +14,7 @@ from perwatt.records.load import (
     Rate,
     RequestClass,
 )
+from perwatt.records.secret import Secret
 from perwatt.records.units import Share
 
 EngineKind = Literal["vllm", "llama.cpp", "sglang"]
@@ -25,6 +26,7 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
     command: tuple[str, ...] = ()  # with `simulate`, the command whose flags are the simulated baseline
     file: str | None = None  # FILE[:NAME], the deployment file that `command` was read from
     files: dict[str, str] = {}  # what that file holds for the command to mount, by name
+    secrets: tuple[Secret, ...] = ()  # what that file gives the command that is never stored
     url: str | None = None
     simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
     nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's GPUs are spread over

@@ -14,10 +14,12 @@ from perwatt.client.server import Server, probe
 from perwatt.engines.address import LOOPBACK, free_port, on_loopback, port_in_use
 from perwatt.engines.command import Command
 from perwatt.host.files import write_file
+from perwatt.host.secrets import redactor, secrets_of_study
 from perwatt.host.signals import uninterrupted
 from perwatt.net.http import Unreachable
 from perwatt.records.errors import InputError
 from perwatt.records.failure import Failure
+from perwatt.records.secret import Secret
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.study import Study
 from perwatt.rigs.service import Service
@@ -35,6 +37,7 @@ class Fleet:
     def __init__(self, study: Study, logs: Path) -> None:
         self._target, self._logs, self._stall_s = study.engine, logs, study.stall_s
         self.api = next(iter(study.workload.values())).api
+        self.secrets = secrets_of_study(study)
         self._engines: list[Service] = []
         self._router: Service | None = None
         self._longest_start_s: float | None = None
@@ -62,7 +65,8 @@ class Fleet:
             own = port if port and len(commands) == 1 else free_port()
             if port_in_use(own):
                 raise InputError(f"Another server has taken port {own}. Stop it, or take the port out of the command.")
-            service = Service(command.spec.kind, own, self._next_log("engine"))
+            key = [Secret("OPENAI_API_KEY", command.api_key)] if command.api_key else []  # It may come from a file.
+            service = Service(command.spec.kind, own, self._next_log("engine"), redactor([*self.secrets, *key]))
             service.log.write(f"INFO perwatt starts: {format_settings(settings)}")
             with uninterrupted():
                 self._engines.append(service)
@@ -96,7 +100,7 @@ class Fleet:
     def _probe(self, url: str, command: Command | None) -> Server:
         target, key = self._target, (command and command.api_key) or os.environ.get("OPENAI_API_KEY")
         kind = command.spec.kind if command else target.kind
-        return probe(url, model=target.model, kind=kind, api_key=key, tokenizer=target.tokenizer)
+        return probe(url, model=target.model, kind=kind, api_key=key, tokenizer=target.tokenizer, secrets=self.secrets)
 
     def start_router(self, settings: Settings) -> None:
         """A process of its own, as it will be deployed."""
@@ -104,7 +108,7 @@ class Fleet:
         backends = [backend_url(replica.url) for replica in self.replicas]  # It refuses a URL with a password.
         write_file(log.with_suffix(".yaml"), router_yaml(settings, backends, LOOPBACK, port, self.replicas[0].kind))
         with uninterrupted():
-            self._router = Service("The router", port, log)
+            self._router = Service("The router", port, log, redactor(self.secrets))
             self._router.start_program([sys.executable, "-m", "perwatt", "route", str(log.with_suffix(".yaml"))])
 
         def problem() -> str | None:

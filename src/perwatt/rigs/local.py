@@ -17,7 +17,6 @@ from perwatt.engines.command import Command, command_of
 from perwatt.engines.known import ENGINES
 from perwatt.engines.pacing import why_not_paceable
 from perwatt.host.files import write_file
-from perwatt.host.secrets import remember
 from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import GPU, PACE_TPOT, restart_part
 from perwatt.knobs.requests import with_client_settings
@@ -57,7 +56,6 @@ class LocalRig:
         self._router_key: str | None = None
         self._claimed = False
         if self._command:
-            remember(filter(None, [self._command.api_key]))
             check_startable(self._command)
             if warning := baseline_warning(self._command):
                 self._note(Note("baseline-differs", "warning", warning))
@@ -81,6 +79,7 @@ class LocalRig:
         router = () if router_refusal(self._study.engine.url) else ("router.*",)
         pace = ("pace.*",) if command and not why_not_paceable(command) else ()
         return RigFacts(
+            secrets=self._fleet.secrets,
             engine=kind,
             version=server.version if server else command.docker.engine_version if command and command.docker else None,
             model=(command and command.model) or (server.model if server else None),

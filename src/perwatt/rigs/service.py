@@ -10,14 +10,15 @@ from perwatt.engines.command import Command
 from perwatt.engines.container import Container
 from perwatt.engines.log import EngineLog, cause_in
 from perwatt.engines.process import Process
+from perwatt.host.secrets import Redactor
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.units import format_seconds
 
 
 class Service:
-    def __init__(self, name: str, port: int, log_path: Path) -> None:
-        self.name, self.url, self.log = name, f"http://{LOOPBACK}:{port}", EngineLog(log_path)
+    def __init__(self, name: str, port: int, log_path: Path, redactor: Redactor) -> None:
+        self.name, self.url, self.log = name, f"http://{LOOPBACK}:{port}", EngineLog(log_path, redactor)
         self._child: Process | Container | None = None
         self._hints: dict[str, str] = {}  # flag: what to say if the engine's error names it
         self._doing = "while starting"

@@ -196,6 +196,7 @@ class SimulatedRig:
             version=(command.docker.engine_version if command and command.docker else None) or VERSION,
             model=model,
             command=target.command,
+            secrets=target.secrets,
             flags=flags,
             priorities=SIMULATED_ENGINE.priorities,
             gpus=gpus,

@@ -9,10 +9,10 @@ from perwatt.records.study import Target
 def with_command_of_file(target: Target, at: str) -> Target:
     """The file is read again each time, since a stored study holds its command without the secrets."""
     if not target.file:
-        return replace(target, files={})
+        return replace(target, files={}, secrets=())
     if target.url:
         raise InputError(f"{at}A url can't go with a deployment file. Give one engine.")
     from perwatt.deploy.read.find import definition_at
 
     found = definition_at(target.file, target.kind)
-    return replace(target, command=found.line, files=found.files)
+    return replace(target, command=found.line, files=found.files, secrets=found.secrets)

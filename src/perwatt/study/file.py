@@ -23,7 +23,7 @@ from perwatt.results import migrate
 from perwatt.study.deployment_file import with_command_of_file
 from perwatt.study.goal import goal_name
 from perwatt.study.moved import with_moved_files
-from perwatt.study.secrets import publish_knobs, remember_secrets, with_secrets_from_environment
+from perwatt.study.secrets import with_secrets_from_environment
 from perwatt.study.stored import as_typed
 
 LONGEST_SIMULATION_S = 10 * 86400  # more than a week's trace, and some minutes of real time
@@ -52,7 +52,6 @@ def checked_settings(settings: Mapping[str, Any], study: Study, place: str) -> d
     _check_text(settings := plain_data(settings, place), f"{place} ")
     given = settings.items()
     checked = dict(checked_knob(knob, [value], study.workload, place) for knob, value in given)
-    publish_knobs(checked)
     return without_defaults({knob: value for knob, (value,) in checked.items()})
 
 
@@ -118,7 +117,6 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
     at = f"{where}: " if where else ""
     _check_text([study, flag_knobs], at)
     study = with_secrets_from_environment(replace(study, engine=with_command_of_file(study.engine, at)), at)
-    remember_secrets(study)
     workload = {
         name: _checked_class(name, kind, f"{at}workload.{name}" if where else "The load")
         for name, kind in (study.workload or {"main": RequestClass()}).items()
@@ -138,7 +136,6 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
             raise InputError(f"{at}{name} must be above 0.")
     knobs = dict(checked_knob(knob, values, workload, f"{at}knobs:") for knob, values in study.knobs.items())
     knobs |= dict(checked_knob(knob, values, workload, "--knob:") for knob, values in (flag_knobs or {}).items())
-    publish_knobs(knobs)
     return replace(
         study,
         engine=_checked_target(study.engine, at),

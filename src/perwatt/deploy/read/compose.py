@@ -7,6 +7,7 @@ from typing import Any
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import gpu_ids, inner_port
+from perwatt.deploy.read.command_scan import COMPOSE_REFERENCE
 from perwatt.deploy.read.compose_options import docker_options
 from perwatt.deploy.read.container import (
     BUILD_ROUTER,
@@ -31,6 +32,7 @@ _ROUTER_STOP = "5m"  # as long as the router drains
 
 class ComposeService(ContainerDefinition):
     noun = "service"
+    reference = COMPOSE_REFERENCE
     command_keys = (("entrypoint",), ("command",))
 
     @classmethod
@@ -82,6 +84,7 @@ class ComposeService(ContainerDefinition):
                 env |= read_variables(path, variables.values)
             elif given.get("required") != "false":
                 self.needs.append(f"its env_file: create {path}")
+        self.private = dict(env)
         for name, value in _pairs(self._service.get("environment")).items():
             if value is not None:
                 env[name] = variables.expand(value, optional=True)

@@ -2,20 +2,22 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import PurePath
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import inner_port
+from perwatt.deploy.read.command_scan import Scanner
 from perwatt.deploy.read.definition import Definition
-from perwatt.deploy.read.secrets import secrets_in_yaml
+from perwatt.deploy.read.yaml_scan import YamlScan
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
-from perwatt.host.secrets import is_safe
+from perwatt.host.command_secrets import is_safe
+from perwatt.host.secret_shapes import has_secret_shape
 from perwatt.inputs.variables import Variables
-from perwatt.inputs.words import Word, values_of
+from perwatt.inputs.words import Span, Word, values_of
 from perwatt.records.errors import InputError
 
 ROUTER_IMAGE = f"perwatt:{version('perwatt')}"
@@ -26,6 +28,7 @@ _OTHER_PROGRAM = re.compile(r".*\.(sh|py)|python[\d.]*|(ba)?sh|sleep|tail|ray|uv
 
 class ContainerDefinition(Definition):
     place: Place  # of the service, the container or the model
+    reference: re.Pattern[str]  # how a value refers to a variable
     command_keys: tuple[Place, ...]  # below it, in the order in which their words are joined
 
     @property
@@ -47,6 +50,8 @@ class ContainerDefinition(Definition):
             raise unseen_flags(" ".join(inner[:2]))
         if entry and entry[0].value.startswith("-"):
             raise InputError(f"its entry point is the flag {entry[0].value}, not a program, so it would not start")
+        if any(map(has_secret_shape, env)):  # A name is written out, even where its value is not.
+            raise InputError("the name of one of its variables looks like a secret: check that it is not the value")
         if entry:
             options = [*options, f"--entrypoint={'' if by_name else inner.pop(0)}"]
         # A value in Docker's own arguments would show in `ps`.
@@ -78,8 +83,8 @@ class ContainerDefinition(Definition):
     def as_before_elsewhere(self, before: Definition) -> str:
         return self.file.as_before_outside(self.place, yaml_file(before.text)).text
 
-    def secrets(self) -> list[str]:
-        return list(secrets_in_yaml(self.file.data))
+    def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
+        return YamlScan(text, Scanner(self.reference, public)).spans
 
 
 def repeated(option: str, values: Sequence[Any]) -> list[str]:

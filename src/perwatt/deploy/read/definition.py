@@ -2,16 +2,19 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, Self
 
 from msgspec import Struct
 
 from perwatt.deploy.deployment import Deployment
+from perwatt.deploy.read.engine_secrets import secrets_of_engine
 from perwatt.engines.command import Command, parsed_once
 from perwatt.engines.known import ENGINES
-from perwatt.inputs.words import Word
+from perwatt.inputs.words import Span, Word
+from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 
 # Programs that stand beside an engine, and often carry its name.
@@ -40,6 +43,7 @@ class Definition(ABC):
         self.needs: list[str] = []  # what a real trial lacks on this machine, and how to supply it
         self.notes: list[str] = []
         self.unset: set[str] = set()  # variables that the line uses
+        self.private: dict[str, str] = {}  # variables from env files and Secrets
         self.read()
 
     @property
@@ -91,9 +95,14 @@ class Definition(ABC):
         """The text in which nothing but this engine differs from `before`."""
         return self.text
 
+    @cached_property
+    def secrets(self) -> tuple[Secret, ...]:
+        """Those in `line`."""
+        return secrets_of_engine(self.command, self.private, self.unset)
+
     @abstractmethod
-    def secrets(self) -> list[str]:
-        """The secrets that are written anywhere in the file."""
+    def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
+        """The parts of a text in this format that must not be shown, whichever service they belong to."""
 
 
 def looks_like_engine(image: str, command: str) -> bool:

@@ -10,7 +10,6 @@ from perwatt.deploy.read.definition import Definition
 from perwatt.deploy.read.helm import HelmModel
 from perwatt.deploy.read.kubernetes import KubernetesContainer
 from perwatt.deploy.read.systemd import SystemdUnit
-from perwatt.host.secrets import remember_command
 from perwatt.inputs.variables import read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
@@ -85,7 +84,6 @@ def _pick(names: dict[str, bool], given: str, noun: str, path: Path) -> str:
 def _read(form: type[Definition], text: str, path: Path, name: str, kind: EngineKind | None) -> Definition:
     with _reading(f"{path}:{name}" if name else str(path)):
         found = form(text, path, name, kind)
-        remember_command(found.line)
         command = found.command
         if command.spec.needs_model and not command.model and not found.unset and "config" not in command.flags:
             raise InputError("its command names no model, so the engine's flags must be inside the image or a variable")

@@ -8,14 +8,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.deploy.read.command_scan import POD_REFERENCE
 from perwatt.deploy.read.container import ContainerDefinition
-from perwatt.deploy.read.secrets import secrets_in_lines
+from perwatt.deploy.read.yaml_scan import is_plain_file
 from perwatt.deploy.text.yaml_file import YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
 from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
-from perwatt.host.secrets import remember, variable_for
-from perwatt.inputs.variables import read_variables
+from perwatt.host.command_secrets import variable_for
+from perwatt.inputs.variables import Expansion, read_variables
 from perwatt.inputs.words import Text, Word, unplaced
 from perwatt.inputs.yaml_values import parse_yaml
 from perwatt.pace.file import NAME as PACE_FILE
@@ -30,11 +31,14 @@ OWN_BALANCING = "The replicas were measured behind `perwatt route`, which sends 
 
 
 class PodDefinition(ContainerDefinition):
+    reference = POD_REFERENCE
+
     def escaped(self, text: str) -> str:
         return text.replace("$", "$$")
 
     def start_pod(self, pod: dict[str, Any], container: dict[str, Any], entry: list[Word], args: list[Word]) -> None:
         self._mounted: dict[str, str] = {}  # the text of each ConfigMap's file, by its path in the container
+        self._expansion = Expansion()
         self._env = self._environment(container)
         options = ["--ipc", "host"] if pod.get("hostIPC") == "true" else []
         resources = container.get("resources") or {}
@@ -56,7 +60,7 @@ class PodDefinition(ContainerDefinition):
 
     def _expanded(self, text: Text) -> Text:
         def meaning(match: re.Match[str]) -> str:
-            return self._env.get(match[1], match[0]) if match[1] else "$"
+            return self._expansion.counted(self._env.get(match[1], match[0])) if match[1] else "$"
 
         return text.decoded(r"\$\$|\$\(([\w.-]+)\)", meaning, self.escaped)
 
@@ -75,7 +79,9 @@ class PodDefinition(ContainerDefinition):
             if "configMapRef" in origin and (data := self.config_map(name)) is not None:
                 env |= {origin.get("prefix", "") + key: value for key, value in data.items()}
             else:
-                env |= self._supplied_variables(name, optional=named.get("optional") == "true")
+                supplied = self._supplied_variables(name, optional=named.get("optional") == "true")
+                env |= supplied
+                self.private |= supplied
         for one in container.get("env") or []:
             name, origin = one["name"], one.get("valueFrom") or {}
             reference = origin.get("secretKeyRef") or origin.get("configMapKeyRef")
@@ -87,8 +93,9 @@ class PodDefinition(ContainerDefinition):
                 env[name] = data[reference["key"]]
             else:
                 what = f"the {'Secret' if 'secretKeyRef' in origin else 'ConfigMap'} {reference['name']}"
-                env |= self._supplied_variable(name, what, optional=reference.get("optional") == "true")
-                remember([env[name]] if name in env and "secretKeyRef" in origin else [])
+                supplied = self._supplied_variable(name, what, optional=reference.get("optional") == "true")
+                env |= supplied
+                self.private |= supplied
         return env
 
     def _mount(self, mount: dict[str, Any], volume: dict[str, Any], *, filled: bool) -> list[str]:
@@ -108,7 +115,7 @@ class PodDefinition(ContainerDefinition):
             }
             self._mounted |= {target if below == path else f"{target}/{path}": data[key] for path, key in paths.items()}
             plain = all(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", f"{name}/{path}") for path in paths)
-            if plain and not any(secrets_in_lines("\n".join(data.values()))):
+            if plain and all(is_plain_file(key, data[key]) for key in paths.values()):
                 self.files |= {f"volumes/{name}/{path}": data[key] for path, key in paths.items()}
                 return ["-v", f"{RECIPE_FOLDER}/volumes/{name}{end}"]
         claim = (volume.get("persistentVolumeClaim") or {}).get("claimName")

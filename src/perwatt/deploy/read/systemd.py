@@ -3,25 +3,41 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from perwatt.deploy.deployment import INSTALLED, Deployment
 from perwatt.deploy.places import replica_ports, shares_gpus
+from perwatt.deploy.read.command_scan import ANY_REFERENCE, Scanner, spans_of
 from perwatt.deploy.read.definition import CannotChange, Definition, Written
 from perwatt.deploy.read.edits import changed_to
-from perwatt.deploy.read.secrets import secrets_in_variable, secrets_in_words
+from perwatt.deploy.read.safe_values import is_plain_prose
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.engines.address import on_loopback
 from perwatt.engines.docker import split_docker
 from perwatt.inputs.quoting import SYSTEMD, split
 from perwatt.inputs.variables import NAME, Variables, read_text, read_variables
-from perwatt.inputs.words import Text, Word, checked_length, values_of, with_word, with_words_after, without_words
+from perwatt.inputs.words import (
+    Span,
+    Text,
+    Word,
+    located,
+    values_of,
+    with_word,
+    with_words_after,
+    without_words,
+)
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
 
 _CONTINUED = r"\\\n(?:[ \t]*[#;].*\n)*"  # Comments may stand between continued lines.
 _LINE = re.compile(rf"^[ \t]*(?:[#;].*|\[(\w+)\]|(\w+)[ \t]*=[ \t]*((?:{_CONTINUED}|\\.|[^\\\n])*))", re.M)
+# Settings of a unit whose values are names, paths or numbers.
+_NAME_KEY = re.compile(
+    r"After|Before|Wants|Requires\w*|BindsTo|PartOf|Conflicts|WantedBy|RequiredBy|Also|On(?:Failure|Success)|User|\w*Groups?"
+    r"|Slice|UMask|Nice|Standard(?:Output|Error)|UnsetEnvironment|PassEnvironment|LoadCredential|\w*Capabilit\w+|CPU\w+"
+    r"|(?:Restart|Kill|Limit|Timeout|StartLimit|Syslog|Protect|Private|Restrict|Memory|Tasks|OOM|Device|Condition|Notify)\w*"
+)
 _ROUTER_UNIT = """\
 [Unit]
 Description=perwatt's router
@@ -78,8 +94,9 @@ class SystemdUnit(Definition):
         for line in _LINE.finditer(self._whole):
             section = line[1] or section
             if section == "Service" and line[2] == key:
-                written = Text(checked_length(line[3]), [(at, at + 1) for at in range(*line.span(3))], str)
-                found = [*found, written.decoded(_CONTINUED, lambda _: " ")] if line[3].strip() else []
+                written = located(line[3], line.start(3))
+                found = found if line[3].strip() else []
+                found += [written.decoded(_CONTINUED, lambda _: " ")] if line[3].strip() else []
         return found
 
     def _split(self, text: Text) -> list[Word]:
@@ -119,11 +136,11 @@ class SystemdUnit(Definition):
         env = {name: value for _, _, name, value in self._assignments()}
         for given in (self._specified(text).value.strip() for text in self._values("EnvironmentFile")):
             if os.access(path := Path(given.removeprefix("-")), os.R_OK):
-                env |= read_variables(path, None)
+                self.private |= read_variables(path, None)
             elif not given.startswith("-") or os.path.lexists(path):
                 self.needs.append(f"its EnvironmentFile: make {path} readable, or run with sudo")
         unset = [word.value for text in self._values("UnsetEnvironment") for word in self._split(text)]
-        return {name: value for name, value in env.items() if name not in unset}
+        return {name: value for name, value in (env | self.private).items() if name not in unset}
 
     def with_variable(self, name: str, value: str | None) -> str:
         if docker := self.command.docker:
@@ -174,12 +191,32 @@ class SystemdUnit(Definition):
             steps.append("Replicas that share a GPU must start one at a time: each measures its free memory.")
         return Written(units.pop(self.path.name), units | {f"{stem}-router.service": router}, steps)
 
-    def secrets(self) -> list[str]:
-        found = [secret for *_, name, value in self._assignments() for secret in secrets_in_variable(name, value)]
-        found += secrets_in_words(
-            [part for word in self._split(self._start) for part in (word.value, *word.value.split()[1:])]
-        )
-        return [secret for secret in found if secret in self.text]
+    def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
+        comments = re.finditer(r"^[ \t]*[#;].*", text, re.M)
+        spans, at = [comment.span() for comment in comments if not is_plain_prose(comment[0])], 0
+        for line in _LINE.finditer(text + "\n#"):
+            spans += [(at, line.start())] if text[at : line.start()].strip() else []  # It is no line that we know.
+            at = line.end()
+            try:
+                spans += _secret_spans(line[2], located(line[3], line.start(3)), public) if line[3] else []
+            except InputError:
+                spans.append(line.span(3))
+        return spans
+
+
+def _secret_spans(key: str, written: Text, public: Collection[str]) -> Iterator[Span]:
+    text = written.decoded(_CONTINUED, lambda _: " ")
+    if key.startswith("Exec"):
+        words = split(text.decoded(r"^[-@:+!]+", lambda _: ""), SYSTEMD, None)
+        for index, _, part in Scanner(ANY_REFERENCE, public).in_words(values_of(words)):
+            yield from spans_of(part, words[index].text)
+    elif key == "Environment":
+        for word in split(text, SYSTEMD, None):
+            name, equals, value = word.value.partition("=")
+            for part in Scanner(public=public).in_value(*((name, value) if equals else ("", name))):
+                yield from spans_of(part, word.text)
+    elif Scanner().in_value("name" if _NAME_KEY.fullmatch(key) else key, text.value.strip()):
+        yield written.span_of(0, len(written.value))
 
 
 def _without_specifiers(text: str) -> str:

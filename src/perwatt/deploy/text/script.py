@@ -49,7 +49,7 @@ def launch_in(words: Sequence[Word], variables: Variables) -> Launch:
     if not flag or not any(PurePath(value).name in ("sh", "bash", "dash", "zsh") for value in values[:flag]):
         return Launch(list(words))
     script, env, depth, earlier = words[flag + 1], dict[str, str](), 0, False
-    for start, raw in _commands(script.text):
+    for start, raw in commands_in(script.text):
         while raw and raw[0].value in _JOINING:
             raw = raw[1:]
         first = raw[0].value if raw else "set"
@@ -57,7 +57,7 @@ def launch_in(words: Sequence[Word], variables: Variables) -> Launch:
         own, rest = _assigned(raw[1:] if first in ("export", "env") else raw, variables, certain=not depth)
         rest = rest[1:] if rest and rest[0].value == "exec" else rest
         if first in _NO_EFFECT or not _starts_engine(rest):
-            variables.values |= own if first == "export" or not rest else {}
+            variables.values.update(own if first == "export" or not rest else {})
             env |= own if first == "export" else {}
             earlier = earlier or (bool(rest) and first not in _NO_EFFECT) or _runs_a_program(raw)
             continue
@@ -70,7 +70,7 @@ def launch_in(words: Sequence[Word], variables: Variables) -> Launch:
     raise InputError("its shell block does not start vLLM, SGLang or llama.cpp by name, so their flags can't be seen")
 
 
-def _commands(script: Text) -> Iterator[tuple[int, list[Text]]]:
+def commands_in(script: Text) -> Iterator[tuple[int, list[Text]]]:
     """Where each simple command starts, and its words as written, without comments and redirections."""
     start, words = 0, list[Text]()
     for token in _TOKEN.finditer(script.value):
@@ -90,7 +90,7 @@ def _assigned(raw: list[Text], variables: Variables, *, certain: bool) -> tuple[
     found: dict[str, str] = {}
     while raw and (match := _ASSIGNMENT.match(raw[0].value)):
         if certain and not _runs_a_program(raw[:1]):
-            words = unquoted(raw[0], SHELL, None, Variables(variables.values | found))
+            words = unquoted(raw[0], SHELL, None, variables.with_values(found))
             found[match[1]] = " ".join(values_of(words)).partition("=")[2]
         else:
             variables.computed.add(match[1])

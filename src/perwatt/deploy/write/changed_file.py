@@ -13,16 +13,17 @@ from perwatt.deploy.read.definition import CannotChange, Definition
 from perwatt.deploy.read.edits import rewritten
 from perwatt.deploy.read.find import definition_in, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
-from perwatt.deploy.read.secrets import secrets_in_lines
 from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.write import fresh
-from perwatt.deploy.write.diff import diff_of, shows_any
+from perwatt.deploy.write.diff import diff_of, masked_lines
 from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
+from perwatt.host.secrets import Redactor
 from perwatt.inputs.variables import read_text
+from perwatt.pace.file import source
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings
+from perwatt.records.settings import Settings, format_value
 from perwatt.records.study import Study
 
 DIFF = "changes.diff"
@@ -57,11 +58,13 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
         why = str(error).removesuffix(".")
         return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."], unset=unset)
     text = original if written.text == found.text else _saved_like(original, written.text)
-    secrets = {*found.secrets(), *secrets_in_lines(found.text)}
+    secrets = _masked_lines(found, deployment, [found.text, written.text, *written.files.values()])
     beside = written.files | _files_beside(found, deployment)
     diff, applies = diff_of(path.name, original, text, beside, secrets)
-    files = {name: body for name, body in written.files.items() if not shows_any(body, secrets)} | {DIFF: diff}
-    notes = [f"recipe/ has no copy of {path.name}, which holds a secret. Apply {DIFF}."] if secrets and diff else []
+    files = {name: body for name, body in written.files.items() if secrets.keys().isdisjoint(body.split("\n"))} | {
+        DIFF: diff
+    }
+    notes = [f"recipe/ has no copy of {path.name}, which may hold a secret. Apply {DIFF}."] if secrets and diff else []
     if not applies:
         notes = [f"recipe/{DIFF} hides a secret on a line that changes. Make its changes to {path.name} by hand."]
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
@@ -96,6 +99,18 @@ def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tu
         steps.append("Save each unit under the name that stands above it.")
         return "\n".join(f"# {name}\n{text}" for name, text in parts), [*steps, *gpu.steps]
     return written.text, [*steps, *gpu.steps]
+
+
+def _masked_lines(found: Definition, deployment: Deployment, texts: list[str]) -> dict[str, str]:
+    """The lines of these texts that hold a secret, each with what may be shown of it."""
+    public = {*map(format_value, deployment.changes.values()), source()}
+    public |= {router_file(deployment)} if deployment.router is not None else set()
+    redactor, masked = Redactor(found.secrets), dict[str, str]()
+    for text in dict.fromkeys(texts):
+        # A value that is secret in one place is hidden in every other too.
+        repeats = [(span.start, span.end) for span in redactor.spans(text)]
+        masked |= masked_lines(text, [*found.secret_spans(text, public), *repeats])
+    return masked
 
 
 def _deployment(found: Definition, study: Study, facts: RigFacts, settings: Settings) -> Deployment:

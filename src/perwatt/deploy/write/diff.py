@@ -2,36 +2,38 @@
 
 import difflib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
-from perwatt.host.secret_shapes import REDACTED
-from perwatt.pace.file import source
+from perwatt.host.secret_shapes import REDACTED, Span, apart
 
 CONTEXT_LINES = 3
 
 
-def diff_of(name: str, old: str, new: str, beside: dict[str, str], secrets: Collection[str]) -> tuple[str, bool]:
-    """It has as much context as shows no secret. It no longer applies if a changed line had to lose one."""
+def masked_lines(text: str, spans: Iterable[tuple[int, int]]) -> dict[str, str]:
+    """Each line that has a part of a secret, and what may be shown of it."""
+    pieces, at = [], 0
+    for start, end, _ in apart([Span(*span, "") for span in spans]):
+        pieces += [text[at:start], re.sub(r"\S.*", REDACTED, text[start:end])]
+        at = end
+    shown = "".join([*pieces, text[at:]])
+    return {line: masked for line, masked in zip(text.split("\n"), shown.split("\n"), strict=True) if line != masked}
+
+
+def diff_of(name: str, old: str, new: str, beside: dict[str, str], masked: Mapping[str, str]) -> tuple[str, bool]:
+    """The diff with the most context that shows no secret, and whether it applies.
+
+    It does not apply if a changed line holds a secret. `masked` comes from `masked_lines`.
+    """
+
+    def shown(line: str) -> str:
+        return line[0] + re.sub(r"[^\r\n\ufeff]+", lambda part: masked.get(part[0], part[0]), line[1:])
+
     added = [line for file, text in beside.items() for line in _lines("/dev/null", f"b/{file}", "", text, 0)]
     for context in reversed(range(CONTEXT_LINES + 1)):
         lines = [*_lines(f"a/{name}", f"b/{name}", old, new, context), *added]
-        if (safe := list(_hiding(lines, secrets))) == lines:
+        if (safe := list(map(shown, lines))) == lines:
             break
     return "".join(safe), safe == lines
-
-
-def shows_any(text: str, secrets: Collection[str]) -> bool:
-    lines = [f"+{line}" for line in text.splitlines()]
-    return list(_hiding(lines, secrets)) != lines
-
-
-def _hiding(lines: list[str], secrets: Collection[str]) -> Iterator[str]:
-    # A password can be a common word, which the pacing file or a file's name may have by chance.
-    ours = {line.strip() for line in source().splitlines()}
-    pattern = re.compile("|".join(rf"(?<!\w){re.escape(one)}(?!\w)" for one in sorted(secrets, key=len, reverse=True)))
-    for line in lines:
-        harmless = not secrets or line.startswith(("--- a/", "+++ b/", "@@ ")) or line[1:].strip() in ours
-        yield line if harmless else pattern.sub(REDACTED, line)
 
 
 def _lines(before: str, after: str, old: str, new: str, context: int) -> Iterator[str]:

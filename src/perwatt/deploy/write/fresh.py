@@ -18,7 +18,8 @@ from perwatt.deploy.write.serve_script import names_relative_path
 from perwatt.engines.address import engine_port, public_address
 from perwatt.engines.command import Command
 from perwatt.engines.spec import gpus_each
-from perwatt.host.secrets import Secret, split_secrets
+from perwatt.host.secrets import redactor
+from perwatt.records.secret import Secret
 
 _OF_THE_HOST = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH", "VIRTUAL_ENV", "HOME", *GPU_VARIABLES)
 # Docker's options that a new file carries over, or sets in its own way.
@@ -163,7 +164,7 @@ def _marked(
 ) -> tuple[dict[str, str], list[str], list[str]]:
     """The variables and the words with each secret's variable in its place, and those variables."""
     assigned = [f"{name}={value}" for name, value in env.items() if value is not None]
-    split = split_secrets([*assigned, *words])
+    split = redactor().split([*assigned, *words])
     marked = ["".join(p if isinstance(p, str) else f"{_MARK}{p.variable}{_MARK}" for p in word) for word in split]
     secrets = dict.fromkeys(piece.variable for word in split for piece in word if isinstance(piece, Secret))
     return dict(word.partition("=")[::2] for word in marked[: len(assigned)]), marked[len(assigned) :], [*secrets]

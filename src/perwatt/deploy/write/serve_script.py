@@ -13,9 +13,10 @@ from perwatt.deploy.places import replica_ports, router_file
 from perwatt.engines.address import LOOPBACK, on_loopback
 from perwatt.engines.command import Command
 from perwatt.engines.pacing import RECIPE_FOLDER
-from perwatt.host.secrets import Secret, redact, split_secrets
+from perwatt.host.secrets import Redactor, redact, redactor, secrets_of_command
 from perwatt.pace.file import NAME as PACE_FILE
-from perwatt.records.settings import format_settings
+from perwatt.records.secret import Secret
+from perwatt.records.settings import format_settings, format_value
 from perwatt.records.study import Target
 from perwatt.router.config import router_yaml
 
@@ -61,7 +62,10 @@ def serve_sh(deployment: Deployment, target: Target, unset: Collection[str] = ()
     lines.append("set -eu")
     if deployment.router is not None or deployment.files:
         lines.append('recipe=$(cd "$(dirname "$0")" && pwd)')
-    body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment, unset)
+    secrets = redactor(
+        [*target.secrets, *secrets_of_command(target.command)], map(format_value, deployment.changes.values())
+    )
+    body, files = _running_server(deployment, target.url) if target.url else _own_engine(deployment, unset, secrets)
     return {"serve.sh": "\n".join([*lines, *body]) + "\n", **files, **deployment.files}
 
 
@@ -72,16 +76,16 @@ def _running_server(deployment: Deployment, url: str) -> tuple[list[str], dict[s
     return [f"exec {_ROUTER}"], {"router.yaml": config}
 
 
-def _own_engine(deployment: Deployment, unset: Collection[str]) -> tuple[list[str], dict[str, str]]:
+def _own_engine(deployment: Deployment, unset: Collection[str], secrets: Redactor) -> tuple[list[str], dict[str, str]]:
     first = deployment.replicas[0]
     lines = [f"cd {shlex.quote(str(Path.cwd()))}"] if names_relative_path(first) else []
     if deployment.router is None:
-        return [*lines, f"exec {_shell_line(first, deployment, unset)}"], {}
+        return [*lines, f"exec {_shell_line(first, deployment, unset, secrets)}"], {}
     lines.append(_SUPERVISE)
     for port, command in zip(replica_ports(deployment), deployment.replicas, strict=True):
         replica = on_loopback(command, port)
         docker = replica.docker and replica.docker.unnamed().with_option("rm")  # A container ends with the script.
-        lines += [f"{_shell_line(replace(replica, docker=docker), deployment, unset)} &", f"ready {port}", ""]
+        lines += [f"{_shell_line(replace(replica, docker=docker), deployment, unset, secrets)} &", f"ready {port}", ""]
     return [*lines, f"{_ROUTER} &", _RUN_ROUTER], {"router.yaml": router_file(deployment)}
 
 
@@ -91,11 +95,11 @@ def names_relative_path(command: Command) -> bool:
     return any(not part.startswith("/") and Path(part).exists() for part in parts)
 
 
-def _shell_line(command: Command, deployment: Deployment, unset: Collection[str]) -> str:
+def _shell_line(command: Command, deployment: Deployment, unset: Collection[str], secrets: Redactor) -> str:
     removed = [word for name, value in command.env.items() if value is None for word in ("-u", name)]
     assigned = [f"{name}={value}" for name, value in command.env.items() if value is not None]
     given = ["env", *removed, *assigned, *command.words] if command.env else list(command.words)
-    words = _quoted(given, unset)
+    words = _quoted(given, unset, secrets)
     if deployment.files:
         words = [_in_recipe(word) or quoted for word, quoted in zip(given, words, strict=True)]
     return "".join(f" \\\n    {word}" if re.match("--?[a-zA-Z]", word) else f" {word}" for word in words).lstrip()
@@ -109,7 +113,7 @@ def _in_recipe(word: str) -> str | None:
     return match and f'{match[1] or ""}"$recipe"{shlex.quote(match[2])}'
 
 
-def _quoted(words: Sequence[str], unset: Collection[str]) -> list[str]:
+def _quoted(words: Sequence[str], unset: Collection[str], secrets: Redactor) -> list[str]:
     """Each word for the shell, with a variable in place of each secret, and of each that is `unset`."""
     references = {f"${{{name}}}": name for name in unset}
 
@@ -119,4 +123,4 @@ def _quoted(words: Sequence[str], unset: Collection[str]) -> list[str]:
         parts = filter(None, re.split(r"(\$\{\w+\})", piece)) if any(each in piece for each in references) else [piece]
         return "".join(f'"${{{references[p]}:?}}"' if p in references else shlex.quote(p) for p in parts)
 
-    return ["".join(map(quoted, pieces)) for pieces in split_secrets(words)]
+    return ["".join(map(quoted, pieces)) for pieces in secrets.split(words)]

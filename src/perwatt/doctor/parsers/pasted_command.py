@@ -25,7 +25,7 @@ def read_deployment(lines: list[str], path: Path, gathered: Gathered) -> bool:
 
     found = definitions_in("".join(line for line in lines if not line.startswith("```")), path)
     gathered.broken = "it is not valid YAML, or starts no vLLM, SGLang or llama.cpp. `docker compose config` checks one"
-    launches = {each.name: launch_of(each.line, here=False) for each in found}
+    launches = {each.name: launch_of(each.line, here=False, secrets=each.secrets) for each in found}
     if len(launches) == 1:
         gathered.launches += launches.values()
     else:

@@ -13,7 +13,6 @@ from perwatt.engines.command import command_of
 from perwatt.engines.layout import on_gpus
 from perwatt.gpu import choose
 from perwatt.gpu.nvml import devices
-from perwatt.host.secrets import remember, remember_command
 from perwatt.records.load import Load
 from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings
@@ -26,8 +25,6 @@ from perwatt.rigs.protocol import Say
 class NodeRig(LocalRig):
     def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Say):
         os.environ.update({"OPENAI_API_KEY": key} if key else {})
-        remember([key])
-        remember_command(study.engine.command)
         command = command_of(study.engine)
         assert command  # A study with a URL runs on the local rig.
         self._users = command
