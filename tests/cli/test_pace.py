@@ -35,10 +35,12 @@ def test_the_server_takes_the_place_of_perwatt_with_the_file_on_its_path(pace):
     done = pace("25ms --fixed --unstreamed -- PYTHONPATH=/mine vllm serve M --middleware my.Auth")
     server = json.loads(done.out)
     assert (done.returncode, server["pid"]) == (7, done.pid)
-    added = "--scheduler-cls perwatt_pace.scheduler --middleware perwatt_pace.Announce"
-    assert " ".join(server["words"]) == f"serve M --middleware my.Auth {added}"
+    assert " ".join(server["words"]) == "serve M --middleware my.Auth"
     folder, mine = server["env"]["PYTHONPATH"].split(":")
-    assert (Path(folder, file.NAME).read_text(), mine) == (file.source(), "/mine")
+    assert ({name: Path(folder, name).read_text() for name in file.plugin_files()}, mine) == (
+        file.plugin_files(),
+        "/mine",
+    )
     assert [server["env"][f"PERWATT_PACE_{name}"] for name in ("MS", "FIXED", "UNSTREAMED")] == ["25", "1", "1"]
 
 
@@ -63,7 +65,9 @@ def test_a_server_with_a_scheduler_of_its_own_runs_unchanged_after_a_warning(pac
         ("2s -- vllm serve M", "from 0 (full speed) to 1s"),
         ("25ms", "Give the server's command after --"),
         ("25ms vllm serve M", "Put -- before the engine's command: perwatt pace TIME"),
-        ("25ms -- llama-server -m m.gguf", "only with vLLM, and this is llama.cpp"),
+        ("25ms -- llama-server -m m.gguf", "this is llama.cpp"),
+        ("25ms -- env -i vllm serve M", "`env -i` drops"),
+        ("25ms -- sudo -u llm vllm serve M", "`sudo` drops"),
         ("25ms -- /nowhere/vllm serve M", "Can't start `/nowhere/vllm`"),
     ],
 )
@@ -76,4 +80,4 @@ def test_a_bad_line_starts_nothing_and_names_its_cause(pace, line, cause):
 @pytest.mark.parametrize(("stages", "paced"), [(1, True), (2, False)])
 def test_a_dry_run_warns_that_pipeline_parallelism_is_not_paced(pace, stages, paced):
     done = pace(f"25ms --dry-run -- vllm serve M -pp {stages}")
-    assert ("--scheduler-cls" in done.out, "pipeline parallelism" in done.err) == (paced, not paced)
+    assert ("PERWATT_PACE_MS" in done.out, "Pipeline parallelism" in done.err) == (paced, not paced)

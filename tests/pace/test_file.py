@@ -1,104 +1,161 @@
-"""The file as vLLM gets it, against a few stand-in modules that have vLLM's names."""
+"""The files as vLLM gets them, against a few stand-in modules that have vLLM's names."""
 
-import asyncio
+import ast
+import queue
 import subprocess
 import sys
+from collections import Counter
 from types import ModuleType, SimpleNamespace
 
+import prometheus_client
 import pytest
-from prometheus_client import REGISTRY
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from perwatt.pace import file
-
-CACHE = {"kv_cache_config": SimpleNamespace(num_blocks=1000), "block_size": 16}
+from tests.standins import vllm_loop
 
 
 @pytest.mark.slow
-def test_the_file_loads_with_nothing_but_python(tmp_path):
-    (tmp_path / file.NAME).write_text(file.source())
-    script = "import sys; sys.path.append('.'); import perwatt_pace; print(perwatt_pace.period_of(25, 0))"
+def test_the_plugins_are_found_and_load_with_nothing_but_python(tmp_path):
+    for name, text in file.plugin_files().items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    script = """
+import sys; sys.path.append('.')
+from importlib.metadata import entry_points
+for group in ("vllm.general_plugins", "sglang.srt.plugins"):
+    (plugin,) = entry_points(group=group)
+    print(plugin.dist.name, plugin.load()())
+"""
     done = subprocess.run([sys.executable, "-I", "-S", "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.stdout, done.stderr) == ("0.025\n", "")
+    assert (done.stdout, done.stderr) == ("perwatt_pace None\n" * 2, "")
 
 
-class Scheduler:
+def test_no_two_parts_of_the_file_define_one_name():
+    nodes = ast.parse(file.source()).body
+    names = [node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+class Scheduler(vllm_loop.Scheduler):
+    __module__ = "vllm.v1.core.sched.scheduler"
     max_num_running_reqs, max_num_scheduled_tokens, num_spec_tokens = 256, 2048, 0
 
-    def __init__(self, vllm_config, kv_cache_config, block_size):
-        pass
 
-
-class AsyncScheduler(Scheduler):
-    pass
+def module(name, *classes):
+    made = ModuleType(name)
+    for each in classes:
+        each.__module__ = name
+        setattr(made, each.__name__, each)
+    return made
 
 
 @pytest.fixture
-def vllm(monkeypatch, caplog):
-    caplog.set_level("INFO")
+def vllm(monkeypatch, tmp_path):
+    """`start()` loads the plugin, runs the engine's loop, and returns what /metrics shows of pacing."""
+
+    class EngineCoreProc:
+        scheduler, batch_queue, input_queue, steps = Scheduler(), None, queue.Queue(), 0
+        vllm_config = SimpleNamespace(
+            scheduler_config=SimpleNamespace(),
+            parallel_config=SimpleNamespace(data_parallel_size=1, pipeline_parallel_size=1),
+            model_config=SimpleNamespace(is_moe=True, runner_type="generate"),
+            cache_config=SimpleNamespace(kv_cache_size_tokens=100_000),
+            **dict.fromkeys(["kv_transfer_config", "ec_transfer_config", "lora_config"]),
+        )
+
+        def is_running(self):
+            return True
+
+        def is_scheduler_paused(self):
+            return False
+
+        def run_busy_loop(self):
+            self._process_engine_step()
+
+        def _process_engine_step(self):
+            self.steps += 1
+
+    class ChatRequest(SimpleNamespace):
+        def to_sampling_params(self):
+            return SimpleNamespace(extra_args={"mine": 1})
+
+    request = ["sampling_params", "max_tokens", "lora_request", "is_finished", "is_prefill_chunk"]
+    request += ["num_output_tokens", "num_output_placeholders"]
+    vllm = SimpleNamespace(__version__="0.30.0+cpu", engine=EngineCoreProc(), config=EngineCoreProc.vllm_config)
+    vllm.ChatRequest, vllm.Request = ChatRequest, type("Request", (Scheduler,), dict.fromkeys(request))
+    sampling = type("SamplingParams", (Scheduler,), dict.fromkeys(["output_kind", "extra_args"]))
+    for each in (
+        module("vllm.v1.engine.core", EngineCoreProc),
+        module("vllm.entrypoints.openai.chat_completion.protocol", ChatRequest),
+        module("vllm.v1.request", vllm.Request),
+        module("vllm.sampling_params", sampling),
+    ):
+        monkeypatch.setitem(sys.modules, each.__name__, each)
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(prometheus_client, "REGISTRY", prometheus_client.CollectorRegistry())
     monkeypatch.setenv("PERWATT_PACE_MS", "25")
+    monkeypatch.setenv("PERWATT_PACE_SHARED_FOLDER", str(tmp_path))
     loaded = ModuleType(file.MODULE)
     exec(file.source(), loaded.__dict__)
-    core = SimpleNamespace(_process_engine_step=print)
-    config = SimpleNamespace(
-        scheduler_config=SimpleNamespace(scheduler_cls="perwatt_pace.scheduler", async_scheduling=True),
-        parallel_config=SimpleNamespace(data_parallel_size=1, pipeline_parallel_size=1),
-        model_config=SimpleNamespace(is_moe=True),
-        kv_transfer_config=None,
-        ec_transfer_config=None,
-    )
-    vllm = SimpleNamespace(__version__="0.30.0+cpu", file=loaded, core=core, config=config)
-    for name, module in {
-        "vllm": vllm,
-        "vllm.v1.engine.core": SimpleNamespace(EngineCoreProc=core),
-        "vllm.v1.core.sched.scheduler": SimpleNamespace(Scheduler=Scheduler),
-        "vllm.v1.core.sched.async_scheduler": SimpleNamespace(AsyncScheduler=AsyncScheduler),
-    }.items():
-        monkeypatch.setitem(sys.modules, name, module)
+    loaded.Updater._run = loaded.Updater.update
+    loaded.threading = SimpleNamespace(Thread=lambda target, **_: SimpleNamespace(start=target))
+
+    def start():
+        loaded.register_vllm()
+        vllm.engine.run_busy_loop()
+        assert vllm.engine.steps == 1
+        samples = [sample for family in prometheus_client.REGISTRY.collect() for sample in family.samples]
+        assert samples == [s for family in MultiProcessCollector(None, str(tmp_path)).collect() for s in family.samples]
+        return {(sample.name, sample.labels.get("reason")): sample.value for sample in samples}
+
+    vllm.start = start
     return vllm
 
 
-@pytest.mark.parametrize(("asynchronous", "own"), [(True, AsyncScheduler), (False, Scheduler)])
-def test_vllm_keeps_its_own_scheduler(vllm, caplog, asynchronous, own):
-    vllm.config.scheduler_config.async_scheduling = asynchronous
-    assert type(vllm.file.scheduler(vllm_config=vllm.config, **CACHE)) is own
-    assert vllm.core._process_engine_step is not print
-    assert "on, 25 ms a token for streamed requests" in caplog.text
+@pytest.mark.parametrize("version", ["0.26.0", "0.99.0", "3.0.0", "0.0.0.dev1+g1"])
+def test_any_release_that_has_what_pacing_uses_is_paced(vllm, version):
+    vllm.__version__ = version
+    shown = vllm.start()
+    assert (shown["perwatt_pace_enabled", ""], shown["perwatt_pace_seconds", None]) == (1, 0.025)
 
 
-UNSAFE = {
-    "not 0.25.1": lambda vllm, _: setattr(vllm, "__version__", "0.25.1"),
-    "not 1.0.0": lambda vllm, _: setattr(vllm, "__version__", "1.0.0"),
-    "step together": lambda vllm, _: setattr(vllm.config.parallel_config, "data_parallel_size", 2),
-    "pipeline": lambda vllm, _: setattr(vllm.config.parallel_config, "pipeline_parallel_size", 2),
-    "connector": lambda vllm, _: setattr(vllm.config, "kv_transfer_config", "LMCache"),
-    "another scheduler": lambda vllm, _: setattr(vllm.config.scheduler_config, "scheduler_cls", "theirs.Scheduler"),
-    "'25ms'": lambda _, monkeypatch: monkeypatch.setenv("PERWATT_PACE_MS", "25ms"),
-    "no attribute": lambda vllm, _: delattr(vllm.config, "parallel_config"),
-}
+def test_the_metric_shows_the_control_files_pace(vllm, monkeypatch, tmp_path):
+    (tmp_path / "pace.json").write_text('{"tpot_ms": 40, "expires": 1e12}')
+    monkeypatch.setenv("PERWATT_PACE_CONTROL", str(tmp_path / "pace.json"))
+    assert vllm.start()["perwatt_pace_seconds", None] == 0.04
 
 
-@pytest.mark.parametrize("reason", UNSAFE)
-def test_what_is_not_known_to_be_safe_is_logged_and_served_at_full_speed(vllm, caplog, monkeypatch, reason):
-    UNSAFE[reason](vllm, monkeypatch)
-    assert type(vllm.file.scheduler(vllm_config=vllm.config, **CACHE)) is AsyncScheduler
-    assert vllm.core._process_engine_step is print
-    assert "off, serving at full speed" in caplog.text
-    assert reason in caplog.text
+UNSAFE = [
+    ("old-version", lambda vllm, _: setattr(vllm, "__version__", "0.25.1")),
+    ("data-parallel", lambda vllm, _: setattr(vllm.config.parallel_config, "data_parallel_size", 2)),
+    ("pipeline-parallel", lambda vllm, _: setattr(vllm.config.parallel_config, "pipeline_parallel_size", 2)),
+    ("connector", lambda vllm, _: setattr(vllm.config, "kv_transfer_config", "LMCache")),
+    ("pooling", lambda vllm, _: setattr(vllm.config.model_config, "runner_type", "pooling")),
+    ("admission-limit", lambda vllm, _: setattr(vllm.config.scheduler_config, "max_num_queued_reqs", 4)),
+    ("other-scheduler", lambda vllm, _: setattr(vllm.engine, "scheduler", type("Theirs", (Scheduler,), {})())),
+    ("rust-front-end", lambda _, monkeypatch: monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")),
+    ("bad-option", lambda _, monkeypatch: monkeypatch.setenv("PERWATT_PACE_MS", "25ms")),
+    ("self-check", lambda vllm, _: delattr(vllm.config, "parallel_config")),
+    ("self-check", lambda vllm, _: delattr(vllm.Request, "is_prefill_chunk")),
+    ("self-check", lambda vllm, _: setattr(vllm.engine, "input_queue", queue.SimpleQueue())),
+]
 
 
-def test_metrics_show_the_pace_only_where_it_is_in_force(vllm):
-    served = []
+@pytest.mark.parametrize(("reason", "change"), UNSAFE)
+def test_an_unsafe_server_runs_at_full_speed_and_never_says_on(vllm, caplog, monkeypatch, reason, change):
+    caplog.set_level("INFO")
+    change(vllm, monkeypatch)
+    shown = vllm.start()
+    assert {key: value for key, value in shown.items() if not key[0].endswith("_total")} == {
+        ("perwatt_pace_enabled", reason): 0
+    }
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
 
-    async def app(scope, _receive, _send):
-        served.append(scope)
 
-    def pace_shown():
-        scope = {"type": "http", "app": SimpleNamespace(state=SimpleNamespace(vllm_config=vllm.config))}
-        asyncio.run(vllm.file.Announce(app)(scope, None, None))
-        return REGISTRY.get_sample_value("perwatt_pace_seconds", {"fixed": "false", "unstreamed": "false"})
-
-    vllm.config.parallel_config.pipeline_parallel_size = 2
-    assert pace_shown() is None
-    vllm.config.parallel_config.pipeline_parallel_size = 1
-    assert pace_shown() == 0.025
-    assert len(served) == 2
+def test_the_api_server_tells_the_core_which_requests_offer_tools(vllm):
+    vllm.start()
+    marked = [vllm.ChatRequest(tools=tools).to_sampling_params().extra_args for tools in (None, [], ["search"])]
+    assert marked == [{"mine": 1}, {"mine": 1}, {"mine": 1, "perwatt_tools": 1}]

@@ -1,10 +1,13 @@
 import math
 import random
+import time
 from bisect import bisect_right
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
+from perwatt.pace.options import Control
 from tests.standins.vllm_loop import Engine, Request
 
 STEP_S = 0.005
@@ -16,7 +19,8 @@ def random_requests(rng):
     paces = rng.sample([0, 4, 7, 10, 25, 25, 50, 200, 1000], rng.randint(1, 4))
     for _ in range(rng.randint(1, 30)):
         at_s += 0 if rng.random() < 0.2 else rng.expovariate(rate)
-        shape = {"prompt_steps": rng.choice([1, 1, 1, 5]), "tokens_per_step": rng.choice([1, 1, 1, 3])}
+        yields = rng.choice([1, 1, 3, partial(rng.randint, 1, 4), partial(rng.choice, [1, 1, 1, 8])])
+        shape = {"prompt_steps": rng.choice([1, 1, 1, 5]), "tokens_per_step": yields}
         requests.append(Request(0.1 + at_s, rng.randint(1, 60), rng.choice(paces), **shape))
     return requests
 
@@ -38,9 +42,11 @@ def test_under_any_traffic_a_rest_makes_no_request_wait_run_late_or_fall_silent(
                     continue
                 made, period_s = bisect_right(request.times_s, began_s), request.pace_ms / 1000
                 assert made, f"seed {seed}: a request waited for its first token through a rest"
-                next_token_s = ended_s + STEP_S - 1e-6
-                assert next_token_s <= request.times_s[0] + made * period_s, f"seed {seed}: late"
-                assert next_token_s <= request.times_s[made - 1] + 2 * period_s, f"seed {seed}: silent"
+                next_step_s = ended_s + STEP_S - 1e-6
+                chunk = max(request.chunks[: len(set(request.times_s[:made]))])  # 1 without speculation
+                assert next_step_s <= request.times_s[0] + (made - 1 + chunk) * period_s, f"seed {seed}: late"
+                silent_s = next_step_s - request.times_s[made - 1]
+                assert silent_s <= max(0.04, 2 * chunk * period_s), f"seed {seed}: silent"
     assert rests > 5000
 
 
@@ -57,13 +63,34 @@ def test_a_light_load_keeps_its_pace_in_under_a_third_of_the_steps(overlap):
 
 
 @both_schedulers
-def test_an_unpaced_request_runs_at_full_speed_and_its_neighbour_then_goes_on_at_its_pace(overlap):
-    hurried, paced = Request(0, 200, 0), Request(0, 240)
+def test_an_unpaced_request_runs_at_full_speed_and_its_neighbour_then_spends_its_lead_slowly(overlap):
+    hurried, paced = Request(0, 50, 0), Request(0, 240)
     Engine([hurried, paced], overlap=overlap).run(0.025)
     assert hurried.tpot_s == pytest.approx(STEP_S)
     gaps_s = [later - earlier for earlier, later in pairwise(paced.times_s)]
     assert max(gaps_s) < 0.05
     assert gaps_s[-30:] == pytest.approx([0.025] * 30, abs=1e-4)
+    assert paced.tpot_s == pytest.approx(0.025, rel=0.01)
+
+
+@both_schedulers
+@pytest.mark.parametrize("acceptance", [0, 0.05, 0.3, 0.5, 0.7, 0.9, 1])
+@pytest.mark.parametrize("period_s", [0.007, 0.025, 1.0])
+def test_tpot_lands_on_the_pace_for_any_acceptance(overlap, acceptance, period_s):
+    rng = random.Random(1)
+
+    def accepted_of_five_drafts():
+        return next((tokens for tokens in range(1, 6) if rng.random() >= acceptance), 6)
+
+    requests = [Request(i * 300 * period_s, 250, tokens_per_step=accepted_of_five_drafts) for i in range(8)]
+    Engine(requests, overlap=overlap).run(period_s)
+    assert [request.tpot_s for request in requests] == pytest.approx([period_s] * 8, rel=0.03)
+
+
+def test_a_reply_that_ends_at_its_limit_is_not_late_for_a_chunk_that_cannot_come():
+    request = Request(0, 10, tokens_per_step=4, max_tokens=10)
+    Engine([request]).run(0.025)
+    assert request.tpot_s == pytest.approx(0.025)
 
 
 @both_schedulers
@@ -113,6 +140,9 @@ def test_an_engine_that_is_mostly_reading_prompts_stops_resting(overlap):
         ({"pace_ms": 0}, {"fixed": True}, 0.025),
         ({"streamed": False}, {}, STEP_S),
         ({"streamed": False}, {"unstreamed": True}, 0.025),
+        ({"tools": True}, {}, STEP_S),
+        ({"tools": True}, {"unstreamed": True}, 0.025),
+        ({"tools": True, "pace_ms": 50}, {}, 0.05),
         ({"streamed": False, "pace_ms": 50}, {}, 0.05),
         *(({"pace_ms": bad}, {}, 0.025) for bad in (-1, math.nan, math.inf, "fast", [50], True)),
     ],
@@ -123,17 +153,78 @@ def test_a_request_gets_its_own_pace_within_bounds_or_else_the_servers(request_,
     assert request.tpot_s == pytest.approx(tpot_s, rel=0.01)
 
 
-def test_a_server_that_shuts_down_drains_at_full_speed():
+@pytest.mark.parametrize("event", ["shuts_down_s", "pauses_s"])
+def test_a_server_that_shuts_down_or_pauses_drains_at_full_speed(event):
     engine = Engine([Request(0, 100)])
-    engine.shuts_down_s = 1.0
+    setattr(engine, event, 1.0)
     assert engine.run(0.1).now_s < 1.1 + 90 * STEP_S
+    assert list(engine.loop.off_s) == ["draining"]
+
+
+@pytest.mark.parametrize("limit", [8, 16, 64])
+@pytest.mark.parametrize("seed", range(5))
+def test_under_an_admission_limit_steady_arrivals_and_a_burst_of_half_of_it_all_pass(limit, seed):
+    def requests():
+        steady = [Request(i * 0.5, 100) for i in range(60)]  # 20 would be in flight at this pace
+        return steady + [Request(random.Random(seed).uniform(15, 25), 100) for _ in range(limit // 2)]
+
+    assert not Engine(requests(), admission_limit=limit, prompt_s=0.002).run(0).refused
+    paced = Engine(requests(), admission_limit=limit, prompt_s=0.002).run(0.1)
+    assert not paced.refused
+    assert paced.rests
+
+
+@pytest.mark.parametrize(
+    ("lora_slots", "adapters", "rests"), [(1, 0, True), (1, 1, False), (4, 2, True), (4, 3, False)]
+)
+def test_pacing_lets_go_before_the_lora_slots_are_full(lora_slots, adapters, rests):
+    requests = [Request(0, 50, adapter=number) for number in range(adapters + 1)]
+    assert bool(Engine(requests, lora_slots=lora_slots).run(0.025).rests) == rests
+
+
+@pytest.mark.parametrize(
+    ("other", "period_s", "reason"),
+    [
+        ({"pace_ms": 0}, 0.025, "unpaced-request"),
+        ({"streamed": False}, 0.025, "unstreamed-request"),
+        ({"tools": True}, 0.025, "tool-request"),
+        ({}, 0, "no-pace"),
+    ],
+)
+def test_all_of_the_busy_time_is_counted_as_paused_stepping_or_off_for_a_reason(other, period_s, reason):
+    engine = Engine([Request(0, 101, 25), Request(0, 41, **other)]).run(period_s)
+    loop = engine.loop
+    assert loop.off_s == {reason: pytest.approx(40 * STEP_S)}
+    assert loop.paused_s == pytest.approx(sum(ended_s - began_s for began_s, ended_s in engine.rests))
+    assert loop.paused_s + loop.stepping_s + loop.off_s[reason] == pytest.approx(engine.now_s)
+
+
+@pytest.mark.parametrize(("own_s", "controlled_s"), [(0, 0.05), (1.0, 0.01), (0.02, 0)])
+def test_a_control_replaces_the_pace_within_half_a_second_until_it_expires(monkeypatch, own_s, controlled_s):
+    request = Request(0, 3000)
+    engine = Engine([request])
+    monkeypatch.setattr(time, "time", lambda: engine.now_s)
+
+    def control_from_the_third_second():
+        if engine.now_s >= 3:
+            engine.loop.control = Control(controlled_s, expires=6)
+
+    engine.before_turn = control_from_the_third_second
+    engine.run(own_s)
+
+    def gaps_s(from_s, until_s):
+        return [b - a for a, b in pairwise(request.times_s) if from_s < a and b < until_s]
+
+    for gaps, period_s in [(gaps_s(0.1, 3), own_s), (gaps_s(3.5, 6), controlled_s), (gaps_s(6.5, 10), own_s)]:
+        assert gaps
+        assert gaps == pytest.approx([max(period_s, STEP_S)] * len(gaps), rel=0.01)
 
 
 @both_schedulers
 def test_after_a_fault_in_pacing_every_request_is_served_at_full_speed(overlap, caplog):
     first, odd = Request(0, 100), Request(0.1, 100)
     odd.sampling_params = "not what this file knows"
-    Engine([first, odd], overlap=overlap).run(0.025)
+    engine = Engine([first, odd], overlap=overlap).run(0.025)
     assert len(first.times_s) == 100
     assert odd.tpot_s == pytest.approx(STEP_S)
-    assert caplog.text.count("off, serving at full speed") == 1
+    assert (engine.loop.obstacle.code, len(caplog.records)) == ("fault", 1)

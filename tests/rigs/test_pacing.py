@@ -50,7 +50,6 @@ def test_a_proof_gets_the_users_own_server_and_the_deployed_one(tmp_path, standi
         rig.apply({"pace.tpot": "1000ms"})
         run = rig.run(LOAD)
     assert paces_started(standins) == [None, "1000"]
-    assert ["--scheduler-cls" in start["args"] for start in starts(standins)] == [False, True]
     assert sent(run) == {"chat": {"mine": 1}, "agent": None}
     assert run.notes[0].code == "pace-idle"
 
@@ -59,9 +58,9 @@ def test_a_proof_gets_the_users_own_server_and_the_deployed_one(tmp_path, standi
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("llama-server -m M", "only with vLLM, and this is llama.cpp"),
-        ("sglang serve --model-path M", "only with vLLM, and this is sglang"),
-        ("vllm serve M --scheduler-cls my.Own", "already sets to my.Own"),
+        ("llama-server -m M", "this is llama.cpp"),
+        ("sglang serve --model-path M --tp-size 2", "tensor parallelism"),
+        ("vllm serve M --scheduler-cls my.Own", "my.Own"),
     ],
 )
 def test_an_engine_that_cannot_pace_refuses_the_knob(tmp_path, standins, knob, command, cause):

@@ -48,8 +48,8 @@ def parse(program):
     parser.add_argument("--fault", default=os.environ.get("FAULT"))
     for flag in ("--seed", "--model", "-m", "--model-path", "--tensor-parallel-size", "--gpu-memory-utilization"):
         parser.add_argument(flag)
-    for flag in ("--scheduler-cls", "--middleware"):
-        parser.add_argument(flag)
+    parser.add_argument("--scheduler-cls")
+    parser.add_argument("--shutdown-timeout")
     for flag in ("--metrics", "--enable-metrics"):
         parser.add_argument(flag, action="store_true")
     return parser.parse_known_args(sys.argv[2:])[0] if "ANY_FLAG" in os.environ else parser.parse_args(sys.argv[2:])

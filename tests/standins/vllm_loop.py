@@ -6,8 +6,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from perwatt.pace.in_vllm import Options, PacedLoop
-from perwatt.pace.rule import Pacer
+from perwatt.pace.in_vllm import VllmLoop
+from perwatt.pace.options import Options
+from perwatt.pace.rule import Capacity
 
 
 @dataclass(eq=False)
@@ -18,7 +19,11 @@ class Request:
     streamed: bool = True
     prompt_tokens: int = 1000
     prompt_steps: int = 1
-    tokens_per_step: int = 1
+    tokens_per_step: object = 1  # a number, or a function that draws one
+    tools: bool = False
+    adapter: int = 0
+    max_tokens: float = math.inf
+    chunks: list = field(default_factory=list)  # the tokens of each step
     times_s: list = field(default_factory=list)  # of each token
     num_output_placeholders: int = 0
     is_prefill_chunk: bool = False
@@ -26,8 +31,9 @@ class Request:
     def __post_init__(self):
         self.sampling_params = SimpleNamespace(
             output_kind=SimpleNamespace(name="DELTA" if self.streamed else "FINAL_ONLY"),
-            extra_args=None if self.pace_ms is None else {"perwatt_pace_ms": self.pace_ms},
+            extra_args={"perwatt_pace_ms": self.pace_ms, "perwatt_tools": self.tools},
         )
+        self.lora_request = SimpleNamespace(lora_int_id=self.adapter) if self.adapter else None
 
     @property
     def num_output_tokens(self):
@@ -76,27 +82,35 @@ class Inputs(nullcontext):
 
 
 class Engine:
-    def __init__(self, requests, *, step_s=0.005, prompt_s=0.02, slots=256, kv_tokens=10**6, overlap=False):
+    def __init__(self, requests, *, step_s=0.005, prompt_s=0.02, slots=256, kv_tokens=10**6, overlap=False, **limits):
         self.now_s, self.steps, self.rests, self.most_kv_usage = 0.0, 0, [], 0.0
         self.scheduler, self.input_queue = Scheduler(), Inputs(self, requests)
         self.batch_queue = deque() if overlap else None
         self.model_executor = None
-        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(nnodes=1))
-        self.shuts_down_s = math.inf
+        self.vllm_config = SimpleNamespace(
+            parallel_config=SimpleNamespace(nnodes=1), lora_config="lora_slots" in limits
+        )
+        self.shuts_down_s = self.pauses_s = math.inf
+        self.capacity, self.refused, self.before_turn = Capacity(slots, kv_tokens, **limits), [], lambda: None
         self._step_s, self._prompt_s, self._slots, self._kv_tokens = step_s, prompt_s, slots, kv_tokens
         self._gpu_free_s = 0.0
 
     def is_running(self):
         return self.now_s < self.shuts_down_s
 
+    def is_scheduler_paused(self):
+        return self.now_s >= self.pauses_s
+
     def run(self, period_s, *, fixed=False, unstreamed=False):
-        loop = PacedLoop(Options(period_s, fixed, unstreamed), Pacer(self._slots, self._kv_tokens), lambda: self.now_s)
+        self.loop = VllmLoop(Options(period_s, fixed, unstreamed), self.capacity, lambda: self.now_s)
         while (busy := self.scheduler.has_requests() or self.batch_queue) or self.input_queue.coming:
             if not busy:
                 self.now_s = max(self.now_s, self.input_queue.next_s)
             while self.input_queue.queue:
-                self.scheduler.waiting.append(self.input_queue.coming.popleft())
-            loop.turn(self, Engine.step)
+                has_room = sum(self.scheduler.get_request_counts()) < self.capacity.admission_limit
+                (self.scheduler.waiting if has_room else self.refused).append(self.input_queue.coming.popleft())
+            self.before_turn()
+            self.loop.turn(self, self.step)
         return self
 
     def step(self):
@@ -130,6 +144,8 @@ class Engine:
         self.now_s = max(self.now_s, ends_s)
         for request in batch:
             request.num_output_placeholders -= 1
-            made = request.tokens_per_step if request.times_s else 1
+            usual = request.tokens_per_step
+            made = (usual() if callable(usual) else usual) if request.times_s else 1
+            request.chunks.append(made)
             request.times_s += [self.now_s] * min(made, request.tokens - len(request.times_s))
         self.scheduler.running = [r for r in self.scheduler.running if not r.is_finished()]

@@ -57,7 +57,7 @@ def deployment_of(
     if command and pace_s is not None and (PACE.part(settings) or not is_paced(command)):
         if folder in (RECIPE_FOLDER, INSTALLED) and not command.docker and "PYTHONPATH" not in command.env:
             command = command.with_env("PYTHONPATH", UNSET)  # That of this shell is no part of a recipe.
-        command, files = with_pace(command, pace_s, folder), files | {file.NAME: file.source()}
+        command, files = with_pace(command, pace_s, folder), files | file.plugin_files()
     # GPUs that only a dcgm-exporter shows come after this host's own.
     own_gpus = [gpu for gpu in facts.gpus if facts.simulated or gpu.host == facts.gpus[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,7 @@ class Flag(Struct, frozen=True):
 
     @property
     def values(self) -> tuple[str, ...]:
-        _, equals, joined = self.words[0].partition("=")
+        _, equals, joined = (self.words[0] if self.words else "").partition("=")
         return ((joined,) if equals else ()) + self.words[1:]
 
 
@@ -102,3 +102,8 @@ def _with_key(mapping: dict[str, Any], path: list[str], value: Any) -> dict[str,
     if rest:
         value = _with_key(inner if isinstance(inner := mapping.get(key), dict) else {}, rest, value)
     return {k: v for k, v in (mapping | {key: value}).items() if v != UNSET}
+
+
+def whole_number(flags: Mapping[str, Any], name: str, default: int) -> int:
+    """A flag's value, or the default if it is missing or is not a whole number. The engine reports a bad value."""
+    return int(text) if (text := str(flags.get(name))).isdecimal() else default

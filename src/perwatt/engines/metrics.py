@@ -5,10 +5,10 @@ from collections import defaultdict
 from perwatt.engines.known import ENGINES
 from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS
 from perwatt.net.prometheus import pattern_of, series_in
-from perwatt.pace.in_vllm import GAUGE
+from perwatt.pace.metrics import PACE_METRIC
 from perwatt.records.engine import EngineSample
 
-_OF_ALL_RANKS = {"process_cpu_seconds_total": "frontend_cpu_s", GAUGE: "pace_s"}
+_OF_ALL_RANKS = {"process_cpu_seconds_total": "frontend_cpu_s", PACE_METRIC: "pace_s"}
 _FIELDS = {series: field for spec in ENGINES.values() for series, field in spec.metrics.items()}
 _WANTED = pattern_of([*_FIELDS, *_OF_ALL_RANKS])
 

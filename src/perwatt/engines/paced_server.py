@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from perwatt.engines.command import Command, parse_command
-from perwatt.engines.pacing import why_not_paceable, with_pace
+from perwatt.engines.pacing import pacing_obstacle, with_pace
 from perwatt.host.files import write_file
 from perwatt.host.secrets import redact
 from perwatt.knobs.values import pace
@@ -19,28 +19,30 @@ from perwatt.records.units import parse_seconds
 
 
 def paced_command(
-    words: Sequence[str], tpot: str, kind: EngineKind | None, *, fixed: bool, unstreamed: bool
+    words: Sequence[str], tpot: str, kind: EngineKind | None, *, fixed: bool, unstreamed: bool, control: Path | None
 ) -> tuple[Command, str | None]:
     """A command that can't be paced is returned unchanged with a warning, because the server must still start."""
     period_s = parse_seconds(pace(tpot, "perwatt pace"), "perwatt pace")
     if not words:
         raise InputError(f"Give the server's command after --: perwatt pace {tpot} -- vllm serve MODEL")
     command = parse_command(words, kind)
-    if (reason := why_not_paceable(command)) is None:
-        return with_pace(command, period_s, str(_installed_file().parent), fixed=fixed, unstreamed=unstreamed), None
-    if command.spec.pacing is None:
-        raise InputError(reason)
-    return command, f"perwatt pace: off, serving at full speed. {reason}"
+    found = pacing_obstacle(command, streams_only=bool(period_s or control) and not unstreamed)
+    if found is None:
+        folder = str(_installed_folder())
+        return with_pace(command, period_s, folder, fixed=fixed, unstreamed=unstreamed, control=control), None
+    if found.code in ("engine", "wrapper"):  # The line itself is wrong.
+        raise InputError(found.text)
+    return command, f"perwatt pace: off, serving at full speed. {found.text}"
 
 
-def _installed_file() -> Path:
-    """The path holds a hash of the text, so upgrading perwatt never changes the file that a server loads."""
-    text = file.source()
+def _installed_folder() -> Path:
+    """Its name holds a hash of the text, so upgrading perwatt never changes the file that a server loads."""
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser().absolute()
-    path = data / "perwatt" / f"pace-{hashlib.sha256(text.encode()).hexdigest()[:12]}" / file.NAME
-    if not path.is_file():
-        write_file(path, text)
-    return path
+    folder = data / "perwatt" / f"pace-{hashlib.sha256(file.source().encode()).hexdigest()[:12]}"
+    for name, text in file.plugin_files().items():
+        if not (folder / name).is_file():
+            write_file(folder / name, text)
+    return folder
 
 
 def shown(command: Command) -> str:

@@ -1,25 +1,27 @@
 """Adding a pace to a command. Each engine's own part is in its spec, as `EngineSpec.pacing`."""
 
 import os
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
 from perwatt.engines.command import Command
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
-from perwatt.pace.file import NAME
-from perwatt.pace.in_vllm import FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
+from perwatt.pace.file import MODULE, NAME, PLUGIN_FOLDER
+from perwatt.pace.options import CONTROL_VARIABLE, FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
+from perwatt.pace.support import Obstacle, obstacle
 from perwatt.records.errors import InputError
 
 CONTAINER_FOLDER = "/opt/perwatt"
+CONTROL_FOLDER = "/opt/perwatt-control"  # in a container
 RECIPE_FOLDER = "$recipe"  # the variable in which serve.sh holds its own folder
+ENVIRONMENT_DROPPERS = {"sudo", "su", "doas", "runuser", "ssh", "systemd-run"}
 
 
 def is_paced(command: Command) -> bool:
     """Whether the command loads the pacing file, or runs under `perwatt pace`."""
-    pacing = command.spec.pacing
-    return bool(pacing and pacing.is_installed(command)) or _under_perwatt_pace(command)
+    return PACE_VARIABLE in command.variables or _under_perwatt_pace(command)
 
 
 def _under_perwatt_pace(command: Command) -> bool:
@@ -33,34 +35,77 @@ def unsupported_engine(spec: EngineSpec) -> str:
     return f"Pacing works only with {supported}, and this is {spec.kind}."
 
 
-def why_not_paceable(command: Command) -> str | None:
-    """Judges by the command alone. The pacing file checks the rest, such as the installed version, when it loads."""
+def pacing_obstacle(
+    command: Command, *, version: str | None = None, has_experts: bool = False, streams_only: bool = True
+) -> Obstacle | None:
+    """Why this server can't be paced, as far as its command, version and model show. The engine asks again at start."""
     if command.spec.pacing is None:
-        return unsupported_engine(command.spec)
+        return Obstacle("engine", unsupported_engine(command.spec))
     if _under_perwatt_pace(command):
-        return f"The command already runs under `perwatt pace`. Give {command.spec.name}'s own command."
-    return command.spec.pacing.why_not(command)
+        text = f"The command already runs under `perwatt pace`. Give {command.spec.name}'s own command."
+        return Obstacle("already-paced", text)
+    if wrapper := _environment_dropper(command):
+        text = f"`{wrapper}` drops the variables that load pacing. Run perwatt itself under it, not the engine alone."
+        return Obstacle("wrapper", text)
+    streams_only = streams_only and command.variable(UNSTREAMED_VARIABLE) != "1"
+    setup = command.spec.pacing.setup(command, has_experts, streams_only)
+    return obstacle(setup._replace(version=version or (command.docker.engine_version if command.docker else None)))
+
+
+def why_not_paceable(command: Command) -> str | None:
+    found = pacing_obstacle(command)
+    return found.text if found else None
+
+
+def _environment_dropper(command: Command) -> str | None:
+    names = [PurePath(word).name for word in command.program]
+    if "env" in names and {"-i", "-", "--ignore-environment"}.intersection(names):
+        return "env -i"
+    return next((name for name in names if name in ENVIRONMENT_DROPPERS), None)
 
 
 def with_pace(
-    command: Command, period_s: float, folder: str, *, fixed: bool = False, unstreamed: bool = False
+    command: Command,
+    period_s: float,
+    folder: str,
+    *,
+    fixed: bool = False,
+    unstreamed: bool = False,
+    control: Path | None = None,
 ) -> Command:
-    """`folder` holds the pacing file on the host. If the command is already paced, only its pace changes."""
+    """`folder` holds the pacing files on the host. A command that is paced already gets these files and this pace."""
     if (pacing := command.spec.pacing) is None:
         raise InputError(unsupported_engine(command.spec))
-    if not pacing.is_installed(command):
-        command = pacing.install(_with_file(command, folder))
+    command = _with_files(pacing.upgrade(command) if pacing.upgrade else command, folder)
+    if (allowed := command.variable(pacing.plugins_variable)) is not None and MODULE not in allowed.split(","):
+        command = command.with_env(pacing.plugins_variable, ",".join(filter(None, [allowed, MODULE])))
     command = command.with_env(PACE_VARIABLE, f"{period_s * 1000:.3f}".rstrip("0").rstrip("."))
     for name, wanted in ((FIXED_VARIABLE, fixed), (UNSTREAMED_VARIABLE, unstreamed)):
         if wanted:
             command = command.with_env(name, "1")
-    return command
+    return _with_control(command, control.absolute()) if control else command
 
 
-def _with_file(command: Command, folder: str) -> Command:
+def _with_files(command: Command, folder: str) -> Command:
     if command.docker:
-        mount = f"{folder}/{NAME}:{CONTAINER_FOLDER}/{NAME}:ro"
-        command, folder = replace(command, docker=command.docker.with_option("volume", mount)), CONTAINER_FOLDER
+        for name in (NAME, PLUGIN_FOLDER):
+            command = _with_mount(command, f"{folder}/{name}", f"{CONTAINER_FOLDER}/{name}")
+        folder = CONTAINER_FOLDER
     # serve.sh adds the PYTHONPATH of the shell that runs it, so the current shell's must not be written into it.
     own = command.env.get("PYTHONPATH") if folder == RECIPE_FOLDER else command.variable("PYTHONPATH")
-    return command.with_env("PYTHONPATH", os.pathsep.join(filter(None, [folder, own])))
+    folders = dict.fromkeys(filter(None, [folder, *(own or "").split(os.pathsep)]))
+    return command.with_env("PYTHONPATH", os.pathsep.join(folders))
+
+
+def _with_control(command: Command, path: Path) -> Command:
+    if command.docker:  # The file is replaced, not rewritten, and a mount of the file itself would keep the old one.
+        command, path = _with_mount(command, str(path.parent), CONTROL_FOLDER), Path(CONTROL_FOLDER, path.name)
+    return command.with_env(CONTROL_VARIABLE, str(path))
+
+
+def _with_mount(command: Command, source: str, target: str) -> Command:
+    """It replaces any other mount at that place."""
+    assert command.docker
+    kept = (o for o in command.docker.options if o.name != "volume" or (o.value or "").split(":")[1:2] != [target])
+    docker = replace(command.docker, options=tuple(kept)).with_option("volume", f"{source}:{target}:ro")
+    return replace(command, docker=docker)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from perwatt.engines.sglang_pacing import PACING
 from perwatt.engines.spec import EngineSpec
 from perwatt.records.errors import InputError
 
@@ -68,6 +69,7 @@ SGLANG = EngineSpec(
     priority_switch="--enable-priority-scheduling",
     reverse_priority_flag="schedule-low-priority-values-first",
     without_priority="comes last of all",
+    pacing=PACING,
     metrics={
         "sglang:num_running_reqs": "running",
         "sglang:num_queue_reqs": "waiting",

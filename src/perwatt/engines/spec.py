@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from perwatt.pace.support import Setup
 from perwatt.records.study import EngineKind
 
 if TYPE_CHECKING:
@@ -19,9 +20,10 @@ class Pacing(Struct, frozen=True, kw_only=True):
     """How an engine is paced. `engines/pacing.py` does the part that is the same for all engines."""
 
     request_field: str  # the object in a request's body that carries the request's own pace
-    install: Callable[["Command"], "Command"]  # makes the command load the pacing file from its PYTHONPATH
-    is_installed: Callable[["Command"], bool]
-    why_not: Callable[["Command"], str | None]  # why this command can't be paced, or None if it can
+    plugins_variable: str  # If it is set, the engine loads only the plugins that it names.
+    # Takes the command, whether the model is a mixture of experts, and whether only streamed requests get the pace.
+    setup: Callable[["Command", bool, bool], Setup]
+    upgrade: Callable[["Command"], "Command"] | None = None  # removes the flags that loaded an older pacing file
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):

@@ -20,6 +20,7 @@ VLLM = EngineSpec(
         "-pcp": "prefill-context-parallel-size",
         "-pp": "pipeline-parallel-size",
         "-dp": "data-parallel-size",
+        "-dpb": "data-parallel-backend",
         "-dpl": "data-parallel-size-local",
         "-dcp": "decode-context-parallel-size",
         "-ep": "enable-expert-parallel",

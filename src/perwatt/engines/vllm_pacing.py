@@ -1,44 +1,47 @@
-"""How vLLM loads the pacing file, and which of its commands can't be paced."""
+"""What a vLLM command says about pacing."""
 
+import math
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from perwatt.engines.flags import Flag
+from perwatt.engines.flags import whole_number
 from perwatt.engines.spec import Pacing
 from perwatt.pace.file import MODULE
-from perwatt.pace.in_vllm import ANY_VERSION_VARIABLE, KNOWN_VERSIONS, known_version
+from perwatt.pace.in_vllm import RUST_VARIABLE, uses_rust_front_end
+from perwatt.pace.support import Setup
 
 if TYPE_CHECKING:
     from perwatt.engines.command import Command
 
-SCHEDULER, MIDDLEWARE = f"{MODULE}.scheduler", f"{MODULE}.Announce"
+CONNECTOR_FLAGS = ("kv-transfer-config", "ec-transfer-config", "kv-offloading-size")
 
 
-def _install(command: "Command") -> "Command":
-    command = command.with_flag("scheduler-cls", SCHEDULER)
-    if command.variable("VLLM_USE_RUST_FRONTEND") not in (None, "", "0"):
-        return command  # The Rust front end can't run Python middleware.
-    # --middleware may be repeated, so ours is appended and the user's own stay.
-    return replace(command, args=(*command.args, Flag("middleware", ("--middleware", MIDDLEWARE))))
+def _without_old_flags(command: "Command") -> "Command":
+    """perwatt 0.1 loaded its file with --scheduler-cls and --middleware, which today's file does not answer to."""
+    kept = (flag for flag in command.args if not any(value.startswith(f"{MODULE}.") for value in flag.values))
+    return replace(command, args=tuple(kept))
 
 
-def _is_installed(command: "Command") -> bool:
-    return command.flags.get("scheduler-cls") == SCHEDULER
+def _setup(command: "Command", has_experts: bool, streams_only: bool) -> Setup:
+    flags = _without_old_flags(command).flags
+    ranks = whole_number(flags, "data-parallel-size", 1)
+    task = flags.get("task", "auto")  # the older spelling of --runner and --convert
+    return Setup(
+        engine=command.spec.name,
+        generates=flags.get("runner") != "pooling"
+        and flags.get("convert", "auto") in ("auto", "none")
+        and task in ("auto", "generate", "transcription"),
+        diffusion="diffusion-config" in flags,
+        other_scheduler=name if not (name := str(flags.get("scheduler-cls", "vllm."))).startswith("vllm.") else None,
+        pipeline_stages=whole_number(flags, "pipeline-parallel-size", 1),
+        ranks_in_lockstep=ranks > 1 and (has_experts or bool(flags.get("enable-expert-parallel"))),
+        connector=any(name.partition(".")[0] in CONNECTOR_FLAGS for name in flags),
+        remote_engines=flags.get("data-parallel-backend") == "ray",
+        hides_streaming=streams_only and uses_rust_front_end(command.variable(RUST_VARIABLE)),
+        slots=whole_number(flags, "max-num-active-seqs", 0) or whole_number(flags, "max-num-seqs", 0) or math.inf,
+        admission_limit=(whole_number(flags, "max-num-queued-reqs", 0) or math.inf) / max(1, ranks),
+    )
 
 
-def _why_not(command: "Command") -> str | None:
-    flags = command.flags
-    if flags.get("scheduler-cls", SCHEDULER) != SCHEDULER:
-        return f"Pacing needs --scheduler-cls, which the command already sets to {flags['scheduler-cls']}."
-    tag = command.docker.engine_version if command.docker else None
-    if tag and command.variable(ANY_VERSION_VARIABLE) != "1" and not known_version(tag):
-        return f"The image is of vLLM {tag}, and pacing knows {KNOWN_VERSIONS}."
-    if (stages := str(flags.get("pipeline-parallel-size"))).isdecimal() and int(stages) > 1:
-        return "Pacing does not work with pipeline parallelism, which keeps several steps in flight."
-    if flags.get("data-parallel-backend") == "ray":
-        return "With --data-parallel-backend ray the engines run on other nodes, which lack the pacing file."
-    return None
-
-
-PACING = Pacing(request_field="vllm_xargs", install=_install, is_installed=_is_installed, why_not=_why_not)
+PACING = Pacing(request_field="vllm_xargs", plugins_variable="VLLM_PLUGINS", setup=_setup, upgrade=_without_old_flags)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
+from copy import copy
 
-from perwatt.pace.rule import MOST_PERIODS_SILENT, Stream
+from perwatt.pace.rule import Stream
 
 ROUNDING_S = 1e-9
 
@@ -12,17 +13,18 @@ def cadence(start_s: float, streams: Iterable[tuple[Stream, float]], step_s: flo
     """A decode step starts at `start_s`. Returns the time from each start to the next, and how many steps keep to it.
 
     Each stream comes with the tokens that a step gives it. The count includes the first step, and may be infinite.
-    It holds until a request arrives or ends, or `may_rest` changes.
+    It holds until a request arrives or ends, or a guard begins to hold.
     """
     end_s = start_s + step_s
-    # For each stream: its lead, from this step's end until its next token is due; what a step adds to it; its limit.
-    leads = [
-        (stream.due_after(tokens, end_s) - end_s, tokens * stream.period_s, MOST_PERIODS_SILENT * stream.period_s)
-        for stream, tokens in streams
-    ]
-    every_s = max(step_s, min(leads)[0])
+    # For each stream: the time from this step's end until its next is due, what a step adds to that, its longest gap.
+    leads = []
+    for stream, tokens in streams:
+        after = copy(stream)
+        after.advance(stream.made + tokens, end_s)
+        leads.append((after.on_pace_s(1) - end_s, tokens * stream.period_s, after.longest_gap_s))
+    every_s = max(step_s, min(min(lead_s, gap_s) for lead_s, _, gap_s in leads))
     near_s = every_s + ROUNDING_S
-    pinned = any(most_s <= near_s for _, _, most_s in leads)  # One stream can never get further ahead than this.
+    pinned = any(gap_s <= near_s for _, _, gap_s in leads)  # One stream may never be silent for longer than this.
     if every_s <= step_s + ROUNDING_S:  # Steps follow each other for as long as any stream is behind.
         if pinned:
             return step_s, math.inf

@@ -32,7 +32,7 @@ from perwatt.knobs.families import (
 )
 from perwatt.knobs.pace import server_pace_s
 from perwatt.knobs.requests import with_client_settings
-from perwatt.pace.in_vllm import PACE_VARIABLE
+from perwatt.pace.options import PACE_VARIABLE
 from perwatt.pace.rule import period_of
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
 from perwatt.records.load import Load

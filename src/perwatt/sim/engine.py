@@ -98,7 +98,7 @@ class Engine:
                 self._count_gaps(self._step_s, steps - 1)
         started, ended = self.scheduler.advance(steps)
         if self._pacing:
-            self._pacing.stepped(started, ended, seconds, self._stepped_s)
+            self._pacing.stepped(started, ended, steps, seconds, self._stepped_s)
         return started, ended
 
     def _count_gaps(self, gap_s: float, steps: int) -> None:

@@ -1,6 +1,6 @@
 """The pacing rule of `pace/`, applied to a simulated engine's sequences."""
 
-from perwatt.pace.rule import Pacer, Stream, rest_s
+from perwatt.pace.rule import Capacity, Pacer, Stream, rest_s
 from perwatt.pace.stretch import cadence
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence
@@ -10,13 +10,14 @@ class Pacing:
     """Tracks only the sequences that could be due next, so its cost hardly grows with the batch."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._pacer = scheduler, Pacer(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS)
+        self._scheduler = scheduler
+        self._pacer = Pacer(Capacity(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS))
         self._followed: list[tuple[Sequence, Stream]] = []
         self._preemptions = -1  # when `_followed` was last made afresh
         self._preempted = False
 
-    def stepped(self, started: list[Sequence], ended: list[Sequence], seconds: float, now_s: float) -> None:
-        """The scheduler has carried out steps that took so long."""
+    def stepped(self, started: list[Sequence], ended: list[Sequence], steps: int, seconds: float, now_s: float) -> None:
+        """The scheduler has carried out so many steps, which took so long."""
         scheduler = self._scheduler
         if scheduler.chunks:
             self._pacer.ran_prompts(seconds, now_s)
@@ -29,18 +30,21 @@ class Pacing:
             self._preempted = bool(scheduler.waiting) or len(started) < len(scheduler.running)
         self._followed = [pair for pair in self._followed if pair[0].group_entry]
         for sequence, stream in self._followed:
-            stream.advance(scheduler.produced(sequence), now_s)
+            stream.advance(scheduler.produced(sequence), now_s, steps)
         for sequence in started:
             if sequence.group_entry:
                 sequence.stream = sequence.stream or Stream(sequence.period_s, now_s)
-                sequence.stream.advance(scheduler.produced(sequence), now_s)
+                gained = scheduler.produced(sequence) - sequence.stream.made
+                sequence.stream.advance(scheduler.produced(sequence), now_s, gained * ONE_TOKEN / sequence.step_yield)
                 self._follow((sequence, sequence.stream))
 
     def may_rest(self, now_s: float) -> bool:
         scheduler, pool = self._scheduler, self._scheduler.pool
         running = len(scheduler.running)
         unserved = len(scheduler.waiting) + running - scheduler.decodes
-        return self._pacer.may_rest(now_s, unserved=unserved, running=running, kv_usage=1 - pool.free / pool.total)
+        if unserved or not running:
+            return False
+        return self._pacer.guard(now_s, running=running, kv_usage=1 - pool.free / pool.total) is None
 
     def rest_s(self, now_s: float, step_s: float) -> float:
         return rest_s(now_s, [stream.due_s for _, stream in self._followed], step_s)
@@ -57,7 +61,7 @@ class Pacing:
         """Sequences that advance equally keep their order, so track only one that is due first and ends last."""
         (a, a_stream), (b, b_stream) = one, other
         return (
-            a_stream.due_s <= b_stream.due_s
+            a_stream.scheduled_s <= b_stream.scheduled_s
             and a.output_tokens - a_stream.made >= b.output_tokens - b_stream.made
             and (a.period_s, a.step_yield) == (b.period_s, b.step_yield)
         )

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -11,11 +12,18 @@ def pace(
     context: typer.Context,
     tpot: Annotated[str, typer.Argument(metavar="TIME", help="A token's time, such as 25ms: at most 1s.")],
     fixed: Annotated[bool, typer.Option("--fixed", help="Ignore the pace that a request asks for.")] = False,
-    unstreamed: Annotated[bool, typer.Option("--unstreamed", help="Pace replies that are not streamed, too.")] = False,
-    kind: Annotated[Literal["vllm"] | None, typer.Option(help="Say that a script of yours starts vLLM.")] = None,
+    unstreamed: Annotated[
+        bool, typer.Option("--unstreamed", help="Also pace unstreamed replies, and requests that offer tools.")
+    ] = False,
+    control: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A file that changes the pace while the server runs.")
+    ] = None,
+    kind: Annotated[
+        Literal["vllm", "sglang"] | None, typer.Option(help="Say which engine a script of yours starts.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the paced command, and start nothing.")] = False,
 ) -> None:
-    """Run a vLLM server at a set pace, for less energy.
+    """Run a vLLM or SGLang server at a set pace, for less energy.
 
     perwatt pace 25ms -- vllm serve MODEL
 
@@ -25,7 +33,9 @@ def pace(
     from perwatt.engines.paced_server import become, paced_command, shown
     from perwatt.wording.phrases import printable
 
-    command, warning = paced_command(engine_command(context), tpot, kind, fixed=fixed, unstreamed=unstreamed)
+    command, warning = paced_command(
+        engine_command(context), tpot, kind, fixed=fixed, unstreamed=unstreamed, control=control
+    )
     if warning:
         typer.echo(printable(warning), err=True)
     if dry_run:
