@@ -15,6 +15,7 @@ from msgspec.structs import asdict, replace
 
 from perwatt.analysis.summary import summarize
 from perwatt.engines.defaults import is_default
+from perwatt.engines.setting_rules import inert
 from perwatt.hardware.gpus import find_gpus
 from perwatt.knobs.families import ENGINE
 from perwatt.records.errors import Crashed
@@ -24,7 +25,6 @@ from perwatt.records.settings import DEFAULT, settings_key, without, without_def
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.sim.startup import Machine
-from perwatt.tune.catalogue.rules import inert
 
 CACHE = Path("~/.cache/perwatt/tables").expanduser()
 STEP, SEQS = "engine.max-num-batched-tokens", "engine.max-num-seqs"

@@ -10,28 +10,26 @@ import pytest
 SOURCE = Path(__file__).parent.parent / "src" / "perwatt"
 LAYERS = [
     ["records"],
-    ["system", "pace"],
-    ["knobs"],
-    ["workload", "engines", "gpu", "hardware", "analysis"],
-    ["catalogue"],
-    ["client", "router", "report"],
-    ["sim", "deploy"],
-    ["captures", "study"],
-    ["doctor"],
+    ["host", "inputs", "pace"],
+    ["net", "knobs", "hardware", "analysis"],
+    ["engines", "gpu", "results"],
+    ["workload", "router"],
+    ["client", "sim", "wording"],
+    ["deploy"],
+    ["study", "doctor"],
     ["rigs", "feed"],
-    ["tune", "sweep"],
-    ["check", "watch"],
+    ["tune", "measure"],
+    ["watch"],
+    ["report"],
     ["api"],
     ["cli"],
 ]
 LAYER_OF = {folder: layer for layer, folders in enumerate(LAYERS) for folder in folders}
-# The catalogue lies in knobs/, but knows the engines, which in turn read the table of knob families.
-IMPORTED = r"^\s*(?:from|import) perwatt(?:\.knobs(?=\.catalogue))?(?:\.| import )(\w+)"
+IMPORTED = r"^\s*(?:from|import) perwatt(?:\.| import )(\w+)"
 
 
-def folder_of(path):
-    parts = path.relative_to(SOURCE).parts
-    return "catalogue" if "catalogue" in parts else parts[0]
+def canonical(distribution):
+    return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
 def test_a_folder_imports_only_from_lower_layers():
@@ -39,7 +37,7 @@ def test_a_folder_imports_only_from_lower_layers():
         f"{path.relative_to(SOURCE)} imports {imported}"
         for path in SOURCE.glob("*/**/*.py")
         for imported in re.findall(IMPORTED, path.read_text(), re.M)
-        if imported != (folder := folder_of(path)) and LAYER_OF[imported] >= LAYER_OF[folder]
+        if imported != (folder := path.relative_to(SOURCE).parts[0]) and LAYER_OF[imported] >= LAYER_OF[folder]
     ]
     assert upward == []
 
@@ -48,7 +46,7 @@ def test_a_folder_imports_only_from_lower_layers():
 def test_the_source_imports_no_package_that_only_developers_install():
     project = tomllib.loads((SOURCE.parents[1] / "pyproject.toml").read_text())["project"]
     required = [*project["dependencies"], *project["optional-dependencies"]["ray"]]
-    declared, providers = {line.partition(">")[0] for line in required}, packages_distributions()
+    declared, providers = {canonical(line.partition(">")[0]) for line in required}, packages_distributions()
     modules = {
         (node.module if isinstance(node, ast.ImportFrom) else node.names[0].name).partition(".")[0]
         for path in SOURCE.rglob("*.py")
@@ -56,4 +54,4 @@ def test_the_source_imports_no_package_that_only_developers_install():
         if isinstance(node, ast.Import | ast.ImportFrom)
     }
     outside = modules - sys.stdlib_module_names - {"perwatt"}
-    assert {m for m in outside if not declared & {name.lower().replace("_", "-") for name in providers[m]}} == set()
+    assert {m for m in outside if not declared & set(map(canonical, providers[m]))} == set()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.command import parse_command
 from perwatt.engines.layout import replica_commands
+from perwatt.engines.setting_rules import gpus_needed, invalid
 from perwatt.feed import replica as feed_replica
 from perwatt.host.secrets import Redactor
 from perwatt.records.errors import Crashed, InputError
@@ -16,7 +17,6 @@ from perwatt.records.gpu import Gpu
 from perwatt.records.rig_facts import RigFacts
 from perwatt.rigs.guards import baseline_warning
 from perwatt.rigs.service import Service
-from perwatt.tune.catalogue.rules import gpus_needed, invalid
 from tests.feed.batch import Batch
 from tests.router.harness import router
 from tests.standins.server import scripted

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perwatt.engines.defaults import is_default
+from perwatt.engines.setting_rules import changes_text, inert, invalid
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.tune.catalogue.rules import changes_text, inert, invalid
 from tests.tune.plans import A10, DOCS_AND_CHATS, EVERYTHING, H100, plan_for, rig
 
 

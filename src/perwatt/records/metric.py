@@ -67,6 +67,7 @@ class Metric(Struct, frozen=True):
 
 ENERGY = Metric("energy")
 THROUGHPUT = Metric("throughput")
+TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")  # the latencies of each class that a tolerance protects
 
 
 def class_key(request_class: str, level: str) -> str:

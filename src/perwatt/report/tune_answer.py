@@ -11,7 +11,6 @@ from perwatt.records.settings import format_settings, format_value
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import tables
-from perwatt.report.advice import CURED
 from perwatt.report.console import plain
 from perwatt.report.day import bill_lines, levels_table
 from perwatt.report.screen import Screen
@@ -78,7 +77,7 @@ def _add_figures(screen: Screen, result: TuneResult) -> None:
 
 def _as_it_stands(finding: Finding) -> Finding:
     """A problem of the baseline's that the recipe's runs don't show is one no longer."""
-    return replace(finding, severity="note") if finding.advice == CURED else finding
+    return replace(finding, severity="note") if finding.resolved else finding
 
 
 def _next(result: TuneResult, folder: Path) -> str | list[object]:

@@ -6,12 +6,12 @@ from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
+from perwatt.engines.setting_rules import compile_key
 from perwatt.knobs.families import restart_key
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import DEFAULT_DURATION_S
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
-from perwatt.tune.catalogue.rules import compile_key
 from perwatt.tune.gate import LONG_TOKENS
 from perwatt.tune.history import History
 

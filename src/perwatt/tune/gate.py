@@ -5,13 +5,13 @@ from typing import Any
 
 from perwatt.analysis.output_checks import OutputSample, Recall
 from perwatt.analysis.output_probes import FOLLOW_UPS, LONG_PROMPTS, needles
+from perwatt.engines.setting_rules import changes_text, speculates
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.catalogue.choose_knobs import traffic_of
-from perwatt.tune.catalogue.rules import changes_text, speculates
 from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt

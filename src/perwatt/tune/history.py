@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from perwatt.engines.setting_rules import needs_gate
 from perwatt.records.day import Day
 from perwatt.records.load import Load
 from perwatt.records.metric import Metric
@@ -16,7 +17,6 @@ from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.results.journal import Crash, Event, Gated, Judged, Measured
-from perwatt.tune.catalogue.rules import needs_gate
 from perwatt.tune.day import in_order, limits_at_levels, worth_searching
 from perwatt.tune.limits import Limit, breaches, limits_of
 from perwatt.tune.space import Space

@@ -6,13 +6,11 @@ from msgspec import Struct
 
 from perwatt.analysis.latency import latency_interval
 from perwatt.analysis.score import from_share, lead, score, score_of
-from perwatt.records.metric import THROUGHPUT, Metric
+from perwatt.records.metric import TAILS, THROUGHPUT, Metric
 from perwatt.records.reasons import Breach
 from perwatt.records.run import Run
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
-
-TAILS = ("ttft_p95", "tpot_p95", "e2e_p95")
 
 
 class Limit(Struct, frozen=True):

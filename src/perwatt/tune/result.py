@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.deploy.write.recipe import recipe_of
 from perwatt.deploy.write.recipe_folder import write_files
-from perwatt.doctor.after_run import diagnose_run
+from perwatt.doctor.after_run import diagnose_run, findings_after_study
 from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import why_not_paceable
 from perwatt.hardware.gpus import BATCH_SIZE_ERROR
@@ -21,7 +21,6 @@ from perwatt.records.note import Note, with_notes
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
-from perwatt.report.advice import CURED, advice_after_tune
 from perwatt.results.journal import Began, Spared
 from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.budget import TIME_MARGIN, Budget
@@ -160,20 +159,13 @@ def _facts(history: History) -> RigFacts:
 
 
 def _findings(history: History, facts: RigFacts, baseline: Trial, best: Trial) -> list[Finding]:
-    found: dict[tuple[str, str], Finding] = {}
-    tried = {knob for run in history.runs for knob in run.settings}
-    for trial in [best, baseline] if best.settings else [baseline]:
+    def diagnosed(trial: Trial) -> list[Finding]:
         measured = next(run for run in history.runs if run.file == trial.runs[0])
-        known = {code for code, _ in found}
-        for finding in diagnose_run(
-            history.read_run(measured.file), usual_only(measured.summary), facts, trial.settings
-        ):
-            under = "" if not best.settings else "With the recipe: " if trial is best else "Under the baseline: "
-            advice = advice_after_tune(finding.advice, tried) if trial is best else CURED
-            if finding.code not in known:
-                found[finding.code, finding.evidence] = replace(
-                    finding, evidence=under + finding.evidence, advice=advice
-                )
+        return diagnose_run(history.read_run(measured.file), usual_only(measured.summary), facts, trial.settings)
+
+    tried = {knob for run in history.runs for knob in run.settings}
+    findings = findings_after_study(diagnosed(best), diagnosed(baseline) if best.settings else None, tried)
+    found = {(finding.code, finding.evidence): finding for finding in findings}
     # Beside settings that were not kept, an idle cap says nothing of the user's GPU.
     beside = [settings_key(settings) for settings in ({}, best.settings)]
     capped = [run for run in history.runs if run.idle_cap]

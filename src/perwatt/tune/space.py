@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from perwatt.engines.defaults import default_value
+from perwatt.engines.setting_rules import inert, invalid, recompiles
 from perwatt.knobs.families import is_pace, needs_restart, restart_key
 from perwatt.records.load import RequestClass
 from perwatt.records.plan import Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, Settings, settings_key, without, without_defaults
 from perwatt.records.units import parse_seconds
-from perwatt.tune.catalogue.rules import inert, invalid, recompiles
 
 Floats = NDArray[np.float64]
 Points = NDArray[np.intp]  # a row for each setting: the index of each knob's value, where 0 is the default

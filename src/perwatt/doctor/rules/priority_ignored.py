@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from perwatt.doctor.commands import PROBE
 from perwatt.doctor.evidence import Evidence, Launch, Request
 from perwatt.doctor.rule import Rule
+from perwatt.engines.setting_rules import heeds_priority
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 from perwatt.records.units import format_seconds
-from perwatt.tune.catalogue.rules import heeds_priority
 
 # Requests that are already admitted keep their place under any policy, and vLLM plans two steps ahead.
 ADMITTED_STEPS = 3

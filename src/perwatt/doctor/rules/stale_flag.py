@@ -6,10 +6,10 @@ from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.rule import Rule
 from perwatt.engines.defaults import engine_default, since, typed
 from perwatt.engines.known import ENGINES
+from perwatt.engines.setting_rules import invalid
 from perwatt.knobs.families import ENGINE
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.rig_facts import RigFacts
-from perwatt.tune.catalogue.rules import invalid
 
 # vLLM 0.30 has none of these. When each one went is not recorded, so an earlier version gets no verdict on them.
 _SPECULATION = "Use `--speculative-config`."

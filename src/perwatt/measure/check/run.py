@@ -14,14 +14,13 @@ from perwatt.records.check_result import CheckResult
 from perwatt.records.errors import InputError, PerwattError
 from perwatt.records.finding import Finding
 from perwatt.records.listener import Listener
-from perwatt.records.metric import Metric
+from perwatt.records.metric import TAILS, Metric
 from perwatt.records.settings import format_settings, without
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.results.migrate import equal_but_for_secrets
 from perwatt.results.read import Saved
 from perwatt.rigs.protocol import Rig
-from perwatt.tune.limits import TAILS
 
 MORE_FAILURES = 0.01  # of the requests. Past it, the figures are of other work than the stored ones.
 DOUBTS = ("requests-failed", "client-bound", "tokens-estimated")  # findings that bear on the comparison itself

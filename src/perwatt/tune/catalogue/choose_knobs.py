@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from perwatt.engines.setting_rules import gpus_needed, inert
 from perwatt.hardware.models import known_model
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
@@ -14,7 +15,6 @@ from perwatt.records.plan import LeftOut, Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.tune.catalogue.propose import arrange, propose
-from perwatt.tune.catalogue.rules import gpus_needed, inert
 from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.workload.arrivals import arrivals
 from perwatt.workload.lengths import conversations

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 
 from perwatt.engines.defaults import default_value, given
+from perwatt.engines.setting_rules import gpus_needed
 from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.metric import ENERGY
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
-from perwatt.tune.catalogue.rules import gpus_needed
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
 
 RANK_FLAGS = ("data-parallel-size", "dp-size")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from perwatt.engines.setting_rules import SPECULATION_FLAGS
 from perwatt.records.plan import LeftOut
-from perwatt.tune.catalogue.rules import SPECULATION_FLAGS
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 LONG_CONTEXT = 1024  # tokens; below it, attention reads little beside the weights

@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from perwatt.engines import setting_rules
 from perwatt.engines.defaults import is_default, long_name
 from perwatt.knobs.families import ENGINE, GPU, is_pace, needs_restart
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
-from perwatt.tune.catalogue import llama_cpp, machine, pacing, rules, sglang, vllm
+from perwatt.tune.catalogue import llama_cpp, machine, pacing, sglang, vllm
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 ENGINE_TIPS = {"vllm": vllm.tips, "sglang": sglang.tips, "llama.cpp": llama_cpp.tips}
@@ -76,7 +77,11 @@ def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], fa
         for combination in combinations
         if combination.payoff >= MIN_COMBINATION_PAYOFF
     ]
-    usable = {settings_key(g): g for g in nearest if g and not rules.invalid(g, facts) and not rules.inert(g, facts)}
+    usable = {
+        settings_key(g): g
+        for g in nearest
+        if g and not setting_rules.invalid(g, facts) and not setting_rules.inert(g, facts)
+    }
     ordered = sorted(tips, key=lambda tip: -tip.payoff)
     return Plan(
         knobs=[Proposal(tip.knob, tip.values, tip.premise) for tip in ordered],
@@ -102,7 +107,7 @@ def _nearest_first(values: Iterable[Any], target: Any) -> list[Any]:
 def _is_new(knob: str, value: Any, combinations: list[dict[str, Any]], facts: RigFacts) -> bool:
     """Whether the value is not the default, and can start either alone or in one of its combinations."""
     ways = [{knob: value}, *(combination for combination in combinations if combination.get(knob) == value)]
-    return not is_default(knob, value, facts) and not all(rules.invalid(way, facts) for way in ways)
+    return not is_default(knob, value, facts) and not all(setting_rules.invalid(way, facts) for way in ways)
 
 
 def _permitted(knob: str, facts: RigFacts) -> bool:
@@ -116,9 +121,9 @@ def _why_not_allowed(knob: str, value: Any, facts: RigFacts) -> str | None:
         if (needs_restart(knob) or is_pace(knob)) and not facts.command and not facts.simulated:
             return "It needs a restart: give the server's command after -- in place of --url."
         return "This rig can't set it."
-    if rules.changes_text({knob: value}, facts) and not facts.makes_text:
+    if setting_rules.changes_text({knob: value}, facts) and not facts.makes_text:
         return "It can change the text, and a simulated rig makes none to check. Name it as a knob to try it."
-    can_switch = any(_permitted(switch, facts) for switch in rules.PRIORITY_SWITCHES)
-    if rules.sends_priority(knob) and rules.ignores_priority({}, facts) and not can_switch:
+    can_switch = any(_permitted(switch, facts) for switch in setting_rules.PRIORITY_SWITCHES)
+    if setting_rules.sends_priority(knob) and setting_rules.ignores_priority({}, facts) and not can_switch:
         return "The engine does not schedule by priority."
     return None

@@ -1,10 +1,10 @@
 import pytest
 
 from perwatt.engines.defaults import default_value, is_default
+from perwatt.engines.setting_rules import changes_text, gpus_needed, inert, invalid
 from perwatt.records.gpu import Gpu
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
-from perwatt.tune.catalogue.rules import changes_text, gpus_needed, inert, invalid
 
 STEP, SLOTS = "engine.max-num-batched-tokens", "engine.max-num-seqs"
 POLICY, SENDER = {"engine.scheduling-policy": "priority"}, {"client.chat.priority": "high"}
