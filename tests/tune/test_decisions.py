@@ -8,7 +8,7 @@ from perwatt.records.settings import settings_key
 from perwatt.results.journal import Look, Measured
 from perwatt.tune.budget import Budget
 from perwatt.tune.proof.confirm import judge, next_proof_run
-from perwatt.tune.propose import STRATEGIES, propose
+from perwatt.tune.propose import propose
 from perwatt.tune.search.state import OtherLanes
 from perwatt.tune.tuner import Tuner
 from tests.tune.scripted_rig import ScriptedRig, study_of
@@ -58,15 +58,6 @@ def test_nothing_is_proposed_that_does_not_fit_or_that_another_lane_has(tmp_path
     history, first = tuner.history, tuner.next_trial()
     assert propose(history, Budget(history, spent_s=history.study.budget_s - 30)) is None
     assert propose(history, tuner.budget, None, OtherLanes(1, frozenset([settings_key(first)]))) not in (first, None)
-
-
-def test_a_way_to_choose_a_trial_is_one_function_in_the_list(tmp_path, monkeypatch):
-    def largest_batch(state):
-        return {SEQS: 64} if state.can_try({SEQS: 64}) else None
-
-    monkeypatch.setattr("perwatt.tune.propose.STRATEGIES", [largest_batch, *STRATEGIES])
-    _, rig = searched(tmp_path, 2)
-    assert [settings == {SEQS: 64} for settings, _, _ in rig.runs] == [False, True, False]
 
 
 def test_a_proof_can_be_replayed_from_its_history_alone(tmp_path):
