@@ -23,7 +23,7 @@ class EvenSteps(StepModel):
         return Cost(STEP_S, BUSY_W, 1980, 1.0, False, 0.0)
 
 
-def plain_ends_and_steps(requests):
+def plain_ends_and_steps(requests, paths):
     now_s, steps, ahead, streams, ends = 0.0, 0, list(requests), {}, {}
     while ahead or streams:
         rest_until_s = now_s + rest_s(now_s, (stream.due_s for stream in streams.values()), STEP_S) if streams else 1e9
@@ -31,7 +31,7 @@ def plain_ends_and_steps(requests):
         new = [ahead.pop(0) for request in list(ahead) if request[0] <= now_s + 1e-9]
         now_s, steps = now_s + STEP_S, steps + 1
         for request, stream in list(streams.items()):
-            stream.advance(stream.made + 1, now_s)
+            stream.advance(1 + paths[request][round(stream.steps) + 1], now_s)
             if stream.made == request[1]:
                 ends[request] = now_s
                 del streams[request]
@@ -39,27 +39,31 @@ def plain_ends_and_steps(requests):
     return [ends[request] for request in requests], steps
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_each_request_ends_when_the_rule_says_and_the_gpu_pays_for_each_step(seed):
+@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_each_request_ends_when_the_rule_says_and_the_gpu_pays_for_each_step(seed, drafts):
     draw = random.Random(seed)
     paces = draw.sample([0, 0.004, 0.011, 0.025, 0.07], draw.randint(1, 3))
     requests = sorted((draw.uniform(0, 4), draw.randint(2, 150), draw.choice(paces)) for _ in range(12))
-    model = EvenSteps(StepConfig(gpu=(gpu := find_profile("h200")), model=MODELS["qwen3-8b"]))
+    model = EvenSteps(StepConfig(gpu=(gpu := find_profile("h200")), model=MODELS["qwen3-8b"], draft_tokens=drafts))
     device, scheduler = (
         Device(model.idle_w, 1980),
-        Scheduler(SchedulerConfig(batched_tokens=999, sequences=99, blocks=9999)),
+        Scheduler(SchedulerConfig(batched_tokens=999, sequences=99, blocks=9999, draft_tokens=drafts)),
     )
     engine, ends, now_s = Engine(scheduler, model, Frontend(gpu.fit, 1, 1), device, overlap=False), {}, 0.0
-    ahead = list(enumerate(requests))
+    ahead, paths = list(enumerate(requests)), {}
     while ahead or engine.load:
         if ahead and ahead[0][1][0] - 0.002 <= engine.wake_s:  # an engine hears of a request only just before it comes
             number, (at_s, tokens, period_s) = ahead.pop(0)
             now_s = max(now_s, at_s - 0.002)
-            engine.receive(Sequence(number, 10, tokens, period_s=period_s), at_s)
+            engine.receive(Sequence(number, 10, tokens, period_s=period_s, acceptance=draw.random()), at_s)
         else:
             now_s = max(now_s, engine.wake_s)
-            ends |= {sequence.number: now_s for sequence in engine.wake(now_s)[1]}
-    plain_ends, steps = plain_ends_and_steps(requests)
+            engine.catch_up(now_s - draw.choice([0.03, 9]))  # as a sample would
+            for sequence in engine.wake(now_s)[1]:
+                ends[sequence.number] = now_s
+                paths[requests[sequence.number]] = sequence.path if drafts else range(999)
+    plain_ends, steps = plain_ends_and_steps(requests, paths)
     assert [ends[number] for number in range(12)] == pytest.approx(plain_ends, abs=1e-6)
     assert device.joules == pytest.approx(model.idle_w * now_s + steps * STEP_S * (BUSY_W - model.idle_w))
 

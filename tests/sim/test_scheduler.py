@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from perwatt.sim.scheduler import Scheduler, SchedulerConfig
 from perwatt.sim.sequence import Sequence, blocks_for, segments_of
@@ -91,11 +92,13 @@ def test_each_request_ends_on_the_step_that_a_plain_scheduler_gives(rules, reque
 @settings(max_examples=100)
 @given(rules(caching=st.booleans(), draft_tokens=st.sampled_from([0, 3])), requests, st.randoms(use_true_random=False))
 def test_tokens_and_blocks_are_conserved_and_every_request_ends(rules, requests, random):
+    if rules.draft_tokens and random.random() < 0.5:
+        rules = replace(rules, drafts_by_batch=((1, 3), (3, 1), (5, 0)))
     scheduler, sequences = Scheduler(rules), []
     for i, (prompt, output, priority) in enumerate(requests):
         named = tuple((random.choice("ab"), 40) for _ in range(random.randint(0, (prompt + output) // 40)))
-        step_yield = random.choice([1000, 1700, 4000]) if rules.draft_tokens else 1000
-        sequences.append(Sequence(i, prompt, output, priority, step_yield, segments=segments_of(named)))
+        acceptance = random.choice([0, 0.6, 1])
+        sequences.append(Sequence(i, prompt, output, priority, acceptance=acceptance, segments=segments_of(named)))
 
     def check():
         shared = {segment for sequence in scheduler.running for segment in sequence.shared}
@@ -140,4 +143,4 @@ def test_without_chunking_a_prompt_waits_for_a_step_that_holds_it_whole():
 
 def test_speculation_ends_a_request_in_fewer_steps():
     scheduler = Scheduler(SchedulerConfig(batched_tokens=100, sequences=8, blocks=99, draft_tokens=2))
-    assert finish_steps(scheduler, [Sequence(0, 10, 101, step_yield=2500), Sequence(1, 10, 101)]) == {0: 41, 1: 101}
+    assert finish_steps(scheduler, [Sequence(0, 10, 101, acceptance=1), Sequence(1, 10, 101)]) == {0: 35, 1: 101}

@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from perwatt.analysis.cache import cached_share
 from perwatt.analysis.energy import pool_energy, pool_gpus
 from perwatt.analysis.latency import Samples, latencies, latency_s, measured
+from perwatt.analysis.speculation import tokens_per_step
 from perwatt.records.load import LatencyFigure
 from perwatt.records.metric import Metric
 from perwatt.records.run import RequestRecord, Run, TokenSource
@@ -31,7 +32,7 @@ def pool(runs: Sequence[Run]) -> Summary:
     whole["goodput_per_s"] = sum(goodputs) if goodputs else None
     totals = [window_totals(run) for run in runs]
     energy = pool_energy(runs, sum(t[0] for t in totals), whole["prompt_tokens"], sum(t[2] for t in totals))
-    return Summary(**whole, classes=classes, energy=energy, gpus=pool_gpus(runs))
+    return Summary(**whole, classes=classes, energy=energy, gpus=pool_gpus(runs), tokens_per_step=tokens_per_step(runs))
 
 
 def spread_of(samples: Samples) -> Spread:

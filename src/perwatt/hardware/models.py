@@ -75,7 +75,15 @@ MODELS = {
     ]
 }  # fmt: skip
 
-PRECISION_NAMES = {"fp8": "fp8", "int8": "int8", "w8a8": "int8", "nvfp4": "nvfp4", "fp4": "nvfp4", "mxfp4": "mxfp4"}
+PRECISION_NAMES = {
+    "fp8": "fp8",
+    "mxfp8": "fp8",
+    "int8": "int8",
+    "w8a8": "int8",
+    "nvfp4": "nvfp4",
+    "fp4": "nvfp4",
+    "mxfp4": "mxfp4",
+}
 PRECISION_NAMES |= dict.fromkeys(("int4", "awq", "gptq", "w4a16"), "int4")
 # Parts of a checkpoint's name that say nothing of its size.
 _VARIANT = re.compile(r"meta|instruct|it|chat|base|thinking|coder|hf|dynamic|bf16|v0\.\d|2\d[01]\d")

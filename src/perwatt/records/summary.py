@@ -76,4 +76,5 @@ class GpuSummary(Struct, frozen=True, kw_only=True):
 class Summary(ClassSummary, frozen=True, kw_only=True):
     energy: Energy | None
     gpus: list[GpuSummary]
+    tokens_per_step: float | None = None  # that a decode step gives a request, where the engine speculates
     classes: dict[str, ClassSummary]

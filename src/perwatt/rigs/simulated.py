@@ -43,7 +43,7 @@ from perwatt.records.settings import DEFAULT, UNSET, Settings, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.router import config as router_config
 from perwatt.sim.cluster import gpus_of
-from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, read_args, read_flag
+from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, is_modelled, read_args, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
 
@@ -84,9 +84,9 @@ class SimulatedRig:
         elif family.acts_on == "gpus":
             for value in values:
                 gpu_knobs.check_value(knob, value, self.facts.gpus)
-        elif family is ENGINE and (flag := flag_name(SIMULATED_ENGINE, name)) in FLAGS:
+        elif family is ENGINE and is_modelled(flag := flag_name(SIMULATED_ENGINE, name)):
             for value in values:
-                if value != UNSET:
+                if value != UNSET and flag in FLAGS:  # One key of a JSON flag is read with the rest, at the start.
                     read_flag(flag, value)
         elif family is LAYOUT and name in LAYOUT.knobs:
             if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
@@ -179,7 +179,7 @@ class SimulatedRig:
             ),
             Note("output-unchecked", "detail", "Output quality was not checked: the simulator makes no text."),
         ]
-        if ignored := [f"--{flag}" for flag in flags if flag not in FLAGS and flag not in _PLUMBING.split()]:
+        if ignored := [f"--{flag}" for flag in flags if not is_modelled(flag) and flag not in _PLUMBING.split()]:
             notes.append(
                 Note(
                     "flags-not-simulated",

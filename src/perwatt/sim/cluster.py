@@ -1,5 +1,6 @@
 """The simulated servers, running: its engines, API servers and GPUs, and what they report."""
 
+import itertools
 import math
 from collections import Counter
 
@@ -12,6 +13,8 @@ from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.startup import ClusterConfig, Machine
 from perwatt.sim.step import StepModel
+
+MOST_ENGINES = 2**20  # Each engine of each run draws its drafts from a seed of its own.
 
 
 def gpus_of(machine: Machine) -> list[Gpu]:
@@ -36,7 +39,7 @@ def gpus_of(machine: Machine) -> list[Gpu]:
 
 
 class Cluster:
-    def __init__(self, config: ClusterConfig) -> None:
+    def __init__(self, config: ClusterConfig, seed: int = 0) -> None:
         self._config, step = config, config.step
         model = StepModel(step)
         used = 1 + max(map(max, config.places))
@@ -46,12 +49,13 @@ class Cluster:
         self._idle_w = [model.idle_w] * used + [step.gpu.idle_w * step.gpu.fit.idle_floor]
         self._devices.append(Device(self._idle_w[-1], step.gpu.min_clock_mhz))
         self.replicas: list[list[Engine]] = []
+        seeds = itertools.count(seed * MOST_ENGINES)
         for groups in config.places:
             frontend = Frontend(step.gpu.fit, config.api_servers, config.stream_interval)
             self.replicas.append(
                 [
                     Engine(
-                        Scheduler(config.scheduler),
+                        Scheduler(config.scheduler, next(seeds)),
                         model,
                         frontend,
                         self._devices[group],

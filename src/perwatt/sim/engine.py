@@ -2,12 +2,15 @@
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuSample
+from perwatt.sim.draft_group import DraftGroup
+from perwatt.sim.draft_pacing import DraftPacing
 from perwatt.sim.frontend import Frontend
-from perwatt.sim.pacing import Pacing
+from perwatt.sim.pacing import EvenPacing, Pacing
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.sequence import Sequence
 from perwatt.sim.step import Cost, StepModel
@@ -20,7 +23,8 @@ SHORTEST_MEAN_S = 1e-6  # a mean over less would be all rounding error
 class Engine:
     """It runs a stretch of like steps as one event, and cuts the stretch short when a request arrives.
 
-    In a paced stretch a rest follows each step. `cost` and `_step_s` are then of a step and its rest together.
+    In a paced stretch a rest follows each step. `cost` and `_step_s` are then of a step and its rest together. Under
+    speculation the rests differ, and those two hold the mean.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Engine:
         self._began_s = 0.0  # when the stretch would have begun at the current speed
         self._step_s = math.inf
         self._rest_share = 0.0  # of `_step_s`
+        self._starts: list[float] | None = None  # where rests differ: each step's start, in `_step_s` from `_began_s`
         # Async scheduling forms a step while the one before it runs, so an arrival in this last share of one misses it.
         self._lead_share = 0.0
         self._rest_until_s = math.inf
@@ -61,7 +66,8 @@ class Engine:
         """`at_s` may lie ahead."""
         self.load += 1
         if sequence.period_s and self._can_pace and not self._pacing:
-            self._pacing = Pacing(self.scheduler)
+            scheduler, group = self.scheduler, self.scheduler.group
+            self._pacing = DraftPacing(scheduler, group) if isinstance(group, DraftGroup) else EvenPacing(scheduler)
         heapq.heappush(self._inbox, (at_s, sequence.number, sequence))
         if self._inbox[0][2] is sequence:
             self._set_wake()
@@ -87,15 +93,21 @@ class Engine:
         return started, ended
 
     def _carry_out(self, steps: int) -> tuple[list[Sequence], list[Sequence]]:
-        seconds = steps * self._step_s
-        self._steps -= steps
-        self._began_s += seconds
-        before_s, self._stepped_s = self._stepped_s, self._began_s - self._rest_share * self._step_s
+        starts, seconds, stepping_s = self._starts, steps * self._step_s, (1 - self._rest_share) * self._step_s
         if self.scheduler.decodes:
-            first_s = self._stepped_s - before_s - seconds + self._step_s  # too short if a neighbour changed the speed
-            self._count_gaps(max(first_s, self.stepping_share * self._step_s), 1)
-            if steps > 1:
+            # The first gap would come out too short where a neighbour changed the speed.
+            self._count_gaps(max(0.0, self._began_s - self._stepped_s) + stepping_s, 1)
+            if starts:
+                for step in range(1, steps):
+                    self._count_gaps((starts[step] - starts[step - 1]) * self._step_s, 1)
+            elif steps > 1:
                 self._count_gaps(self._step_s, steps - 1)
+        self._stepped_s = self._began_s + (starts[steps - 1] if starts else steps - 1) * self._step_s + stepping_s
+        self._steps -= steps
+        if starts and self.cost:  # The meter took these steps to be evenly spread.
+            self._device.add_work(self.cost, (steps - starts[steps]) * self.cost.seconds)
+            seconds, self._starts = starts[steps] * self._step_s, [start - starts[steps] for start in starts[steps:]]
+        self._began_s += seconds
         started, ended = self.scheduler.advance(steps)
         if self._pacing:
             self._pacing.stepped(started, ended, steps, seconds, self._stepped_s)
@@ -110,20 +122,19 @@ class Engine:
         """None where the engine rests first."""
         if self._inbox and self._steps > 1 and not self._pacing:
             self._steps = min(self._steps, self._steps_until(self._inbox[0][0]))
-        work, self._rest_share = self.scheduler.work(self._steps), 0.0
+        work, self._rest_share, self._starts = self.scheduler.work(self._steps), 0.0, None
+        model = self._model.with_drafts(self.scheduler.drafts)
         # What came before a stretch changes its first step only, which is lost among many.
         rest_s, lead_s = (now_s - self._stepped_s, lead_s) if self._steps == 1 else (0.0, 0.0)
-        cost = self._model.cost(*work, rest_s, lead_s)
+        cost = model.cost(*work, rest_s, lead_s)
         if self._pacing and self._pacing.may_rest(now_s):
             if (rest_s := self._pacing.rest_s(now_s, cost.seconds)) > ROUNDING_S:
                 self._rest_until_s = now_s + rest_s
                 return None
-            every_s, steps = self._pacing.cadence(now_s, cost.seconds)
-            self._steps = int(min(self._steps, steps))
+            every_s, self._steps, starts = self._pacing.cadence(now_s, cost.seconds, self._steps)
             if every_s > cost.seconds + ROUNDING_S:
-                return self._with_rests(
-                    self._model.cost(*work, every_s - cost.seconds) if cost.capped else cost, every_s
-                )
+                self._starts = starts
+                return self._with_rests(model.cost(*work, every_s - cost.seconds) if cost.capped else cost, every_s)
         if self._overlap:
             self._lead_share = min(1.0, max(0.0, lead_s + self._steps * (cost.seconds - cost.host_s)) / cost.seconds)
         return cost
@@ -149,12 +160,14 @@ class Engine:
     def catch_up(self, now_s: float) -> None:
         """Carry out the stretch's steps that are over, so that its counts can be read. None of them ends a request."""
         if self.cost:
-            done = min(self._steps - 1, int((now_s - self._began_s) / self._step_s))
+            elapsed = (now_s - self._began_s) / self._step_s
+            done = min(self._steps - 1, bisect_right(self._starts, elapsed) - 1 if self._starts else int(elapsed))
             if done > 0:
                 self._carry_out(done)
 
     def sample(self, now_s: float, pace_s: float | None) -> EngineSample:
         scheduler, pool = self.scheduler, self.scheduler.pool
+        speculates = isinstance(scheduler.group, DraftGroup)
         return EngineSample(
             t_s=now_s,
             pace_s=pace_s,
@@ -167,13 +180,14 @@ class Engine:
             preemptions=scheduler.preemptions,
             cache_queries=pool.queries,
             cache_hits=pool.hits,
-            draft_tokens=scheduler.draft_tokens or None,
-            accepted_tokens=scheduler.accepted_tokens if scheduler.draft_tokens else None,
+            draft_tokens=scheduler.draft_tokens if speculates else None,
+            accepted_tokens=scheduler.accepted_tokens if speculates else None,
             frontend_cpu_s=self.frontend.cpu_s(now_s),
         )
 
     def _steps_until(self, arrival_s: float) -> int:
-        return max(1, math.ceil((arrival_s - self._began_s) / self._step_s + self._lead_share))
+        ahead = (arrival_s - self._began_s) / self._step_s
+        return max(1, bisect_left(self._starts, ahead) if self._starts else math.ceil(ahead + self._lead_share))
 
     def _set_wake(self) -> None:
         arrival_s = self._inbox[0][0] if self._inbox else math.inf
@@ -182,7 +196,8 @@ class Engine:
             return
         if self._inbox and self._steps > 1:
             self._steps = min(self._steps, self._steps_until(arrival_s))
-        self.wake_s = self._began_s + (self._steps - self._rest_share) * self._step_s
+        steps = self._starts[self._steps - 1] + 1 if self._starts else self._steps
+        self.wake_s = self._began_s + (steps - self._rest_share) * self._step_s
 
 
 class Device:
@@ -221,7 +236,9 @@ class Device:
     def sample(self, now_s: float, memory_used_bytes: int | None) -> GpuSample:
         """Power, clock and utilisation are means since the last sample."""
         self._meter(now_s)
-        totals = (now_s, self.joules, self._cycles, self._busy_s, self._capped_s)
+        # The meter can run ahead of uneven steps and be set back, which a real counter never is.
+        joules = max(self.joules, self._sampled[1])
+        totals = (now_s, joules, self._cycles, self._busy_s, self._capped_s)
         span_s, *growth = (total - before for total, before in zip(totals, self._sampled, strict=True))
         now = [self._watts, self._mhz, self._busy, self._capped]
         watts, mhz, busy, capped = [grown / span_s for grown in growth] if span_s > SHORTEST_MEAN_S else now
@@ -229,7 +246,7 @@ class Device:
         return GpuSample(
             t_s=now_s,
             power_w=watts,
-            energy_j=self.joules,
+            energy_j=joules,
             sm_clock_mhz=round(mhz),
             utilization_pct=round(100 * min(busy, 1.0), 1),
             memory_used_bytes=memory_used_bytes,

@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from perwatt.records.errors import InputError, did_you_mean
@@ -13,11 +15,24 @@ from perwatt.records.settings import format_value
 MAX_DRAFT_TOKENS = 32  # the limits are far above real use, and keep a typo from stalling a run
 MAX_PROCESSES = 512
 _SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30, "": 1}
+# vLLM's methods of speculation, and the kind of drafter that each is simulated as.
+_DRAFTERS = dict.fromkeys(("ngram", "ngram_gpu", "suffix"), "ngram") | {"mtp": "mtp", "draft_model": "draft_model"}
+_DRAFTERS |= dict.fromkeys(("eagle", "eagle3", "dflash", "dspark"), "eagle")
+# Those of the first line quantize 16-bit weights as they load. For the rest, the checkpoint gives the precision.
+_QUANTIZATIONS = """fp8 fp8_per_tensor fp8_per_block fp8_per_channel mxfp8 int8_per_channel_weight_only nvfp4_per_token
+    awq awq_marlin auto_awq gptq gptq_marlin auto_gptq auto_round auto-round inc moe_wna16 mxfp4 gpt_oss_mxfp4
+    modelopt modelopt_fp4 modelopt_fp8 modelopt_mxfp8 modelopt_mixed compressed-tensors quark torchao bitsandbytes
+    deepseek_v4_fp8 fbgemm_fp8"""
+KV_VALUE_BYTES = dict.fromkeys(("auto", "bfloat16", "float16"), 2.0)
+KV_VALUE_BYTES |= dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head"), 1.0)
 
 
 class Speculation(Struct, frozen=True):
-    method: str  # ngram, mtp or eagle
+    method: str  # ngram, mtp, eagle or draft_model
     tokens: int
+    on_cpu: bool = False  # Such drafts need the last step's tokens, which rules out async scheduling.
+    model: str | None = None  # a whole small model that drafts
+    by_batch: tuple[tuple[int, int], ...] = ()  # from each batch size on, the draft length
 
 
 class EngineArgs(Struct, frozen=True, kw_only=True):
@@ -49,7 +64,16 @@ class EngineArgs(Struct, frozen=True, kw_only=True):
 
 def read_args(flags: Mapping[str, Any]) -> EngineArgs:
     """`flags` are by long name. Those that are not modelled are passed over."""
-    return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, flags[flag]) for flag in flags if flag in FLAGS})
+    whole: dict[str, Any] = {}
+    for flag, value in flags.items():
+        name, _, key = flag.partition(".")
+        if name in FLAGS:  # `--speculative-config.method mtp` is one key of that flag's JSON.
+            whole[name] = _object(whole.get(name)) | {key.replace("-", "_"): value} if key else value
+    return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, value) for flag, value in whole.items()})
+
+
+def is_modelled(flag: str) -> bool:
+    return flag in FLAGS or flag.startswith("speculative-config.")
 
 
 def read_flag(flag: str, value: Any) -> Any:
@@ -95,15 +119,50 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
 
 
 def _speculation(value: Any) -> Speculation:
-    try:
-        config = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict) or not {"method", "num_speculative_tokens"} <= config.keys():
+    config = _object(value)
+    if "num_speculative_tokens" not in config or not {"method", "model"} & config.keys():
         raise ValueError("write it like {method: ngram, num_speculative_tokens: 2}.")
-    method = str(config["method"])
-    method = _one_of("ngram", "mtp", "eagle", "eagle3")("mtp" if method.endswith("_mtp") else method)
-    return Speculation(method.removesuffix("3"), _whole(1, MAX_DRAFT_TOKENS)(config["num_speculative_tokens"]))
+    model = str(config.get("model") or "")
+    # Without a method, vLLM goes by the draft's name.
+    named = next((word for word in ("ngram", "eagle", "dflash", "dspark") if word in model.lower()), "draft_model")
+    method = str(config.get("method") or named)
+    method = _one_of(*_DRAFTERS)("mtp" if method.endswith("_mtp") else method)
+    if method == "draft_model" and not model:
+        raise ValueError("the method draft_model needs a model.")
+    tokens = _whole(1, MAX_DRAFT_TOKENS)(config["num_speculative_tokens"])
+    return Speculation(
+        method=_DRAFTERS[method],
+        tokens=tokens,
+        on_cpu=method in ("ngram", "suffix"),
+        model=model if method == "draft_model" else None,
+        by_batch=_drafts_by_batch(config.get("num_speculative_tokens_per_batch_size"), tokens),
+    )
+
+
+def _drafts_by_batch(value: Any, most: int) -> tuple[tuple[int, int], ...]:
+    if value is None:
+        return ()
+    try:
+        ranges = sorted(msgspec.convert(_parsed(value), list[tuple[int, int, int]]))
+    except msgspec.ValidationError:
+        ranges = []
+    apart = all(before[1] < after[0] for before, after in pairwise(ranges))
+    if not ranges or ranges[0][0] != 1 or not apart or any(last < first or n < 0 for first, last, n in ranges):
+        raise ValueError(
+            "num_speculative_tokens_per_batch_size takes ranges from 1 on, like [[1, 32, 3], [33, 64, 0]]."
+        )
+    return tuple((first, min(most, tokens)) for first, _, tokens in ranges)
+
+
+def _parsed(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return None
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return parsed if isinstance(parsed := _parsed(value), dict) else {}
 
 
 FLAGS: dict[str, Callable[[Any], Any]] = {
@@ -115,7 +174,7 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "enable-prefix-caching": _switch,
     "enforce-eager": _switch,
     "gpu-memory-utilization": _share,
-    "kv-cache-dtype": _one_of("auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"),
+    "kv-cache-dtype": _one_of(*KV_VALUE_BYTES),
     "kv-cache-memory-bytes": _whole(1),
     "long-prefill-token-threshold": _whole(0),
     "max-cudagraph-capture-size": _whole(1),
@@ -123,8 +182,8 @@ FLAGS: dict[str, Callable[[Any], Any]] = {
     "max-num-batched-tokens": _whole(1),
     "max-num-seqs": _whole(1),
     "num-gpu-blocks-override": _whole(1),
-    "performance-mode": _one_of("balanced", "throughput"),
-    "quantization": _one_of("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4", "modelopt_fp4"),
+    "performance-mode": _one_of("balanced", "interactivity", "throughput"),
+    "quantization": _one_of(*_QUANTIZATIONS.split()),
     "scheduling-policy": _one_of("fcfs", "priority"),
     "speculative-config": _speculation,
     "stream-interval": _whole(1),

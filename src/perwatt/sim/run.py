@@ -50,7 +50,11 @@ def simulate(
 class _Simulation:
     def __init__(self, config: ClusterConfig, load: Load, router: RouterConfig | None) -> None:
         self._load, self._context_tokens = load, config.context_tokens
-        self._source, self._sender, self._cluster = RequestSource(load), Sender(load, config), Cluster(config)
+        self._source, self._sender, self._cluster = (
+            RequestSource(load),
+            Sender(load, config),
+            Cluster(config, load.seed),
+        )
         self._router: Dispatcher[Call] | None = Dispatcher(router, len(config.places)) if router else None
         self._server_pace_s = config.pace_s
         self._in_flight: dict[Call, None] = {}

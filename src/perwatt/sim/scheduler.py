@@ -6,11 +6,13 @@
 import heapq
 import math
 
+import numpy as np
 from msgspec import Struct
 
 from perwatt.sim.blocks import BlockPool
 from perwatt.sim.decode_group import DecodeGroup
-from perwatt.sim.sequence import ONE_TOKEN, Sequence
+from perwatt.sim.draft_group import DraftGroup
+from perwatt.sim.sequence import Sequence
 
 # Repeated steps are all timed as their middle one, so keep the growth of the context among them small.
 MAX_REPEATS = 96
@@ -27,14 +29,15 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     chunked: bool = True
     caching: bool = True
     draft_tokens: int = 0
+    drafts_by_batch: tuple[tuple[int, int], ...] = ()  # from each batch size on, the draft length; in rising order
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig) -> None:
+    def __init__(self, config: SchedulerConfig, seed: int = 0) -> None:
         self._config = config
-        self._width = 1 + config.draft_tokens
-        self.slots = min(config.sequences, max(1, config.batched_tokens // self._width))
-        self._groups: dict[int, DecodeGroup] = {}
+        self.drafts = config.draft_tokens  # of each sequence in the planned step
+        self.slots = min(config.sequences, max(1, config.batched_tokens // (1 + self.drafts)))
+        self.group = DraftGroup(self.drafts, np.random.default_rng(seed)) if self.drafts else DecodeGroup()
         self._prefilling: dict[Sequence, None] = {}
         self.pool = BlockPool(config.blocks, caching=config.caching)
         self.waiting: list[tuple[int, int, Sequence]] = []
@@ -49,17 +52,19 @@ class Scheduler:
         heapq.heappush(self.waiting, (sequence.priority if self._config.priority else 0, sequence.number, sequence))
 
     def produced(self, sequence: Sequence) -> int:
-        return sequence.produced + (self._groups[sequence.step_yield].gained(sequence) if sequence.group_entry else 0)
+        return sequence.produced + (self.group.gained(sequence) if sequence.group_entry else 0)
 
     def plan(self) -> int:
         """Returns how many such steps can follow each other, if nothing arrives; 0 when there is no work."""
         preemptions = self.preemptions
-        while (growth := self._blocks_needed(1)) > self.pool.free:
+        if self._config.drafts_by_batch:
+            self._choose_drafts()
+        while (growth := self.group.blocks_needed(1)) > self.pool.free:
             self._preempt()
         config, self.chunks = self._config, []
         # vLLM serves the running in order of admission. Each was admitted with budget left over by those before it,
         # so to serve the decodes first gives the same step.
-        budget = config.batched_tokens - self.decodes * self._width
+        budget = config.batched_tokens - self.decodes * (1 + self.drafts)
         exempt = config.lone_exempt and (len(self.running) + len(self.waiting) == 1 or not config.chunked)
         most = config.batched_tokens if exempt else config.long_prefill or config.batched_tokens
         for sequence in self._prefilling:
@@ -78,9 +83,7 @@ class Scheduler:
     def work(self, steps: int) -> tuple[int, float, int, int, float]:
         """The work of the middle one of the planned steps, in the form that `StepModel.cost` takes."""
         ahead = (steps - 1) / 2
-        context, tokens, pairs = 0.0, 0, 0.0
-        for group in self._groups.values():
-            context += group.context + group.size * (1 + ahead * group.step_yield / ONE_TOKEN)
+        context, tokens, pairs = self.group.context_after(ahead) + self.decodes, 0, 0.0
         for sequence, chunk in self.chunks:
             tokens += chunk
             pairs += chunk * (sequence.computed + chunk * (ahead + 0.5))
@@ -88,17 +91,15 @@ class Scheduler:
 
     def advance(self, steps: int) -> tuple[list[Sequence], list[Sequence]]:
         """Returns the sequences that made their first token, and those that made their last."""
-        self.pool.take(self._blocks_needed(steps))
-        started, ended = [], []
-        for group in self._groups.values():
-            gained = group.advance(steps)
-            self.draft_tokens += steps * group.size * self._config.draft_tokens
-            self.accepted_tokens += gained - steps * group.size
-            for sequence in group.ended():
-                gained -= group.leave(sequence)
-                self._count_decoding(sequence, -1)
-                ended.append(sequence)
-            self.output_tokens += gained
+        group, started = self.group, []
+        self.pool.take(group.blocks_needed(steps))
+        gained = group.advance(steps)
+        self.output_tokens += gained
+        self.draft_tokens += steps * group.size * self.drafts
+        self.accepted_tokens += gained - steps * group.size
+        for sequence in (ended := group.ended()):
+            group.leave(sequence)
+            self._count_decoding(sequence, -1)
         for sequence, chunk in self.chunks:
             sequence.computed += chunk * steps
             if sequence.computed < sequence.prompt_tokens + sequence.produced:
@@ -112,7 +113,8 @@ class Scheduler:
             if sequence.produced == sequence.output_tokens:
                 ended.append(sequence)
             else:
-                self._decode(sequence)
+                group.join(sequence)
+                self._count_decoding(sequence, 1)
         for sequence in ended:
             del self.running[sequence]
             self.pool.release(sequence, returning=False)
@@ -128,11 +130,18 @@ class Scheduler:
             self.pool.publish(sequence, sequence.computed + chunk)
         return chunk
 
-    def _decode(self, sequence: Sequence) -> None:
-        if sequence.step_yield not in self._groups:
-            self._groups[sequence.step_yield] = DecodeGroup(sequence.step_yield)
-        self._groups[sequence.step_yield].join(sequence)
-        self._count_decoding(sequence, 1)
+    def _choose_drafts(self) -> None:
+        """When the batch's size calls for another draft length, every sequence draws its remaining steps again."""
+        drafts, group = self.drafts, self.group
+        for first, length in self._config.drafts_by_batch:
+            if len(self.running) >= first:
+                drafts = length
+        if drafts != self.drafts and isinstance(group, DraftGroup):
+            self.drafts = group.drafts = drafts
+            for sequence in self.running:
+                if sequence.group_entry:
+                    group.leave(sequence)
+                    group.join(sequence)
 
     def _count_decoding(self, sequence: Sequence, change: int) -> None:
         self.decodes += change
@@ -145,18 +154,11 @@ class Scheduler:
             if left < 2 * chunk or sequence.published < len(sequence.segments):
                 return 1
             steps = min(steps, left // chunk, max(1, MAX_REPEATED_PROMPT_TOKENS // chunk))
-        for group in self._groups.values():
-            if group.size:
-                steps = min(steps, group.steps_to_first_end())
-        while steps > 1 and (needed := self._blocks_needed(steps)) > self.pool.free:
+        if self.decodes:
+            steps = min(steps, self.group.steps_to_first_end())
+        while steps > 1 and (needed := self.group.blocks_needed(steps)) > self.pool.free:
             steps = max(1, steps * self.pool.free // needed)
         return steps
-
-    def _blocks_needed(self, steps: int) -> int:
-        needed = 0
-        for group in self._groups.values():
-            needed += group.blocks_needed(steps)
-        return needed
 
     def _preempt(self) -> None:
         """The victim loses its blocks, goes back to the queue, and later computes all its tokens again."""
@@ -166,7 +168,7 @@ class Scheduler:
             victim = next(reversed(self.running))
         del self.running[victim]
         if victim.group_entry:
-            self._groups[victim.step_yield].leave(victim)
+            self.group.leave(victim)
             self._count_decoding(victim, -1)
         else:
             del self._prefilling[victim]

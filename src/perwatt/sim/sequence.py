@@ -1,13 +1,16 @@
 """A request inside an engine."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from perwatt.pace.rule import Stream
 
 BLOCK_TOKENS = 16  # vLLM's default
-ONE_TOKEN = 1000  # what a step yields is counted in thousandths of a token, so that its sums are exact
+_NO_PATH = np.zeros(1, np.int64)
 
 # A stretch of text that others may share: its key, and the blocks at which it starts and ends.
 Segment = tuple[Hashable, int, int]
@@ -23,10 +26,10 @@ class Sequence:
     prompt_tokens: int
     output_tokens: int
     priority: int = 0
-    step_yield: int = ONE_TOKEN  # what a decode step gives it: more under speculation
     template_tokens: int = 0  # that open every prompt, so that a prefix cache always has them
     period_s: float = 0.0  # its pace; 0 is full speed
     class_name: str = ""
+    acceptance: float = 0.0  # its own chance that a draft token is kept
     segments: tuple[Segment, ...] = ()
     stream: Stream | None = None  # its schedule, in an engine that paces
     owner: Any = None
@@ -39,6 +42,9 @@ class Sequence:
     published: int = 0  # how many of its segments the cache has been told of
     group_entry: int = 0  # 0 unless it decodes
     group_start: int = 0
+    # Under speculation: the tokens gained after each step in its group, and the steps of its earlier stays there.
+    path: NDArray[np.int64] = field(default_factory=lambda: _NO_PATH)
+    decode_steps: int = 0
 
 
 def segments_of(named: tuple[tuple[str, int], ...]) -> tuple[Segment, ...]:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from perwatt.hardware.ceilings import kv_room_bytes
 from perwatt.hardware.gpus import Profile
-from perwatt.hardware.models import precision_in
+from perwatt.hardware.models import find_model, precision_in
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import Crashed
-from perwatt.sim.engine_args import EngineArgs
+from perwatt.sim.engine_args import KV_VALUE_BYTES, EngineArgs
 from perwatt.sim.scheduler import SchedulerConfig
 from perwatt.sim.sequence import BLOCK_TOKENS, blocks_for
 from perwatt.sim.step import StepConfig
@@ -87,6 +87,8 @@ def start_up(
             chunked=args.enable_chunked_prefill,
             caching=args.enable_prefix_caching,
             draft_tokens=step.draft_tokens,
+            # Ranks must agree on the draft length, so vLLM keeps it fixed for them.
+            drafts_by_batch=args.speculative_config.by_batch if args.speculative_config and ranks == 1 else (),
         ),
         context_tokens=context,
         places=places,
@@ -105,7 +107,8 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
     method = drafts.method if drafts else None
     if method == "mtp" and not model.mtp_layers:
         raise Crashed(f"{model.name} has no MTP head, so it can't speculate with the method mtp.")
-    if method == "ngram" and args.async_scheduling:
+    on_cpu = bool(drafts and drafts.on_cpu)
+    if on_cpu and args.async_scheduling:
         raise Crashed("Async scheduling does not work together with ngram speculation.")
     if args.quantization and model.precision == "bf16":
         model = replace(model, precision=precision_in(args.quantization) or model.precision)
@@ -115,10 +118,11 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
         tensor_parallel=width,
         expert_parallel=args.enable_expert_parallel,
         across_hosts=machine.count // machine.hosts % width != 0,
-        kv_value_bytes=1 if args.kv_cache_dtype.startswith("fp8") else 2,
-        overlap=args.async_scheduling is not False and method != "ngram",
+        kv_value_bytes=KV_VALUE_BYTES[args.kv_cache_dtype],
+        overlap=args.async_scheduling is not False and not on_cpu,
         draft_tokens=drafts.tokens if drafts else 0,
         draft_head=method in ("mtp", "eagle"),
+        draft_model=find_model(drafts.model) if drafts and drafts.model else None,
         shares_gpu=shares_gpu,
     )
 

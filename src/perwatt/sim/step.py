@@ -10,6 +10,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.hardware.ceilings import all_reduces, link_bytes, peak_flops
 from perwatt.hardware.gpus import Profile
@@ -39,6 +40,7 @@ class StepConfig(Struct, frozen=True, kw_only=True):
     top_p: bool = False
     draft_tokens: int = 0
     draft_head: bool = False  # drafts come from a layer of the model, not from a look-up
+    draft_model: ModelShape | None = None  # or from a small model of their own
     shares_gpu: bool = False
     power_limit_w: float | None = None
     clock_mhz: float | None = None
@@ -68,13 +70,15 @@ class StepModel:
     def __init__(self, config: StepConfig) -> None:
         gpu, model, gpus, fit = config.gpu, config.model, config.tensor_parallel, config.gpu.fit
         self._config, self._fit, self._model = config, fit, model
+        self._by_drafts = {config.draft_tokens: self}
         self._levels = _levels(gpu, min(config.clock_mhz or gpu.max_clock_mhz, gpu.max_clock_mhz))
         self.idle_w, self.idle_clock_mhz = self._levels[-1].idle_w, self._levels[-1].clock_mhz
         self._limit_w = config.power_limit_w or gpu.power_limit_w
         self._bandwidth, self._flops = gpu.bytes_per_s, gpu.tflops * 1e12
 
-        # A draft head is one more layer and the output head, run once for each draft token.
-        passes = config.draft_tokens if config.draft_head else 0
+        # A draft head is one more layer and the output head, run once for each draft token. With no draft to
+        # make, it still runs once, to keep its own cache whole.
+        passes = max(1, config.draft_tokens) if config.draft_head else 0
         depth = 1 + passes / model.layers
         quantized = (model.trunk_precision or model.precision) != "bf16"
         active = model.active_parameters - model.head_parameters
@@ -106,6 +110,18 @@ class StepModel:
         self._link_s = all_reduces(model) * latency_us * 1e-6 if gpus > 1 else 0.0
         link_gbs = gpu.network_gbs if config.across_hosts else gpu.link_gbs
         self._token_link_s = link_bytes(model, gpus) / (link_gbs * 1e9 * fit.link_bandwidth)
+        if draft := config.draft_model:
+            runs = max(1, config.draft_tokens)
+            self._trunk_bytes += runs * draft.step_bytes() / gpus
+            self._logit_flops += runs * 2 * draft.active_parameters / gpus
+            self._kernels_s += runs * draft.layers * fit.layer_us * 1e-6
+            self._kv_bytes *= 1 + runs * draft.kv_bytes() / max(1, model.kv_bytes())
+
+    def with_drafts(self, tokens: int) -> "StepModel":
+        """The same engine, in a step with another draft length."""
+        if tokens not in self._by_drafts:
+            self._by_drafts[tokens] = StepModel(replace(self._config, draft_tokens=tokens))
+        return self._by_drafts[tokens]
 
     def cost(
         self,

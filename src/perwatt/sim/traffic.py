@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from random import Random
 from typing import Any
 
 from perwatt.engines.known import SIMULATED_ENGINE
@@ -10,13 +11,12 @@ from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord
 from perwatt.router.policies import Ticket
+from perwatt.sim.acceptance import assumed_for, draw_chance
 from perwatt.sim.engine import Engine
-from perwatt.sim.sequence import BLOCK_TOKENS, ONE_TOKEN, Sequence, segments_of
+from perwatt.sim.sequence import BLOCK_TOKENS, Sequence, segments_of
 from perwatt.sim.startup import ClusterConfig
 from perwatt.workload.request import Request
 
-# For a class that names none. Look-ups seldom hit in prose; trained heads mostly do.
-ACCEPTANCE = {"ngram": 0.2, "mtp": 0.7, "eagle": 0.7}
 # Most chat templates open with a system header, as in the H200's runs. It is no part of the workload's cache hits.
 TEMPLATE_TOKENS = BLOCK_TOKENS
 
@@ -44,11 +44,11 @@ class Call:
 
 class Sender:
     def __init__(self, load: Load, config: ClusterConfig) -> None:
-        self._sent = 0
+        self._sent, self._draws = 0, Random(load.seed)
+        self._acceptances = {name: _acceptance(each, name, config) for name, each in load.classes.items()}
         self._classes = {
             name: (
                 _priority(request_class, name),
-                _step_yield(request_class, name, config),
                 TEMPLATE_TOKENS if request_class.api == "chat" else 0,
                 _period_s(request_class.fields, config.pace_s or 0.0),
                 name,
@@ -61,6 +61,8 @@ class Sender:
         sequence = Sequence(
             self._sent, request.prompt_tokens, request.output_tokens, *self._classes[request.class_name]
         )
+        if acceptance := self._acceptances[request.class_name]:
+            sequence.acceptance = draw_chance(self._draws, acceptance)
         if request.prompt:
             sequence.period_s = _period_s(request.prompt.fields, sequence.period_s)
         record = RequestRecord(
@@ -99,11 +101,7 @@ def _priority(request_class: RequestClass, name: str) -> int:
         raise InputError(f'workload.{name}: a priority must be a whole number, not "{value}".') from None
 
 
-def _step_yield(request_class: RequestClass, name: str, config: ClusterConfig) -> int:
-    """A draft token counts only if all before it were accepted."""
-    acceptance = (
-        ACCEPTANCE.get(config.method or "", 0) if request_class.acceptance is None else request_class.acceptance
-    )
-    if acceptance > 1:
-        raise InputError(f"workload.{name}.acceptance is {acceptance:.0%}. It can be at most 100%.")
-    return round(ONE_TOKEN * sum(acceptance**position for position in range(1 + config.scheduler.draft_tokens)))
+def _acceptance(request_class: RequestClass, name: str, config: ClusterConfig) -> float:
+    if (request_class.acceptance or 0) > 1:
+        raise InputError(f"workload.{name}.acceptance is {request_class.acceptance:.0%}. It can be at most 100%.")
+    return assumed_for(request_class, config.method).mean if config.method else 0.0
