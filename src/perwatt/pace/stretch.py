@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from copy import copy
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +19,7 @@ def cadence(start_s: float, streams: Iterable[Stream], step_s: float) -> tuple[f
     """
     end_s = start_s + step_s
     # For each stream: the time from this step's end until its next is due, what a step adds to that, its longest gap.
-    leads = []
-    for stream in streams:
-        after = copy(stream)
-        after.advance(stream.made + 1, end_s)
-        leads.append((after.on_pace_s(1) - end_s, stream.period_s, after.longest_gap_s))
+    leads = [(stream.on_pace_s(2) - end_s, stream.period_s, stream.longest_gap_s) for stream in streams]
     every_s = max(step_s, min(min(lead_s, gap_s) for lead_s, _, gap_s in leads))
     near_s = every_s + ROUNDING_S
     pinned = any(gap_s <= near_s for _, _, gap_s in leads)  # One stream may never be silent for longer than this.
