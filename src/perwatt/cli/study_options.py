@@ -53,6 +53,9 @@ class StudyFlags:
     prompts: Values = _flag("--prompts", "FILE", "Real prompts: text, JSON Lines, ShareGPT or OpenAI Batch.")
     shared_prefix: Values = _flag("--shared-prefix", "N", "Tokens that all prompts start with.")
     turns: Values = _flag("--turns", "N", "Turns in each conversation.")
+    acceptance: Values = _flag(
+        "--acceptance", "SHARE", "With --simulate: the mean chance that a draft token is kept. [default: as in chat]"
+    )
     api: Values = _flag("--api", "API", "chat or completions. [default: chat]")
     slo: Values = _flag("--slo", "METRIC=TIME,...", "Latency limits, such as ttft_p95=2s,tpot_p95=50ms,e2e_p95=none.")
     duration: Values = _flag("--duration", "TIME", "The length of one run. [default: 60s]")

@@ -21,6 +21,7 @@ class DraftPacing(Pacing):
         super().__init__(scheduler)
         self._group = group
         self._stepped_s = 0.0
+        self._entries = self._dropouts = 0  # the group's counts, when its sequences were last looked through
         self._forget()
 
     def rest_s(self, now_s: float, step_s: float) -> float:
