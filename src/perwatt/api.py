@@ -231,13 +231,15 @@ def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:
 def deployment_file(folder: Path, form: str) -> tuple[str, list[str]]:
     """A tune's recipe as a new file in this format, and the steps that deploy it."""
     from perwatt.deploy.write.changed_file import new_file
+    from perwatt.deploy.write.recipe import longest_reply_s
     from perwatt.results.journal import stored_facts
     from perwatt.results.read import read_folder
 
     saved = read_folder(folder)
     if not isinstance(saved.result, TuneResult) or not saved.study:
         raise InputError(f"{folder} holds no recipe. --as takes the folder of a `perwatt tune`, with its study.json.")
-    return new_file(form.strip().lower(), saved.study, stored_facts(saved.folder), saved.settings)
+    facts, reply_s = stored_facts(saved.folder), longest_reply_s(saved.result)
+    return new_file(form.strip().lower(), saved.study, facts, saved.settings, reply_s)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from tests.waiting import wait_until
 def recipe(folder, command, settings):
     target = Target(command=tuple(shlex.split(command)))
     for name, text in serve_sh(deployment_of(target, RigFacts(engine="vllm"), settings), target).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
         (folder / name).chmod(0o755)
     return folder / "serve.sh"

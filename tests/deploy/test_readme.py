@@ -21,7 +21,7 @@ def four_requests_a_second(mean_reply_s):
 
 def test_requests_in_flight_count_those_that_the_window_cut_off():
     text = readme(deployed({"pace.tpot": "20ms"}), [], four_requests_a_second(1), four_requests_a_second(5))
-    (line,) = (line for line in text.splitlines() if "in flight" in line)
+    (line,) = (line for line in text.splitlines() if "requests are in flight" in line)
     assert "4.00" in line and "20.0" in line  # Little's law
 
 

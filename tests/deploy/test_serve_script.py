@@ -75,7 +75,9 @@ def test_a_paced_container_mounts_the_file(tmp_path):
     (tmp_path / "docker").chmod(0o755)
     env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     words = subprocess.run([script], env=env, capture_output=True, text=True).stdout
-    assert f"{tmp_path}/perwatt_pace.py:/opt/perwatt/perwatt_pace.py:ro -e PYTHONPATH=/opt/perwatt" in words
+    assert f"{tmp_path}/perwatt_pace.py:/opt/perwatt/perwatt_pace.py:ro" in words
+    assert "-e PYTHONPATH=/opt/perwatt " in words
+    assert words.endswith("--stop-timeout 330 vllm/x M --shutdown-timeout 300\n")
 
 
 def test_each_secret_keeps_its_variables_name_and_harmless_text_stays(tmp_path):

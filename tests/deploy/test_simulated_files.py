@@ -25,11 +25,11 @@ def tuned(folder, tag, **keys):
 
 
 def test_an_image_that_can_not_be_paced_gets_no_pace_and_the_result_says_why(tmp_path):
-    with pytest.raises(api.Error, match=r"image is of vLLM 0\.11\.0"):
+    with pytest.raises(api.Error, match=r"this is 0\.11\.0"):
         tuned(tmp_path, "v0.11.0", knobs={"pace.tpot": ["25ms"]})
     result = tuned(tmp_path, "v0.11.0")
     assert not any("pace.tpot" in trial.settings for trial in result.trials)
-    assert any("image is of vLLM 0.11.0" in note for note in result.notes)
+    assert any("An upgrade would allow a pace" in note for note in result.notes)
 
 
 def test_serve_sh_takes_a_variable_that_had_no_value_from_its_own_environment(tmp_path):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from perwatt.deploy.read.definition import CannotChange
 from perwatt.deploy.read.find import definition_at
-from perwatt.pace.file import source
 from tests.deploy import files
 from tests.deploy.files import changed, read
 
@@ -99,18 +98,6 @@ def test_a_first_vllm_config_does_not_turn_prefix_caching_off(tmp_path):
     written = changed(read(tmp_path, files.HELM.partition("    vllmConfig")[0]), {"engine.seed": 1})[1]
     config = yaml.safe_load(written.text)["servingEngineSpec"]["modelSpec"][0]["vllmConfig"]
     assert config == {"enablePrefixCaching": True, "extraArgs": ["--seed", "1"]}
-
-
-def test_the_pacing_file_travels_as_a_mount_or_a_config_map(tmp_path):
-    paced = {"pace.tpot": "25ms"}
-    compose = yaml.safe_load(changed(read(tmp_path, files.COMPOSE_FOLDED), paced)[1].text)
-    assert compose["services"]["llm"]["volumes"][1] == "./perwatt_pace.py:/opt/perwatt/perwatt_pace.py:ro"
-    manifest = changed(read(tmp_path, files.DEPLOYMENT), paced)[1].text
-    config_map = list(yaml.safe_load_all(manifest))[-1]
-    assert (config_map["metadata"]["namespace"], config_map["data"]) == ("models", {"perwatt_pace.py": source()})
-    assert read(tmp_path, manifest).files == {"volumes/perwatt-pace/perwatt_pace.py": source()}
-    helm = changed(read(tmp_path, files.HELM), paced)[1]
-    assert yaml.safe_load(helm.files["perwatt-pace.yaml"])["data"] == {"perwatt_pace.py": source()}
 
 
 def test_replicas_go_in_the_formats_own_field_with_the_gpus_that_each_needs(tmp_path):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, command_of, parse_command
+from perwatt.engines.drain import drain_s, with_drain
 from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.engines.layout import replica_commands
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER, is_paced, with_pace
@@ -39,6 +40,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     streams: dict[str, int]  # how many requests a class must keep in flight
     simulated: bool
     pace_s: float | None  # the server's own pace; None where the settings need no pacing file
+    drain_s: int | None  # how long the engine may take to finish its replies; None leaves that as it is
     files: dict[str, str]  # by name: what the commands expect to find in their folder
 
 
@@ -48,8 +50,9 @@ def deployment_of(
     settings: Settings,
     folder: str = RECIPE_FOLDER,
     classes: Iterable[RequestClass] = (),
+    longest_reply_s: float = 0.0,
 ) -> Deployment:
-    """`folder` is where its `files` will be."""
+    """`folder` is where its `files` will be. A trial's server is stopped only when idle, so it gets no drain."""
     command = baseline_command(target, facts)
     pace_s = server_pace_s(settings) if command else None
     command, files = _with_own_files(command, target, folder) if command else (None, {})
@@ -58,6 +61,10 @@ def deployment_of(
         if folder in (RECIPE_FOLDER, INSTALLED) and not command.docker and "PYTHONPATH" not in command.env:
             command = command.with_env("PYTHONPATH", UNSET)  # That of this shell is no part of a recipe.
         command, files = with_pace(command, pace_s, folder), files | file.plugin_files()
+    drain = None
+    if command and pace_s is not None and folder in (RECIPE_FOLDER, INSTALLED):
+        drain = drain_s(command, longest_reply_s)
+        command = with_drain(command, drain)
     # GPUs that only a dcgm-exporter shows come after this host's own.
     own_gpus = [gpu for gpu in facts.gpus if facts.simulated or gpu.host == facts.gpus[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
@@ -78,6 +85,7 @@ def deployment_of(
         streams=by_class(settings, "concurrency"),
         simulated=facts.simulated,
         pace_s=pace_s,
+        drain_s=drain,
         files=files,
     )
 

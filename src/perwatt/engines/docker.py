@@ -40,9 +40,14 @@ class DockerRun(Struct, frozen=True):
 
     @property
     def engine_version(self) -> str | None:
-        """From the image's tag. NVIDIA's own are tagged by month, as in 25.09, which is not the engine's version."""
-        tag = re.search(r":v?(\d\.\d+(?:\.\d+)*)", self.image)
+        """From the tag of an engine's own image. Other publishers tag by month, or by a version of their own."""
+        tag = re.search(r":v?(\d\.\d+(?:\.\d+)*)", self.image) if self.is_engines_own else None
         return tag[1] if tag else None
+
+    @property
+    def is_engines_own(self) -> bool:
+        """Whether the engine's makers publish the image. It may come through a mirror."""
+        return bool(re.search(r"(?:^|/)(?:vllm|lmsysorg)/[^/]+$", self.image))
 
     def values(self, name: str) -> list[str]:
         return [option.value or "" for option in self.options if option.name == name]

@@ -1,6 +1,5 @@
 """`perwatt pace`: it execs the user's server, so signals, output and the exit status are the server's."""
 
-import hashlib
 import os
 import shlex
 from collections.abc import Sequence
@@ -36,9 +35,8 @@ def paced_command(
 
 
 def _installed_folder() -> Path:
-    """Its name holds a hash of the text, so upgrading perwatt never changes the file that a server loads."""
     data = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser().absolute()
-    folder = data / "perwatt" / f"pace-{hashlib.sha256(file.source().encode()).hexdigest()[:12]}"
+    folder = data / "perwatt" / f"pace-{file.digest()}"
     for name, text in file.plugin_files().items():
         if not (folder / name).is_file():
             write_file(folder / name, text)

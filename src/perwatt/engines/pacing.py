@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from perwatt.engines.command import Command
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
-from perwatt.pace.file import MODULE, NAME, PLUGIN_FOLDER
+from perwatt.pace.file import MODULE, MOUNTED
 from perwatt.pace.options import CONTROL_VARIABLE, FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
 from perwatt.pace.support import Obstacle, obstacle
 from perwatt.records.errors import InputError
@@ -21,7 +21,8 @@ ENVIRONMENT_DROPPERS = {"sudo", "su", "doas", "runuser", "ssh", "systemd-run"}
 
 def is_paced(command: Command) -> bool:
     """Whether the command loads the pacing file, or runs under `perwatt pace`."""
-    return PACE_VARIABLE in command.variables or _under_perwatt_pace(command)
+    names_file = any(f"{MODULE}." in word for flag in command.args for word in flag.words)
+    return PACE_VARIABLE in command.variables or names_file or _under_perwatt_pace(command)
 
 
 def _under_perwatt_pace(command: Command) -> bool:
@@ -88,7 +89,8 @@ def with_pace(
 
 def _with_files(command: Command, folder: str) -> Command:
     if command.docker:
-        for name in (NAME, PLUGIN_FOLDER):
+        command = _without_mount(command, CONTAINER_FOLDER)  # A pod that is paced already mounts the whole folder.
+        for name in MOUNTED:
             command = _with_mount(command, f"{folder}/{name}", f"{CONTAINER_FOLDER}/{name}")
         folder = CONTAINER_FOLDER
     # serve.sh adds the PYTHONPATH of the shell that runs it, so the current shell's must not be written into it.
@@ -105,7 +107,12 @@ def _with_control(command: Command, path: Path) -> Command:
 
 def _with_mount(command: Command, source: str, target: str) -> Command:
     """It replaces any other mount at that place."""
+    docker = _without_mount(command, target).docker
+    assert docker
+    return replace(command, docker=docker.with_option("volume", f"{source}:{target}:ro"))
+
+
+def _without_mount(command: Command, target: str) -> Command:
     assert command.docker
     kept = (o for o in command.docker.options if o.name != "volume" or (o.value or "").split(":")[1:2] != [target])
-    docker = replace(command.docker, options=tuple(kept)).with_option("volume", f"{source}:{target}:ro")
-    return replace(command, docker=docker)
+    return replace(command, docker=replace(command.docker, options=tuple(kept)))

@@ -37,6 +37,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     image: str  # a pattern that matches the names of its container images
     official_image: str  # for a new deployment file; `{tag}` stands for the version
     image_command: tuple[str, ...]  # starts the server in the official image
+    drain_flag: str | None = None  # Without these seconds, SIGTERM aborts the replies in flight.
     start_s: float = 120.0  # how long a start is expected to take, until one has been timed
     # Given the version, says why a trial might not run with the same flags as the user's own command.
     baseline_warning: Callable[["Command", str | None], str | None] | None = None

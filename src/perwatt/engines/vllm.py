@@ -10,6 +10,7 @@ VLLM = EngineSpec(
     image="vllm",
     official_image="vllm/vllm-openai:{tag}",
     image_command=("vllm", "serve"),
+    drain_flag="shutdown-timeout",
     owned_by="vllm",
     info_path="/version",
     host="0.0.0.0",

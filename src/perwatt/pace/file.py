@@ -1,5 +1,6 @@
 """The files that an engine loads: this package as one module, and the entry points that name it as a plugin."""
 
+import hashlib
 import re
 from functools import cache
 from importlib import resources
@@ -7,6 +8,7 @@ from importlib import resources
 MODULE = "perwatt_pace"  # also the plugin's name, for VLLM_PLUGINS and SGLANG_PLUGINS
 NAME = f"{MODULE}.py"
 PLUGIN_FOLDER = f"{MODULE}-1.dist-info"
+MOUNTED = (NAME, PLUGIN_FOLDER)  # what a container needs of the folder
 PARTS = ("rule", "support", "options", "metrics", "loop", "hooks", "startup", "in_vllm", "in_sglang")
 
 HEADER = f'''"""Paces the decoding of vLLM or SGLang, to save energy. It needs only Python and the engine.
@@ -34,6 +36,11 @@ ENTRY_POINTS = f"""[vllm.general_plugins]
 def source() -> str:
     texts = (resources.files("perwatt.pace").joinpath(f"{part}.py").read_text("utf-8") for part in PARTS)
     return "\n\n".join([HEADER, *(re.sub(r"^from perwatt\.pace\.\w+ import .*\n", "", t, flags=re.M) for t in texts)])
+
+
+def digest() -> str:
+    """It goes into names, so that a newer release never changes the files that a running server loads."""
+    return hashlib.sha256(source().encode()).hexdigest()[:6]
 
 
 def plugin_files() -> dict[str, str]:

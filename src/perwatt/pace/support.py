@@ -87,3 +87,7 @@ def obstacle(setup: Setup) -> Obstacle | None:
         ),
     ]
     return next((Obstacle(code, text) for found, code, text in checks if found), None)
+
+
+def needed_releases() -> str:
+    return " or ".join(f"{engine} {major}.{minor}" for engine, (major, minor) in OLDEST_RELEASES.items()) + ", or later"

@@ -11,7 +11,7 @@ from perwatt.engines.container import Container
 from perwatt.engines.log import EngineLog, cause_in
 from perwatt.engines.process import Process
 from perwatt.host.secrets import Redactor
-from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import MODULE as PACE_MODULE
 from perwatt.records.errors import Crashed, OutOfTime
 from perwatt.records.units import format_seconds
 
@@ -77,7 +77,7 @@ class Service:
         cause = cause_in(list(self.log.lines)) or ""
         hints = [hint for flag, hint in self._hints.items() if flag in cause]
         message = f"{self.name} {what}{': ' if cause else '.'}{cause}\n{''.join(hints)}Full log: {self.log.path}"
-        return Crashed(message, "pacing-file" if PACE_FILE.removesuffix(".py") in cause else "other")
+        return Crashed(message, "pacing-file" if PACE_MODULE in cause else "other")
 
     def stop(self) -> None:
         if self._child:

@@ -23,7 +23,17 @@ CHANCE = 4  # standard errors, since a day holds hundreds of comparisons. Length
 FELT_TTFT_S = 0.05
 UNPACED = 0.75  # of the proved time a token
 # They say how the server is reached or paced, and not how it serves.
-_UNCOMPARED = ("host", "port", "uds", "ssl-", "api-key", "served-model-name", "middleware", "scheduler-cls")
+_UNCOMPARED = (
+    "host",
+    "port",
+    "uds",
+    "ssl-",
+    "api-key",
+    "served-model-name",
+    "middleware",
+    "scheduler-cls",
+    "shutdown-timeout",
+)
 _DEPLOYMENT = ("pace", "flags", "gpu_settings")
 
 

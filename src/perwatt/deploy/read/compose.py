@@ -16,14 +16,14 @@ from perwatt.deploy.read.container import (
     ContainerDefinition,
     router_arguments,
 )
-from perwatt.deploy.read.definition import CannotChange, Written, looks_like_engine
+from perwatt.deploy.read.definition import CannotChange, Written, lasts_at_least, looks_like_engine
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.engines.pacing import CONTAINER_FOLDER
 from perwatt.inputs.quoting import COMPOSE, split
 from perwatt.inputs.variables import REFERENCE, Variables, read_text, read_variables
 from perwatt.inputs.words import Text, Word, fixed_word, unplaced
 from perwatt.inputs.yaml_nodes import MAX_DEPTH
-from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import MOUNTED
 from perwatt.records.errors import InputError
 
 _DEVICES = ("deploy", "resources", "reservations", "devices")
@@ -109,9 +109,18 @@ class ComposeService(ContainerDefinition):
         item = self.escaped(f"{name}={value}")
         return (file.set((*place, found[-1]), item) if found else file.append(place, item)).text
 
-    def with_pace_file(self) -> Written:
-        mount = f"./{PACE_FILE}:{CONTAINER_FOLDER}/{PACE_FILE}:ro"
-        return Written(self.file.append((*self.place, "volumes"), mount).as_before_outside(self.place, self.file).text)
+    def with_pace_files(self) -> Written:
+        file = self.file
+        for name in MOUNTED:
+            if (mount := f"./{name}:{CONTAINER_FOLDER}/{name}:ro") not in (self._service.get("volumes") or []):
+                file = file.append((*self.place, "volumes"), mount)
+        return Written(file.as_before_outside(self.place, self.file).text)
+
+    def with_grace_period(self, seconds: int) -> Written:
+        if lasts_at_least(self._variables.expand(self._service.get("stop_grace_period") or ""), seconds):
+            return Written(self.text)
+        file = self.file.set((*self.place, "stop_grace_period"), f"{seconds}s")
+        return Written(file.as_before_outside(self.place, self.file).text)
 
     def with_gpu_count(self, count: int) -> str:
         place = (*self.place, *_DEVICES, 0, "count")

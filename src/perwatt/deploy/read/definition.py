@@ -14,8 +14,10 @@ from perwatt.deploy.read.engine_secrets import secrets_of_engine
 from perwatt.engines.command import Command, parsed_once
 from perwatt.engines.known import ENGINES
 from perwatt.inputs.words import Span, Word
+from perwatt.records.errors import InputError
 from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
+from perwatt.records.units import parse_seconds
 
 # Programs that stand beside an engine, and often carry its name.
 _BESIDE = re.compile(r"router|proxy|gateway|exporter|bench|operator|controller|webui")
@@ -82,7 +84,12 @@ class Definition(ABC):
     def with_variable(self, name: str, value: str | None) -> str: ...
 
     @abstractmethod
-    def with_pace_file(self) -> Written: ...
+    def with_pace_files(self) -> Written:
+        """With today's pacing files where the engine looks for them, in place of any older ones."""
+
+    @abstractmethod
+    def with_grace_period(self, seconds: int) -> Written:
+        """With at least so long between SIGTERM and SIGKILL."""
 
     def with_gpu_count(self, count: int) -> str:
         return self.text
@@ -103,6 +110,15 @@ class Definition(ABC):
     @abstractmethod
     def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
         """The parts of a text in this format that must not be shown, whichever service they belong to."""
+
+
+def lasts_at_least(written: object, seconds: int) -> bool:
+    """Whether a time in a file is known to be that long. A bare number counts seconds."""
+    text = str(written).strip()
+    try:
+        return text == "infinity" or parse_seconds(f"{text}s" if text.isdecimal() else text, "") >= seconds
+    except InputError:
+        return False
 
 
 def looks_like_engine(image: str, command: str) -> bool:

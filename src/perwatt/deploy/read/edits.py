@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.read.definition import CannotChange, Definition, Written
 from perwatt.engines.command import Command
+from perwatt.engines.drain import EXIT_S
 from perwatt.engines.flags import Flag, same_flag
-from perwatt.engines.pacing import is_paced
 from perwatt.engines.spec import gpus_each
 from perwatt.inputs.words import stands_alone, values_of, with_word, with_words_after, without_words
+from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError
 
 D = TypeVar("D", bound=Definition)
@@ -29,8 +30,10 @@ def rewritten(found: Definition, deployment: Deployment) -> Written:
         edited = edited.reread(edited.with_gpu_count(gpus_each(new.flags)))
     edited = edited.reread(edited.as_before_elsewhere(found))
     parts = [Written(edited.text)]
-    if is_paced(new) and not is_paced(old):
-        parts.append(edited.with_pace_file())
+    if PACE_FILE in deployment.files:
+        parts.append(edited.with_pace_files())
+    if deployment.drain_s:
+        parts.append(edited.reread(parts[-1].text).with_grace_period(deployment.drain_s + EXIT_S))
     if deployment.router is not None:
         parts.append(edited.reread(parts[-1].text).with_layout(deployment))
     files = {name: text for part in parts for name, text in part.files.items()}

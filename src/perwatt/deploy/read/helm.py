@@ -1,5 +1,6 @@
 """A model in the Helm values of vLLM's production-stack, read as that chart's template turns it into a pod."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,22 @@ class HelmModel(pod.PodDefinition):
         # The chart's schema wants numbers as numbers.
         return self.file.set(place, Plain(value) if str(value).replace(".", "", 1).isdecimal() else value).text
 
-    def with_pace_file(self) -> Written:
-        file = self.file.append((*self.place, "extraVolumeMounts"), pod.PACE_MOUNT)
-        file = file.append((*self.place, "extraVolumes"), pod.PACE_VOLUME).as_before_outside(self.place, self.file)
-        name = f"{pod.PACE_MAP}.yaml"
-        step = f"First create the pacing file's ConfigMap in the release's namespace: `kubectl apply -f {name}`"
-        return Written(file.text, {name: block(pod.pace_map(None), "") + "\n"}, [step])
+    def with_pace_files(self) -> Written:
+        files = pod.pace_map(self.name, None)
+        file = pod.with_pace_mount(self.file, (*self.place, "extraVolumeMounts"))
+        file, steps = pod.with_pace_volume(file, (*self.place, "extraVolumes"), files["metadata"]["name"])
+        name = f"{pod.PACE_VOLUME}.yaml"
+        step = f"First create the pacing files' ConfigMap in the release's namespace: `kubectl apply -f {name}`"
+        text = file.as_before_outside(self.place, self.file).text
+        return Written(text, {name: block(files, "") + "\n"}, [step, *steps])
+
+    def with_grace_period(self, seconds: int) -> Written:
+        patch = json.dumps({"spec": {"template": {"spec": {"terminationGracePeriodSeconds": seconds}}}})
+        step = (
+            "The chart has no value for the grace period, so a drain is cut off after 30 s. Lengthen it with a "
+            f"post-renderer, or with `kubectl patch deployment NAME -p '{patch}'`"
+        )
+        return Written(self.text, steps=[step])
 
     def with_gpu_count(self, count: int) -> str:
         limits = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]

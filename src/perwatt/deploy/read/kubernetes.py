@@ -8,7 +8,7 @@ from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import inner_port, router_file, shares_gpus
 from perwatt.deploy.read import pod
 from perwatt.deploy.read.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, router_arguments
-from perwatt.deploy.read.definition import CannotChange, Written, looks_like_engine
+from perwatt.deploy.read.definition import CannotChange, Written, lasts_at_least, looks_like_engine
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.records.errors import InputError
 
@@ -42,12 +42,18 @@ class KubernetesContainer(pod.PodDefinition):
         self.start_pod(file.get(self.place[:-2]), file.get(self.place), entry, args)
         self.replicas = int(file.get((*self._workload, "spec", "replicas")) or 1) or 1
 
-    def with_pace_file(self) -> Written:
-        file = self.file.append((*self.place, "volumeMounts"), pod.PACE_MOUNT)
-        file = file.as_before_outside(self.place, self.file).append((*self.place[:-2], "volumes"), pod.PACE_VOLUME)
-        if self.config_map(pod.PACE_MAP) is None:
-            file = file.with_document(pod.pace_map(self._metadata.get("namespace")))
-        return Written(file.text)
+    def with_pace_files(self) -> Written:
+        files = pod.pace_map(self._metadata["name"], self._metadata.get("namespace"))
+        name = files["metadata"]["name"]
+        file = pod.with_pace_mount(self.file, (*self.place, "volumeMounts")).as_before_outside(self.place, self.file)
+        file, steps = pod.with_pace_volume(file, (*self.place[:-2], "volumes"), name)
+        return Written((file if self.config_map(name) else file.with_document(files)).text, steps=steps)
+
+    def with_grace_period(self, seconds: int) -> Written:
+        place = (*self.place[:-2], "terminationGracePeriodSeconds")
+        return Written(
+            self.text if lasts_at_least(self.file.get(place), seconds) else self.file.set(place, seconds).text
+        )
 
     def with_gpu_count(self, count: int) -> str:
         places = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]

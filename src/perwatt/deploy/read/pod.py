@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from perwatt.deploy.read.command_scan import POD_REFERENCE
 from perwatt.deploy.read.container import ContainerDefinition
 from perwatt.deploy.read.yaml_scan import is_plain_file
-from perwatt.deploy.text.yaml_file import YamlFile
+from perwatt.deploy.text.yaml_file import Place, YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
 from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
@@ -19,13 +19,10 @@ from perwatt.host.command_secrets import variable_for
 from perwatt.inputs.variables import Expansion, read_variables
 from perwatt.inputs.words import Text, Word, unplaced
 from perwatt.inputs.yaml_values import parse_yaml
-from perwatt.pace.file import NAME as PACE_FILE
-from perwatt.pace.file import source
+from perwatt.pace.file import digest, plugin_files
 
 GPU = "nvidia.com/gpu"
-PACE_MAP = "perwatt-pace"
-PACE_MOUNT = {"name": PACE_MAP, "mountPath": CONTAINER_FOLDER, "readOnly": True}
-PACE_VOLUME = {"name": PACE_MAP, "configMap": {"name": PACE_MAP}}
+PACE_VOLUME = "perwatt-pace"
 SHARED_GPUS = "The replicas were measured sharing GPUs. A cluster allows that only with time-slicing or MPS."
 OWN_BALANCING = "The replicas were measured behind `perwatt route`, which sends each request to the least loaded."
 
@@ -157,8 +154,29 @@ def config_map(name: str, namespace: str | None, data: dict[str, str]) -> dict[s
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name, namespace), "data": data}
 
 
-def pace_map(namespace: str | None) -> dict[str, Any]:
-    return config_map(PACE_MAP, namespace, {PACE_FILE: source()})
+def pace_map(workload: str, namespace: str | None) -> dict[str, Any]:
+    """Each workload has its own for each release, so neither a rollback nor deleting another workload breaks it."""
+    data = {PurePath(path).name: text for path, text in plugin_files().items()}
+    return config_map(f"{workload}-pace-{digest()}", namespace, data)
+
+
+def with_pace_volume(file: YamlFile, volumes: Place, map_name: str) -> tuple[YamlFile, list[str]]:
+    """Also returns a step for the ConfigMap that the volume had before."""
+    source = {"name": map_name, "items": [{"key": PurePath(path).name, "path": path} for path in plugin_files()]}
+    names = [volume["name"] for volume in file.get(volumes) or []]
+    if PACE_VOLUME not in names:
+        return file.append(volumes, {"name": PACE_VOLUME, "configMap": source}), []
+    place = (*volumes, names.index(PACE_VOLUME), "configMap")
+    if (old := file.get((*place, "name"))) == map_name:
+        return file, []
+    step = f"After the rollout, delete the ConfigMap {old} with the older pacing file, unless another pod mounts it."
+    return file.set(place, source), [step]
+
+
+def with_pace_mount(file: YamlFile, mounts: Place) -> YamlFile:
+    if any(mount["name"] == PACE_VOLUME for mount in file.get(mounts) or []):
+        return file
+    return file.append(mounts, {"name": PACE_VOLUME, "mountPath": CONTAINER_FOLDER, "readOnly": True})
 
 
 def metadata(name: str, namespace: str | None) -> dict[str, str]:

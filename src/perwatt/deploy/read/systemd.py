@@ -9,7 +9,7 @@ from pathlib import Path
 from perwatt.deploy.deployment import INSTALLED, Deployment
 from perwatt.deploy.places import replica_ports, shares_gpus
 from perwatt.deploy.read.command_scan import ANY_REFERENCE, Scanner, spans_of
-from perwatt.deploy.read.definition import CannotChange, Definition, Written
+from perwatt.deploy.read.definition import CannotChange, Definition, Written, lasts_at_least
 from perwatt.deploy.read.edits import changed_to
 from perwatt.deploy.read.safe_values import is_plain_prose
 from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
@@ -27,7 +27,7 @@ from perwatt.inputs.words import (
     with_words_after,
     without_words,
 )
-from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import MOUNTED
 from perwatt.records.errors import InputError
 
 _CONTINUED = r"\\\n(?:[ \t]*[#;].*\n)*"  # Comments may stand between continued lines.
@@ -152,22 +152,41 @@ class SystemdUnit(Definition):
         found = [(words, at) for words, at, named, _ in self._assignments() if named == name]
         if value is not None and found and found[-1][0][0].end <= len(self.text):
             return with_word(self.text, found[-1][0][found[-1][1]], f"{name}={value}")
-        line = f"UnsetEnvironment={name}" if value is None else environment_line(name, value)
+        return self._with_line(f"UnsetEnvironment={name}" if value is None else environment_line(name, value))
+
+    def _with_line(self, line: str) -> str:
         at = self.text.rindex("\n", 0, self.text.rindex("ExecStart", 0, self._start.spans[0][0])) + 1
         return f"{self.text[:at]}{line}\n{self.text[at:]}"
 
     def _with_option(self, image: str, *words: str) -> str:
         return with_words_after(self.text, self.words, values_of(self.words).index(image) - 1, words)
 
-    def with_pace_file(self) -> Written:
-        step, path = (
-            f"Install the pacing file: `sudo install -Dm644 -t {INSTALLED} {PACE_FILE}`",
-            f"{INSTALLED}/{PACE_FILE}",
-        )
-        docker = self.command.docker
-        return Written(
-            self._with_option(docker.image, "-v", f"{path}:{path}:ro") if docker else self.text, steps=[step]
-        )
+    def with_pace_files(self) -> Written:
+        unit = self
+        for mount in (f"{INSTALLED}/{name}:{INSTALLED}/{name}:ro" for name in MOUNTED):
+            if (docker := unit.command.docker) and mount not in docker.values("volume"):
+                unit = unit.reread(unit._with_option(docker.image, "-v", mount))
+        install = f"sudo mkdir -p {INSTALLED} && sudo cp -r --no-preserve=mode {' '.join(MOUNTED)} {INSTALLED}"
+        return Written(unit.text, steps=[f"Install the pacing files: `{install}`"])
+
+    def with_grace_period(self, seconds: int) -> Written:
+        unit, timeouts = self, self._values("TimeoutStopSec") or self._values("TimeoutSec")
+        if not timeouts or not lasts_at_least(timeouts[-1].value, seconds):
+            unit = unit.reread(unit._with_setting("TimeoutStopSec", str(seconds)))
+        if docker := unit.command.docker:
+            if not docker.values("stop-timeout"):
+                return Written(unit._with_option(docker.image, "--stop-timeout", str(seconds)))
+        elif not unit._values("KillMode") or unit._values("KillMode")[-1].value.strip() == "control-group":
+            return Written(unit._with_setting("KillMode", "mixed"))  # A worker exits at once on its own SIGTERM.
+        return Written(unit.text)
+
+    def _with_setting(self, key: str, value: str) -> str:
+        if not (written := self._values(key)):
+            return self._with_line(f"{key}={value}")
+        start, end = written[-1].span_of(0, len(written[-1].value))
+        if start > len(self.text):
+            raise CannotChange(f"a drop-in sets {key}, which must be {value}")
+        return self.text[:start] + value + self.text[end:]
 
     def with_layout(self, deployment: Deployment) -> Written:
         """A unit has no field for replicas, so each is a unit, behind the router's."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from pathlib import PurePath
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -13,6 +14,7 @@ from perwatt.host.secret_shapes import has_secret_shape, is_secret_name, name_wo
 from perwatt.inputs.words import Span, line_end
 from perwatt.inputs.yaml_nodes import YamlError, load_documents
 from perwatt.pace.file import NAME as PACE_FILE
+from perwatt.pace.file import plugin_files
 from perwatt.records.errors import InputError
 
 # Keys of Compose, Kubernetes and the Helm chart whose values are names, by their last words.
@@ -157,5 +159,7 @@ def is_plain_file(name: str, text: str, public: Collection[str] = ()) -> bool:
     """For a file in a ConfigMap. Only settings and templates are known to be safe."""
     if name.endswith((".yaml", ".yml", ".json")):
         return not YamlScan(text, Scanner(public=public)).spans
+    if (name, text) in [(PurePath(path).name, body) for path, body in plugin_files().items()]:
+        return True
     is_template = name == PACE_FILE or name.endswith((".jinja", ".jinja2", ".j2"))
     return not secret_parts("template" if is_template else "" if "." in name else name, text)

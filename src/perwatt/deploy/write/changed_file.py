@@ -18,15 +18,20 @@ from perwatt.deploy.write import fresh
 from perwatt.deploy.write.diff import diff_of, masked_lines
 from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
-from perwatt.host.secrets import Redactor
+from perwatt.host.secrets import Redactor, redact
 from perwatt.inputs.variables import read_text
-from perwatt.pace.file import source
+from perwatt.pace.file import MODULE, plugin_files
+from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_value
 from perwatt.records.study import Study
 
 DIFF = "changes.diff"
+_OLDER_PACE_FILE = (
+    f"The new {PACE_FILE} replaces one that was loaded with `--scheduler-cls`. Any other server that loads the same "
+    "copy that way needs its own new recipe before it restarts."
+)
 _NEW: dict[str, tuple[type[Definition], Callable[[Command, str | None], fresh.Fresh]]] = {
     "compose": (ComposeService, fresh.fresh_compose),
     "kubernetes": (KubernetesContainer, fresh.fresh_kubernetes),
@@ -41,7 +46,7 @@ class Changed(Struct, frozen=True):
     unset: set[str] = set()  # variables that the file's command uses, and that have no value here
 
 
-def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
+def changed_file(study: Study, facts: RigFacts, settings: Settings, longest_reply_s: float = 0.0) -> Changed:
     if not (given := study.engine.file):
         return Changed()
     path, name = split_name(given)
@@ -52,14 +57,17 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
         unset = found.unset
         if found.line != study.engine.command:
             raise CannotChange("it has changed since the study began")
-        deployment = _deployment(found, study, facts, settings)
+        deployment = _deployment(found, study, facts, settings, longest_reply_s)
         written = rewritten(found, deployment)
+        beside = {
+            name: (_present(path.parent / name), text)
+            for name, text in (written.files | _files_beside(found, deployment)).items()
+        }
     except (CannotChange, InputError) as error:
         why = str(error).removesuffix(".")
         return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."], unset=unset)
     text = original if written.text == found.text else _saved_like(original, written.text)
     secrets = _masked_lines(found, deployment, [found.text, written.text, *written.files.values()])
-    beside = written.files | _files_beside(found, deployment)
     diff, applies = diff_of(path.name, original, text, beside, secrets)
     files = {name: body for name, body in written.files.items() if secrets.keys().isdisjoint(body.split("\n"))} | {
         DIFF: diff
@@ -69,11 +77,14 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings) -> Changed:
         notes = [f"recipe/{DIFF} hides a secret on a line that changes. Make its changes to {path.name} by hand."]
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
     steps = [*([apply] if applies else notes), *written.steps] if diff else []
+    steps += [_OLDER_PACE_FILE] if PACE_FILE in beside and f"{MODULE}.scheduler" in original else []
     gpu = _gpu(found, deployment)
     return Changed(files | gpu.files | ({} if secrets else {path.name: text}), [*steps, *gpu.steps], notes, unset)
 
 
-def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tuple[str, list[str]]:
+def new_file(
+    form: str, study: Study, facts: RigFacts, settings: Settings, longest_reply_s: float = 0.0
+) -> tuple[str, list[str]]:
     """Its text, and the steps that deploy it."""
     if form not in _NEW:
         raise InputError(f'--as does not take "{form}". {did_you_mean(form, _NEW)}')
@@ -85,7 +96,7 @@ def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tu
     made = writer(command, facts.version)
     path = Path(made.name)
     found = reader(made.text, path, next(iter(reader.names(made.text, path) or {})), command.spec.kind)
-    deployment = _deployment(found, study, facts, settings)
+    deployment = _deployment(found, study, facts, settings, longest_reply_s)
     try:
         written = rewritten(found, deployment)
     except CannotChange as error:
@@ -101,9 +112,18 @@ def new_file(form: str, study: Study, facts: RigFacts, settings: Settings) -> tu
     return written.text, [*steps, *gpu.steps]
 
 
+def _present(path: Path) -> str | None:
+    """The text of a file that an earlier recipe put beside the user's, which the diff must start from."""
+    if not path.exists():
+        return None
+    if redact(text := read_text(path)) != text:
+        raise CannotChange(f"it would replace {path.name}, which may hold a secret")
+    return text
+
+
 def _masked_lines(found: Definition, deployment: Deployment, texts: list[str]) -> dict[str, str]:
     """The lines of these texts that hold a secret, each with what may be shown of it."""
-    public = {*map(format_value, deployment.changes.values()), source()}
+    public = {*map(format_value, deployment.changes.values()), *plugin_files().values()}
     public |= {router_file(deployment)} if deployment.router is not None else set()
     redactor, masked = Redactor(found.secrets), dict[str, str]()
     for text in dict.fromkeys(texts):
@@ -113,10 +133,12 @@ def _masked_lines(found: Definition, deployment: Deployment, texts: list[str]) -
     return masked
 
 
-def _deployment(found: Definition, study: Study, facts: RigFacts, settings: Settings) -> Deployment:
+def _deployment(
+    found: Definition, study: Study, facts: RigFacts, settings: Settings, longest_reply_s: float
+) -> Deployment:
     """From the file's own line: the rig's has the GPUs of its host in it."""
     target, facts = replace(study.engine, command=found.line, kind=found.kind), replace(facts, command=found.line)
-    return deployment_of(target, facts, settings, INSTALLED, study.workload.values())
+    return deployment_of(target, facts, settings, INSTALLED, study.workload.values(), longest_reply_s)
 
 
 def _files_beside(found: Definition, deployment: Deployment) -> dict[str, str]:

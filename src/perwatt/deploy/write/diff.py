@@ -19,16 +19,23 @@ def masked_lines(text: str, spans: Iterable[tuple[int, int]]) -> dict[str, str]:
     return {line: masked for line, masked in zip(text.split("\n"), shown.split("\n"), strict=True) if line != masked}
 
 
-def diff_of(name: str, old: str, new: str, beside: dict[str, str], masked: Mapping[str, str]) -> tuple[str, bool]:
+def diff_of(
+    name: str, old: str, new: str, beside: Mapping[str, tuple[str | None, str]], masked: Mapping[str, str]
+) -> tuple[str, bool]:
     """The diff with the most context that shows no secret, and whether it applies.
 
-    It does not apply if a changed line holds a secret. `masked` comes from `masked_lines`.
+    It does not apply if a changed line holds a secret. `masked` comes from `masked_lines`. `beside` has the text of
+    each other file before and after, and None for one that is new.
     """
 
     def shown(line: str) -> str:
         return line[0] + re.sub(r"[^\r\n\ufeff]+", lambda part: masked.get(part[0], part[0]), line[1:])
 
-    added = [line for file, text in beside.items() for line in _lines("/dev/null", f"b/{file}", "", text, 0)]
+    added = [
+        line
+        for file, (before, after) in beside.items()
+        for line in _lines("/dev/null" if before is None else f"a/{file}", f"b/{file}", before or "", after, 0)
+    ]
     for context in reversed(range(CONTEXT_LINES + 1)):
         lines = [*_lines(f"a/{name}", f"b/{name}", old, new, context), *added]
         if (safe := list(map(shown, lines))) == lines:

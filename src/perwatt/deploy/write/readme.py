@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from perwatt.deploy.deployment import Deployment
+from perwatt.pace.support import needed_releases
 from perwatt.records.summary import Summary
 from perwatt.wording.phrases import number, seconds
 
@@ -11,7 +12,7 @@ def readme(deployment: Deployment, steps: Sequence[str], before: Summary | None,
     """None where `serve.sh` says it all."""
     lines = ["", "## Steps", "", *(f"{n}. {step}" for n, step in enumerate(steps, 1))] if steps else []
     if deployment.pace_s is not None:
-        lines += ["", "## What else pacing changes", "", *_pacing(before, after)]
+        lines += ["", "## What else pacing changes", "", *_pacing(deployment, before, after)]
     if not lines:
         return None
     caution = (
@@ -20,7 +21,7 @@ def readme(deployment: Deployment, steps: Sequence[str], before: Summary | None,
     return "\n".join(["# Before you deploy", *caution, *lines]) + "\n"
 
 
-def _pacing(before: Summary | None, after: Summary | None) -> list[str]:
+def _pacing(deployment: Deployment, before: Summary | None, after: Summary | None) -> list[str]:
     figures = {
         "in flight": [_in_flight(summary) for summary in (before, after)],
         "utilisation": [_utilisation(summary) for summary in (before, after)],
@@ -37,13 +38,14 @@ def _pacing(before: Summary | None, after: Summary | None) -> list[str]:
         "alerts and autoscalers that read it.",
         f"- **The longest reply takes longer**{measured['longest']}. Raise the timeouts of clients, gateways and load "
         "balancers above it.",
-        "- **A drain takes as long as that reply.** Raise `terminationGracePeriodSeconds`, `stop_grace_period` or "
-        "`TimeoutStopSec`, or a rolling update will cut replies off.",
+        f"- **A stop lets the replies in flight finish**, at full speed and for up to {deployment.drain_s} s. The "
+        "recipe sets that, and the grace period in the files that it writes. Whatever else stops the server must wait "
+        "as long.",
         "- **The server's own pace is for streamed requests.** Any request at full speed takes the saving away while "
         "it runs.",
         "",
-        "The engine's log says `perwatt pace: on` when it works. It says `off`, with the reason, where it serves at "
-        "full speed.",
+        f"Pacing needs {needed_releases()}. The engine's log says `perwatt pace: on` when it works, and `off`, with "
+        "the reason, where it serves at full speed. So does `perwatt_pace_enabled` on its /metrics.",
     ]
 
 

@@ -8,6 +8,7 @@ from perwatt.deploy.write.contract import contract_md
 from perwatt.deploy.write.gpu_script import gpu_sh
 from perwatt.deploy.write.readme import readme
 from perwatt.deploy.write.serve_script import serve_sh
+from perwatt.engines.pacing import RECIPE_FOLDER
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
@@ -22,8 +23,9 @@ class Recipe(Struct, frozen=True):
 def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary | None) -> Recipe:
     """`unsent` is the best trial as measured with no client sending priority."""
     best = result.best
-    deployment = deployment_of(study.engine, facts, best.settings, classes=study.workload.values())
-    changed = changed_file(study, facts, best.settings)
+    reply_s = longest_reply_s(result)
+    deployment = deployment_of(study.engine, facts, best.settings, RECIPE_FOLDER, study.workload.values(), reply_s)
+    changed = changed_file(study, facts, best.settings, reply_s)
     files = {
         **changed.files,  # Ours win where the user's file has the same name. The diff is then all there is.
         **serve_sh(deployment, study.engine, changed.unset),
@@ -32,3 +34,8 @@ def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary
         "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary),
     }
     return Recipe({name: text for name, text in files.items() if text is not None}, changed.notes)
+
+
+def longest_reply_s(result: TuneResult) -> float:
+    summary = result.best.summary
+    return (summary.e2e_s.max if summary else None) or 0.0
