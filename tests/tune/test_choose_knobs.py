@@ -116,7 +116,7 @@ def test_speculation_needs_an_mtp_head_or_real_prompts(tmp_path):
     knob = "engine.speculative-config"
     assert knob not in values(plan_for(rig("vllm serve Qwen/Qwen3-8B", [H100]), "tpot_p95"))
     real = plan_for(rig("vllm serve Qwen/Qwen3-8B", [H100]), "tpot_p95", prompts=str(tmp_path / "p.txt"))
-    assert values(real)[knob][0]["method"] == "ngram"
+    assert values(real)[knob][0]["method"] == "ngram_gpu"
     assert values(plan_for(rig("vllm serve deepseek-ai/DeepSeek-V3", [H100]), "tpot_p95"))[knob][0]["method"] == "mtp"
 
 

@@ -55,7 +55,7 @@ def test_under_the_tolerance_it_keeps_every_p95_and_its_offer_can_be_taken(tmp_p
 
 
 def test_paces_come_before_any_restart_and_the_proof_is_as_deployed(tmp_path):
-    rig = Rig(facts=FACTS)
+    rig = Rig(facts=replace(FACTS, makes_text=False))
     tune(replace(study(LOOSE), budget_s=1800), rig, tmp_path)
     (_, _, first_start), (settings, _, start) = rig.runs[:2]
     assert (settings, start) == ({PACE: "48.5ms"}, first_start) and rig.applied[0] == ({}, True)

@@ -88,7 +88,11 @@ class TuneFlags(StudyFlags):
         None,
         "Let perwatt pick power limits and clocks to try. [default: if simulated]",
     )
-    knobs: Values = _flag("--knob", "KNOB=A,B", "A knob and the values to try. May be repeated.")
+    draft: Values = _flag("--draft", "MODEL", "A draft head, such as an EAGLE-3 head, that speculation may use.")
+    quantize: bool | None = _flag(
+        "--quantize", None, "Let perwatt lower the precision of weights and cache, if the output stays close."
+    )
+    knobs: Values = _flag("--knob", "KNOB=A,B", "A knob and its values, or pace.tpot=auto. May be repeated.")
 
 
 @dataclass

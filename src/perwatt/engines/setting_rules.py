@@ -88,6 +88,8 @@ def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClas
         idle.add("router.window")
     if chosen.get("router.policy") in ("affinity", "gather") and chosen.get(REPLICAS, 1) == 1:
         idle.add("router.policy")
+    if facts.engine == "sglang" and not given("speculative-algorithm", settings, facts):
+        idle.update(ENGINE.knob(flag) for flag in changed_flags(chosen, facts) if flag.startswith("speculative-"))
     threshold, step = (in_force(f, settings, facts) for f in ("long-prefill-token-threshold", "max-num-batched-tokens"))
     if not facts.flags.get("long-prefill-token-threshold") and (_below(step, threshold) or step == threshold):
         idle.add("engine.long-prefill-token-threshold")
@@ -131,10 +133,25 @@ def _refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:
         policy, recent = given("schedule-policy", settings, facts), facts.version and since(facts, 1, 0)
         if policy not in (None, "fcfs", "lof") and not (recent and policy in ("lpm", "shortest-prefill-first")):
             yield f"SGLang refuses priority scheduling with the schedule policy {policy}."
+    if facts.engine == "sglang":
+        yield from _sglang_speculation_refusals(settings, facts)
     if facts.engine == "llama.cpp":
         values = in_force("cache-type-v", settings, facts)
         if str(values).startswith(("q", "iq")) and in_force("flash-attn", settings, facts) == "off":
             yield "llama.cpp can't quantize the V cache with flash attention off."
+
+
+def _sglang_speculation_refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:
+    algorithm, head, steps, branches, tokens = (
+        given(f"speculative-{name}", settings, facts)
+        for name in ("algorithm", "draft-model-path", "num-steps", "eagle-topk", "num-draft-tokens")
+    )
+    if algorithm in ("EAGLE3", "STANDALONE") and not head:
+        yield f"SGLang needs speculative-draft-model-path for {algorithm}."
+    if algorithm in ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE") and steps is None and (branches or tokens):
+        yield "SGLang takes speculative-eagle-topk and speculative-num-draft-tokens only with speculative-num-steps."
+    if algorithm in ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE") and steps and not (branches and tokens):
+        yield "With speculative-num-steps, SGLang also needs speculative-eagle-topk and speculative-num-draft-tokens."
 
 
 def _vllm_refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:

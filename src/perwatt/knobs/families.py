@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from perwatt.knobs.values import Check, duration, number, one_of, pace
+from perwatt.knobs.values import Check, duration, number, one_of, pace, pace_or_auto
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import Settings, settings_key, without_defaults
 
@@ -52,7 +52,7 @@ ROUTER = Family(
 )
 CLIENT = Family("client", "requests", {"priority": _priority, "concurrency": number, "pace": pace}, per_class=True)
 # A search sends the pace with each request. Only the deployed server has it in its command.
-PACE = Family("pace", "requests", {"tpot": pace})
+PACE = Family("pace", "requests", {"tpot": pace_or_auto})
 FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT, PACE)}
 
 POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")

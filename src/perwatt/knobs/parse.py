@@ -6,8 +6,8 @@ from typing import Any
 
 from perwatt.host.secret_shapes import is_secret_name
 from perwatt.inputs.yaml_values import parse_yaml
-from perwatt.knobs.families import ENGINE, ENV, FAMILIES, short_name
-from perwatt.knobs.values import Check, anything
+from perwatt.knobs.families import ENGINE, ENV, FAMILIES, PACE_TPOT, short_name
+from perwatt.knobs.values import AUTO, Check, anything
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import DEFAULT, format_value
 
@@ -35,6 +35,10 @@ def checked_knob(knob: str, values: list[Any], classes: Collection[str], place: 
     if None in values:
         raise InputError(f"{place} has an empty value. `default` leaves it as found, and `unset` removes it.")
     tidy = [DEFAULT if str(value).lower() == DEFAULT else check(value, place) for value in values]
+    if knob == PACE_TPOT and AUTO in tidy:
+        if set(tidy) - {AUTO, DEFAULT}:
+            raise InputError(f"{place} takes either {AUTO} or a list of paces, not both.")
+        return knob, [AUTO]
     return knob, list({(type(value), format_value(value)): value for value in tidy}.values())
 
 

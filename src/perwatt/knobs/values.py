@@ -10,6 +10,7 @@ from perwatt.records.settings import format_value, settings_key
 from perwatt.records.units import parse_seconds
 
 Check = Callable[[Any, str], Any]
+AUTO = "auto"  # as the value of `pace.tpot`: tune fits the pace to each setting
 
 
 def anything(value: Any, place: str) -> Any:
@@ -45,6 +46,10 @@ def pace(value: Any, place: str) -> str:
     if (seconds := parse_seconds(value, place)) > SLOWEST_S:
         raise InputError(f'{place} takes a time a token from 0 (full speed) to {SLOWEST_S:g}s, not "{value}".')
     return pace_value(seconds)
+
+
+def pace_or_auto(value: Any, place: str) -> str:
+    return AUTO if str(value).lower() == AUTO else pace(value, place)
 
 
 def pace_value(seconds: float) -> str:

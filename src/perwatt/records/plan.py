@@ -16,7 +16,21 @@ class LeftOut(Struct, frozen=True):
     why: str
 
 
+class Lever(Struct, frozen=True):
+    """One change to the engine or the GPUs, in steps from the mildest to the strongest. Each is tried with a pace."""
+
+    steps: list[dict[str, Any]]
+    first: int = 0  # the index of the step to try first
+    speeds_up: bool = False  # The levers that make the engine faster get their first trial together.
+
+    @property
+    def knobs(self) -> set[str]:
+        return {knob for step in self.steps for knob in step}
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     knobs: list[Proposal]  # the most promising first
     companions: list[dict[str, Any]] = []  # settings to try as one move, since each part may be useless or bad alone
     left_out: list[LeftOut] = []
+    levers: list[Lever] = []
+    paces: dict[str, str] = {}  # the pace knobs that the search fits, the shared one first, each with its first value

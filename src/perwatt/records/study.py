@@ -51,6 +51,8 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: Annotated[int, Meta(ge=0)] = 0
     processes: Annotated[int, Meta(ge=1, le=256)] | None = None
     knobs: dict[str, list[Any]] = {}  # `default` is always among a knob's values, listed or not
+    draft: str | None = None  # a draft head that tune may use, by its Hugging Face id or its folder
+    quantize: bool = False  # whether tune may lower the precision of the weights and the cache
     settings: dict[str, Any] = {}  # for `bench`: one value for each knob that it sets
     gpus: tuple[str, ...] = ()  # indexes or UUIDs, or just `none`; empty finds the engine's own
     dcgm: tuple[str, ...] = ()  # dcgm-exporter URLs of other hosts

@@ -48,11 +48,12 @@ class KnobVerdict(Struct, frozen=True, kw_only=True):
 
 
 class Offer(Struct, frozen=True, kw_only=True):
-    """A gain that the search measured and the limits ruled out."""
+    """A gain that the limits ruled out, or that needs the user's consent."""
 
     settings: dict[str, Any]
     gain: float
-    slo: str  # the value of --slo that would allow it
+    slo: str  # the value of --slo that would allow it; empty where no limit is in the way
+    flag: str | None = None  # another flag that would allow it, such as --quantize
     text: str
 
 

@@ -39,10 +39,11 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     _add_figures(screen, result)
     screen.findings(map(_as_it_stands, result.findings))
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
+    slower = [offer for offer in offers if not offer.flag]
     screen.gap()
     for offer in offers:
         worth_it = not result.gain or offer.gain - result.gain.estimate >= NOTABLE_OFFER
-        screen.text(f"Offer: {offer.text}", detail=not (offer is offers[0] and worth_it))
+        screen.text(f"Offer: {offer.text}", detail=not (worth_it and (offer.flag or offer is slower[0])))
     faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
     reasons = (f"{t.status}{_place(t)}: {format_settings(t.settings)}. {t.reason or ''}" for t in faults)
     screen.items("Failed trials", reasons)
@@ -86,6 +87,8 @@ def _next(result: TuneResult, folder: Path) -> str | list[object]:
         return f"repeat the command as the verdict says, with --out {folder}"
     if result.verdict != "improved":
         best = max(result.offers, key=lambda offer: offer.gain, default=None)
+        if best and best.flag:
+            return f"to take the offer, repeat the command with {best.flag}"
         if best and result.baseline.summary and len(result.baseline.summary.classes) == 1:
             return f"to take the offer, repeat the command with --slo {best.slo}"
         return ["perwatt", "doctor", folder]

@@ -12,7 +12,9 @@ from msgspec.structs import asdict, replace
 from perwatt.host.files import expanded
 from perwatt.inputs.quoting import split_command
 from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
+from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.parse import checked_knob
+from perwatt.knobs.values import AUTO
 from perwatt.net.url import parse_url, with_scheme
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
@@ -52,6 +54,8 @@ def checked_settings(settings: Mapping[str, Any], study: Study, place: str) -> d
     _check_text(settings := plain_data(settings, place), f"{place} ")
     given = settings.items()
     checked = dict(checked_knob(knob, [value], study.workload, place) for knob, value in given)
+    if checked.get(PACE_TPOT) == [AUTO]:
+        raise InputError(f"{place} {PACE_TPOT}={AUTO} is for tune, which fits the pace. Give a time, such as 25ms.")
     return without_defaults({knob: value for knob, (value,) in checked.items()})
 
 
@@ -77,7 +81,7 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
         engine = replace(
             engine, simulate=_name_or_file(folder, engine.simulate), model=_name_or_file(folder, engine.model)
         )
-    return replace(study, workload=workload, engine=engine)
+    return replace(study, workload=workload, engine=engine, draft=_name_or_file(folder, study.draft))
 
 
 def _name_or_file(folder: Path, text: str | None) -> str | None:
@@ -142,6 +146,7 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
         workload=workload,
         goal=study.goal and goal_name(study.goal, list(workload), f"{at}goal" if where else "--goal"),
         knobs=knobs,
+        draft=_name_or_file(Path(), study.draft) or None,
         gpus=tuple(part.strip() for given in study.gpus for part in given.split(",") if part.strip()),
     )
 

@@ -1,4 +1,4 @@
-"""The paces that are worth trying: those that the limits allow, and one to show what looser limits would buy."""
+"""The paces to try first: those that the limits allow, and one to show what looser limits would buy."""
 
 import math
 from collections.abc import Sequence
@@ -11,20 +11,20 @@ from perwatt.analysis.latency import SHARES, latency_s, measured
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
 from perwatt.knobs.pace import pace_s
-from perwatt.knobs.values import pace_value
+from perwatt.knobs.values import AUTO, pace_value
+from perwatt.pace.rule import SLOWEST_S as LONGEST_PACE_S
 from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
 from perwatt.records.metric import Metric
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Run
-from perwatt.tune.catalogue.pacing import READING_PACE_S
+from perwatt.tune.catalogue.pacing import PREMISE, READING_PACE_S
+from perwatt.tune.flat.outcome import margin
 from perwatt.tune.limits import Limit
 from perwatt.workload.lengths import conversations
 from perwatt.workload.levels import long_traces
 from perwatt.workload.scale import steady
 
-LIMIT_SHARE = 0.97  # The pace stays this far under its limit, because TPOT p95 lands about 1% above it.
-PACE_STEPS = (1.0, 0.85, 0.6)  # from full speed to the slowest allowed, since a busy server lags its pace
-MIN_SLOWDOWN = 1.02  # A pace changes nothing unless it is this many times slower than the server already is.
+OFFER_RATIO = 1.2  # A pace is tried for an offer only if it is this many times slower than the limits allow.
 UNLIMITED_S, SLOWEST_S = 0.05, 0.1  # the pace without a limit, and its ceiling. Slower ones save little more.
 OWN_PACE_RATIO = 1.5  # A class that may go this many times slower than the others is worth a pace of its own.
 SAMPLED_REPLIES = 1000
@@ -39,7 +39,7 @@ def paced_warmup_s(load: Load, named: dict[str, list[Any]]) -> float:
     """A warm-up in which paced replies reach their steady number. Before that, pacing would seem to save more."""
     if load.warmup_s != DEFAULT_WARMUP_S:
         return load.warmup_s
-    paces = [{knob: one} for knob, values in named.items() if is_pace(knob) for one in values]
+    paces = [{knob: one} for knob, values in named.items() if is_pace(knob) for one in values if one != AUTO]
     longest_s = load.warmup_s
     for name, request_class in load.classes.items():
         allowed_s = (
@@ -70,8 +70,8 @@ def paced_load(load: Load, warmup_s: float) -> Load:
     return replace(load, warmup_s=warmup_s, wraps=True)
 
 
-def fit_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> Plan:
-    """The plan with the catalogue's pace replaced by those that suit the baseline's runs, one at each level."""
+def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> Plan:
+    """The plan with `auto` replaced by the paces that the baseline's runs, one at each level, suggest to try first."""
     allowed: dict[str, float] = {}
     fastest_s = math.inf
     for run in baseline:
@@ -79,34 +79,33 @@ def fit_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> P
             fastest_s = min(fastest_s, part.tpot_s.p50 or math.inf)
             own = [_allowed_s(run, name, limit) for limit in limits if limit.metric.class_key == name]
             allowed[name] = min([allowed.get(name, math.inf), *own])
+    others = [proposal for proposal in plan.knobs if proposal.knob != PACE_TPOT]
+    if fastest_s > LONGEST_PACE_S:
+        why = LeftOut(PACE_TPOT, "Replies are too short or too slow for a pace.")
+        companions = [*(lever.steps[lever.first] for lever in plan.levers), *plan.companions]
+        return Plan(knobs=others, companions=companions, left_out=[*plan.left_out, why])
+    # A server that is slower than the ceiling is still paced back to the speed that it had.
     allowed = {
-        name: min(SLOWEST_S, LIMIT_SHARE * each) if each < math.inf else UNLIMITED_S for name, each in allowed.items()
-    }
-    shared_s = min(allowed.values())
-    paces = [
-        pace for step in PACE_STEPS if (pace := fastest_s + step * (shared_s - fastest_s)) > MIN_SLOWDOWN * fastest_s
-    ]
-    shared = {PACE_TPOT: _rounded(shared_s)} if paces else {}
-    own_pace = {
-        CLIENT.knob(f"{name}.pace"): _rounded(each_s)
+        name: min(max(SLOWEST_S, fastest_s), each_s) if each_s < math.inf else max(UNLIMITED_S, fastest_s)
         for name, each_s in allowed.items()
-        if each_s >= OWN_PACE_RATIO * max(shared_s, fastest_s)
     }
-    offered = [pace for pace in (READING_PACE_S, UNLIMITED_S, SLOWEST_S) if pace >= OWN_PACE_RATIO * fastest_s][:1]
-    offered = [pace for pace in offered if PACE_STEPS[1] * pace > shared_s]
-    premise = next(proposal.premise for proposal in plan.knobs if proposal.knob == PACE_TPOT)
-    knobs = (
-        [Proposal(PACE_TPOT, list(dict.fromkeys(map(_rounded, paces + offered))), premise)] if paces + offered else []
-    )
-    combinations = [shared, shared | own_pace if own_pace else {}, *({PACE_TPOT: _rounded(pace)} for pace in offered)]
-    return Plan(
+    shared_s, named = min(allowed.values()), {proposal.knob for proposal in others}
+    own_paces = {
+        knob: rounded_pace(each_s)
+        for name, each_s in allowed.items()
+        if each_s >= OWN_PACE_RATIO * max(shared_s, fastest_s) and (knob := CLIENT.knob(f"{name}.pace")) not in named
+    }
+    slower = [pace for pace in (READING_PACE_S, UNLIMITED_S, SLOWEST_S) if pace >= OWN_PACE_RATIO * fastest_s][:1]
+    shared = [rounded_pace(shared_s), *(rounded_pace(pace) for pace in slower if pace > OFFER_RATIO * shared_s)]
+    return replace(
+        plan,
         knobs=[
-            *knobs,
-            *(Proposal(knob, [one], premise) for knob, one in own_pace.items()),
-            *(proposal for proposal in plan.knobs if proposal.knob != PACE_TPOT),
+            Proposal(PACE_TPOT, shared, PREMISE),
+            *(Proposal(knob, [pace], PREMISE) for knob, pace in own_paces.items()),
+            *others,
         ],
-        companions=[*filter(None, combinations), *(other for other in plan.companions if PACE_TPOT not in other)],
-        left_out=plan.left_out if knobs else [*plan.left_out, LeftOut(PACE_TPOT, "Replies are slow enough already.")],
+        companions=[*({PACE_TPOT: pace} for pace in shared), *plan.companions],
+        paces={PACE_TPOT: shared[0], **own_paces},
     )
 
 
@@ -117,12 +116,14 @@ def _allowed_s(run: Run, name: str, limit: Limit) -> float:
     if metric.quantity == "ttft" or not served:
         return math.inf
     bound_s = limit.slo_s or (limit.metric.value(summarize(run)) or math.inf) * (1 + limit.tolerance)
+    bound_s *= 1 - margin(limit, run.simulated)
     if metric.quantity != "e2e":
         return bound_s
     each = [(bound_s - (latency_s(request, "ttft") or 0)) / (request.output_tokens - 1) for request in served]
     return float(np.quantile(each, 1 - SHARES[metric.statistic]))
 
 
-def _rounded(seconds: float) -> str:
-    """Round down to a tenth of a millisecond."""
-    return pace_value(math.floor(seconds * 1e4 + 1e-6) / 1e4)
+def rounded_pace(seconds: float) -> str:
+    """Round down to a tenth of a millisecond, or to a twentieth below 10 ms."""
+    per_s = 1e4 if seconds >= 0.01 else 2e4
+    return pace_value(max(1, math.floor(seconds * per_s + 1e-6)) / per_s)

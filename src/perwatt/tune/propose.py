@@ -8,6 +8,7 @@ from perwatt.tune.model.prior import Forecasts
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.sizing import search_time_s
 from perwatt.tune.search.explore import best_expected_improvement, leading_live_knobs
+from perwatt.tune.search.flat import flat_latency_trial
 from perwatt.tune.search.grid import whole_grid
 from perwatt.tune.search.guided import best_forecast
 from perwatt.tune.search.planned import each_live_knob, named_values_after_a_win, planned_combinations, planned_paces
@@ -18,6 +19,7 @@ from perwatt.tune.search.state import ALONE, Choice, OtherLanes, SearchState
 # The ways to choose a trial, in the order in which they are asked. The first that returns settings decides.
 STRATEGIES: list[Callable[[SearchState], Choice]] = [
     planned_paces,
+    flat_latency_trial,
     whole_grid,
     named_values_after_a_win,
     repeat_when_time_is_short,

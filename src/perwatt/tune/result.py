@@ -26,6 +26,7 @@ from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.tune.day import usual_only
+from perwatt.tune.flat.offers import speedup_offers
 from perwatt.tune.gate import gate_notes
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
@@ -88,6 +89,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     knobs = [knob_verdict(each, history.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
     offers, forgone = _forgone(surrogate, budget, at_levels, recipe)
+    with_consent, asking = speedup_offers(history, recipe, won.gain.estimate if won and won.gain else 0.0)
     found = result(
         verdict=verdict,
         reason=conclusion_text(conclusion, history.goal.name, simulated=facts.simulated),
@@ -98,10 +100,11 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         interactions=[interaction(history.goal.name, searched[settings_key({})], *each) for each in together],
         contract=contract(recipe, facts.priorities),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
-        offers=offers,
+        offers=[*offers, *with_consent],
     )
     notes = [
         *forgone,
+        *asking,
         *_doubts(surrogate, budget, all_lanes, recipe),
         *_unpaced(history),
         *_never_started(history.space, {**other_trials, **searched}),

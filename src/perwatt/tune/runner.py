@@ -98,6 +98,8 @@ class TrialRunner:
         if isinstance(event, Began):  # Only now is the engine's version known, and with it what that version refuses.
             space = Space(event.plan, event.facts, history.study.workload)
             history = dataclasses.replace(history, plan=event.plan, space=space)
+        elif isinstance(event, Measured | Crash):
+            history = dataclasses.replace(history, space=history.space.including([event.settings]))
         self._history = history
         if line := line_for(event, history):
             self._listener.trial(line)

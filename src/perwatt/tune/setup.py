@@ -10,11 +10,11 @@ from perwatt.records.plan import Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.study import Study
-from perwatt.results.journal import Began, Journal
+from perwatt.results.journal import Began, Crash, Journal, Measured
 from perwatt.study.goal import resolve_goal
 from perwatt.tune.catalogue.choose_knobs import choose_knobs
 from perwatt.tune.history import History
-from perwatt.tune.paces import fit_paces, has_pace, paced_load, paced_warmup_s
+from perwatt.tune.paces import has_pace, paced_load, paced_warmup_s, with_first_paces
 from perwatt.tune.space import Space
 from perwatt.tune.wording.day import day_notes
 from perwatt.workload.levels import find_day, load_at
@@ -38,14 +38,15 @@ def open_history(study: Study, facts: RigFacts, journal: Journal) -> tuple[Histo
     if goal.metric == THROUGHPUT:
         load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
     space = Space(plan, began.facts if began else facts, study.workload)
+    space = space.including(event.settings for event in journal.events if isinstance(event, Measured | Crash))
     history = History(study, goal.metric, facts, load, day, plan, space, tuple(journal.events), journal.run)
     return history, list(filter(None, [goal.note, saturated, *day_notes(study, goal.metric.name, day)]))
 
 
 def plan_after_baseline(history: History, baseline: Sequence[Run]) -> Plan:
     """The catalogue's paces depend on how fast the baseline is, so the plan is final only once that was measured."""
-    if has_pace(history.plan) and not history.study.knobs:
-        return fit_paces(history.plan, history.class_limits, baseline)
+    if history.plan.paces:
+        return with_first_paces(history.plan, history.class_limits, baseline)
     return history.plan
 
 

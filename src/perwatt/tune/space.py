@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from perwatt.engines.defaults import default_value
 from perwatt.engines.setting_rules import inert, invalid, recompiles
 from perwatt.knobs.families import is_pace, needs_restart, restart_key
+from perwatt.knobs.values import AUTO
 from perwatt.records.load import RequestClass
 from perwatt.records.plan import Plan
 from perwatt.records.rig_facts import RigFacts
@@ -22,6 +23,7 @@ Points = NDArray[np.intp]  # a row for each setting: the index of each knob's va
 
 SMOOTH_SHARE = 0.95  # The rest of a value's effect is its own, because engines have cliffs.
 LENGTH_SCALE = 0.7  # of the kernel, as a share of a knob's range
+PACE_RANGE = 4.0  # Paces that differ by this factor are as far apart as the two ends of another knob.
 
 
 class Cell(NamedTuple):
@@ -31,12 +33,14 @@ class Cell(NamedTuple):
 
 
 class Space:
-    def __init__(self, plan: Plan, facts: RigFacts, classes: Mapping[str, RequestClass]) -> None:
-        self._facts, self._classes = facts, classes
+    def __init__(
+        self, plan: Plan, facts: RigFacts, classes: Mapping[str, RequestClass], fitted: tuple[Settings, ...] = ()
+    ) -> None:
+        self._plan, self._facts, self._classes, self._fitted = plan, facts, classes, fitted
         listed = [{proposal.knob: value} for proposal in plan.knobs for value in proposal.values]
         self._index: dict[str, dict[str, int]] = {}
         self.values: dict[str, list[Any]] = {}  # the values of each knob, with `default` first
-        for settings in (*listed, *plan.companions):
+        for settings in (*listed, *plan.companions, *fitted):
             for knob, value in without_defaults(settings).items():
                 values, index = self.values.setdefault(knob, [DEFAULT]), self._index.setdefault(knob, {})
                 if index.setdefault(settings_key({knob: value}), len(values)) == len(values):
@@ -47,9 +51,16 @@ class Space:
         self.restarts = np.array([needs_restart(knob) for knob in self.knobs], dtype=bool)
         self.recompiles = np.array([recompiles(knob, facts) for knob in self.knobs], dtype=bool)
         self.positions = [
-            _positions(_as_numbers(knob, values), default_value(knob, facts)) for knob, values in self.values.items()
+            _pace_positions(knob, values) if is_pace(knob) else _positions(values, default_value(knob, facts))
+            for knob, values in self.values.items()
         ]
         self.kernels = [_kernel(positions) for positions in self.positions]
+
+    def including(self, tried: Iterable[Settings]) -> "Space":
+        """A fitted pace is continuous, so each one that is tried becomes a value. Earlier points keep their meaning."""
+        paces = [{knob: each[knob]} for each in tried for knob in self._plan.paces if knob in each]
+        new = [pace for pace in paces if any(value not in self.values[knob] for knob, value in pace.items())]
+        return Space(self._plan, self._facts, self._classes, (*self._fitted, *new)) if new else self
 
     def points(self, many: Iterable[Settings]) -> Points:
         rows = [
@@ -85,9 +96,10 @@ class Space:
 
     def untried(self, tried: Iterable[Settings]) -> dict[str, list[Any]]:
         """Each knob's values that none of these settings has."""
+        seen = {settings_key({knob: value}) for settings in tried for knob, value in settings.items()}
         return {
-            knob: [value for index, value in enumerate(values) if index and index not in column]
-            for (knob, values), column in zip(self.values.items(), self.points(tried).T, strict=True)
+            knob: [value for value in values[1:] if settings_key({knob: value}) not in seen]
+            for knob, values in self.values.items()
         }
 
     def refusal(self, settings: Settings) -> str | None:
@@ -98,8 +110,10 @@ class Space:
         return len(self.active(settings)) == len(settings) and self.refusal(settings) is None
 
 
-def _as_numbers(knob: str, values: list[Any]) -> list[Any]:
-    return [DEFAULT, *(parse_seconds(value, knob) for value in values[1:])] if is_pace(knob) else values
+def _pace_positions(knob: str, values: list[Any]) -> Floats:
+    """Fitted paces lie close together, so a pace's position follows its logarithm and not its rank."""
+    seconds = [0.0 if value in (DEFAULT, AUTO) else parse_seconds(value, knob) for value in values]
+    return np.array([math.log(each_s) / math.log(PACE_RANGE) if each_s else math.nan for each_s in seconds])
 
 
 def _positions(values: list[Any], default: float | None) -> Floats:

@@ -14,6 +14,7 @@ from perwatt.records.metric import THROUGHPUT, Metric
 from perwatt.records.plan import LeftOut, Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
+from perwatt.tune.catalogue.draft_heads import is_at_hand, known_head
 from perwatt.tune.catalogue.propose import arrange, propose
 from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.workload.arrivals import arrivals
@@ -28,7 +29,17 @@ def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None 
     """The study's own knobs where it names any, else the catalogue's."""
     load = saturating(study.load, facts, study.knobs)[0] if goal == THROUGHPUT else peak or study.load
     classes = [traffic_of(load, name) for name in load.classes]
-    situation = Situation(facts=facts, goal=goal, classes=classes, gpus=_gpus(study, facts), model=_model(study, facts))
+    head = published_head(study, facts)
+    situation = Situation(
+        facts=facts,
+        goal=goal,
+        classes=classes,
+        gpus=_gpus(study, facts),
+        model=_model(study, facts),
+        published_head=head,
+        draft=study.draft or (head if head and not study.knobs and is_at_hand(head, facts) else None),
+        quantize=study.quantize,
+    )
     if not study.knobs:
         return propose(situation)
     plan = arrange(study.knobs, situation)
@@ -36,6 +47,11 @@ def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None 
     why = "Priority works only where the engine schedules by it and a class sends it. Name both knobs."
     unpaired = [LeftOut(knob, why) for knob in sorted(inactive) if "priority" in knob or "scheduling" in knob]
     return replace(plan, left_out=[*plan.left_out, *unpaired])
+
+
+def published_head(study: Study, facts: RigFacts) -> str | None:
+    heads = (known_head(name, facts.engine or "") for name in (facts.model, study.engine.model) if name)
+    return next(filter(None, heads), None)
 
 
 def traffic_of(load: Load, name: str) -> Traffic:
@@ -85,5 +101,6 @@ def _model(study: Study, facts: RigFacts) -> Model | None:
                     kv_bytes_per_token=shape.kv_bytes(),
                     widths=tuple(filter(shape.splits_over, range(1, 65))),
                     has_mtp=shape.mtp_layers > 0,
+                    quantized=shape.precision != "bf16",
                 )
     return None

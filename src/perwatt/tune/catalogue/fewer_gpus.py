@@ -6,6 +6,7 @@ from perwatt.engines.defaults import default_value, given
 from perwatt.engines.setting_rules import gpus_needed
 from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.metric import ENERGY
+from perwatt.records.plan import Lever
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
@@ -38,6 +39,7 @@ def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Adv
         fewer = _fewer(situation.flag_number(flag, 1))
         yield Tip(ENGINE.knob(flag), fewer, premise, PAYOFF)
         yield from (Combination({ENGINE.knob(flag): ranks}, PAYOFF) for ranks in fewer[:2])
+        yield Lever([{ENGINE.knob(flag): ranks} for ranks in sorted(fewer[:3], reverse=True)])
     now = default_value(TENSOR_PARALLEL, situation.facts)
     if not isinstance(now, int) or now > situation.gpus or situation.facts.engine == "llama.cpp":
         return
@@ -45,6 +47,7 @@ def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Adv
         return
     yield Tip(TENSOR_PARALLEL, widths, premise, PAYOFF)
     yield Combination({TENSOR_PARALLEL: widths[0]}, PAYOFF)
+    yield Lever([{TENSOR_PARALLEL: width} for width in reversed(widths)], first=len(widths) - 1)
     if not flag and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
         yield Tip(REPLICAS, counts, premise, PAYOFF)
         yield Combination({TENSOR_PARALLEL: widths[0], REPLICAS: counts[0]}, PAYOFF)

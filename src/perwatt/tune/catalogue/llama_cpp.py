@@ -1,16 +1,18 @@
 """llama.cpp's tips."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from perwatt.engines.defaults import since
 from perwatt.records.plan import LeftOut
-from perwatt.tune.catalogue import output_risks, scheduling
+from perwatt.tune.catalogue import scheduling, speedups
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
 
 AUTO_SLOTS = 4
 MAX_SLOTS = 64
+SPEC_TYPE, SPEC_TYPES = "engine.spec-type", {"ngram": "ngram-mod", "mtp": "draft-mtp"}
 SPEC_TYPE_BUILD = 9222  # the earliest build in which these values were seen
 
 
@@ -29,11 +31,16 @@ def tips(situation: Situation) -> Iterator[Advice]:
         yield Tip("engine.flash-attn", ["auto"], "It saves memory traffic with long contexts.", 50)
     if situation.facts.gpus and isinstance(situation.flag("gpu-layers"), int) and situation.flag("gpu-layers") < 30:
         yield Tip("engine.gpu-layers", [999], "Layers on the CPU slow every step. Only if all fit on the GPU.", 80)
-    yield from output_risks.small_kv_cache(situation, {"engine.cache-type-k": "q8_0", "engine.cache-type-v": "q8_0"})
+    yield from speedups.eight_bit_cache(situation, {"engine.cache-type-k": "q8_0", "engine.cache-type-v": "q8_0"})
     if since(situation.facts, SPEC_TYPE_BUILD):
-        yield from output_risks.speculation(situation, "engine.spec-type", ngram=["ngram-mod"], mtp=["draft-mtp"])
+        yield from speedups.speculation(situation, SPEC_TYPE, _speculation)
     if len(situation.classes) > 1:
         yield LeftOut("client priority", "llama.cpp has no request priority.")
+
+
+def _speculation(method: str, _length: int) -> dict[str, Any]:
+    """llama.cpp picks the length of its drafts."""
+    return {SPEC_TYPE: SPEC_TYPES[method]} if method in SPEC_TYPES else {}
 
 
 def _slots(situation: Situation) -> Iterator[Advice]:

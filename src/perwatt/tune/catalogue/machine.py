@@ -8,7 +8,7 @@ from perwatt.engines.defaults import GIB, default_value
 from perwatt.engines.spec import SPREADING_FLAGS
 from perwatt.knobs.families import CLIENT
 from perwatt.records.metric import ENERGY, THROUGHPUT
-from perwatt.records.plan import LeftOut
+from perwatt.records.plan import LeftOut, Lever
 from perwatt.tune.catalogue import fewer_gpus as fewer_gpus
 from perwatt.tune.catalogue.routing import router_tips
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
@@ -52,6 +52,9 @@ def _power(situation: Situation) -> Iterator[Advice]:
         clocks = within((CLOCK_STEP_MHZ * round(share * top / CLOCK_STEP_MHZ) for share in CLOCK_SHARES), floor, top)
         premise = "Decoding waits for memory, so a lower, steady clock costs little speed, even where no cap engages."
         yield Tip("gpu.clock", clocks, premise, 95)
+        if clocks:
+            falling = sorted(clocks, reverse=True)
+            yield Lever([{"gpu.clock": clock} for clock in falling], first=falling.index(clocks[0]))
     yield LeftOut("nvidia-smi -ac", "Application clocks are deprecated; gpu.clock locks the clock instead.")
 
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from perwatt.engines import setting_rules
 from perwatt.engines.defaults import is_default, long_name
-from perwatt.knobs.families import ENGINE, GPU, is_pace, needs_restart
-from perwatt.records.plan import LeftOut, Plan, Proposal
+from perwatt.knobs.families import ENGINE, GPU, PACE_TPOT, is_pace, needs_restart
+from perwatt.knobs.values import AUTO
+from perwatt.records.plan import LeftOut, Lever, Plan, Proposal
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
 from perwatt.tune.catalogue import llama_cpp, machine, pacing, sglang, vllm
@@ -28,6 +29,7 @@ def propose(situation: Situation) -> Plan:
         # Where no engine flag can be set, the reasons for leaving out single flags are only noise.
         left_out = [item for item in left_out if not fnmatchcase(item.tip, ENGINE.knob("*"))]
     combinations = [item.settings for item in advice if isinstance(item, Combination)]
+    combinations += [step for item in advice if isinstance(item, Lever) for step in item.steps]
     tips = []
     for tip in (item for item in advice if isinstance(item, Tip)):
         distinct = {format_value(value): value for value in tip.values}.values()
@@ -44,6 +46,7 @@ def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
     facts, advice = situation.facts, _advice(situation)
     known = {item.knob: item for item in advice if isinstance(item, Tip) and item.values}
     tips, left_out = [], []
+    knobs = {**_allowed_by_flags(situation, known, knobs), **knobs}
     for knob, listed in knobs.items():
         same = [value for value in listed if value != DEFAULT and is_default(knob, value, facts)]
         left_out += [LeftOut(f"{knob}={format_value(value)}", "The baseline has that already.") for value in same]
@@ -53,7 +56,41 @@ def arrange(knobs: Mapping[str, Sequence[Any]], situation: Situation) -> Plan:
             tips.append(replace(tip, knob=knob, values=_nearest_first(values, tip.values[0])))
         else:
             tips.append(Tip(knob, values))
+    covered = {knob for lever in _levers(advice, tips) for knob in lever.knobs}
+    advice += [lever for tip in tips if tip.knob not in covered and not is_pace(tip.knob) for lever in _levers_of(tip)]
     return _plan(tips, advice, left_out, facts)
+
+
+def _allowed_by_flags(situation: Situation, known: Mapping[str, Tip], named: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """--draft and --quantize add their knobs to those that the user has named."""
+    without = _advice(replace(situation, draft=None, quantize=False))
+    usual = {item.knob: item.values for item in without if isinstance(item, Tip)}
+    taken = {long_name(knob, situation.facts) for knob in named}
+    return {
+        knob: values
+        for knob, tip in known.items()
+        if knob not in taken and _permitted(knob, situation.facts)
+        if (values := [value for value in tip.values if value not in usual.get(knob, ())])
+    }
+
+
+def _levers_of(tip: Tip) -> list[Lever]:
+    """A named knob's numbers are the steps of one lever. Any other value is a lever of its own."""
+    if not all(type(value) in (int, float) for value in tip.values):
+        return [Lever([{tip.knob: value}]) for value in tip.values]
+    ordered = sorted(tip.values, reverse=True)
+    return [Lever([{tip.knob: value} for value in ordered], first=ordered.index(tip.values[0]))]
+
+
+def _levers(advice: Iterable[Advice], tips: Iterable[Tip]) -> list[Lever]:
+    """The levers whose every step the plan allows."""
+    offered = {tip.knob: tip.values for tip in tips}
+    return [
+        lever
+        for lever in advice
+        if isinstance(lever, Lever)
+        and all(value in offered.get(knob, ()) for step in lever.steps for knob, value in step.items())
+    ]
 
 
 def _advice(situation: Situation) -> list[Advice]:
@@ -83,10 +120,16 @@ def _plan(tips: list[Tip], advice: Iterable[Advice], left_out: list[LeftOut], fa
         if g and not setting_rules.invalid(g, facts) and not setting_rules.inert(g, facts)
     }
     ordered = sorted(tips, key=lambda tip: -tip.payoff)
+    fits_pace = offered.get(PACE_TPOT) == [AUTO]
+    levers = _levers(advice, tips) if fits_pace else []
+    # A lever gets its trials with its pace and beside the others, and needs none alone.
+    steps = [step for lever in levers for step in lever.steps]
     return Plan(
         knobs=[Proposal(tip.knob, tip.values, tip.premise) for tip in ordered],
-        companions=list(usable.values()),
+        companions=[settings for settings in usable.values() if settings not in steps],
         left_out=left_out,
+        levers=sorted(levers, key=lambda lever: -max(tip.payoff for tip in tips if tip.knob in lever.knobs)),
+        paces={PACE_TPOT: AUTO} if fits_pace else {},
     )
 
 
@@ -121,8 +164,6 @@ def _why_not_allowed(knob: str, value: Any, facts: RigFacts) -> str | None:
         if (needs_restart(knob) or is_pace(knob)) and not facts.command and not facts.simulated:
             return "It needs a restart: give the server's command after -- in place of --url."
         return "This rig can't set it."
-    if setting_rules.changes_text({knob: value}, facts) and not facts.makes_text:
-        return "It can change the text, and a simulated rig makes none to check. Name it as a knob to try it."
     can_switch = any(_permitted(switch, facts) for switch in setting_rules.PRIORITY_SWITCHES)
     if setting_rules.sends_priority(knob) and setting_rules.ignores_priority({}, facts) and not can_switch:
         return "The engine does not schedule by priority."

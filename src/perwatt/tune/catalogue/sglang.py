@@ -1,12 +1,23 @@
 """SGLang's tips."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from perwatt.engines.defaults import since
-from perwatt.tune.catalogue import output_risks, scheduling
+from perwatt.tune.catalogue import scheduling, speedups
 from perwatt.tune.catalogue.situation import LONG_PROMPT, Advice, Situation, Tip
 
 STEP = "engine.chunked-prefill-size"
+ALGORITHM = "engine.speculative-algorithm"
+ALGORITHMS = {
+    "mtp": "NEXTN",
+    "eagle3": "EAGLE3",
+    "eagle": "EAGLE",
+    "dflash": "DFLASH",
+    "draft_model": "STANDALONE",
+    "ngram": "NGRAM",
+}
 
 
 def tips(situation: Situation) -> Iterator[Advice]:
@@ -27,6 +38,22 @@ def tips(situation: Situation) -> Iterator[Advice]:
     if situation.streams >= scheduling.BUSY_FRONTEND:
         payoff = situation.payoff(energy=40, throughput=70, ttft=30, tpot=30)
         yield Tip("engine.stream-interval", [8, 32], scheduling.BURSTS, payoff)
-    yield from output_risks.small_kv_cache(situation, {"engine.kv-cache-dtype": "fp8_e4m3"})
-    ngram = ["NGRAM"] if since(situation.facts, 0, 5, 3) else []
-    yield from output_risks.speculation(situation, "engine.speculative-algorithm", ngram=ngram, mtp=["NEXTN"])
+    yield from speedups.speculation(situation, ALGORITHM, partial(_speculation, situation))
+    yield from speedups.eight_bit_weights(situation, "engine.quantization", "fp8")
+    yield from speedups.eight_bit_cache(situation, {"engine.kv-cache-dtype": "fp8_e4m3"})
+
+
+def _speculation(situation: Situation, method: str, length: int) -> dict[str, Any]:
+    if method not in ALGORITHMS or (method == "ngram" and not since(situation.facts, 0, 5, 3)):
+        return {}
+    settings: dict[str, Any] = {ALGORITHM: ALGORITHMS[method]}
+    if method not in ("mtp", "ngram"):
+        settings["engine.speculative-draft-model-path"] = situation.draft
+    if method in ("ngram", "dflash"):  # SGLang picks the size of their drafts.
+        return settings
+    # One chain of drafts, as in vLLM. SGLang counts the token that the model itself adds.
+    return settings | {
+        "engine.speculative-num-steps": length,
+        "engine.speculative-eagle-topk": 1,
+        "engine.speculative-num-draft-tokens": length + 1,
+    }

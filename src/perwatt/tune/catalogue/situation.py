@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from perwatt.engines.defaults import in_force
 from perwatt.records.metric import Metric
-from perwatt.records.plan import LeftOut, Proposal
+from perwatt.records.plan import LeftOut, Lever, Proposal
 from perwatt.records.rig_facts import RigFacts
 
 LONG_PROMPT = 512  # tokens; below it, a prefill is over within about one step
@@ -40,6 +40,7 @@ class Model(Struct, frozen=True, kw_only=True):
     kv_bytes_per_token: float
     widths: tuple[int, ...]  # the degrees of tensor parallelism that its heads allow
     has_mtp: bool = False
+    quantized: bool = False
 
 
 class Situation(Struct, frozen=True, kw_only=True):
@@ -48,6 +49,9 @@ class Situation(Struct, frozen=True, kw_only=True):
     classes: list[Traffic]
     gpus: int = 0  # how many a layout may use
     model: Model | None = None  # None where its shape is not known
+    published_head: str | None = None
+    draft: str | None = None  # the head that may be used: the user's, or the published one if it is at hand
+    quantize: bool = False
 
     @property
     def streams(self) -> int:
@@ -118,7 +122,16 @@ class Combination(Struct, frozen=True):
     payoff: int
 
 
-Advice = Tip | Combination | LeftOut
+Advice = Tip | Combination | Lever | LeftOut
+
+
+def lever_advice(lever: Lever, premise: str, payoff: int) -> Iterator[Advice]:
+    """The lever, a tip for each of its knobs, and a trial of its first step for a study that fits no pace."""
+    steps = sorted(lever.steps, key=lambda step: abs(lever.steps.index(step) - lever.first))
+    for knob in steps[0]:
+        yield Tip(knob, [step[knob] for step in steps], premise, payoff)
+    yield Combination(steps[0], payoff)
+    yield lever
 
 
 def power_of_two(number: float) -> int:

@@ -1,16 +1,30 @@
 """vLLM's tips."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from perwatt.engines.defaults import since
-from perwatt.records.plan import LeftOut
-from perwatt.tune.catalogue import output_risks, scheduling
-from perwatt.tune.catalogue.situation import LONG_PROMPT, Advice, Combination, Situation, Tip, power_of_two, within
+from perwatt.records.plan import LeftOut, Lever
+from perwatt.tune.catalogue import scheduling, speedups
+from perwatt.tune.catalogue.situation import (
+    LONG_PROMPT,
+    Advice,
+    Combination,
+    Situation,
+    Tip,
+    lever_advice,
+    power_of_two,
+    within,
+)
 
 STEP = "engine.max-num-batched-tokens"
 SLOTS = "engine.max-num-seqs"
 THRESHOLD = "engine.long-prefill-token-threshold"
 GRAPH = "engine.max-cudagraph-capture-size"
+SPECULATION = "engine.speculative-config"
+# In a larger batch, checking drafts takes compute that other requests need, so speculation would cost capacity.
+SPARE_COMPUTE_BATCH = 128
 USUAL_GRAPH = 512  # tokens
 GRAPH_SIZES = (1024, 2048)  # A larger step keeps the GPU busy for longer than its launches take.
 
@@ -34,17 +48,32 @@ def tips(situation: Situation) -> Iterator[Advice]:
     yield from _frontend(situation)
     yield from _switched_off(situation)
     yield from _memory_share(situation)
-    yield from output_risks.small_kv_cache(situation, {"engine.kv-cache-dtype": "fp8"})
-    ngram = [{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 4}]
-    mtp = [
-        {"method": "mtp" if since(situation.facts, 0, 11) else "deepseek_mtp", "num_speculative_tokens": n}
-        for n in (2, 1)
-    ]
-    yield from output_risks.speculation(situation, "engine.speculative-config", ngram=ngram, mtp=mtp)
+    yield from speedups.speculation(situation, SPECULATION, partial(_speculation, situation, slots))
+    yield from speedups.eight_bit_weights(
+        situation, "engine.quantization", "fp8_per_tensor" if since(situation.facts, 0, 20) else "fp8"
+    )
+    yield from speedups.eight_bit_cache(situation, {"engine.kv-cache-dtype": "fp8"})
     yield LeftOut("engine.swap-space", "vLLM recomputes and never swaps; the flag was removed in 0.18.")
-    if situation.facts.gpus and "quantization" not in situation.facts.flags:
-        why = "The gate catches broken text, not a slightly worse model. Name it as a knob to try it."
-        yield LeftOut("engine.quantization", why)
+
+
+def _speculation(situation: Situation, slots: int, method: str, length: int) -> dict[str, Any]:
+    facts = situation.facts
+    config: dict[str, Any] = {"method": method, "num_speculative_tokens": length}
+    if method == "ngram":
+        # The lookup on the GPU keeps asynchronous scheduling, which the one on the CPU turns off.
+        on_gpu = facts.gpus and since(facts, 0, 18) and "cpu" not in (facts.version or "")
+        return {SPECULATION: config | {"method": "ngram_gpu" if on_gpu else "ngram", "prompt_lookup_max": 4}}
+    if method != "mtp":
+        config["model"] = situation.draft
+    elif not since(facts, 0, 11):
+        config["method"] = "deepseek_mtp"
+    # vLLM ignores this key under data parallelism.
+    if slots > SPARE_COMPUTE_BATCH and since(facts, 0, 24) and situation.flag_number("data-parallel-size", 1) == 1:
+        config["num_speculative_tokens_per_batch_size"] = [
+            [1, SPARE_COMPUTE_BATCH, length],
+            [SPARE_COMPUTE_BATCH + 1, slots, 0],
+        ]
+    return {SPECULATION: config}
 
 
 def _threshold(situation: Situation, step: int) -> Iterator[Advice]:
@@ -84,9 +113,9 @@ def _graph_size(situation: Situation, step: int) -> Iterator[Advice]:
         f"A step of over {largest} tokens has no CUDA graph, and waits for the host to launch each kernel. Larger "
         "graphs take memory and slow the start."
     )
-    yield from Tip(
-        GRAPH, values[::-1], premise, situation.payoff(energy=40, throughput=50, ttft=65, tpot=60)
-    ).with_first_trial()
+    payoff = situation.payoff(energy=40, throughput=50, ttft=65, tpot=60)
+    yield from Tip(GRAPH, values[::-1], premise, payoff).with_first_trial()
+    yield Lever([{GRAPH: values[-1]}], speeds_up=True)
 
 
 def _frontend(situation: Situation) -> Iterator[Advice]:
@@ -111,16 +140,17 @@ def _switched_off(situation: Situation) -> Iterator[Advice]:
     if flags.get("async-scheduling") is False or (since(situation.facts, 0, 10) and not since(situation.facts, 0, 14)):
         payoff = situation.payoff(energy=50, throughput=60, ttft=20, tpot=60)
         yield Tip("engine.async-scheduling", [True], "It schedules the next step while the GPU runs this one.", payoff)
+        yield Lever([{"engine.async-scheduling": True}])
     else:
         yield LeftOut("engine.async-scheduling", "It is on by default since 0.14, and absent before 0.10.")
     if flags.get("enforce-eager") is True and situation.facts.gpus:
         premise = "CUDA graphs shorten every decode step, and cost some memory and a slower start."
-        yield from Tip("engine.enforce-eager", ["unset"], premise, 88).with_first_trial()
+        yield from lever_advice(Lever([{"engine.enforce-eager": "unset"}], speeds_up=True), premise, 88)
     if flags.get("enable-prefix-caching") is False and any(
         request_class.shares_prefix for request_class in situation.classes
     ):
         premise = "These prompts share their beginnings."
-        yield from Tip("engine.enable-prefix-caching", [True], premise, 92).with_first_trial()
+        yield from lever_advice(Lever([{"engine.enable-prefix-caching": True}], speeds_up=True), premise, 92)
 
 
 def _memory_share(situation: Situation) -> Iterator[Advice]:

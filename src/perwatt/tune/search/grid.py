@@ -15,7 +15,7 @@ MAX_GRID_SIZE = 2000  # No budget holds more runs.
 def whole_grid(state: SearchState) -> Choice:
     """The next setting of the grid, if there is time for all that are left."""
     history, space = state.history, state.history.space
-    if state.relies_on_simulator or space.size > MAX_GRID_SIZE:
+    if state.relies_on_simulator or history.plan.paces or space.size > MAX_GRID_SIZE:
         return None
     # Listing a grid is slow, so a bound comes first. Much of a grid may be invalid, but hardly three quarters.
     fewest_runs = space.size / 4 / (1 + state.other_lanes.searching) - len(history.runs) - 10

@@ -30,17 +30,15 @@ class Guide:
 
     def __init__(self, history: History, simulator: FittedSimulator, clock: Callable[[], float]) -> None:
         self._space, self._companions = history.space, history.plan.companions
+        self._fitted_paces = history.plan.paces.keys()
         self._simulator, self._clock = simulator, clock
         self._metrics = list(dict.fromkeys([history.goal, *(limit.metric for limit in history.searched_limits)]))
-        self._unmodelled = [
-            np.array([not simulator.models(knob, value) for value in values])
-            for knob, values in self._space.values.items()
-        ]
         self._fitted_after = [1]  # how many runs there were at each fit of the simulator
         self._forget()
 
     def forecasts(self, history: History, budget: Budget) -> Forecasts | None:
         """Forecasts around the baseline and the most promising settings, or None while the runs contradict them."""
+        self._space = history.space  # It grows as paces are fitted.
         until_s = self._clock() + CPU_SHARE * budget.trial_s
         self._add([{}, *(run.settings for run in history.runs)])
         self._refit_if_wrong(history)
@@ -85,13 +83,18 @@ class Guide:
     def _forecasts(self) -> Forecasts:
         settings, gains = zip(*self._known.values(), strict=True)
         by_metric = dict(zip(self._metrics, np.array(gains).T, strict=True))
-        return Forecasts(self._space.points(settings), by_metric, self._unmodelled, self._simulator.is_accurate)
+        unmodelled = [
+            np.array([not self._simulator.models(knob, value) for value in values])
+            for knob, values in self._space.values.items()
+        ]
+        return Forecasts(self._space.points(settings), by_metric, unmodelled, self._simulator.is_accurate)
 
     def _add_neighbours(self, centre: Settings, until_s: float) -> bool:
         """Forecast each setting that is one change away. Returns False if that was done before, or time ran out."""
         if (key := settings_key(centre)) in self._centres:
             return False
         singles = [{knob: value} for knob, values in self._space.values.items() for value in values]
+        singles = [single for single in singles if not single.keys() & self._fitted_paces]
         for change in (*self._companions, *singles):
             if self._clock() > until_s:
                 return False

@@ -50,7 +50,17 @@ class SearchState:
             self.history.space.active(settings) == settings
             and self.surrogate.faults.open_to_try(settings)
             and not self.other_lanes.have(settings)
+            and self._has_fitted_paces(settings)
         )
+
+    def _has_fitted_paces(self, settings: Settings) -> bool:
+        """Only `search/flat.py` moves a fitted pace. Every other trial takes that of the best setting so far."""
+        plan = self.history.plan
+        return settings in plan.companions or all(settings.get(k) == self._incumbent.get(k) for k in plan.paces)
+
+    @cached_property
+    def _incumbent(self) -> Settings:
+        return self.surrogate.incumbent([0.5]) or {}
 
     def can_try(self, settings: Settings) -> bool:
         """Whether these settings are new, and there is time for them."""
