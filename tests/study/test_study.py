@@ -68,7 +68,7 @@ def test_flags_make_the_same_study_as_a_file():
 def test_the_defaults_are_eight_streams_for_a_minute():
     study = study_of("-- vllm serve M")
     assert (study.workload["main"].concurrency, study.load.duration_s, study.load.warmup_s) == (8, 60, 5)
-    assert (study.tolerance, study.min_gain, study.budget_s) == (0.1, 0.02, 7200)
+    assert (study.tolerance, study.min_gain, study.budget_s) == (0.1, 0.02, None)
 
 
 def test_a_flag_overrides_the_file():

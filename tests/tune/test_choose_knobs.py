@@ -32,6 +32,12 @@ def test_affinity_and_gather_come_with_replicas_where_they_apply():
     assert policies(1, "energy", rate=4, shared_prefix=200) == set()
 
 
+@pytest.mark.parametrize("goal", ["energy", "throughput", "chat.ttft_p95"])
+def test_routing_by_length_is_proposed_for_latency_goals_only(goal):
+    planned = values(plan_for(rig("vllm serve Qwen/Qwen3-8B -tp 2", [H100] * 2), goal, DOCS_AND_CHATS))
+    assert ("length" in planned.get("router.policy", [])) == ("router.window" in planned) == goal.endswith("p95")
+
+
 def test_chats_behind_documents_get_both_known_fixes_first():
     facts = rig("vllm serve m --max-model-len 4096 --max-num-seqs 32 --max-num-batched-tokens 4096 --enforce-eager")
     plan = plan_for(facts, "chat.ttft_p95", DOCS_AND_CHATS)

@@ -56,7 +56,7 @@ def test_the_journal_and_the_budget_are_all_that_a_proposal_depends_on(tmp_path)
 def test_nothing_is_proposed_that_does_not_fit_or_that_another_lane_has(tmp_path):
     tuner, _ = searched(tmp_path, 0)
     history, first = tuner.history, tuner.next_trial()
-    assert propose(history, Budget(history, spent_s=history.study.budget_s - 30)) is None
+    assert propose(history, Budget(history, spent_s=history.budget_s - 30)) is None
     assert propose(history, tuner.budget, None, OtherLanes(1, frozenset([settings_key(first)]))) not in (first, None)
 
 

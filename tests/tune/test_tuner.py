@@ -411,3 +411,42 @@ def test_pruning_keeps_two_changes_where_no_run_tells_which_has_the_gain(tmp_pat
     for knob in both:
         tuner.try_out({knob: both[knob]})
     assert [pruned(Surrogate(tuner.history), both, both, [knob]) for knob in both] == [both, both]
+
+
+def test_a_gain_beside_an_slo_that_the_baseline_just_misses_is_shown_and_sizes_the_next_test(tmp_path):
+    def truth(settings):
+        """The recipe halves the energy, under much noise. The baseline's TTFT swings about the SLO."""
+        swing = len(rig.runs) // 2 % 2
+        return {"energy": 0.11 + 0.1 * swing, "ttft": 0.199} if settings else {"ttft": 0.205 - 0.01 * swing}
+
+    study = study_of({SEQS: [8]}, workload={"main": RequestClass(concurrency=8, slo={"ttft_p95": 0.2})}, budget_s=1150)
+    result = tune(study, rig := ScriptedRig(truth), tmp_path)
+    assert result.verdict == "inconclusive" and "95% interval" in result.reason
+    asked_s = 60 * int(re.search(r"--budget (\d+)m", result.reason)[1])
+    result = tune(replace(study, budget_s=asked_s), rig, tmp_path)
+    assert result.verdict == "improved" and result.gain.low < 0.5 < result.gain.high and asked_s < 7200
+
+
+def slow_simulation(folder, **keys):
+    """Runs of half an hour, so that two hours hold no proof."""
+    rig = ScriptedRig(when(SEQS, 8, energy=0.2), facts=replace(FACTS, simulated=True))
+    return tune(study_of({SEQS: [8]}, duration_s=1800, **keys), rig, folder), rig
+
+
+def test_a_simulated_study_with_no_budget_goes_on_until_it_is_settled_and_then_rests(tmp_path):
+    result, rig = slow_simulation(tmp_path)
+    assert result.verdict == "improved" and rig.clock_s > 7200
+    again, rig = slow_simulation(tmp_path)
+    assert again == result and rig.runs == []
+
+
+def test_a_budget_that_was_given_never_grows_and_nor_does_a_real_rigs(tmp_path):
+    result, rig = slow_simulation(tmp_path / "given", budget_s=7200.0)
+    assert result.verdict == "inconclusive" and rig.clock_s <= 7200
+    rig = ScriptedRig(when(SEQS, 8, energy=0.2))
+    assert tune(study_of({SEQS: [8]}, duration_s=1800), rig, tmp_path / "real").verdict == "inconclusive"
+
+
+def test_a_simulated_budget_stops_growing_at_the_bound_on_real_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("perwatt.tune.open_budget.MAX_REAL_S", 0.0)
+    assert slow_simulation(tmp_path)[0].verdict == "inconclusive"

@@ -77,7 +77,7 @@ class StudyFlags:
 
 @dataclass
 class TuneFlags(StudyFlags):
-    budget: Values = _flag("--budget", "TIME", "All the time that the study may take. [default: 2h]")
+    budget: Values = _flag("--budget", "TIME", "All the time that it may take. [default: 2h; a simulation extends it]")
     tolerance: Values = _flag("--tolerance", "SHARE", "How much worse any p95, or throughput, may get. [default: 10%]")
     min_gain: Values = _flag("--min-gain", "SHARE", "The smallest gain that is worth a change. [default: 2%]")
     trials_per_node: Values = _flag(

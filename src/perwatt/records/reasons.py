@@ -56,6 +56,7 @@ class Missed(Struct, frozen=True, tag=True):
 
 class Rescued(Struct, frozen=True, tag=True):
     baseline: Breach
+    gained: Gained | None = None  # what the recipe does to the goal. Earlier releases did not store it.
 
 
 # Text is an engine's own words, or a sentence that an earlier release wrote into a journal.

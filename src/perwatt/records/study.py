@@ -18,6 +18,7 @@ from perwatt.records.secret import Secret
 from perwatt.records.units import Share
 
 EngineKind = Literal["vllm", "llama.cpp", "sglang"]
+DEFAULT_BUDGET_S = 7200.0
 
 
 class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -47,7 +48,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warmup_s: float = DEFAULT_WARMUP_S
     settle_s: float = 0.0  # warm up for at most this much longer, until the GPUs' temperature levels off
     stall_s: float = DEFAULT_STALL_S
-    budget_s: float = 7200.0
+    budget_s: float | None = None  # None: DEFAULT_BUDGET_S, which a simulated study extends until it is settled
     seed: Annotated[int, Meta(ge=0)] = 0
     processes: Annotated[int, Meta(ge=1, le=256)] | None = None
     knobs: dict[str, list[Any]] = {}  # `default` is always among a knob's values, listed or not

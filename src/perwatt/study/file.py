@@ -136,7 +136,7 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
             f"{format_seconds(LONGEST_SIMULATION_S)}. Give a shorter duration or warm-up."
         )
     for name in ("budget", "stall"):
-        if not getattr(study, f"{name}_s"):
+        if getattr(study, f"{name}_s") == 0:
             raise InputError(f"{at}{name} must be above 0.")
     knobs = dict(checked_knob(knob, values, workload, f"{at}knobs:") for knob, values in study.knobs.items())
     knobs |= dict(checked_knob(knob, values, workload, "--knob:") for knob, values in (flag_knobs or {}).items())

@@ -11,7 +11,6 @@ from perwatt.knobs.families import restart_key
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import DEFAULT_DURATION_S
 from perwatt.records.settings import Settings
-from perwatt.records.study import Study
 from perwatt.tune.gate import LONG_TOKENS
 from perwatt.tune.history import History
 
@@ -34,8 +33,8 @@ def engine_key(settings: Settings, *, live_pace: bool) -> EngineKey:
     return EngineKey(restart_key(settings), live_pace, None if live_pace else server_pace_s(settings))
 
 
-def usable_s(study: Study) -> float:
-    return study.budget_s - min(STOPPING_S, STOPPING_SHARE * study.budget_s)
+def usable_s(history: History) -> float:
+    return history.budget_s - min(STOPPING_S, STOPPING_SHARE * history.budget_s)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +48,7 @@ class Budget:
 
     @property
     def left_s(self) -> float:
-        return usable_s(self.history.study) - self.spent_s
+        return usable_s(self.history) - self.spent_s
 
     @cached_property
     def cold_start_s(self) -> float:
@@ -98,7 +97,7 @@ class Budget:
 
     def suggested_s(self, more_s: float) -> float:
         """A budget with room for this much more work, and at least a minute above the present one."""
-        return max(ADVICE_MARGIN * (self.spent_s + more_s), 60 * (math.floor(self.history.study.budget_s / 60) + 1))
+        return max(ADVICE_MARGIN * (self.spent_s + more_s), 60 * (math.floor(self.history.budget_s / 60) + 1))
 
     @cached_property
     def _starts(self) -> "_Starts":

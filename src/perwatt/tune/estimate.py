@@ -21,7 +21,7 @@ def estimate(budget: Budget, other_lanes: OtherLanes) -> Outlook:
     least_s = budget.trial_s + start_s + run_s + MIN_PAIRS * pair_s
     return Outlook(
         simulated=history.facts.simulated,
-        budget_s=history.study.budget_s,
+        budget_s=history.budget_s,
         spent_s=budget.spent_s,
         runs=len(history.runs),
         run_s=run_s,

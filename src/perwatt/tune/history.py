@@ -14,7 +14,7 @@ from perwatt.records.reasons import Breach
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings, settings_key
-from perwatt.records.study import Study
+from perwatt.records.study import DEFAULT_BUDGET_S, Study
 from perwatt.records.summary import Summary
 from perwatt.results.journal import Crash, Event, Gated, Judged, Measured
 from perwatt.tune.day import in_order, limits_at_levels, worth_searching
@@ -38,6 +38,10 @@ class History:
     space: Space
     events: tuple[Event, ...]
     read_run: Callable[[str], Run]  # loads a raw run by its file name
+
+    @property
+    def budget_s(self) -> float:
+        return self.study.budget_s or DEFAULT_BUDGET_S
 
     def all(self, event_type: type[E]) -> list[E]:
         return [event for event in self.events if type(event) is event_type]

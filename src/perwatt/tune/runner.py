@@ -69,7 +69,7 @@ class TrialRunner:
         self._history, self._rig, self._journal, self._lane = history, rig, journal, lane
         self._listener = Listener()
         self._origin_s = rig.now_s() - max(journal.spent_s, lane.spent_s)
-        self._deadline_s = self._origin_s + usable_s(history.study)
+        self._deadline_s = self._origin_s + usable_s(history)
         self._live_pace = has_pace(history.plan)
         self._running: EngineKey | None = None
         self._start = max((run.start for run in history.runs), default=0)  # the number of the latest start
@@ -85,6 +85,11 @@ class TrialRunner:
 
     def now_s(self) -> float:
         return self._rig.now_s()
+
+    def extend_budget(self, budget_s: float) -> None:
+        self._history = dataclasses.replace(self._history, study=replace(self._history.study, budget_s=budget_s))
+        self._deadline_s = self._origin_s + usable_s(self._history)
+        self._rig.set_deadline(self._deadline_s)
 
     def report_to(self, listener: Listener) -> None:
         self._listener = listener
@@ -243,7 +248,7 @@ class TrialRunner:
         self, settings: Settings, step: str, fresh_start: bool = False, *, deployed: bool = False
     ) -> float | None:
         """Put the settings in force. Returns the time that a start took, if one was needed."""
-        budget, budget_s = self.budget, self._history.study.budget_s
+        budget, budget_s = self.budget, self._history.budget_s
         if budget.left_s <= 0:
             raise OutOfTime
         self._listener.budget(budget.spent_s, budget_s)

@@ -4,6 +4,7 @@ Every decision is a pure function of a History and a Budget. This loop asks thos
 the runner do it on the rig.
 """
 
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -17,6 +18,7 @@ from perwatt.records.listener import Listener
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.records.units import format_seconds
 from perwatt.results.journal import Ended, Journal, Judged, Look, Probed, Spared
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.budget import Budget
@@ -25,6 +27,7 @@ from perwatt.tune.history import History
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.prior import Forecasts
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.open_budget import grown_budget_s, opening_budget_s
 from perwatt.tune.proof.confirm import judge, next_proof_run, open_test, plan_interim_test, shortened_test
 from perwatt.tune.proof.headroom import next_probe
 from perwatt.tune.proof.parts import next_part
@@ -54,6 +57,9 @@ class Tuner:
         journal = Journal(folder, lane.name)
         history, self.notes = open_history(study, rig.facts, journal)
         self._runner, self._folder = TrialRunner(history, rig, journal, lane), folder
+        self._budget_grows = study.budget_s is None and rig.facts.simulated
+        if self._budget_grows:
+            self._runner.extend_budget(opening_budget_s(journal))
         self._forecasts: Forecasts | None = None  # those behind the latest proposal
 
     @property
@@ -67,7 +73,7 @@ class Tuner:
     @property
     def has_ended(self) -> bool:
         """A study that has ended goes on only with a larger budget."""
-        return any(ended.budget_s >= self.history.study.budget_s for ended in self.history.all(Ended))
+        return any(ended.budget_s >= self.history.budget_s for ended in self.history.all(Ended))
 
     def outlook(self, other_lanes: OtherLanes = ALONE) -> list[str]:
         """What the study will take, in sentences."""
@@ -78,11 +84,16 @@ class Tuner:
 
     def run(self, listener: Listener | None = None) -> TuneResult:
         self.report_to(listener or Listener())
-        if not self.has_ended:
+        began_s = time.monotonic()
+        while not self.has_ended:
             with suppress(OutOfTime):
                 self.begin()
                 self.finish()
-            self.end()
+            if self._budget_grows and (budget_s := grown_budget_s(self.budget, time.monotonic() - began_s)):
+                self._runner.say(f"The verdict is not settled, so the budget grows to {format_seconds(budget_s)}.")
+                self._runner.extend_budget(budget_s)
+            else:
+                self.end()
         return self.write(self.result())
 
     def begin(self) -> None:
@@ -108,7 +119,7 @@ class Tuner:
     def finish(self, other_lanes: OtherLanes = ALONE) -> None:
         """Search, prune and test until a recipe wins or none is left. Then measure its headroom and its parts."""
         # A win ends the study, until a larger budget lets it look for a better one.
-        while not ((won := self.history.winner) and won.budget_s >= self.history.study.budget_s):
+        while not ((won := self.history.winner) and won.budget_s >= self.history.budget_s):
             if (test := open_test(self.history) or self._plan_next_test(other_lanes)) is None:
                 break
             self._run_interim_test(test)
@@ -123,7 +134,7 @@ class Tuner:
         self._runner.rest()
 
     def end(self) -> None:
-        self._runner.record(Ended(budget_s=self.history.study.budget_s))
+        self._runner.record(Ended(budget_s=self.history.budget_s))
 
     def result(self, other_trials: Mapping[str, Trial] | None = None) -> TuneResult:
         """`other_trials` are those of other lanes. They count as tried, and are compared with nothing here."""

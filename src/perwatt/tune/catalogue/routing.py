@@ -17,14 +17,16 @@ def router_tips(situation: Situation, layouts: Iterable[Advice]) -> Iterator[Adv
         if isinstance(combination, Combination) and combination.settings.get(REPLICAS, 1) > 1
     ]
     policies: dict[str, tuple[int, str]] = {}  # the payoff and the premise of each that applies
-    if situation.has_mixed_lengths and not situation.one_at_a_time:
-        payoff = situation.payoff(energy=25, throughput=20, ttft=40, tpot=20) + (10 if situation.gpus > 1 else -10)
+    window: list[Tip] = []
+    if not situation.goal.is_latency:
+        yield LeftOut(f"{POLICY}=length", "Grouping by length changes who waits, so it is tried for latency goals.")
+    elif situation.has_mixed_lengths and not situation.one_at_a_time:
+        payoff = situation.payoff(energy=0, throughput=0, ttft=40, tpot=20) + (10 if situation.gpus > 1 else -10)
         premise = "With mixed prompt lengths, it sends like with like and keeps short prompts from behind long ones."
         policies["length"] = payoff, premise
         premise = "A longer hold than 3 ms gathers more, and adds as much to TTFT."
         window = [Tip("router.window", ["10ms"], premise, payoff - 10)]
     else:
-        window = []
         yield LeftOut(f"{POLICY}=length", "Grouping by length needs a mix of short and long prompts in flight.")
     if spread and any(request_class.shares_prefix for request_class in situation.classes):
         premise = "With replicas, affinity keeps a conversation or a shared prefix where it is cached."

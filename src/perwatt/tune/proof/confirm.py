@@ -208,11 +208,12 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     if not complete:
         return "no-gain", Missed("behind", goal.name, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
+    on_goal = Gained(goal.name, _gain(history, test, gained))
     if not baseline_breaches:
-        return "improved" if shown else "unsure", Gained(goal.name, _gain(history, test, gained))
+        return "improved" if shown else "unsure", on_goal
     # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
     better = _gain_interval(history, pairs, Metric.parse(baseline_breaches[0].metric), test.tail, test.paired)
-    return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(baseline_breaches[0])
+    return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(baseline_breaches[0], on_goal)
 
 
 def _gain(history: History, test: Look, gained: Interval) -> Gain:
@@ -223,19 +224,27 @@ def _gain(history: History, test: Look, gained: Interval) -> Gain:
 
 
 def _judged(history: History, test: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> Judged:
-    tested = Metric.parse(reason.baseline.metric) if isinstance(reason, Rescued) else history.goal
     gained = _gain_interval(history, pairs, history.goal, test.tail, test.paired)
-    differences = [
-        after - before
-        for before, after in zip(*_scores(pairs, tested, history.day if tested == history.goal else None), strict=True)
-    ]
+    effect, pair_sd = _effect(history, pairs, history.goal)
+    if isinstance(reason, Rescued):
+        # Either metric can win, so the next test is sized by the one that is closer to doing so.
+        on_slo, slo_sd = _effect(history, pairs, Metric.parse(reason.baseline.metric))
+        if effect < from_share(history.goal, history.study.min_gain) or on_slo * pair_sd > effect * slo_sd:
+            effect, pair_sd = on_slo, slo_sd
     return Judged(
         settings=test.settings,
         outcome=outcome,
         reason=reason,
         pairs=len(pairs),
-        budget_s=history.study.budget_s,
+        budget_s=history.budget_s,
         gain=_gain(history, test, gained) if gained else None,
-        effect=sum(differences) / max(1, len(differences)),
-        pair_sd=stdev(differences) if len(differences) > 1 else 0.0,
+        effect=effect,
+        pair_sd=pair_sd,
     )
+
+
+def _effect(history: History, pairs: list[Pair], metric: Metric) -> tuple[float, float]:
+    """The mean and standard deviation of the pairs' differences in score."""
+    before, after = _scores(pairs, metric, history.day if metric == history.goal else None)
+    differences = [second - first for first, second in zip(before, after, strict=True)]
+    return sum(differences) / max(1, len(differences)), stdev(differences) if len(differences) > 1 else 0.0

@@ -35,7 +35,7 @@ def headroom_s(budget: Budget) -> float:
     history = budget.history
     if history.goal != ENERGY or not rate_of(history.peak_load):
         return 0.0
-    return min(2 * (budget.cold_start_s + USUAL_PROBES * budget.level_s), MAX_BUDGET_SHARE * history.study.budget_s)
+    return min(2 * (budget.cold_start_s + USUAL_PROBES * budget.level_s), MAX_BUDGET_SHARE * history.budget_s)
 
 
 def next_probe(history: History, budget: Budget) -> Probe | None:

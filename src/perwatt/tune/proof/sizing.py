@@ -64,13 +64,13 @@ def proof_s(surrogate: Surrogate, budget: Budget, recipe: Settings | None) -> fl
         each_s = 2 * TIME_MARGIN * (budget.run_s({}, in_proof=True) + (budget.start_s({}) if restarts else 0))
     else:
         pairs, each_s = first_pairs(surrogate, recipe)[0], pair_s(budget, recipe)
-    affordable = math.floor(MAX_PROOF_SHARE * surrogate.history.study.budget_s / max(each_s, 1e-9))
+    affordable = math.floor(MAX_PROOF_SHARE * surrogate.history.budget_s / max(each_s, 1e-9))
     return each_s * max(MIN_PAIRS, min(pairs, affordable))
 
 
 def reserve_s(surrogate: Surrogate, budget: Budget, leader: Settings | None) -> float:
     """The time that the search leaves for the gate, the proof, the headroom and the recipe's parts."""
-    budget_s, parts_s = surrogate.history.study.budget_s, 0.0
+    budget_s, parts_s = surrogate.history.budget_s, 0.0
     if leader and len(leader) > 1:
         for knob, value in leader.items():
             parts = {settings_key(without(leader, knob)), settings_key({knob: value})} - surrogate.faults.measured

@@ -43,8 +43,9 @@ def reason_text(reason: Reason) -> str:
                 "unpaced": f"as it would be deployed, {IDLE_PACE}",
                 "behind": "it fell behind on fresh runs",
             }[how]
-        case reasons.Rescued(breach):
-            return f"The recipe meets every SLO. Under the baseline, {reason_text(breach)}."
+        case reasons.Rescued(breach, gained):
+            text = f"The recipe meets every SLO. Under the baseline, {reason_text(breach)}."
+            return f"{text} {reason_text(gained)}" if gained else text
     assert_never(reason)
 
 
@@ -52,7 +53,7 @@ def conclusion_text(conclusion: Conclusion, goal: str, *, simulated: bool = Fals
     match conclusion:
         case reasons.Proved(reason, pairs):
             text = f"{reason_text(reason)} This is from {pairs} fresh pairs of runs, on which every limit held."
-            widened = simulated and isinstance(reason, reasons.Gained)
+            widened = simulated and isinstance(reason, reasons.Gained | reasons.Rescued)
             return f"{text} The interval includes the simulator's own error." if widened else text
         case reasons.Unproved():
             return _unproved(conclusion, goal)
