@@ -70,8 +70,9 @@ def report(*args):
 def test_a_tunes_page_leads_with_the_verdict_and_has_every_part(tmp_path):
     write_file(tmp_path / "recipe/serve.sh", "vllm serve m --api-key ${VLLM_API_KEY:?}")
     page = Page(saved(tmp_path, with_runs(samples.tune(simulated=True, profile_grade="estimated"))))
-    parts = ["Verdict: improved", "simulated (profile grade: estimated)", "Before and after", "The frontier"]
-    parts += ["Alone and together", "Over time", "power-capped", "Every knob", "${VLLM_API_KEY:?}", "bad-output"]
+    parts = ["Verdict: improved", "simulated (profile grade: estimated)", "Replies", "power-capped"]
+    parts += ["What to change", "Before and after", "The frontier", "Alone and together", "Over time"]
+    parts += ["Every knob", "${VLLM_API_KEY:?}", "bad-output"]
     places = [page.text.index(part) for part in parts]
     assert places == sorted(places)
     assert len(page.charts) == 6  # two classes by two latencies, an interaction, the timelines

@@ -90,14 +90,16 @@ def follow_a_trial(console, seconds):
         now[0] = second
         counts = {"requests_ok": second, "requests_failed": 0, "output_tokens": 50.0 * second}
         assert live.watch(Progress(elapsed_s=second, share_done=second / seconds, ttft_s={}, **counts)) is False
-    live.trial("It went well.")
+    live.trial("One trial of many.")
+    for _ in range(2):
+        live.stage("It went well.")
     return live
 
 
 @pytest.mark.parametrize(
     ("seconds", "signs_of_life"), [(60, []), (120, ["at most 8 min left, Trial 1, 100%, 120 ok, 50.0 tokens/s"])]
 )
-def test_a_log_gets_a_line_a_trial_and_one_in_a_long_silence(seconds, signs_of_life):
+def test_a_log_gets_a_line_a_stage_and_one_in_a_long_silence(seconds, signs_of_life):
     follow_a_trial(Console(file=(pipe := io.StringIO()), force_terminal=False), seconds)
     assert pipe.getvalue().splitlines() == [*signs_of_life, f"[at most {10 - seconds // 60} min left] It went well."]
 
@@ -129,6 +131,11 @@ def test_a_large_gain_and_its_interval_are_both_in_times():
     assert "4.0 times higher (95% interval: 3.0 to 5.0 times)" in gain_line(
         Gain(estimate=3, low=2, high=4), "throughput"
     )
+
+
+def test_an_interval_whose_far_end_says_nothing_gives_only_the_near_one():
+    line = gain_line(Gain(estimate=0.9, low=0.2, high=0.9999), "ttft_p95")
+    assert line.endswith("10 times lower (95% interval: at least 1.2 times).")
 
 
 def test_small_figures_keep_three_digits_and_changes_need_both_sides():

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from perwatt.cli.study_flags import study_from
 from perwatt.cli.study_options import TuneCommand, given_study
 from perwatt.inputs.yaml_values import convert, parse_yaml
 from perwatt.records.errors import InputError
@@ -212,3 +213,13 @@ def test_too_many_values_are_refused_before_the_rest_is_read(monkeypatch):
     monkeypatch.setattr("perwatt.inputs.yaml_nodes.MAX_VALUES", 10)
     with pytest.raises(InputError, match="limit of 10 values"):
         parse_yaml("- 1\n" * 20 + "]: what would be an error", "many.yaml")
+
+
+def test_an_slo_that_names_a_class_changes_only_that_limit(tmp_path):
+    workload = "{chat: {slo: {ttft_p95: 1s}}, agent: {slo: {ttft_p95: 2s, e2e_p95: none}}}"
+    (file := tmp_path / "two.yaml").write_text(f"engine: {{simulate: h200, model: qwen3-8b}}\nworkload: {workload}")
+    classes = study_from(file, [], [], {"slo": ["agent.ttft_p95=9s"]}).workload
+    assert (classes["chat"].slo, classes["agent"].slo) == ({"ttft_p95": 1}, {"ttft_p95": 9, "e2e_p95": None})
+    for slo, cause in [("ttft_p95=9s", "Name the class"), ("bot.ttft_p95=9s", "no class"), ("chat.tft=9s", "tft")]:
+        with pytest.raises(InputError, match=cause):
+            study_from(file, [], [], {"slo": [slo]})

@@ -133,10 +133,43 @@ def test_a_day_resumes_to_the_same_result(day_study, tuned, tmp_path):
     assert tune(day_study, Rig(), tmp_path).per_day == tuned[0].per_day
 
 
-def test_a_recipe_with_little_room_left_is_a_problem_and_a_peak_rate_avoids_it(tmp_path):
-    tight = tune(steady_study(7), Rig(), tmp_path / "tight")
-    assert tight.best.settings == {CLOCK: 1200} and tight.levels == []
-    assert next(finding for finding in tight.findings if finding.code == "no-headroom").severity == "problem"
+def test_a_recipe_without_headroom_is_only_an_offer_and_the_next_best_wins(tmp_path):
+    tight = tune(steady_study(7), Rig(), tmp_path / "tight")  # At 1200 MHz it takes 8 requests/s, and not 8.75.
+    assert (tight.verdict, tight.best.settings) == ("improved", {CLOCK: 1500})
+    assert "no-headroom" not in [finding.code for finding in tight.findings]
+    (offer,) = tight.offers
+    assert (offer.settings, offer.flag) == ({CLOCK: 1200}, "--headroom 0%")
+    assert offer.gain == pytest.approx(1 - 205 / 310) and "8.75 requests/s" in offer.text
+    assert tune(steady_study(7, headroom=0), Rig(), tmp_path / "taken").best.settings == {CLOCK: 1200}
+
+
+def test_where_the_baseline_has_no_headroom_either_the_recipe_wins_with_a_problem(tmp_path, capsys):
+    result = tune(steady_study(7), Rig(lambda settings, rate: rate > 8), tmp_path)
+    assert result.best.settings == {CLOCK: 1200}
+    show_tune(result)
+    assert "problem: no-headroom" in capsys.readouterr().out
+    assert "no-headroom" in (tmp_path / "recipe/README.md").read_text()
+
+
+def test_an_offer_gives_the_days_gain_and_loosens_only_the_class_that_needs_it(day_study, tmp_path):
+    (kind,) = day_study.workload.values()
+    half = replace(kind, trace=write_day(tmp_path / "half.csv", [(1, 10), (0, 30), (6, 10)]))
+    study = replace(day_study, workload={"chat": replace(half, slo=half.slo | {"ttft_p95": 2.0}), "agent": half})
+    result = tune(replace(study, knobs={CLOCK: [1200]}), Rig(), tmp_path / "out")
+    (offer,) = result.offers
+    assert offer.slo == "agent.ttft_p95=1.9s"
+    mean_rate = 0.2 * 2 + 0.2 * 12
+    assert offer.gain == pytest.approx(1 - (100 + 15 * mean_rate) / (100 + 30 * mean_rate), abs=0.04)
+
+
+def test_a_day_that_is_mostly_idle_says_so_first(day_study, tmp_path, capsys):
+    (kind,) = day_study.workload.values()
+    quiet = replace(kind, trace=write_day(tmp_path / "quiet.csv", [(1, 10), (0, 30), (2, 10)]))
+    show_tune(tune(replace(day_study, workload={"main": quiet}), Rig(), tmp_path / "out"))
+    assert capsys.readouterr().out.splitlines()[1].startswith("Idle draw is 85% of this day's energy")  # 100 of 118 W
+
+
+def test_a_peak_rate_adds_a_level(tmp_path):
     roomy = tune(steady_study(7, peak_rate=14), Rig(), tmp_path / "roomy")
     assert roomy.best.settings == {CLOCK: 1500} and roomy.gain.estimate == pytest.approx(1 - 268 / 310)
     assert [(level.name, level.share_of_time) for level in roomy.levels] == [("usual", 1), ("peak", 0)]
@@ -168,7 +201,7 @@ def test_idle_replicas_are_set_free_and_the_loss_of_redundancy_is_said(tmp_path)
     assert "redundancy is lost" in result.notes[0] and len(result.best.summary.gpus) == 4
     assert (result.per_day.baseline_cost, result.per_day.best_cost) == (96, 24)
     page = (tmp_path / "report.html").read_text()
-    assert "GPUs set free: GPU 1, GPU 2, GPU 3" in page and "but no price per GPU-hour" in page
+    assert page.index("3 of 4 set free") < page.index("GPU rent 96.0 → 24.0") < page.index("vllm serve")
 
 
 def test_the_real_client_plays_every_level_even_an_idle_one(tmp_path):

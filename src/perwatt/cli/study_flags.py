@@ -40,6 +40,11 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
         if command:
             raise InputError("--from and the command after `--` both give the engine. Keep one.")
         parts[Target]["file"] = file_in(Path(), flags["from_"][-1])
+    slos = parse_pairs(",".join(flags["slo"])) if "slo" in flags else {}
+    of_classes = {name: limit for name, limit in slos.items() if "." in name}
+    if of_classes:
+        unnamed = [f"{name}={limit}" for name, limit in slos.items() if name not in of_classes]
+        flags = without(flags, "slo") | ({"slo": unnamed} if unnamed else {})
     for key, value in without(flags, "from_").items():
         flag, field = f"--{key.replace('_', '-')}", key if key in _PART_WITH else f"{key}_s"
         parts[_PART_WITH[field]][field] = convert_field(
@@ -48,7 +53,7 @@ def study_from(file: Path | None, command: Sequence[str], knobs: Sequence[str], 
     if parts[Study].keys() & {"duration_s", "requests"}:
         study = replace(study, duration_s=None, requests=None)
     engine, workload = _target(study.engine, parts[Target]), _workload(study.workload, parts[RequestClass])
-    study = replace(study, engine=engine, workload=workload, **parts[Study])
+    study = replace(study, engine=engine, workload=_with_slos(workload, of_classes), **parts[Study])
     flag_knobs: dict[str, list[Any]] = {}
     for knob, values in (split_assignment(text, "--knob") for text in knobs):
         flag_knobs.setdefault(knob, []).extend(values)
@@ -97,7 +102,12 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
         return workload
     if len(workload) > 1:
         flag = f"--{next(iter(given)).replace('_', '-')}"
-        raise InputError(f"{flag} describes one class, but the study has {len(workload)}. Change it in the file.")
+        way_out = (
+            f"Name the class: --slo {next(iter(workload))}.ttft_p95=2s."
+            if flag == "--slo"
+            else "Change it in the file."
+        )
+        raise InputError(f"{flag} describes one class, but the study has {len(workload)}. {way_out}")
     name, request_class = next(iter(workload.items()), ("main", RequestClass()))
     if "traffic_of" in given:
         request_class = replace(
@@ -110,6 +120,18 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
     elif "concurrency" in given:
         request_class = replace(request_class, rate=None)
     return {name: replace(request_class, **given)}
+
+
+def _with_slos(workload: dict[str, RequestClass], limits: dict[str, str]) -> dict[str, RequestClass]:
+    """`--slo CLASS.METRIC=TIME` changes that one limit, and keeps the class's others."""
+    for key, limit in limits.items():
+        name, _, metric = key.strip().rpartition(".")
+        workload = workload or {"main": RequestClass()}
+        if name not in workload:
+            raise InputError(f'--slo {key}: the study has no class "{name}". It has {", ".join(workload)}.')
+        slo = workload[name].slo | convert_field({metric: limit}, RequestClass, "slo", "--slo")
+        workload = workload | {name: replace(workload[name], slo=slo)}
+    return workload
 
 
 def settings_from(assignments: Sequence[str], study: Study) -> dict[str, Any]:

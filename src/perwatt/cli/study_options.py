@@ -80,6 +80,7 @@ class TuneFlags(StudyFlags):
     budget: Values = _flag("--budget", "TIME", "All the time that it may take. [default: 2h; a simulation extends it]")
     tolerance: Values = _flag("--tolerance", "SHARE", "How much worse any p95, or throughput, may get. [default: 10%]")
     min_gain: Values = _flag("--min-gain", "SHARE", "The smallest gain that is worth a change. [default: 2%]")
+    headroom: Values = _flag("--headroom", "SHARE", "How far above the peak a recipe must hold. [default: 25%]")
     trials_per_node: Values = _flag(
         "--trials-per-node", "N", "With --ray: trials that may share a host's CPU. [default: 1]"
     )

@@ -12,8 +12,11 @@ class Listener:
     def say(self, text: str) -> None:
         """A line that stays."""
 
+    def stage(self, text: str) -> None:
+        """A stage has begun or ended: a line in a log, and on a terminal only with --verbose."""
+
     def trial(self, text: str) -> None:
-        """How one run went: a line in a log, and on a terminal only with --verbose."""
+        """How one run of many went. It shows only with --verbose."""
 
     def budget(self, spent_s: float, total_s: float) -> None:
         """How much of a study's time is gone."""

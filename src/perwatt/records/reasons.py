@@ -115,7 +115,7 @@ class Blocked(Struct, frozen=True):
     gained: float  # over the recipe
     breaches: list[Breach]
     rescues: bool  # It meets every SLO, which no recipe does.
-    needs: dict[str, float]  # the latencies that an SLO would have to allow; empty where none would do
+    needs: dict[str, float]  # by CLASS.METRIC, the latencies that SLOs would have to allow; empty if none would do
 
 
 class Headroom(Struct, frozen=True, kw_only=True):

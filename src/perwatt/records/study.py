@@ -60,6 +60,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     price_per_kwh: Positive | None = None
     price_per_gpu_hour: Positive | None = None
     peak_rate: Rate | None = None  # requests a second, of all classes together
+    headroom: Share = 0.25  # A recipe must hold this far above the peak: about a busy day's excess over a usual one.
     ray: str | None = None  # the head's HOST:PORT, or auto
     trials_per_node: Annotated[int, Meta(ge=1, le=64)] = 1
     gpu_control: bool | None = None  # None: real GPUs are left alone, and simulated ones are set

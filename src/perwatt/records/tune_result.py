@@ -53,7 +53,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     gain: float
     slo: str  # the value of --slo that would allow it; empty where no limit is in the way
-    flag: str | None = None  # another flag that would allow it, such as --quantize
+    flag: str | None = None  # another flag that would allow it, such as --quantize or --headroom 0%
     text: str
 
 
@@ -72,11 +72,15 @@ class PerDay(Struct, frozen=True, kw_only=True):
     best_kwh: float
     baseline_cost: float | None
     best_cost: float | None
+    baseline_rent: float | None = None  # the part of the cost that is the price per GPU-hour; the rest is electricity
+    best_rent: float | None = None
+    idle_kwh: float | None = None  # what the baseline's GPUs would draw in a day with no request
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
     baseline_per_s: float
     best_per_s: float
+    peak_per_s: float | None = None
 
 
 class FreedGpu(Struct, frozen=True, kw_only=True):

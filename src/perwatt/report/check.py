@@ -1,11 +1,9 @@
 """A check's verdict and figures, for the terminal and for a pull request."""
 
-import re
-
 from perwatt.records.check_result import CheckedFigure, CheckResult
 from perwatt.report.screen import Screen
 from perwatt.report.tables import figure_of
-from perwatt.wording.phrases import NOT_MEASURED, change, goal_figure, percent, printable, simulated_line
+from perwatt.wording.phrases import NOT_MEASURED, as_markdown, change, goal_figure, percent, simulated_line
 from perwatt.wording.table import Table, Tone
 
 _TONES: dict[str, Tone] = {"worse": "bad", "inconclusive": "", "better": "good", "same": ""}
@@ -26,13 +24,17 @@ def show_check(result: CheckResult) -> None:
 
 def markdown(result: CheckResult) -> str:
     table = _table(result.figures)
-    rows = [table.headers, ["---", *["---:"] * (len(table.headers) - 1)], *([*map(_text, row)] for row in table.rows)]
+    rows = [
+        table.headers,
+        ["---", *["---:"] * (len(table.headers) - 1)],
+        *([*map(as_markdown, row)] for row in table.rows),
+    ]
     remarks = [simulated_line(result), *(f"{f.code}: {f.evidence}" for f in result.findings), *result.notes]
     parts = [
         f"### perwatt check: {result.verdict}",
-        _text(_reason(result)),
+        as_markdown(_reason(result)),
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
-        "\n".join(f"- {_text(remark)}" for remark in remarks if remark),
+        "\n".join(f"- {as_markdown(remark)}" for remark in remarks if remark),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -67,9 +69,3 @@ def _table(figures: list[CheckedFigure]) -> Table:
 
 def _name(figure: CheckedFigure) -> str:
     return f"{goal_figure(figure.figure)}{f' at {figure.level}' if figure.level else ''}"
-
-
-def _text(text: str) -> str:
-    """A model's reply in a finding must not become a link, a mention or a tag in the pull request."""
-    escaped = re.sub(r"[\\`*_\[\]<>|#~&!$]", r"\\\g<0>", " ".join(printable(text).split()))
-    return re.sub(r"@|://|(?<=www)\.", lambda found: f"\u200b{found[0]}\u200b", escaped)

@@ -17,7 +17,8 @@ from perwatt.records.tune_result import TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import charts, sweep, tables
 from perwatt.report.compare import Comparison, target_of
-from perwatt.report.day import bill_lines, levels_table
+from perwatt.report.day import levels_table
+from perwatt.report.headline import LEADING_NOTE, headlines, standing_findings
 from perwatt.report.timelines import timelines
 from perwatt.results.read import Saved, read_folder, recipe_files, shown_run
 from perwatt.wording import phrases
@@ -36,12 +37,12 @@ def result_page(saved: Saved) -> str:
     shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": phrases.simulated_line(result)}
     shared |= {"study": _study_text(saved), "findings": result.findings}
     if isinstance(result, TuneResult):
-        return _render("tune.html", **shared, **_tune_parts(saved, result))
+        return _render("tune.html", **shared | _tune_parts(saved, result))
     run = shown_run(saved)
     return _render(
         "bench.html",
         **shared,
-        tiles=tables.headlines(None, result, result.goal),
+        tiles=tables.tiles(None, result, result.goal),
         figures=list(tables.measurement(result)),
         timeline=timelines({"": run}) if run else None,
     )
@@ -75,7 +76,7 @@ def comparison_page(comparison: Comparison, first: Saved, second: Saved) -> str:
         "compare.html",
         comparison=comparison,
         simulated="Figures of a simulated side are estimates." if comparison.simulated else None,
-        tiles=tables.headlines(a.summary, b.summary, b.goal),
+        tiles=tables.tiles(a.summary, b.summary, b.goal),
         figures=list(tables.before_and_after(a.summary, b.summary, ("A", "B"), b.goal)),
         timeline=timelines(runs) if len(runs) == 2 else None,
     )
@@ -83,13 +84,16 @@ def comparison_page(comparison: Comparison, first: Saved, second: Saved) -> str:
 
 def _tune_parts(saved: Saved, result: TuneResult) -> dict[str, Any]:
     improved = result.verdict == "improved"
-    before, after = result.baseline.summary if improved else None, result.best.summary
     sides = {"baseline": result.baseline} | ({"recipe": result.best} if improved else {})
     runs = {name: run for name, trial in sides.items() if (run := shown_run(saved, trial))}
     return {
-        "tiles": tables.headlines(before, after, result.goal) if after else [],
+        "headlines": headlines(result),
+        "tiles": []
+        if improved or not result.baseline.summary
+        else tables.tiles(None, result.baseline.summary, result.goal),
+        "findings": standing_findings(result),
+        "leading_note": LEADING_NOTE,
         "figures": list(tables.of_tune(result)),
-        "bill": list(bill_lines(result)),
         "levels": [levels_table(result)] if result.levels else [],
         "day": charts.day(result),
         "frontiers": list(charts.frontiers(result, saved.study)),

@@ -1,4 +1,4 @@
-"""What is going on and how long it will take, on stderr: one live bar in a terminal, and a line a trial in a log."""
+"""What is going on and how long it will take, on stderr: one live bar in a terminal, and a line a stage in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ BAR_CELLS = 20
 class LiveProgress(Listener):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console, self._clock = console, clock
-        self._step = ""
+        self._step = self._stage = ""
         self._printed_at = clock()
         self._run: Progress | None = None
         self._budget: tuple[float, float, float] | None = None  # the seconds spent and allowed, and when that was so
@@ -36,9 +36,17 @@ class LiveProgress(Listener):
         self._printed_at = self._clock()
         paragraph(self._console, text, hang=2)
 
+    def stage(self, text: str) -> None:
+        if text != self._stage and (output.verbose or not self._console.is_interactive):
+            self._say_with_time_left(text)
+        self._stage = text
+
     def trial(self, text: str) -> None:
-        if output.verbose or not self._console.is_interactive:
-            self.say(f"[{self._done_and_left()[1]}] {text}" if self._budget else text)
+        if output.verbose:
+            self._say_with_time_left(text)
+
+    def _say_with_time_left(self, text: str) -> None:
+        self.say(f"[{self._done_and_left()[1]}] {text}" if self._budget else text)
 
     def budget(self, spent_s: float, total_s: float) -> None:
         self._budget = (spent_s, total_s, self._clock())

@@ -177,11 +177,11 @@ def of_tune(result: TuneResult) -> Iterator[Table]:
         yield from measurement(before)
 
 
-def headlines(before: Summary | None, after: Summary, goal: str) -> list[Shown]:
+def tiles(before: Summary | None, after: Summary, goal: str) -> list[Shown]:
     """The goal's figure, then those that a reader asks for next."""
     name = Metric.parse(goal).class_key
-    others = ["throughput", *(f"{name}.{tail}".lstrip(".") for tail in ("ttft_p95", "tpot_p95"))]
-    chosen = list(dict.fromkeys([goal, "energy" if after.energy else goal, *others]))[:4]
+    others = ["throughput", *(f"{name}.{tail}".lstrip(".") for tail in ("e2e_p95", "ttft_p95", "tpot_p95"))]
+    chosen = list(dict.fromkeys([goal, "energy" if after.energy else goal, *others]))[:5]
     return [_shown(goal_value(before, figure), goal_value(after, figure)) for figure in chosen]
 
 

@@ -1,4 +1,4 @@
-"""The answer of `tune`: the verdict, before and after, the best offer, and what to run next."""
+"""The answer of `tune`: the verdict, what it saves and costs, any problem, the recipe, and what to run next."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,27 +6,38 @@ from shlex import quote
 
 from msgspec.structs import replace
 
-from perwatt.records.finding import Finding
+from perwatt.knobs.families import is_pace
 from perwatt.records.settings import format_settings, format_value
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import tables
-from perwatt.report.console import plain
-from perwatt.report.day import bill_lines, levels_table
+from perwatt.report.console import TONES, plain
+from perwatt.report.day import levels_table
+from perwatt.report.headline import LEADING_NOTE, headlines, standing_findings
 from perwatt.report.screen import Screen
 from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
 from perwatt.wording.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
 
 NOTABLE_OFFER = 0.03  # beyond the recipe's own gain
+TOPIC_WIDTH = len("Capacity: ")
 VERDICT_STYLES = {"improved": "bold green", "inconclusive": "bold yellow", "infeasible": "bold red"}
 
 
 def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     screen, improved = Screen(), result.verdict == "improved"
+    notes = [note for note in result.note_details if note.code not in ("offer", LEADING_NOTE)]
     screen.text(f"Verdict: {result.verdict}", style=VERDICT_STYLES.get(result.verdict, "bold"))
+    screen.text(next((note.text for note in result.note_details if note.code == LEADING_NOTE), None), style="yellow")
     screen.text(verdict_line(result))
     screen.text(simulated_line(result), style="yellow")
     screen.text(goal_line(result.goal), detail=improved)
+    screen.gap()
+    for each in headlines(result):
+        topic, answer = plain(f"{each.topic}:".ljust(TOPIC_WIDTH), "bold"), plain(f"{each.answer}.", TONES[each.tone])
+        screen.text(plain("") + topic + answer + plain(f" {each.detail}"), hang=TOPIC_WIDTH)
+    screen.findings(standing_findings(result))
+    for note in (note for note in notes if note.importance == "warning"):
+        screen.text(plain("") + plain(f"warning: {note.code}.", "bold yellow") + plain(f" {note.text}"), hang=2)
     screen.gap()
     if improved:
         screen.text(
@@ -34,22 +45,21 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
         )
     for name, fields in result.contract.items():
         screen.text(f"Clients must send, for {name}: {format_value(fields)}" if fields else None)
-    for line in bill_lines(result):
-        screen.text(line)
     _add_figures(screen, result)
-    screen.findings(map(_as_it_stands, result.findings))
+    screen.gap()
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
     slower = [offer for offer in offers if not offer.flag]
-    screen.gap()
     for offer in offers:
-        worth_it = not result.gain or offer.gain - result.gain.estimate >= NOTABLE_OFFER
-        screen.text(f"Offer: {offer.text}", detail=not (worth_it and (offer.flag or offer is slower[0])))
-    faults = [trial for trial in result.trials if trial.status in ("crashed", "bad-output")]
-    reasons = (f"{t.status}{_place(t)}: {format_settings(t.settings)}. {t.reason or ''}" for t in faults)
-    screen.items("Failed trials", reasons)
+        notable = not result.gain or offer.gain - result.gain.estimate >= NOTABLE_OFFER
+        screen.text(f"Offer: {offer.text}", hang=2, detail=not (notable and (offer.flag or offer is slower[0])))
+    screen.gap("Failed trials")
+    for trial in (trial for trial in result.trials if trial.status in ("crashed", "bad-output")):
+        cause, _, log = (trial.reason or "").partition("\n")
+        screen.text(f"{trial.status}{_place(trial)}: {format_settings(trial.settings)}. {cause}", indent=2, hang=2)
+        screen.text(log, indent=4, detail=True)
     screen.items("Alone and together", (interaction.text for interaction in result.interactions), detail=True)
-    screen.items("Knobs", map(knob_line, result.knobs), detail=improved)
-    add_notes(screen, [note for note in result.note_details if note.code != "offer"])  # Offers are shown above.
+    screen.items("Knobs", map(knob_line, result.knobs), detail=improved or bool(result.offers))
+    add_notes(screen, [note for note in notes if note.importance != "warning"])
     screen.gap()
     screen.text(_trials_line(result), detail=True)
     if folder:
@@ -76,23 +86,17 @@ def _add_figures(screen: Screen, result: TuneResult) -> None:
         add_measurement(screen, before)
 
 
-def _as_it_stands(finding: Finding) -> Finding:
-    """A problem of the baseline's that the recipe's runs don't show is one no longer."""
-    return replace(finding, severity="note") if finding.resolved else finding
-
-
 def _next(result: TuneResult, folder: Path) -> str | list[object]:
     recipe = folder / "recipe"
     if result.verdict == "inconclusive":
         return f"repeat the command as the verdict says, with --out {folder}"
     if result.verdict != "improved":
         best = max(result.offers, key=lambda offer: offer.gain, default=None)
-        if best and best.flag:
-            return f"to take the offer, repeat the command with {best.flag}"
-        if best and result.baseline.summary and len(result.baseline.summary.classes) == 1:
-            return f"to take the offer, repeat the command with --slo {best.slo}"
+        if best:
+            return f"to take the offer, repeat the command with {best.flag or f'--slo {best.slo}'}, and a new --out"
         return ["perwatt", "doctor", folder]
-    if (recipe / "README.md").exists():
+    has_steps = (recipe / "changes.diff").exists() or any(map(is_pace, result.best.settings))
+    if has_steps and (recipe / "README.md").exists():
         return ["cat", recipe / "README.md"]
     if (recipe / "gpu.sh").exists():
         return f"sudo sh {quote(str(recipe / 'gpu.sh'))} && sh {quote(str(recipe / 'serve.sh'))}"

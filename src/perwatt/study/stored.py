@@ -14,7 +14,7 @@ def as_typed(data: dict[Any, Any]) -> dict[Any, Any]:
             value = {name: as_typed(kind) if isinstance(kind, dict) else kind for name, kind in value.items()}
         elif key == "slo" and isinstance(value, dict):
             value = {figure: _time(limit) if type(limit) is float else limit for figure, limit in value.items()}
-        elif key in ("tolerance", "min_gain") and type(value) is float and value >= 1:
+        elif key in ("tolerance", "min_gain", "headroom") and type(value) is float and value >= 1:
             value = f"{Decimal(str(value)) * 100}%"
         elif str(key).endswith("_s") and type(value) in (int, float):
             key, value = key.removesuffix("_s"), _time(value)

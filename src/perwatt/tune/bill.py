@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from perwatt.analysis.summary import pool
-from perwatt.records.day import Day
+from perwatt.records.day import IDLE, Day
 from perwatt.records.reasons import Headroom
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
@@ -14,7 +14,6 @@ from perwatt.results.journal import Measured
 from perwatt.tune.catalogue.fewer_gpus import gpus_in_use, replicas_of
 from perwatt.tune.day import mean_power_w
 from perwatt.tune.history import History
-from perwatt.tune.proof.headroom import WANTED_HEADROOM
 from perwatt.workload.source import streams_of
 
 HOURS = 24
@@ -34,7 +33,7 @@ def level_results(
         replicas = None
         if room and room.held_per_s and room.baseline_per_s:
             each = room.held_per_s / room.peak_per_s / replicas_of(after[0].settings, history.facts)
-            replicas = max(1, math.ceil(WANTED_HEADROOM * level.work / each - 1e-9))
+            replicas = max(1, math.ceil((1 + history.study.headroom) * level.work / each - 1e-9))
         result = LevelResult(
             name=level.name,
             rate_per_s=rate_per_s,
@@ -58,14 +57,24 @@ def per_day(history: History, levels: list[LevelResult], baseline: Trial, best: 
     if before_w is None or after_w is None or baseline.summary is None:
         return None
     kwh, gpus = (before_w * HOURS / 1000, after_w * HOURS / 1000), len(baseline.summary.gpus)
-    costs: list[float | None] = [None, None]
-    if study.price_per_kwh or study.price_per_gpu_hour:
-        rented = gpus, gpus - freed
-        costs = [
-            used * (study.price_per_kwh or 0) + count * HOURS * (study.price_per_gpu_hour or 0)
-            for used, count in zip(kwh, rented, strict=True)
-        ]
-    return PerDay(baseline_kwh=kwh[0], best_kwh=kwh[1], baseline_cost=costs[0], best_cost=costs[1])
+    rents = [count * HOURS * (study.price_per_gpu_hour or 0) for count in (gpus, gpus - freed)]
+    costs = [used * (study.price_per_kwh or 0) + rent for used, rent in zip(kwh, rents, strict=True)]
+    priced, idle_w = bool(study.price_per_kwh or study.price_per_gpu_hour), _idle_power_w(levels, baseline.summary)
+    return PerDay(
+        baseline_kwh=kwh[0],
+        best_kwh=kwh[1],
+        baseline_cost=costs[0] if priced else None,
+        best_cost=costs[1] if priced else None,
+        baseline_rent=rents[0] if priced else None,
+        best_rent=rents[1] if priced else None,
+        idle_kwh=None if idle_w is None else idle_w * HOURS / 1000,
+    )
+
+
+def _idle_power_w(levels: list[LevelResult], baseline: Summary) -> float | None:
+    if idle := next((level.baseline.energy for level in levels if level.name == IDLE), None):
+        return idle.mean_power_w
+    return baseline.energy.idle_power_w if baseline.energy else None
 
 
 def freed_gpus(facts: RigFacts, recipe: Settings) -> list[FreedGpu]:

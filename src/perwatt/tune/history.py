@@ -16,11 +16,12 @@ from perwatt.records.run import Run
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import DEFAULT_BUDGET_S, Study
 from perwatt.records.summary import Summary
-from perwatt.results.journal import Crash, Event, Gated, Judged, Measured
+from perwatt.results.journal import Crash, Event, Gated, Judged, Measured, Probed
 from perwatt.tune.day import in_order, limits_at_levels, worth_searching
 from perwatt.tune.limits import Limit, breaches, limits_of
 from perwatt.tune.space import Space
 from perwatt.workload.levels import load_at
+from perwatt.workload.scale import rate_of
 
 E = TypeVar("E", bound=Event)
 
@@ -65,8 +66,22 @@ class History:
 
     @cached_property
     def winner(self) -> Judged | None:
-        """The latest recipe that was proved."""
-        return next((judged for judged in reversed(self.all(Judged)) if judged.outcome == "improved"), None)
+        """The latest recipe that was proved, and that is not short of headroom."""
+        proved = (judged for judged in reversed(self.all(Judged)) if judged.outcome == "improved")
+        return next((judged for judged in proved if judged.settings not in self.short_of_headroom), None)
+
+    @cached_property
+    def wanted_per_s(self) -> float:
+        """The rate at which a recipe must still hold. It is 0 for a closed loop, which fills any server."""
+        return (1 + self.study.headroom) * rate_of(self.peak_load)
+
+    @cached_property
+    def short_of_headroom(self) -> list[dict[str, Any]]:
+        """The settings that did not hold at the wanted rate. There are none if the baseline does not hold there."""
+        failed = [
+            probe.settings for probe in self.all(Probed) if not probe.held and probe.rate_per_s == self.wanted_per_s
+        ]
+        return [] if {} in failed or not self.study.headroom else failed
 
     def runs_of(self, settings: Settings) -> list[Measured]:
         key = settings_key(settings)

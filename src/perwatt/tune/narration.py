@@ -8,6 +8,13 @@ from perwatt.tune.losses import losses
 from perwatt.tune.wording.reasons import IDLE_PACE, reason_text, trial_line
 from perwatt.wording.phrases import number
 
+STAGE_LINES = {
+    "baseline": "Measuring the baseline.",
+    "search": "Searching for better settings.",
+    "prune": "Testing which of the leader's changes are needed.",
+    "explain": "Measuring the recipe's changes one by one.",
+}
+
 
 def line_for(event: Event, history: History) -> str | None:
     match event:

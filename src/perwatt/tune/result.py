@@ -20,7 +20,7 @@ from perwatt.records.metric import ENERGY
 from perwatt.records.note import Note, with_notes
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
-from perwatt.records.tune_result import Capacity, Offer, Trial, TuneResult
+from perwatt.records.tune_result import Capacity, Trial, TuneResult
 from perwatt.results.journal import Began, Spared
 from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.budget import TIME_MARGIN, Budget
@@ -30,6 +30,7 @@ from perwatt.tune.flat.offers import speedup_offers
 from perwatt.tune.gate import gate_notes
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.offers import offers_of
 from perwatt.tune.proof import parts
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
@@ -37,9 +38,8 @@ from perwatt.tune.proof.sizing import MIN_PAIRS, search_time_s
 from perwatt.tune.proof.verdict import conclude, passed_over, untried
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
-from perwatt.tune.wording.day import LOST_REDUNDANCY, headroom_finding, headroom_note
-from perwatt.tune.wording.knob_effects import blocked_note, interaction, knob_verdict
-from perwatt.tune.wording.offers import offer
+from perwatt.tune.wording.day import LOST_REDUNDANCY, headroom_finding, headroom_note, mostly_idle_note
+from perwatt.tune.wording.knob_effects import interaction, knob_verdict
 from perwatt.tune.wording.reasons import (
     IDLE_PACE,
     UNCHECKED_CLOCKS,
@@ -52,6 +52,7 @@ from perwatt.tune.wording.reasons import (
 from perwatt.wording.traffic import traffic_notes
 
 NO_BASELINE = "the budget ended before the baseline was measured"
+MOSTLY_IDLE = 0.6  # of a day's energy
 
 
 def result_of(history: History, budget: Budget, notes: list[Note], other_trials: Mapping[str, Trial]) -> TuneResult:
@@ -88,8 +89,9 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     together = parts.combinations(surrogate, searched, recipe)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     knobs = [knob_verdict(each, history.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
-    offers, forgone = _forgone(surrogate, budget, at_levels, recipe)
+    offers, on_offers = offers_of(surrogate, at_levels, recipe)
     with_consent, asking = speedup_offers(history, recipe, won.gain.estimate if won and won.gain else 0.0)
+    better = passed_over(surrogate, budget)
     found = result(
         verdict=verdict,
         reason=conclusion_text(conclusion, history.goal.name, simulated=facts.simulated),
@@ -103,7 +105,8 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         offers=[*offers, *with_consent],
     )
     notes = [
-        *forgone,
+        *([passed_over_note(better, history.goal.name)] if better else []),
+        *on_offers,
         *asking,
         *_doubts(surrogate, budget, all_lanes, recipe),
         *_unpaced(history),
@@ -122,20 +125,23 @@ def _for_the_day(history: History, facts: RigFacts, result: TuneResult) -> TuneR
     levels = level_results(history, [pair[0] for pair in pairs], [pair[1] for pair in pairs], room)
     findings, notes, capacity = list(result.findings), list(result.note_details), None
     if room and room.held_per_s and room.baseline_per_s:
-        capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s)
+        capacity = Capacity(baseline_per_s=room.baseline_per_s, best_per_s=room.held_per_s, peak_per_s=room.peak_per_s)
     elif room and won:
         notes.append(headroom_note(room))
     if room and won and room.too_little:
-        findings.append(headroom_finding(room, peak_given=bool(history.study.peak_rate)))
+        findings.append(headroom_finding(room, history.study.headroom))
     if replicas_of(recipe, facts) == 1 < replicas_of({}, facts):
         notes.insert(0, LOST_REDUNDANCY)
     freed = freed_gpus(facts, recipe)
+    bill = per_day(history, levels, result.baseline, result.best, len(freed))
+    if bill and (bill.idle_kwh or 0) > MOSTLY_IDLE * bill.baseline_kwh and history.goal == ENERGY:
+        notes.insert(0, mostly_idle_note(bill))
     return replace(
         with_notes(result, notes),
         levels=levels,
         usual_level=day.usual if day else None,
         timeline=day.timeline if day else None,
-        per_day=per_day(history, levels, result.baseline, result.best, len(freed)),
+        per_day=bill,
         capacity=capacity,
         freed_gpus=freed,
         findings=findings,
@@ -178,25 +184,6 @@ def _findings(history: History, facts: RigFacts, baseline: Trial, best: Trial) -
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
-
-
-def _forgone(
-    surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], recipe: Settings
-) -> tuple[list[Offer], list[Note]]:
-    """What more time would buy, and what relaxing a limit would: a pace alone, the nearest to passing, and the best."""
-    history, better = surrogate.history, passed_over(surrogate, budget)
-    offers, notes = [], [passed_over_note(better, history.goal.name)] if better else []
-    blocked = parts.blocked(surrogate, trials, recipe)
-    best = sorted(blocked, key=lambda each: (each.rescues, each.gained), reverse=True)
-    paced = [each for each in best if all(map(is_pace, each.trial.settings))]
-    baseline = trials[settings_key({})].summary or history.baseline
-    for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
-        if each.needs and each.gained > 0:
-            offers.append(offer(each, history.goal.name, recipe, baseline, history.study.workload))
-            notes.append(Note("offer", "detail", offers[-1].text))
-        else:
-            notes.append(Note("blocked-by-limit", "advice", blocked_note(each, history.goal.name, recipe)))
-    return offers, notes
 
 
 def _doubts(surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], recipe: Settings) -> list[Note]:

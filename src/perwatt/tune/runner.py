@@ -24,7 +24,7 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings, format_settings, settings_key, without_defaults
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.results.journal import Began, Crash, Event, Gated, Journal, LevelRun, Measured, Stage
+from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Look, Measured, Stage
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.budget import Budget, EngineKey, engine_key, usable_s
 from perwatt.tune.day import (
@@ -37,7 +37,7 @@ from perwatt.tune.gate import sample_output
 from perwatt.tune.history import History
 from perwatt.tune.limits import latency_bounds
 from perwatt.tune.losses import lost_requests
-from perwatt.tune.narration import line_for
+from perwatt.tune.narration import STAGE_LINES, line_for
 from perwatt.tune.paces import has_pace
 from perwatt.tune.search.cutoff import hopeless
 from perwatt.tune.setup import plan_after_baseline
@@ -107,7 +107,7 @@ class TrialRunner:
             history = dataclasses.replace(history, space=history.space.including([event.settings]))
         self._history = history
         if line := line_for(event, history):
-            self._listener.trial(line)
+            (self._listener.stage if isinstance(event, Look | Judged) else self._listener.trial)(line)
 
     def measure(
         self,
@@ -123,6 +123,8 @@ class TrialRunner:
         In a proof, `against` is the recipe that is being tested. Raises OutOfTime, and Crashed if the baseline fails.
         """
         settings, seed = without_defaults(settings), self._history.load.seed if seed is None else seed
+        if stage in STAGE_LINES:
+            self._listener.stage(STAGE_LINES[stage])
         step, may_retry = f"{DOING[stage]}: {format_settings(settings)}", not settings and stage != "baseline"
         while True:
             try:
@@ -174,6 +176,7 @@ class TrialRunner:
 
     def probe(self, settings: Settings, load: Load, rate_per_s: float) -> Run | None:
         """A run that is not recorded as a trial. Returns None if the engine did not survive it."""
+        self._listener.stage("Measuring the headroom above the peak.")
         step = f"Headroom: {format_settings(settings)} at {number(rate_per_s, 'requests/s')}"
         try:
             self._apply(settings, step, deployed=self.budget.is_up(settings, deployed=True))

@@ -14,6 +14,7 @@ from perwatt.tune.history import History
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import judgements
+from perwatt.tune.wording.day import short_of_headroom
 from perwatt.tune.wording.knob_effects import near_limit
 from perwatt.tune.wording.reasons import IDLE_CAP, IDLE_PACE, reason_text
 
@@ -59,6 +60,8 @@ def _status(
         return "cut-short", cut
     if all(run.idle_pace for run in runs):
         return "ok", IDLE_PACE
+    if settings in history.short_of_headroom:
+        return "over-limit", short_of_headroom(history.wanted_per_s, history.study.headroom)
     if judged := judgements(history, settings):
         outcome, reason = judged[-1].outcome, reason_text(judged[-1].reason)
         past = outcome in ("over-limit", "near-limit")

@@ -29,10 +29,10 @@ from perwatt.tune.model.prior import Forecasts
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.open_budget import grown_budget_s, opening_budget_s
 from perwatt.tune.proof.confirm import judge, next_proof_run, open_test, plan_interim_test, shortened_test
-from perwatt.tune.proof.headroom import next_probe
+from perwatt.tune.proof.headroom import Probe, headroom_probe, next_probe
 from perwatt.tune.proof.parts import next_part
 from perwatt.tune.proof.prune import pruned, pruning_trial, removal_order
-from perwatt.tune.proof.sizing import next_to_prove
+from perwatt.tune.proof.sizing import next_to_prove, proof_s
 from perwatt.tune.propose import propose, skipped_on_forecast
 from perwatt.tune.result import result_of, write_recipe
 from perwatt.tune.runner import ONLY_LANE, Lane, TrialRunner
@@ -124,9 +124,7 @@ class Tuner:
                 break
             self._run_interim_test(test)
         while probe := next_probe(self.history, self.budget):
-            run = self._runner.probe(probe.settings, probe.load, probe.rate_per_s)
-            held = run is not None and shortfall(run, self.history.baseline) is None
-            self._runner.record(Probed(settings=dict(probe.settings), rate_per_s=probe.rate_per_s, held=held))
+            self._run_probe(probe)
         while (part := next_part(self.history, self.budget)) is not None:
             self._runner.measure(part, "explain")
 
@@ -160,7 +158,7 @@ class Tuner:
         return test
 
     def _find_recipe(self, other_lanes: OtherLanes) -> Choice:
-        """Search, and return the pruned leader if its text is sound and it may beat the winner so far."""
+        """Search, and return the pruned leader if its text is sound, it has headroom and it may beat the winner."""
         while True:
             self._search(other_lanes)
             surrogate, won = Surrogate(self.history), self.history.winner
@@ -172,8 +170,21 @@ class Tuner:
             self._runner.check_text(recipe)
             if won and settings_key(recipe) == settings_key(won.settings):
                 return None
-            if not Faults(self.history).banned(recipe):
+            if recipe in self.history.short_of_headroom:
+                return None
+            if not Faults(self.history).banned(recipe) and self._has_headroom(surrogate, recipe):
                 return recipe
+
+    def _has_headroom(self, surrogate: Surrogate, recipe: Settings) -> bool:
+        """One run tells, so it comes before the proof. If only the proof fits the budget, it is left until after."""
+        while probe := headroom_probe(self.history, self.budget, recipe, proof_s(surrogate, self.budget, recipe)):
+            self._run_probe(probe)
+        return recipe not in self.history.short_of_headroom
+
+    def _run_probe(self, probe: Probe) -> None:
+        run = self._runner.probe(probe.settings, probe.load, probe.rate_per_s)
+        held = run is not None and shortfall(run, self.history.baseline) is None
+        self._runner.record(Probed(settings=dict(probe.settings), rate_per_s=probe.rate_per_s, held=held))
 
     def _search(self, other_lanes: OtherLanes) -> None:
         while (settings := self.next_trial(other_lanes)) is not None:

@@ -16,6 +16,7 @@ NOT_MEASURED = "n/a"
 SIMULATED = "These figures are simulated{grade}. Confirm them on the real machine."
 NO_CHANGE = 0.0005  # It would be written as 0.0%.
 TIMES_UP, TIMES_DOWN = 3.0, 5.0  # "+200%" and "-80%" are where shares stop being easy.
+WIDEST_INTERVAL = 10  # Where its ends differ by more than this factor, the far one says nothing.
 LATENCY_NAMES = {"ttft": "TTFT", "tpot": "TPOT", "e2e": "End-to-end"}
 # Escape sequences and bidirectional overrides let a model's text, or a file's, redraw what is around it.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,6 +24,12 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def as_markdown(text: str) -> str:
+    """A model's reply or a server's error must not become a link, a mention or a tag in a pull request."""
+    escaped = re.sub(r"[\\`*_\[\]<>|#~&!$]", r"\\\g<0>", " ".join(printable(text).split()))
+    return re.sub(r"@|://|(?<=www)\.", lambda found: f"\u200b{found[0]}\u200b", escaped)
 
 
 def number(value: float | None, unit: str = "") -> str:
@@ -103,8 +110,9 @@ def goal_line(goal: str) -> str:
 def gain_line(gain: Gain, goal: str) -> str:
     ratio, ends = _ratio(gain.estimate, goal), f"{percent(gain.low)} to {percent(gain.high)}"
     least, most = (_ratio(end, goal) for end in (gain.low, gain.high))
-    if (size := size_of(ratio)).endswith("times") and min(least, most) > 0:
-        ends = " to ".join(f"{end if ratio > 1 else 1 / end:.1f}" for end in (least, most)) + " times"
+    if (size := size_of(ratio)).endswith("times") and least > 0:
+        low, high = (end if ratio > 1 else 1 / end if end > 0 else math.inf for end in (least, most))
+        ends = f"at least {low:.1f} times" if high > WIDEST_INTERVAL * low else f"{low:.1f} to {high:.1f} times"
     figure, side = goal_figure(goal), "higher" if ratio > 1 else "lower"
     return f"{figure[0].upper()}{figure[1:]} is {size} {side} (95% interval: {ends})."
 

@@ -8,9 +8,16 @@ from perwatt.records.summary import Summary
 from perwatt.wording.phrases import number, seconds
 
 
-def readme(deployment: Deployment, steps: Sequence[str], before: Summary | None, after: Summary | None) -> str | None:
+def readme(
+    deployment: Deployment,
+    steps: Sequence[str],
+    before: Summary | None,
+    after: Summary | None,
+    problems: Sequence[str] = (),
+) -> str | None:
     """None where `serve.sh` says it all."""
-    lines = ["", "## Steps", "", *(f"{n}. {step}" for n, step in enumerate(steps, 1))] if steps else []
+    lines = ["", "## Problems", "", *(f"- {problem}" for problem in problems)] if problems else []
+    lines += ["", "## Steps", "", *(f"{n}. {step}" for n, step in enumerate(steps, 1))] if steps else []
     if deployment.pace_s is not None:
         lines += ["", "## What else pacing changes", "", *_pacing(deployment, before, after)]
     if not lines:

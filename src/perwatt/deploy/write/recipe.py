@@ -9,15 +9,27 @@ from perwatt.deploy.write.gpu_script import gpu_sh
 from perwatt.deploy.write.readme import readme
 from perwatt.deploy.write.serve_script import serve_sh
 from perwatt.engines.pacing import RECIPE_FOLDER
+from perwatt.host.secrets import redact
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import TuneResult
+from perwatt.wording.phrases import as_markdown
 
 
 class Recipe(Struct, frozen=True):
     files: dict[str, str]
     notes: list[str]
+
+
+def _problems(result: TuneResult) -> list[str]:
+    """Whoever deploys the recipe may never have seen the terminal."""
+    standing = [each for each in result.findings if each.severity == "problem" and not each.resolved]
+    lines = [f"**{each.code}.** {as_markdown(each.evidence)} {each.advice}" for each in standing]
+    lines += [
+        f"**{note.code}.** {as_markdown(note.text)}" for note in result.note_details if note.importance == "warning"
+    ]
+    return list(map(redact, lines)) if result.best.settings else []
 
 
 def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary | None) -> Recipe:
@@ -31,7 +43,7 @@ def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary
         **serve_sh(deployment, study.engine, changed.unset),
         "gpu.sh": gpu_sh(deployment),
         "contract.md": contract_md(study, facts, best, unsent),
-        "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary),
+        "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary, _problems(result)),
     }
     return Recipe({name: text for name, text in files.items() if text is not None}, changed.notes)
 

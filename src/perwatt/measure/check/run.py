@@ -61,7 +61,7 @@ def check(saved: Saved, study: Study, tolerance: float, rig: Rig, listener: List
             if garbled_replies(run).exceeds(before.garbled) and (broken := bad_output(run, summary)):
                 findings[broken.code] = broken
         rounds += 1
-        listener.trial(f"Round {rounds} is done.")
+        listener.stage(f"Round {rounds} is done.")
         figures, settled = judged(_readings(stored, starts, fresh, saved.result.goal), tolerance)
     verdict, notes = overall(figures), _differences(saved, study, next(iter(fresh.values()))[0], rig)
     failed_then = _failed_share([run.summary for runs in stored.values() for run in runs])

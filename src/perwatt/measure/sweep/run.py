@@ -63,13 +63,13 @@ def sweep(study: Study, rates: Sequence[float], rig: Rig, folder: Path, listener
         listener.step("Measuring a first guess of the capacity")
         closed = rig.run(closed_loop(load, study.requests), listener.watch)
         finished = window_totals(closed)[2]
-        highest, _, _ = bracket_rate(closed, finished, run_at, listener.trial)
+        highest, _, _ = bracket_rate(closed, finished, run_at, listener.stage)
         if not runs:
             raise PerwattError(f"No request succeeded. {why_none_succeeded(closed)}")
         lighter = (float(f"{share * highest:.2g}") for share in CURVE if highest)
         rates = [rate for rate in lighter if rate * (load.duration_s or 0) >= FEWEST_REQUESTS and not _near(rate, runs)]
     for rate in sorted(set(rates)):  # Upward, so that no run begins behind what an overload left.
-        listener.trial(f"{rate:g} requests/s: {shortfall(run_at(rate)) or 'the server keeps up'}")
+        listener.stage(f"{rate:g} requests/s: {shortfall(run_at(rate)) or 'the server keeps up'}")
     runs = dict(sorted(runs.items()))
     result: SweepResult = without_secrets(
         _result(runs, study.settings, rig, peak_rate(study, load), traffic_notes(study))

@@ -18,6 +18,7 @@ from perwatt.tune.limits import Limit
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.gp import GaussianProcess, Observations, chance_above, fit
 from perwatt.tune.model.prior import VALUE_SD, Forecasts, flat_prior, simulator_prior
+from perwatt.tune.proof.headroom import likely_short_of_headroom
 from perwatt.tune.space import Floats, Points
 
 COMPRESSION_KNEE = 0.3  # Differences in score are compressed beyond about this size.
@@ -108,6 +109,7 @@ class Surrogate:
         out |= {key for key, plain in uncapped.items() if plain in out or plain == settings_key({})}
         # The model must not be able to explain a plain violation away as noise.
         out |= {run.key for run in self._runs if run.against is None and self._far_past_a_limit(run)}
+        out |= {run.key for run in self._runs if likely_short_of_headroom(self.history, run.settings)}
         tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}
         return [s for s in tried.values() if not self.faults.banned(s) and self.space.active(s)]
 

@@ -1,23 +1,25 @@
 """How much more traffic a recipe takes, and how much the baseline takes.
 
-A setting holds at a rate if it meets the SLOs, fails no more requests than usual, and builds no queue.
+A setting holds at a rate if it meets the SLOs, fails no more requests than usual, and builds no queue. One that does
+not hold at the wanted rate above the peak can't win, unless the baseline does not hold there either.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perwatt.analysis.capacity import next_rate
+from perwatt.knobs.families import GPU, LAYOUT, is_pace
 from perwatt.records.load import Load
 from perwatt.records.metric import ENERGY
 from perwatt.records.reasons import Headroom
 from perwatt.records.settings import Settings
 from perwatt.results.journal import Probed
 from perwatt.tune.budget import TIME_MARGIN, Budget
+from perwatt.tune.catalogue.fewer_gpus import gpus_in_use
 from perwatt.tune.history import History
 from perwatt.workload.scale import at_rate, rate_of, steady
 
-WANTED_HEADROOM = 1.25  # times the peak: about a busy day's excess over a usual one
 STRIDE = 3.0  # The rate moves up or down by this factor until the capacity lies between two rates.
 PRECISION = 1.15  # One short run can't place the capacity more finely.
 MAX_PROBES, USUAL_PROBES = 9, 5  # for each side
@@ -38,14 +40,42 @@ def headroom_s(budget: Budget) -> float:
     return min(2 * (budget.cold_start_s + USUAL_PROBES * budget.level_s), MAX_BUDGET_SHARE * history.budget_s)
 
 
+def headroom_probe(history: History, budget: Budget, recipe: Settings, keep_s: float = 0.0) -> Probe | None:
+    """The next run that decides whether this recipe has headroom, if the budget has room for it and `keep_s` more."""
+    if history.goal != ENERGY or not (history.wanted_per_s and history.study.headroom):
+        return None
+    sides: list[Settings] = [*([{}] if history.short_of_headroom else []), *([recipe] if recipe else [])]
+    for settings in sides:
+        if not any(probe.rate_per_s == history.wanted_per_s for probe in _probes(history, settings)):
+            return _probe(history, settings, history.wanted_per_s) if _has_time(budget, keep_s) else None
+    return None
+
+
+def likely_short_of_headroom(history: History, settings: Settings) -> bool:
+    """Whether they share the likeliest cause with settings that were short. Testing each would use up the budget."""
+    return any(_likeliest_cause(history, short).items() <= settings.items() for short in history.short_of_headroom)
+
+
+def _likeliest_cause(history: History, settings: Settings) -> dict[str, Any]:
+    """Fewer GPUs cost the most capacity, then slower ones. A pace lets go under load, so it is blamed last."""
+    fewer_gpus = gpus_in_use(settings, history.facts) < gpus_in_use({}, history.facts)
+    suspects = [*([_sets_gpu_count] if fewer_gpus else []), GPU.owns, is_pace]
+    parts = ({knob: value for knob, value in settings.items() if suspect(knob)} for suspect in suspects)
+    return next(filter(None, parts), dict(settings))
+
+
+def _sets_gpu_count(knob: str) -> bool:
+    return LAYOUT.owns(knob) or knob.endswith(("-parallel-size", "dp-size", "tp-size"))
+
+
 def next_probe(history: History, budget: Budget) -> Probe | None:
     """The next run above the study's load. The recipe's come first, so that a short budget still checks it."""
+    if probe := headroom_probe(history, budget, history.winner.settings if history.winner else {}):
+        return probe
     # Where the baseline stands, its capacity still says how many replicas each level of load needs.
-    if history.goal != ENERGY or not (history.winner or history.day):
+    if history.goal != ENERGY or not (history.winner or history.day) or not _has_time(budget):
         return None
-    if TIME_MARGIN * (budget.cold_start_s + budget.level_s) > budget.left_s:
-        return None
-    recipe, wanted = history.winner.settings if history.winner else {}, [WANTED_HEADROOM * _peak_per_s(history)]
+    recipe, wanted = history.winner.settings if history.winner else {}, [_wanted_per_s(history)]
     if history.study.allow_live:  # A server that has other work is not driven into overload.
         return _bisect(history, recipe, wanted, 1)
     held, failed = _bounds(history, recipe)
@@ -63,10 +93,18 @@ def headroom(history: History, recipe: Settings) -> Headroom:
         peak_per_s=peak_per_s,
         held_per_s=held if _probes(history, recipe) else None,
         baseline_per_s=before if known else None,
-        wanted_per_s=WANTED_HEADROOM * peak_per_s,
+        wanted_per_s=_wanted_per_s(history),
         # A closed loop fills any server, so there it counts only where the recipe is the cause.
-        too_little=held < WANTED_HEADROOM * peak_per_s and failed < math.inf and (is_open or gave_up),
+        too_little=held < _wanted_per_s(history) and failed < math.inf and (is_open or gave_up),
     )
+
+
+def _has_time(budget: Budget, keep_s: float = 0.0) -> bool:
+    return TIME_MARGIN * (budget.cold_start_s + budget.level_s) + keep_s <= budget.left_s
+
+
+def _wanted_per_s(history: History) -> float:
+    return history.wanted_per_s or (1 + history.study.headroom) * _peak_per_s(history)
 
 
 def _peak_per_s(history: History) -> float:
@@ -91,4 +129,8 @@ def _bisect(history: History, settings: Settings, first_rates: Sequence[float], 
     if len(_probes(history, settings)) >= max_probes or failed <= PRECISION * held:
         return None
     rate = next((rate for rate in first_rates if held < rate < failed), next_rate(held, failed, STRIDE))
-    return Probe(settings, rate, steady(at_rate(history.peak_load, rate)))
+    return _probe(history, settings, rate)
+
+
+def _probe(history: History, settings: Settings, rate_per_s: float) -> Probe:
+    return Probe(settings, rate_per_s, steady(at_rate(history.peak_load, rate_per_s)))

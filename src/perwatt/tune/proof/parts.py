@@ -107,7 +107,7 @@ def _needs(history: History, summary: Summary, baseline: Summary) -> dict[str, f
             if limit.broken(summary, baseline):
                 return {}
         elif replace(limit, tolerance=limit.tolerance / 2).broken(summary, baseline):
-            name = limit.metric.short_name
+            name = replace(limit.metric, level="").name
             needs[name] = max(needs.get(name, 0.0), limit.metric.value(summary) or 0.0)
     return needs
 

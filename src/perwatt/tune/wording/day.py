@@ -7,6 +7,7 @@ from perwatt.records.finding import Finding
 from perwatt.records.note import Note
 from perwatt.records.reasons import Headroom
 from perwatt.records.study import Study
+from perwatt.records.tune_result import PerDay
 from perwatt.results.migrate import BEGUN_WITHOUT_LEVELS
 from perwatt.wording.phrases import number, percent, seconds
 from perwatt.workload.levels import long_traces
@@ -36,15 +37,26 @@ def day_notes(study: Study, goal: str, day: Day | None) -> Iterator[Note]:
         yield Note("peak-rate-unused", "advice", "--peak-rate adds nothing: the study's own load is as high.")
 
 
-def headroom_finding(room: Headroom, *, peak_given: bool) -> Finding:
-    evidence = f"The recipe does not hold at {number(room.wanted_per_s)} requests a second, a quarter above the peak."
+def short_of_headroom(wanted_per_s: float, share: float) -> str:
+    return f"it does not hold at {number(wanted_per_s)} requests/s, which is {percent(share)} above the peak"
+
+
+def headroom_finding(room: Headroom, share: float) -> Finding:
+    """Of a recipe that has won all the same: the baseline has no headroom either, or the load is a closed loop."""
+    evidence = f"With the recipe, {short_of_headroom(room.wanted_per_s, share)}."
     if room.baseline_per_s:
         evidence += f" It holds up to about {number(room.held_per_s)}, and the baseline {number(room.baseline_per_s)}."
-    return Finding(
-        code="no-headroom",
-        severity="note" if peak_given else "problem",
-        evidence=evidence,
-        advice=f"If traffic may grow, tune again with --peak-rate {room.wanted_per_s:.3g} or more.",
+    advice = "If traffic may grow, add a replica, or tune again with the --peak-rate that you expect."
+    return Finding(code="no-headroom", severity="problem", evidence=evidence, advice=advice)
+
+
+def mostly_idle_note(bill: PerDay) -> Note:
+    share = min(1.0, (bill.idle_kwh or 0) / bill.baseline_kwh)
+    return Note(
+        "mostly-idle",
+        "warning",
+        f"Idle draw is {percent(share)} of this day's energy, and no engine setting removes it. What would help most: "
+        "stop the engine when nobody needs it, share the GPU with other work, or use a GPU that idles lower.",
     )
 
 

@@ -1,9 +1,8 @@
-"""What looser limits would buy, in words and as the flag that allows it."""
+"""What looser limits would buy, in words and as the flags that allow it."""
 
 import math
 from collections.abc import Mapping
 
-from perwatt.analysis.score import lead, to_share
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import RequestClass
@@ -11,37 +10,51 @@ from perwatt.records.metric import Metric
 from perwatt.records.reasons import Blocked
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
-from perwatt.records.tune_result import Offer
+from perwatt.records.tune_result import Offer, Trial
+from perwatt.tune.wording.day import short_of_headroom
 from perwatt.tune.wording.knob_effects import blocked_note
 from perwatt.wording.phrases import percent, seconds
 
-# What a limit is set above the figure that was seen, so that other requests keep it too. A pace holds TPOT steady.
+# What a limit is set above the value that was seen, so that other requests keep it too. A pace holds TPOT steady.
 MARGINS = {"tpot": 1.05, "ttft": 1.25, "e2e": 1.25}
 SLOWER = 1.25  # times the recipe's own pace: with less, the pace is not what the offer is about
 
 
 def offer(
-    blocked: Blocked, goal: str, recipe: Settings, baseline: Summary, classes: Mapping[str, RequestClass]
+    blocked: Blocked, gain: float, goal: str, recipe: Settings, baseline: Summary, classes: Mapping[str, RequestClass]
 ) -> Offer:
-    trial = blocked.trial
-    slo: dict[str, float] = {}
-    for kind in classes.values():
-        slo |= {figure: max(slo.get(figure, 0.0), limit_s or math.inf) for figure, limit_s in kind.slo.items()}
-    for figure, seen_s in blocked.needs.items():
-        slo[figure] = max(slo.get(figure, 0.0), _rounded_up(MARGINS[Metric.parse(figure).quantity] * seen_s))
-    flag = ",".join(f"{figure}={_written(limit_s)}" for figure, limit_s in slo.items())
-    gain = to_share(Metric.parse(goal), lead(Metric.parse(goal), baseline, trial.summary) or 0.0)
-    how = f"Add --slo {flag}" if len(classes) == 1 else f"Give each class the SLOs {flag}"
+    """`gain` is over the baseline, and for the whole day if the study has levels of load."""
+    trial, slo = blocked.trial, _slo_flag(blocked.needs, classes)
     pace_s = server_pace_s(trial.settings) or 0.0
     if pace_s > SLOWER * (server_pace_s(recipe) or 0.0) and goal == "energy" and trial.summary:
         others = without(trial.settings, PACE_TPOT)
         text = f"At {1 / pace_s:.0f} tokens/s a stream{f' with {format_settings(others)}' if others else ''}: "
-        where = " at a middling load" if len(baseline.classes) > len(classes) else ""  # The rest are other levels'.
-        text += f"{percent(gain)} less energy{where}, replies take {seconds(trial.summary.e2e_s.p95)} instead of "
-        text += f"{seconds(baseline.e2e_s.p95)} (p95; not yet proved). {how}"
+        text += f"{_trade(gain, baseline, trial.summary)}. Add --slo {slo}"
     else:
-        text = blocked_note(blocked, goal, recipe, how)
-    return Offer(settings=trial.settings, gain=gain, slo=flag, text=text)
+        text = blocked_note(blocked, goal, recipe, f"Add --slo {slo}")
+    return Offer(settings=trial.settings, gain=gain, slo=slo, text=text)
+
+
+def offer_without_headroom(trial: Trial, gain: float, baseline: Summary, wanted_per_s: float, share: float) -> Offer:
+    assert trial.summary
+    text = f"With {format_settings(trial.settings)}: {_trade(gain, baseline, trial.summary)}. "
+    text += f"But {short_of_headroom(wanted_per_s, share)}. If your traffic can't grow, add --headroom 0%"
+    return Offer(settings=trial.settings, gain=gain, slo="", flag="--headroom 0%", text=text)
+
+
+def _trade(gain: float, baseline: Summary, offered: Summary) -> str:
+    after, before = seconds(offered.e2e_s.p95), seconds(baseline.e2e_s.p95)
+    return f"{percent(gain)} less energy, replies take {after} instead of {before} (p95; not yet proved)"
+
+
+def _slo_flag(needs: Mapping[str, float], classes: Mapping[str, RequestClass]) -> str:
+    """With several classes, it names only the limits that must move. With one, --slo replaces all, so it has all."""
+    limits = {name: _rounded_up(MARGINS[Metric.parse(name).quantity] * seen_s) for name, seen_s in needs.items()}
+    if len(classes) == 1:
+        (only,) = classes.values()
+        now: dict[str, float] = {name: limit_s or math.inf for name, limit_s in only.slo.items()}
+        limits = now | {Metric.parse(name).short_name: limit_s for name, limit_s in limits.items()}
+    return ",".join(f"{name}={_written(limit_s)}" for name, limit_s in limits.items())
 
 
 def _rounded_up(limit_s: float) -> float:
