@@ -1,8 +1,9 @@
 """python -m calibration fit FOLDER     rewrite the profiles' coefficients
 python -m calibration test FOLDER    print the errors on data left out of the fit, and with --plot draw them
 python -m calibration h200 FOLDER    the same for the H200's runs
+python -m calibration levers FOLDER  the errors on lower precision and on speculation
 
-FOLDER holds the tables that docs/simulator.md lists.
+FOLDER holds the tables that docs/figures.md lists.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from msgspec.structs import asdict, replace
 from calibration.fit import FREE, fit_gpu
 from calibration.h200 import fit_h200, fit_steps, read_runs, simulated
 from calibration.holdout import Result, changes_by, gain_error, leave_out, median_and_worst, replay, run_point
+from calibration.levers import test_levers
 from calibration.measurements import Point, read_points
 from perwatt.hardware.gpus import FOLDER, Coefficients, find_profile
 
@@ -29,7 +31,7 @@ def write_profiles(points: list[Point], folder: Path) -> None:
     for name in FREE:
         gpu, unknowns = fit_gpu(name, points, Coefficients() if name == "h100-sxm" else base)
         _write(name, gpu.fit, None if name == "h100-sxm" else base)
-        sources = {point.source for point in points if point.info == name}
+        sources = {point.source for point in points if point.gpu == name}
         print(name, *(f"{s}: {key} {value:.3g}" for (s, key), value in unknowns.items() if s in sources), sep="\n  ")
     _write("h200", fit_h200(read_runs(folder), base).fit, base)
 
@@ -44,7 +46,7 @@ def _write(name: str, fit: Coefficients, like: Coefficients | None) -> None:
 
 def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
     def chosen(gpu: str, source: str = "") -> list[Point]:
-        return [point for point in points if point.info == gpu and point.source.startswith(source)]
+        return [point for point in points if point.gpu == gpu and point.source.startswith(source)]
 
     def by_cap(point: Point) -> object:
         return point.power_limit_w or 700  # rows without a cap ran at the default one, and leave with it
@@ -60,12 +62,14 @@ def test_profiles(points: list[Point], folder: Path, plot: Path | None) -> None:
         "B200 dense models": ([point for point in chosen("b200") if not point.model.experts], by_shape, base),
         "B200 MoE models": ([point for point in chosen("b200") if point.model.experts], by_shape, base),
         "A100 models": (chosen("a100", "ml.energy"), by_shape, base),
-        "GB10 models": (chosen("gb10"), by_shape, base),
+        "GB10 models": ([point for point in chosen("gb10") if not point.unseen], by_shape, base),
     }
     results = {}
     for title, (tested, fold, start) in tests.items():
         results[title] = list(leave_out(tested, points, fold, start))
         _report(title, results[title])
+    gb10, unknowns = fit_gpu("gb10", points, base)
+    _report("GB10 models that no fit sees", [Result(p, run_point(p, gb10, unknowns)) for p in points if p.unseen])
     borrowed = replace(find_profile("h100-pcie"), fit=base)
     swept = {title: some for title, some in results.items() if title.endswith("caps")}
     swept["H100 PCIe caps, on the SXM's fit"] = [Result(p, run_point(p, borrowed, {})) for p in chosen("h100-pcie")]
@@ -125,7 +129,7 @@ def _report(title: str, results: list[Result]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m calibration", usage=__doc__)
-    parser.add_argument("action", choices=["fit", "test", "h200"])
+    parser.add_argument("action", choices=["fit", "test", "h200", "levers"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--plot", type=Path, help="a PNG file to draw; needs matplotlib")
     args = parser.parse_args()
@@ -135,6 +139,8 @@ def main() -> None:
         parser.error(f"{error.filename} is missing.")
     if args.action == "fit":
         write_profiles(points, args.folder)
+    elif args.action == "levers":
+        test_levers(args.folder)
     elif args.action == "h200":
         test_h200(points, args.folder)
     else:

@@ -69,7 +69,7 @@ UNKNOWNS = {
 def fit_gpu(name: str, points: list[Point], start: Coefficients) -> tuple[Profile, Unknowns]:
     """Only `points` and `start` shape the result: the coefficients in the GPU's file play no part."""
     gpu = replace(find_profile(name), fit=replace(start, **OWN_START.get(name, {})))
-    points = [point for point in points if point.info == name and point.for_fit]
+    points = [point for point in points if point.gpu == name and point.for_fit]
     stages = [(FREE[name], points)]
     if name in (
         "h100-sxm",

@@ -47,9 +47,9 @@ def leave_out(
     for key in dict.fromkeys(map(fold, tested)):
         held = [point for point in tested if fold(point) == key]
         # Only a test of MoE rows needs the experts' coefficients.
-        needs_experts = held[0].info not in ("h100-sxm", "b200") or held[0].model.experts
+        needs_experts = held[0].gpu not in ("h100-sxm", "b200") or held[0].model.experts
         others = [point for point in points if fold(point) != key and (needs_experts or not point.model.experts)]
-        gpu, unknowns = fit_gpu(held[0].info, others, start)
+        gpu, unknowns = fit_gpu(held[0].gpu, others, start)
         for point in held:
             yield Result(point, run_point(point, gpu, unknowns))
 

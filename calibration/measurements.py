@@ -37,6 +37,7 @@ class Point(Struct, frozen=True, kw_only=True):
     prompt: float | None = None  # None: not published, so fitted
     output: float
     for_fit: bool = True  # the steady-state formula holds
+    unseen: bool = False  # Its model played no part in the fit or in the choice of formulas.
     # What was measured.
     batch: float  # requests running, as one of them sees it
     step_s: float | None = None  # the mean time from one token to the next, prefill included
@@ -244,6 +245,7 @@ def _gb10(folder):
             model = replace(model, precision="fp8")
         if model.name == "gemma-4-26b-a4b-nvfp4":
             model = replace(model, trunk_precision="bf16")
+        unseen = model.name.startswith(("qwen3.5", "qwen3.8", "gemma-4-31b"))
         count, rate = int(row["completed"]), float(row["request_rate"])
         output, step_s = int(row["total_output_tokens"]) / count, float(row["p50_tpot_ms"]) / 1000
         streams, duration_s = int(row["max_concurrency"] or 0) or None, float(row["duration"])
@@ -258,7 +260,8 @@ def _gb10(folder):
             requests=count,
             prompt=int(row["total_input_tokens"]) / count,
             output=output,
-            for_fit=bool(streams) or duration_s < 1.2 * count / rate,
+            for_fit=not unseen and (bool(streams) or duration_s < 1.2 * count / rate),
+            unseen=unseen,
             batch=streams or 1 + rate * output * step_s,
             step_s=step_s,
             decode_s=float(row["p50_itl_ms"]) / 1000,

@@ -26,8 +26,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def own_machine_state(tmp_path, monkeypatch):
-    """No test sees the machine's undo records or the user's key."""
+def own_machine_state(tmp_path, monkeypatch, request):
+    """No test sees the machine's undo records or the user's key, and only real engines may reach the model hub."""
+    if not request.node.get_closest_marker("engines"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PERWATT_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setattr(output, "verbose", False)
     for name in ("OPENAI_API_KEY", "SUDO_UID", "SUDO_GID", "CUDA_VISIBLE_DEVICES"):

@@ -29,11 +29,17 @@ def config(name, **more):
         ("deepseek-v3", 671, 37),
         ("deepseek-v4-flash", 284, 13),
         ("qwen3.6-35b-a3b", 35, 3),
+        ("gemma-4-31b", 30.7, 30.7),
     ],
 )
 def test_a_shape_adds_up_to_the_models_size(name, billions, active):
     assert MODELS[name].parameters / 1e9 == pytest.approx(billions, rel=0.02)
     assert MODELS[name].active_parameters / 1e9 == pytest.approx(active, rel=0.04)
+
+
+@pytest.mark.parametrize(("name", "billions"), [("4b", 4.2), ("9b", 9), ("122b-a10b", 122), ("397b-a17b", 397)])
+def test_qwens_hybrid_models_add_up_too(name, billions):
+    assert MODELS[f"qwen3.5-{name}"].parameters / 1e9 == pytest.approx(billions, rel=0.02)
 
 
 def test_cache_and_link_bytes_of_a_token():
@@ -68,6 +74,34 @@ def test_a_config_gives_the_built_in_shape_plain_or_nested(tmp_path, name, more)
     for content in (config(name, **more), {"model_type": "vision", "text_config": config(name, **more)}):
         (tmp_path / "config.json").write_text(json.dumps(content), encoding="utf-8-sig")
         assert replace(find_model(str(tmp_path)), name=name) == MODELS[name]
+
+
+def test_gemma_4s_full_layers_have_fewer_and_wider_heads():
+    gemma = config("gemma-4-31b", model_type="gemma4_text", sliding_window=1024, sliding_window_pattern=6)
+    shape = shape_of(gemma | {"num_global_key_value_heads": 4, "global_head_dim": 512}, "gemma-4-31b")
+    assert shape == MODELS["gemma-4-31b"]
+    assert shape.kv_bytes(9000) == 2 * 2 * (10 * 9000 * 4 * 512 + 50 * 1024 * 16 * 256)
+
+
+ATTENTION, FEED_FORWARD = 2 * 4096 * 128 * (32 + 8), 3 * 4096 * 12288  # the weights of a layer of Qwen3-8B
+
+
+@pytest.mark.parametrize(
+    ("left_out", "plain"),
+    [
+        ([f"model.layers.{layer}.self_attn*" for layer in range(36)], 36 * ATTENTION),
+        (["re:.*self_attn.*", "lm_head"], 36 * ATTENTION),
+        ([f"model.layers.7.self_attn.{part}_proj" for part in "qkvo"], ATTENTION),
+        (["re:.*mlp.down_proj$", "model.layers.0.mlp.gate"], 12 * FEED_FORWARD),
+        (["lm_head", "model.visual.blocks.0.attn", "model.layers.0.self_attn.q_norm"], 0),
+    ],
+)
+def test_layers_that_a_checkpoint_leaves_out_stay_in_16_bits(left_out, plain):
+    whole, partly = (
+        shape_of(config("qwen3-8b", quantization_config={"quant_method": "fp8", "ignore": names}), "")
+        for names in ([], left_out)
+    )
+    assert partly.weight_bytes - whole.weight_bytes == pytest.approx(plain, abs=1)
 
 
 def test_gpt2s_own_spellings():

@@ -7,6 +7,7 @@ import pytest
 from perwatt.hardware.gpus import find_profile
 from perwatt.hardware.models import MODELS
 from perwatt.pace.rule import Stream, rest_s
+from perwatt.sim.cache_size import CacheSize
 from perwatt.sim.engine import Device, Engine
 from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler, SchedulerConfig
@@ -48,7 +49,7 @@ def test_each_request_ends_when_the_rule_says_and_the_gpu_pays_for_each_step(see
     model = EvenSteps(StepConfig(gpu=(gpu := find_profile("h200")), model=MODELS["qwen3-8b"], draft_tokens=drafts))
     device, scheduler = (
         Device(model.idle_w, 1980),
-        Scheduler(SchedulerConfig(batched_tokens=999, sequences=99, blocks=9999, draft_tokens=drafts)),
+        Scheduler(SchedulerConfig(batched_tokens=999, sequences=99, cache=CacheSize(blocks=9999), draft_tokens=drafts)),
     )
     engine, ends, now_s = Engine(scheduler, model, Frontend(gpu.fit, 1, 1), device, overlap=False), {}, 0.0
     ahead, paths = list(enumerate(requests)), {}

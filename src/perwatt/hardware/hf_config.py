@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from perwatt.hardware.hf_precision import precisions
+from perwatt.hardware.hf_precision import plain_layers, precisions
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import InputError
 
@@ -118,6 +118,8 @@ def shape_of(raw: dict[str, Any], name: str) -> ModelShape:
         gated=family not in UNGATED,
         window=config.get("sliding_window"),
         window_layers=min(layers - recurrent, _window_layers(config, family, layers)),
+        full_kv_heads=config.get("num_global_key_value_heads"),
+        full_head_dim=config.get("global_head_dim"),
         recurrent_layers=recurrent,
         mtp_layers=config.get("num_nextn_predict_layers", "mtp_num_hidden_layers"),
         precision=precision,
@@ -126,8 +128,10 @@ def shape_of(raw: dict[str, Any], name: str) -> ModelShape:
         **_unusual_attention(config, hidden, heads * head_dim, kv_heads * head_dim, recurrent / layers),
     )
     if config.listed("block_configs"):
-        return _with_block_configs(shape, config)
-    return _with_single_blocks(shape, config, blocks) if blocks else shape
+        shape = _with_block_configs(shape, config)
+    elif blocks:
+        shape = _with_single_blocks(shape, config, blocks)
+    return shape.with_plain_layers(*plain_layers(raw, layers))
 
 
 def _single_blocks(config: _Config) -> list[Any]:

@@ -9,15 +9,35 @@ from perwatt.records.errors import InputError
 # Quantization entries that do not describe the weights.
 _NOT_WEIGHTS = ("kv_cache_quant_algo", "kv_cache_scheme", "expert_dtype", "producer")
 _LEFT_OUT = ("exclude_modules", "ignore", "ignored_layers", "modules_to_not_convert")
+_BESIDE_THE_MODEL = ("visual", "vision", "audio", "mtp")
+# About the share of a block's weights that each part holds. Other parts, such as norms and routers, are small.
+_PARTS = {"q_proj": 0.4, "k_proj": 0.1, "v_proj": 0.1, "o_proj": 0.4, "in_proj_qkv": 0.45, "in_proj_z": 0.27}
+_PARTS |= {"out_proj": 0.28, "gate_proj": 1 / 3, "up_proj": 1 / 3, "down_proj": 1 / 3, "": 1.0}
+
+
+def plain_layers(config: dict[str, Any], layers: int) -> tuple[float, float]:
+    """How many layers' attention, and how many layers' feed-forward blocks, a quantized checkpoint leaves out."""
+    notes, counts = _notes(config), {"attn": 0.0, "mlp": 0.0}
+    names = {name for key in _LEFT_OUT if isinstance(listed := notes.get(key), list) for name in map(str, listed)}
+    for name in sorted(name[-200:] for name in names if not any(word in name for word in _BESIDE_THE_MODEL)):
+        # A name may be a glob or a regular expression. It is read for its words, and never run.
+        if found := re.search(r"(attn|mlp)\W*(\w*)\W*$", name):
+            one_layer = re.search(r"layers\W+\d", name)
+            counts[found[1]] += _PARTS.get(found[2], 0.0) * (1 if one_layer else layers)
+    return counts["attn"], counts["mlp"]
+
+
+def _notes(config: dict[str, Any]) -> dict[str, Any]:
+    notes = config.get("quantization_config")
+    if isinstance(notes, dict) and isinstance(notes.get("quantization"), dict):  # ModelOpt's own file
+        notes = notes["quantization"]
+    return notes if isinstance(notes, dict) else {}
 
 
 def precisions(config: dict[str, Any], where: str) -> tuple[str, str | None]:
     """The weights' precision, and that of the other layers if only the routed experts are quantized so."""
-    notes = config.get("quantization_config")
-    if not isinstance(notes, dict):
+    if not (notes := _notes(config)):
         return "bf16", None
-    if isinstance(notes.get("quantization"), dict):  # ModelOpt's own file
-        notes = notes["quantization"]
     precision = _precision({key: notes[key] for key in notes if key not in (*_NOT_WEIGHTS, *_LEFT_OUT)}, where)
     v4 = config.get("model_type") == "deepseek_v4"
     # As in vLLM, DeepSeek-V4's experts have four bits unless it says otherwise, whatever the method's name.

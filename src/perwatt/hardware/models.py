@@ -1,4 +1,4 @@
-"""Models by name: a built-in shape, a `config.json`, or one that the Hugging Face cache holds."""
+"""Models by name: a built-in shape, a `config.json`, or a Hugging Face id."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.hardware.hf_config import read_config
+from perwatt.hardware.hub import WAY_OUT, cached_config, fetch_config, is_hub_id
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import InputError, did_you_mean
 
@@ -17,6 +18,16 @@ _SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "intermediate", "
 def _shape(name: str, *sizes: int, moe: tuple[int, int, int] = (0, 0, 0), **more: Any) -> ModelShape:
     named: dict[str, Any] = dict(zip(_SIZES, sizes, strict=True))
     return ModelShape(name=name, experts=moe[0], experts_per_token=moe[1], expert_intermediate=moe[2], **named, **more)
+
+
+def _qwen_hybrid(
+    name: str, layers: int, hidden: int, heads: int, kv_heads: int, intermediate: int, value_heads: int, **more: Any
+) -> ModelShape:
+    """Qwen3.5 and later. Three layers in four are gated linear attention, with 16 key heads; all those are 128 wide."""
+    linear, full = (2 * 16 + 3 * value_heads) * 128, (3 * heads + 2 * kv_heads) * 256
+    more |= {"recurrent_layers": layers * 3 // 4, "state": value_heads * 128 * 128, "mtp_layers": 1}
+    more["attention_parameters"] = hidden * (3 * linear + full) // 4
+    return _shape(name, layers, hidden, heads, kv_heads, 256, intermediate, 248320, 262144, **more)
 
 
 _GPT_OSS: dict[str, Any] = {"window": 128, "precision": "mxfp4", "trunk_precision": "bf16"}
@@ -38,10 +49,13 @@ MODELS = {
         _shape("qwen3-32b", 64, 5120, 64, 8, 128, 25600, 151936, 40960),
         _shape("qwen3-30b-a3b", 48, 2048, 32, 4, 128, 6144, 151936, 40960, moe=(128, 8, 768)),
         _shape("qwen3-235b-a22b", 94, 4096, 64, 4, 128, 12288, 151936, 40960, moe=(128, 8, 1536)),
-        _shape("qwen3.6-27b", 64, 5120, 24, 4, 256, 17408, 248320, 262144, recurrent_layers=48, state=786_432,
-               attention_parameters=112_721_920, mtp_layers=1),
-        _shape("qwen3.6-35b-a3b", 40, 2048, 16, 2, 256, 512, 248320, 262144, moe=(256, 8, 512), mtp_layers=1,
-               shared_intermediate=512, recurrent_layers=30, state=524_288, attention_parameters=31_981_568),
+        _qwen_hybrid("qwen3.5-4b", 32, 2560, 16, 4, 9216, 32, tied=True),
+        _qwen_hybrid("qwen3.5-9b", 32, 4096, 16, 4, 12288, 32),
+        *(_qwen_hybrid(f"qwen{release}-27b", 64, 5120, 24, 4, 17408, 48) for release in ("3.5", "3.6", "3.8")),
+        *(_qwen_hybrid(f"qwen{release}-35b-a3b", 40, 2048, 16, 2, 512, 32, moe=(256, 8, 512), shared_intermediate=512)
+          for release in ("3.5", "3.6")),
+        _qwen_hybrid("qwen3.5-122b-a10b", 48, 3072, 32, 2, 1024, 64, moe=(256, 8, 1024), shared_intermediate=1024),
+        _qwen_hybrid("qwen3.5-397b-a17b", 60, 4096, 32, 2, 1024, 64, moe=(512, 10, 1024), shared_intermediate=1024),
         _shape("llama-2-70b", 80, 8192, 64, 8, 128, 28672, 32000, 4096),
         _shape("llama-3.2-1b", 16, 2048, 32, 8, 64, 8192, 128256, 131072, tied=True),
         _shape("llama-3.2-3b", 28, 3072, 24, 8, 128, 8192, 128256, 131072, tied=True),
@@ -56,7 +70,9 @@ MODELS = {
         _shape("gemma-3-12b", 48, 3840, 16, 8, 256, 15360, 262144, 131072, tied=True, window=1024, window_layers=40),
         _shape("gemma-3-27b", 62, 5376, 32, 16, 128, 21504, 262144, 131072, tied=True, window=1024, window_layers=52),
         _shape("gemma-4-26b-a4b", 30, 2816, 16, 8, 256, 2112, 262144, 262144, moe=(128, 8, 704), tied=True,
-               shared_intermediate=2112, window=1024, window_layers=25),
+               shared_intermediate=2112, window=1024, window_layers=25, full_kv_heads=2, full_head_dim=512),
+        _shape("gemma-4-31b", 60, 5376, 32, 16, 256, 21504, 262144, 262144, tied=True, window=1024, window_layers=50,
+               full_kv_heads=4, full_head_dim=512),
         _shape("granite-4.1-8b", 40, 4096, 32, 8, 128, 12800, 100352, 131072, tied=True),
         _shape("ministral-3-8b", 34, 4096, 32, 8, 128, 14336, 131072, 262144),
         _shape("mistral-7b", 32, 4096, 32, 8, 128, 14336, 32768, 32768),
@@ -90,12 +106,15 @@ _VARIANT = re.compile(r"meta|instruct|it|chat|base|thinking|coder|hf|dynamic|bf1
 
 
 def find_model(name: str) -> ModelShape:
+    """As `known_model`, but it asks the Hub for an id that it does not know, and raises InputError in the end."""
     if shape := known_model(name):
         return shape
+    if is_hub_id(name):
+        return replace(read_config(fetch_config(name)), name=name)
     if name.lower().endswith(".json"):
         raise InputError(f"{name}: No such file.")
     near = did_you_mean(name.rpartition("/")[2], MODELS)
-    raise InputError(f'The shape of the model "{name}" is not built in. Give the path of its config.json. {near}')
+    raise InputError(f'The shape of the model "{name}" is not built in. {WAY_OUT} {near}')
 
 
 def known_model(name: str) -> ModelShape | None:
@@ -103,7 +122,8 @@ def known_model(name: str) -> ModelShape | None:
     for path in (name, f"{name}/config.json"):
         if os.path.isfile(path := os.path.expanduser(path)):  # noqa: PTH111, PTH113 (Path raises on odd names)
             return read_config(Path(path))
-    return _built_in(name) or _cached(name)
+    # A quantized checkpoint's own config tells which layers it left out, and its name does not.
+    return (precision_in(name) and _cached(name)) or _built_in(name) or _cached(name)
 
 
 def precision_in(name: str) -> str | None:
@@ -119,17 +139,12 @@ def _built_in(name: str) -> ModelShape | None:
     plain = "".join(part for part in _parts(name) if part not in PRECISION_NAMES and not _VARIANT.fullmatch(part))
     shape = next((shape for key, shape in MODELS.items() if key.replace("-", "") == plain), None)
     if shape and (precision := precision_in(name)):
-        return replace(shape, name=f"{shape.name}-{precision}", precision=precision)
+        shape = replace(shape, name=f"{shape.name}-{precision}", precision=precision)
+        if shape.name == "gemma-4-31b-nvfp4":  # NVIDIA's checkpoint quantizes only the feed-forward blocks.
+            return shape.with_plain_layers(shape.layers, 0)
     return shape
 
 
 def _cached(name: str) -> ModelShape | None:
-    if not re.fullmatch(r"\w[\w.-]{0,90}/\w[\w.-]{0,90}", name):
-        return None
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        path = try_to_load_from_cache(name, "config.json")
-    except (OSError, ValueError):
-        return None
-    return replace(read_config(Path(path)), name=name) if isinstance(path, str) else None
+    path = cached_config(name) if is_hub_id(name) else None
+    return replace(read_config(path), name=name) if path else None

@@ -1,6 +1,7 @@
 """A model's shape, and the sizes that follow from it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 ACTIVATION_BYTES = 2
 # Four-bit formats also store a scale for every 16 to 128 weights.
@@ -27,6 +28,8 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     dense_layers: int = 0  # of an MoE model: its layers without experts
     window: int = 0
     window_layers: int = 0  # layers that attend to the last `window` tokens only
+    full_kv_heads: int = 0  # with `full_head_dim`: of the layers that don't slide, where they differ from those that do
+    full_head_dim: int = 0
     recurrent_layers: int = 0  # Mamba, linear attention or none: they keep no KV cache
     state: int = 0  # values that such a layer keeps for each sequence
     latent: int = 0  # values cached per token and layer by latent attention (MLA)
@@ -34,6 +37,7 @@ class ModelShape(Struct, frozen=True, kw_only=True):
     mtp_layers: int = 0
     precision: str = "bf16"  # or a key of BYTES_PER_WEIGHT
     trunk_precision: str | None = None  # where only the routed experts have `precision`
+    plain_parameters: int = 0  # of the trunk, that a quantized checkpoint leaves in 16 bits
 
     @property
     def expert_layers(self) -> int:
@@ -67,7 +71,8 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def trunk_bytes(self) -> float:
-        return self.trunk_parameters * BYTES_PER_WEIGHT.get(self.trunk_precision or self.precision, 2)
+        each = BYTES_PER_WEIGHT.get(self.trunk_precision or self.precision, 2)
+        return self.trunk_parameters * each + self.plain_parameters * (2 - each)
 
     @property
     def expert_bytes(self) -> float:
@@ -101,8 +106,23 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     def kv_bytes(self, tokens: float = 1, tensor_parallel: int = 1, value_bytes: float = 2) -> float:
         """The KV cache of one sequence, on one GPU."""
-        held = (self.kv_layers - self.window_layers) * tokens + self.window_layers * min(tokens, self.window)
+        full = (self.kv_layers - self.window_layers) * self.full_layer_share(tensor_parallel)
+        held = full * tokens + self.window_layers * min(tokens, self.window)
         return held * self.kv_layer_bytes(tensor_parallel, value_bytes)
+
+    def full_layer_share(self, tensor_parallel: int = 1) -> float:
+        """What a layer that does not slide keeps of a token, as a share of `kv_layer_bytes`."""
+        heads = max(tensor_parallel, self.full_kv_heads or self.kv_heads) / max(tensor_parallel, self.kv_heads)
+        return heads * (self.full_head_dim or self.head_dim) / self.head_dim
+
+    def state_layer_bytes(self, tensor_parallel: int = 1) -> float:
+        """One sequence in one recurrent layer, on one GPU. It is kept in 32 bits."""
+        return 4 * self.state / tensor_parallel
+
+    def with_plain_layers(self, attention: float, feed_forward: float) -> "ModelShape":
+        """So many layers' attention, and so many dense layers' feed-forward blocks, are left unquantized."""
+        dense = min(feed_forward, self.layers - self.expert_layers) * self._feed_forward(self.intermediate)
+        return replace(self, plain_parameters=round(min(attention, self.layers) * self._attention + dense))
 
     def splits_over(self, gpus: int) -> bool:
         """vLLM's rule for tensor parallelism."""
@@ -110,7 +130,13 @@ class ModelShape(Struct, frozen=True, kw_only=True):
 
     @property
     def _attention(self) -> int:
-        return self.attention_parameters or 2 * self.hidden * self.head_dim * (self.heads + self.kv_heads)
+        if self.attention_parameters:
+            return self.attention_parameters
+        sliding = self.head_dim * (self.heads + self.kv_heads)
+        full = (self.full_head_dim or self.head_dim) * (self.heads + (self.full_kv_heads or self.kv_heads))
+        return (
+            2 * self.hidden * (sliding * self.window_layers + full * (self.layers - self.window_layers)) // self.layers
+        )
 
     def _feed_forward(self, width: int, hidden: int = 0) -> int:
         return (3 if self.gated else 2) * (hidden or self.hidden) * width

@@ -1,4 +1,4 @@
-"""A rig of simulated GPUs under a simulated vLLM, on a virtual clock."""
+"""A rig of simulated GPUs under a simulated engine, on a virtual clock."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,9 @@ from msgspec.structs import asdict, replace
 from perwatt.engines.command import Command, command_of
 from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
-from perwatt.engines.known import SIMULATED_ENGINE
-from perwatt.engines.pacing import is_paced, why_not_paceable
+from perwatt.engines.known import SIMULATED_ENGINE, spec_of
+from perwatt.engines.pacing import is_paced, pacing_obstacle
+from perwatt.engines.spec import EngineSpec
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.gpus import GainError, find_gpus
 from perwatt.hardware.models import find_model
@@ -42,8 +43,10 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import DEFAULT, UNSET, Settings, without_defaults
 from perwatt.records.study import Study, Target
 from perwatt.router import config as router_config
+from perwatt.sim import engine_args, sglang_args
+from perwatt.sim.cache_size import TooManySequences
 from perwatt.sim.cluster import gpus_of
-from perwatt.sim.engine_args import FLAGS, MAX_PROCESSES, is_modelled, read_args, read_flag
+from perwatt.sim.engine_args import MAX_PROCESSES, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
 
@@ -53,7 +56,8 @@ SMALLEST_FITTED = 6.5e9  # parameters
 _PLUMBING = """api-key chat-template config disable-log-requests disable-log-stats download-dir enable-auto-tool-choice
     enable-log-requests host model port reasoning-parser revision seed served-model-name swap-space tokenizer
     tool-call-parser trust-remote-code uvicorn-log-level nnodes node-rank master-addr distributed-executor-backend
-    middleware"""
+    middleware enable-metrics log-level model-path tokenizer-path dist-init-addr random-seed"""
+_MODELLED = {"vllm": engine_args.FLAGS, "sglang": sglang_args.FLAGS}
 
 
 class SimulatedRig:
@@ -63,13 +67,21 @@ class SimulatedRig:
         self._gpu_control = study.gpu_control
         self._machine = machine or _machine(target)
         self._command = command = command_of(target)
+        self._spec = command.spec if command else spec_of(target.kind)
+        if self._spec.kind not in _MODELLED:
+            raise InputError(f"The simulator takes vLLM's and SGLang's commands, not those of {self._spec.name}.")
+        self._readers = _MODELLED[self._spec.kind]
         config_notes = _check_config(command) if command else []
         name = _model_name(target, command)
         self._model = find_model(name)
+        self._no_pace = command and pacing_obstacle(command, has_experts=bool(self._model.experts))
+        if self._no_pace and self._no_pace.code in ("pooling", "diffusion"):
+            raise InputError(f"The simulator models only servers that decode token by token. {self._no_pace.text}")
         self._clock_s, self._deadline_s = 0.0, math.inf
         self._settings: Settings = {}
         self._started: tuple[object, ClusterConfig] | None = None
-        self.facts = self._facts(target, name, command.flags if command else _usual_flags(self._machine, self._model))
+        flags = command.flags if command else _usual_flags(self._machine, self._model, self._spec)
+        self.facts = self._facts(target, name, flags)
         self.facts.notes.extend(config_notes)
         with suppress(Crashed):  # `apply` will say why
             self.facts = replace(self.facts, restart_s=self._start_up({}).start_s)
@@ -77,22 +89,22 @@ class SimulatedRig:
     def check(self, knob: str, values: Sequence[Any]) -> None:
         family, name = family_of(knob), short_name(knob)
         values = [value for value in values if value != DEFAULT]
-        if is_pace(knob) and self._command and (why_not := why_not_paceable(self._command)):
-            raise InputError(f"{knob}: {why_not}")
+        if is_pace(knob) and self._no_pace:
+            raise InputError(f"{knob}: {self._no_pace.text}")
         if family.acts_on == "router":
             router_config.check_knob(knob, values)
         elif family.acts_on == "gpus":
             for value in values:
                 gpu_knobs.check_value(knob, value, self.facts.gpus)
-        elif family is ENGINE and is_modelled(flag := flag_name(SIMULATED_ENGINE, name)):
+        elif family is ENGINE and self._models(flag := flag_name(self._spec, name)):
             for value in values:
-                if value != UNSET and flag in FLAGS:  # One key of a JSON flag is read with the rest, at the start.
-                    read_flag(flag, value)
+                if value != UNSET and flag in self._readers:  # One key of a JSON flag is read with the rest.
+                    read_flag(flag, value, self._readers)
         elif family is LAYOUT and name in LAYOUT.knobs:
             if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
                 raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
         elif family.acts_on == "engine":
-            modelled = list(map(ENGINE.knob, FLAGS))
+            modelled = list(map(ENGINE.knob, self._readers))
             near = did_you_mean(knob, modelled) if family is ENGINE else f"Its engine knobs are {', '.join(modelled)}."
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
 
@@ -122,7 +134,7 @@ class SimulatedRig:
         router = router_config.router_settings(settings, load.classes.values())
         run = simulate(
             replace(cluster, step=step, pace_s=self._server_pace_s(settings)),
-            with_client_settings(load, settings, SIMULATED_ENGINE.priorities),
+            with_client_settings(load, settings, self._spec.priorities),
             router_config.config_for(router) if router else None,
             watch,
             self._deadline_s - self._clock_s,
@@ -162,14 +174,20 @@ class SimulatedRig:
         self._clock_s += seconds
 
     def _start_up(self, settings: Settings) -> ClusterConfig:
-        args = read_args(flags_under(settings, self.facts))
+        flags, replicas = flags_under(settings, self.facts), LAYOUT.values(settings).get("replicas", 1)
+        if self._spec is not SIMULATED_ENGINE:
+            return start_up(self._machine, self._model, sglang_args.read_args(flags, self._machine.gpu), replicas)
         return start_up(
-            self._machine, self._model, args, LAYOUT.values(settings).get("replicas", 1), self.facts.version or VERSION
+            self._machine, self._model, engine_args.read_args(flags), replicas, self.facts.version or VERSION
         )
+
+    def _models(self, flag: str) -> bool:
+        return flag.partition(".")[0] in self._readers
 
     def _facts(self, target: Target, model: str, flags: dict[str, Any]) -> RigFacts:
         profile, gpus, command = self._machine.gpu, gpus_of(self._machine), self._command
-        paces = () if command and why_not_paceable(command) else ("pace.*",)
+        paces = () if self._no_pace else ("pace.*",)
+        own_scheduler = self._spec is SIMULATED_ENGINE
         notes = [
             Note(
                 "profile-basis",
@@ -179,7 +197,7 @@ class SimulatedRig:
             ),
             Note("output-unchecked", "detail", "Output quality was not checked: the simulator makes no text."),
         ]
-        if ignored := [f"--{flag}" for flag in flags if not is_modelled(flag) and flag not in _PLUMBING.split()]:
+        if ignored := [f"--{flag}" for flag in flags if not self._models(flag) and flag not in _PLUMBING.split()]:
             notes.append(
                 Note(
                     "flags-not-simulated",
@@ -187,24 +205,29 @@ class SimulatedRig:
                     f"The simulator does not model {', '.join(ignored)}, and runs the command without.",
                 )
             )
+        if not own_scheduler:
+            text = f"{self._spec.name}'s main flags are simulated, but the scheduler and the speeds are vLLM's."
+            notes.append(Note("scheduler-borrowed", "advice", text))
         gpu = () if self._gpu_control is False else gpu_knobs.supported(gpus)
-        modelled = (*map(ENGINE.knob, FLAGS), *LAYOUT.checks(), *gpu, *ROUTER.checks())
+        modelled = (*map(ENGINE.knob, self._readers), *LAYOUT.checks(), *gpu, *ROUTER.checks())
         # A GPU's own errors were measured almost wholly on large dense models.
-        errors = GainError() if self._model.experts or self._model.parameters < SMALLEST_FITTED else profile.gain_error
+        fitted = own_scheduler and not self._model.experts and self._model.parameters >= SMALLEST_FITTED
+        errors = profile.gain_error if fitted else GainError()
         return RigFacts(
-            engine=SIMULATED_ENGINE.kind,
-            version=(command.docker.engine_version if command and command.docker else None) or VERSION,
+            engine=self._spec.kind,
+            version=(command.docker.engine_version if command and command.docker else None)
+            or (VERSION if own_scheduler else None),
             model=model,
             command=target.command,
             secrets=target.secrets,
             flags=flags,
-            priorities=SIMULATED_ENGINE.priorities,
+            priorities=self._spec.priorities,
             gpus=gpus,
             measures_energy=True,
             permitted=(*modelled, *paces, "client.*"),
             makes_text=False,
             simulated=True,
-            profile_grade=profile.grade,
+            profile_grade=profile.grade if own_scheduler else f"{profile.grade}, with vLLM's scheduler",
             gain_errors={name: asdict(errors).get(name, errors.other) for name in FAMILIES},
             restart_s=START_S,
             notes=notes,
@@ -236,17 +259,26 @@ def _check_config(command: Command) -> list[Note]:
 
 
 def _model_name(target: Target, command: Command | None) -> str:
-    if (kind := command.spec.kind if command else target.kind) not in (SIMULATED_ENGINE.kind, None):
-        raise InputError(f"The simulator models {SIMULATED_ENGINE.name} only, not {kind}.")
-    if command and str(command.flags.get("pipeline-parallel-size", 1)) != "1":
-        raise InputError("The simulator does not model --pipeline-parallel-size. Try --tensor-parallel-size.")
+    for flag in ("pipeline-parallel-size", "pp-size"):
+        if command and str(command.flags.get(flag, 1)) != "1":
+            raise InputError(f"The simulator does not model --{flag}. Try --tensor-parallel-size.")
     if not (name := target.model or (command and command.model)):
         raise InputError("The simulator needs a model: give --model with a name such as qwen3-8b, or a config.json.")
     return name
 
 
-def _usual_flags(machine: Machine, model: ModelShape) -> dict[str, Any]:
+def _usual_flags(machine: Machine, model: ModelShape, spec: EngineSpec) -> dict[str, Any]:
     """Without a command: all the context that fits, and every GPU, in tensor parallel as far as the model divides."""
     width = max(n for n in range(1, machine.count + 1) if machine.count % n == 0 and model.splits_over(n))
     sizes = {"tensor-parallel-size": width, "data-parallel-size": machine.count // width}
-    return {"max-model-len": "auto"} | {flag: str(size) for flag, size in sizes.items() if size > 1}
+    flags = {flag_name(spec, flag): str(size) for flag, size in sizes.items() if size > 1}
+    if spec is not SIMULATED_ENGINE:
+        return flags
+    flags = {"max-model-len": "auto"} | flags
+    try:
+        start_up(machine, model, engine_args.read_args(flags))
+    except TooManySequences as refusal:  # Half of them leaves room for whatever a trial adds.
+        return flags | {"max-num-seqs": str(max(1, refusal.most // 2))}
+    except Crashed:
+        pass  # `apply` will say why.
+    return flags

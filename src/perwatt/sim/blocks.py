@@ -3,12 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from perwatt.sim.cache_size import CacheSize
 from perwatt.sim.sequence import BLOCK_TOKENS, Sequence, blocks_for
 
 
 class BlockPool:
-    def __init__(self, total: int, *, caching: bool) -> None:
-        self.total = self.free = total
+    def __init__(self, size: CacheSize, *, caching: bool) -> None:
+        self.total = self.free = total = size.blocks
+        self._side_blocks = size.side_blocks if size.window or size.state_blocks else None
         self.queries = self.hits = 0  # tokens
         self._caching = caching
         self._users: dict[Hashable, int] = {}
@@ -35,15 +37,16 @@ class BlockPool:
             whole, part_key, found, in_use = self._look_up(sequence, length)
         computed = min(found, (length - 1) // BLOCK_TOKENS) * BLOCK_TOKENS  # the last token is always computed
         needed = blocks_for(length)
-        if needed - in_use > self.free - spare or length - computed > most_tokens:
+        side = self._side_blocks(sequence.prompt_tokens, sequence.output_tokens) if self._side_blocks else 0
+        if needed + side - in_use > self.free - spare or length - computed > most_tokens:
             return False
         sequence.shared, sequence.published = sequence.segments[:whole], whole
         for key, _, _ in sequence.shared:
             self._users[key] = self._users.get(key, 0) + 1
             self._blank += self._queue.pop(key, 0)
         self._blank += self._queue.pop(part_key, 0)
-        self.take(needed - in_use)
-        sequence.blocks, sequence.computed = needed, computed
+        self.take(needed + side - in_use)
+        sequence.blocks, sequence.side_blocks, sequence.computed = needed, side, computed
         if self._caching and not sequence.produced:
             sequence.cached_tokens = computed
             self.queries += length
@@ -67,7 +70,7 @@ class BlockPool:
 
     def release(self, sequence: Sequence, *, returning: bool) -> None:
         """Free its blocks, last first. One that is `returning` may find its own text still there."""
-        own = sequence.blocks
+        own = sequence.blocks + sequence.side_blocks
         if sequence.segments:
             # A reply's last token is never computed. Counting it in keeps the reply's segment whole.
             self.publish(sequence, sequence.computed if returning else sequence.computed + 1)

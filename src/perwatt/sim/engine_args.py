@@ -1,7 +1,6 @@
 """The flags of `vllm serve` that the simulator models, read from a command's text or from a knob's value."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
@@ -9,20 +8,20 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from perwatt.records.errors import InputError, did_you_mean
+from perwatt.records.errors import InputError
 from perwatt.records.settings import format_value
+from perwatt.sim.flag_values import length, one_of, share, switch, whole
 
 MAX_DRAFT_TOKENS = 32  # the limits are far above real use, and keep a typo from stalling a run
 MAX_PROCESSES = 512
-_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30, "": 1}
 # vLLM's methods of speculation, and the kind of drafter that each is simulated as.
 _DRAFTERS = dict.fromkeys(("ngram", "ngram_gpu", "suffix"), "ngram") | {"mtp": "mtp", "draft_model": "draft_model"}
 _DRAFTERS |= dict.fromkeys(("eagle", "eagle3", "dflash", "dspark"), "eagle")
 # Those of the first line quantize 16-bit weights as they load. For the rest, the checkpoint gives the precision.
-_QUANTIZATIONS = """fp8 fp8_per_tensor fp8_per_block fp8_per_channel mxfp8 int8_per_channel_weight_only nvfp4_per_token
+QUANTIZATIONS = """fp8 fp8_per_tensor fp8_per_block fp8_per_channel mxfp8 int8_per_channel_weight_only nvfp4_per_token
     awq awq_marlin auto_awq gptq gptq_marlin auto_gptq auto_round auto-round inc moe_wna16 mxfp4 gpt_oss_mxfp4
     modelopt modelopt_fp4 modelopt_fp8 modelopt_mxfp8 modelopt_mixed compressed-tensors quark torchao bitsandbytes
-    deepseek_v4_fp8 fbgemm_fp8"""
+    deepseek_v4_fp8 fbgemm_fp8""".split()  # noqa: SIM905
 KV_VALUE_BYTES = dict.fromkeys(("auto", "bfloat16", "float16"), 2.0)
 KV_VALUE_BYTES |= dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "fp8_per_token_head"), 1.0)
 
@@ -60,62 +59,27 @@ class EngineArgs(Struct, frozen=True, kw_only=True):
     speculative_config: Speculation | None = None
     stream_interval: int = 1
     tensor_parallel_size: int = 1
+    # The rest are no flags of vLLM's. They say where SGLang differs.
+    ranks_share_experts: bool = True
+    fits_itself: bool = False  # It lowers the context and the batch to what the cache holds, where vLLM would refuse.
+    high_priority_first: bool = False
 
 
 def read_args(flags: Mapping[str, Any]) -> EngineArgs:
     """`flags` are by long name. Those that are not modelled are passed over."""
-    whole: dict[str, Any] = {}
+    joined: dict[str, Any] = {}
     for flag, value in flags.items():
         name, _, key = flag.partition(".")
         if name in FLAGS:  # `--speculative-config.method mtp` is one key of that flag's JSON.
-            whole[name] = _object(whole.get(name)) | {key.replace("-", "_"): value} if key else value
-    return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, value) for flag, value in whole.items()})
+            joined[name] = _object(joined.get(name)) | {key.replace("-", "_"): value} if key else value
+    return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, value, FLAGS) for flag, value in joined.items()})
 
 
-def is_modelled(flag: str) -> bool:
-    return flag in FLAGS or flag.startswith("speculative-config.")
-
-
-def read_flag(flag: str, value: Any) -> Any:
+def read_flag(flag: str, value: Any, readers: Mapping[str, Callable[[Any], Any]]) -> Any:
     try:
-        return FLAGS[flag](value)
+        return readers[flag](value)
     except ValueError as error:
         raise InputError(f"engine.{flag}={format_value(value):.200}: {error}") from None
-
-
-def _whole(least: int, most: float = 1e15) -> Callable[[Any], int]:
-    def read(value: Any) -> int:
-        match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]{1,9}(?=[kmg]))?)([kmgKMG]?)", str(value))
-        if not match or not least <= (number := round(float(match[1]) * _SUFFIXES[match[2]])) <= most:
-            raise ValueError(f"give a whole number from {least}{f' to {most}' if most < 1e15 else ' up'}.")
-        return number
-
-    return read
-
-
-def _length(value: Any) -> int:
-    return -1 if str(value) in ("auto", "-1") else _whole(1)(value)
-
-
-def _share(value: Any) -> float:
-    if not re.fullmatch(r"[0-9]*\.?[0-9]+", str(value)) or not 0 < float(value) <= 1:
-        raise ValueError("give a number above 0 and at most 1.")
-    return float(value)
-
-
-def _switch(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError("give true or false.")
-    return value
-
-
-def _one_of(*choices: str) -> Callable[[Any], str]:
-    def read(value: Any) -> str:
-        if value not in choices:
-            raise ValueError(f"the simulator does not model this value. {did_you_mean(value, choices)}")
-        return str(value)
-
-    return read
 
 
 def _speculation(value: Any) -> Speculation:
@@ -126,10 +90,10 @@ def _speculation(value: Any) -> Speculation:
     # Without a method, vLLM goes by the draft's name.
     named = next((word for word in ("ngram", "eagle", "dflash", "dspark") if word in model.lower()), "draft_model")
     method = str(config.get("method") or named)
-    method = _one_of(*_DRAFTERS)("mtp" if method.endswith("_mtp") else method)
+    method = one_of(*_DRAFTERS)("mtp" if method.endswith("_mtp") else method)
     if method == "draft_model" and not model:
         raise ValueError("the method draft_model needs a model.")
-    tokens = _whole(1, MAX_DRAFT_TOKENS)(config["num_speculative_tokens"])
+    tokens = whole(1, MAX_DRAFT_TOKENS)(config["num_speculative_tokens"])
     return Speculation(
         method=_DRAFTERS[method],
         tokens=tokens,
@@ -166,26 +130,26 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 FLAGS: dict[str, Callable[[Any], Any]] = {
-    "api-server-count": _whole(1, MAX_PROCESSES),
-    "async-scheduling": _switch,
-    "data-parallel-size": _whole(1, MAX_PROCESSES),
-    "enable-chunked-prefill": _switch,
-    "enable-expert-parallel": _switch,
-    "enable-prefix-caching": _switch,
-    "enforce-eager": _switch,
-    "gpu-memory-utilization": _share,
-    "kv-cache-dtype": _one_of(*KV_VALUE_BYTES),
-    "kv-cache-memory-bytes": _whole(1),
-    "long-prefill-token-threshold": _whole(0),
-    "max-cudagraph-capture-size": _whole(1),
-    "max-model-len": _length,
-    "max-num-batched-tokens": _whole(1),
-    "max-num-seqs": _whole(1),
-    "num-gpu-blocks-override": _whole(1),
-    "performance-mode": _one_of("balanced", "interactivity", "throughput"),
-    "quantization": _one_of(*_QUANTIZATIONS.split()),
-    "scheduling-policy": _one_of("fcfs", "priority"),
+    "api-server-count": whole(1, MAX_PROCESSES),
+    "async-scheduling": switch,
+    "data-parallel-size": whole(1, MAX_PROCESSES),
+    "enable-chunked-prefill": switch,
+    "enable-expert-parallel": switch,
+    "enable-prefix-caching": switch,
+    "enforce-eager": switch,
+    "gpu-memory-utilization": share,
+    "kv-cache-dtype": one_of(*KV_VALUE_BYTES),
+    "kv-cache-memory-bytes": whole(1),
+    "long-prefill-token-threshold": whole(0),
+    "max-cudagraph-capture-size": whole(1),
+    "max-model-len": length,
+    "max-num-batched-tokens": whole(1),
+    "max-num-seqs": whole(1),
+    "num-gpu-blocks-override": whole(1),
+    "performance-mode": one_of("balanced", "interactivity", "throughput"),
+    "quantization": one_of(*QUANTIZATIONS),
+    "scheduling-policy": one_of("fcfs", "priority"),
     "speculative-config": _speculation,
-    "stream-interval": _whole(1),
-    "tensor-parallel-size": _whole(1, MAX_PROCESSES),
+    "stream-interval": whole(1),
+    "tensor-parallel-size": whole(1, MAX_PROCESSES),
 }

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from perwatt.sim.blocks import BlockPool
+from perwatt.sim.cache_size import CacheSize
 from perwatt.sim.decode_group import DecodeGroup
 from perwatt.sim.draft_group import DraftGroup
 from perwatt.sim.sequence import Sequence
@@ -22,7 +23,7 @@ MAX_REPEATED_PROMPT_TOKENS = 4096
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
     batched_tokens: int
     sequences: int
-    blocks: int
+    cache: CacheSize
     long_prefill: int = 0
     lone_exempt: bool = True  # from `long_prefill`, when it is the only request; since vLLM 0.31
     priority: bool = False
@@ -39,7 +40,7 @@ class Scheduler:
         self.slots = min(config.sequences, max(1, config.batched_tokens // (1 + self.drafts)))
         self.group = DraftGroup(self.drafts, np.random.default_rng(seed)) if self.drafts else DecodeGroup()
         self._prefilling: dict[Sequence, None] = {}
-        self.pool = BlockPool(config.blocks, caching=config.caching)
+        self.pool = BlockPool(config.cache, caching=config.caching)
         self.waiting: list[tuple[int, int, Sequence]] = []
         self.running: dict[Sequence, None] = {}  # in order of admission
         self.chunks: list[tuple[Sequence, int]] = []  # the prompt tokens of the planned step

@@ -38,6 +38,7 @@ class Sequence:
     computed: int = 0  # the tokens whose keys and values are in the cache
     cached_tokens: int = 0
     blocks: int = 0  # that it holds, shared ones included
+    side_blocks: int = 0  # that it holds besides, for sliding windows and recurrent state
     shared: tuple[Segment, ...] = ()
     published: int = 0  # how many of its segments the cache has been told of
     group_entry: int = 0  # 0 unless it decodes
@@ -47,11 +48,11 @@ class Sequence:
     decode_steps: int = 0
 
 
-def segments_of(named: tuple[tuple[str, int], ...]) -> tuple[Segment, ...]:
-    """Only whole blocks are cached, and a key stands for all the text before it too."""
-    segments, key, end = [], 0, 0
+def segments_of(named: tuple[tuple[str, int], ...], page_tokens: int = BLOCK_TOKENS) -> tuple[Segment, ...]:
+    """Only whole pages are cached, and a key stands for all the text before it too."""
+    segments, key, end, blocks = [], 0, 0, page_tokens // BLOCK_TOKENS
     for piece in named:
         key, start, end = hash((key, piece)), end, end + piece[1]
-        if end // BLOCK_TOKENS > start // BLOCK_TOKENS:
-            segments.append((key, start // BLOCK_TOKENS, end // BLOCK_TOKENS))
+        if end // page_tokens > start // page_tokens:
+            segments.append((key, start // page_tokens * blocks, end // page_tokens * blocks))
     return tuple(segments)

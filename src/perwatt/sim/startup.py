@@ -1,23 +1,20 @@
 """What starts under given flags: vLLM's defaults and refusals, where each engine runs, and how much cache it gets."""
 
 import re
-from bisect import bisect_right
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.hardware.ceilings import kv_room_bytes
 from perwatt.hardware.gpus import Profile
 from perwatt.hardware.models import find_model, precision_in
 from perwatt.hardware.shape import ModelShape
 from perwatt.records.errors import Crashed
+from perwatt.sim.cache_size import size_cache
 from perwatt.sim.engine_args import KV_VALUE_BYTES, EngineArgs
 from perwatt.sim.scheduler import SchedulerConfig
-from perwatt.sim.sequence import BLOCK_TOKENS, blocks_for
 from perwatt.sim.step import StepConfig
 
 VERSION = "0.31.0"  # of the vLLM whose scheduler and defaults are followed, unless an image's tag names an older one
-GIB = 2**30
 START_S = 60.0  # imports, compiling and capturing graphs
 LOAD_BYTES_PER_S = 2e9  # weights from a local NVMe disk
 
@@ -44,6 +41,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     memory_used_bytes: int  # on a GPU in use
     start_s: float
     can_pace: bool
+    high_priority_first: bool = False  # Otherwise the lowest number is served first.
     pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
 
 
@@ -69,7 +67,7 @@ def start_up(
     batched, sequences = _limits(machine.gpu, args, context)
     step = replace(step, graph_tokens=min(batched, graph_tokens(machine.gpu, args, sequences)))
     memory = machine.gpu.memory_bytes * args.gpu_memory_utilization / engines_per_gpu
-    blocks, context = _cache(step, args, memory, batched, context)
+    cache, context = size_cache(step, args, memory, batched, sequences, context)
     if args.long_prefill_token_threshold > context:
         raise Crashed(
             f"long-prefill-token-threshold ({args.long_prefill_token_threshold}) is above max-model-len ({context})."
@@ -80,7 +78,7 @@ def start_up(
         scheduler=SchedulerConfig(
             batched_tokens=batched,
             sequences=sequences,
-            blocks=blocks,
+            cache=cache,
             long_prefill=args.long_prefill_token_threshold,
             lone_exempt=[*map(int, re.findall(r"\d+", version)[:2])] >= [0, 31],
             priority=args.scheduling_policy == "priority",
@@ -96,7 +94,8 @@ def start_up(
         stream_interval=args.stream_interval,
         method=args.speculative_config.method if args.speculative_config else None,
         memory_used_bytes=int(memory * engines_per_gpu),
-        can_pace=ranks == 1 or not model.experts,  # such ranks step together, so the pacing file stays off
+        high_priority_first=args.high_priority_first,
+        can_pace=step.expert_ranks == 1,  # such ranks step together, so the pacing file stays off
         # Replicas that share a GPU start one after another.
         start_s=engines_per_gpu * (START_S + step.model.weight_bytes / LOAD_BYTES_PER_S),
     )
@@ -117,6 +116,7 @@ def _step_config(machine: Machine, model: ModelShape, args: EngineArgs, *, share
         model=model,
         tensor_parallel=width,
         expert_parallel=args.enable_expert_parallel,
+        expert_ranks=args.data_parallel_size if model.experts and args.ranks_share_experts else 1,
         across_hosts=machine.count // machine.hosts % width != 0,
         kv_value_bytes=KV_VALUE_BYTES[args.kv_cache_dtype],
         overlap=args.async_scheduling is not False and not on_cpu,
@@ -159,30 +159,3 @@ def graph_tokens(gpu: Profile, args: EngineArgs, sequences: int) -> int:
         return 0
     width = 1 + (args.speculative_config.tokens if args.speculative_config else 0)
     return args.max_cudagraph_capture_size or min(2 * sequences * width, gpu.graph_tokens)
-
-
-def _cache(step: StepConfig, args: EngineArgs, memory: float, batched: int, context: int) -> tuple[int, int]:
-    """The KV blocks, and the longest request."""
-    model, width = step.model, step.tensor_parallel
-
-    def size(tokens: int) -> float:
-        return model.kv_bytes(tokens, width, step.kv_value_bytes)
-
-    block_bytes = BLOCK_TOKENS * max(size(1), 1)
-    room = kv_room_bytes(memory, model, width, batched)
-    asked = (args.num_gpu_blocks_override or 0) * block_bytes or args.kv_cache_memory_bytes
-    if asked and asked <= room + memory * (1 / args.gpu_memory_utilization - 1):  # it overrides the share
-        room = asked
-    elif asked or room < block_bytes:
-        raise Crashed(
-            f"Out of memory: {model.name} needs {(memory - room + (asked or 0)) / GIB:.1f} GiB on each GPU, "
-            f"{model.weight_bytes / width / GIB:.1f} of them for its weights, and may use {memory / GIB:.1f}."
-        )
-    fitting = bisect_right(range(1, context + 1), room, key=size)
-    if fitting < context and args.max_model_len != -1:
-        raise Crashed(
-            f"One request of max-model-len ({context}) needs {size(context) / GIB:.2f} GiB of KV cache, and "
-            f"{room / GIB:.2f} GiB are left. Lower --max-model-len to {fitting} or less."
-        )
-    # A block is counted at its size in every layer, though sliding layers let the longest request fit in less.
-    return max(int(room // block_bytes), blocks_for(fitting + step.draft_tokens)), fitting

@@ -33,6 +33,7 @@ class StepConfig(Struct, frozen=True, kw_only=True):
     model: ModelShape
     tensor_parallel: int = 1
     expert_parallel: bool = False  # each GPU holds whole experts, not a slice of all
+    expert_ranks: int = 1  # data-parallel ranks that share out the experts, and are taken to be equally busy
     across_hosts: bool = False
     kv_value_bytes: float = 2
     overlap: bool = True  # async scheduling: the CPU prepares a step while the last one runs
@@ -88,17 +89,18 @@ class StepModel:
         narrow *= 1 - routed + routed / fit.expert_compute
         self._trunk_bytes = (model.trunk_bytes * depth + 2 * model.head_parameters * (1 + passes)) / gpus
         self._weight_bandwidth = gpu.bytes_per_s * fit.weight_bandwidth * (fit.quantized_bandwidth if quantized else 1)
-        self._expert_bytes = model.expert_bytes * depth / gpus
+        self._expert_bytes = model.expert_bytes * depth / (holders := gpus * config.expert_ranks)
         self._imbalance = 0.0
         if config.expert_parallel and model.experts:
             # All GPUs wait for the one with the most experts to read. Blom's formula estimates that maximum.
-            self._imbalance = NormalDist().inv_cdf((gpus - 0.375) / (gpus + 0.25)) * sqrt(gpus / model.experts)
+            self._imbalance = NormalDist().inv_cdf((holders - 0.375) / (holders + 0.25)) * sqrt(holders / model.experts)
         self._token_flops = 2 * active * depth * narrow / gpus
         self._logit_flops = 2 * model.head_parameters * (1 + config.draft_tokens + passes) / gpus
         self._kv_bytes = model.kv_layer_bytes(gpus, config.kv_value_bytes) * depth
-        self._state_bytes = model.recurrent_layers * model.state * 2 * 4 / gpus  # 32 bits, read and written
+        self._state_bytes = 2 * model.recurrent_layers * model.state_layer_bytes(gpus)  # read and written
         self._pair_flops = 4 * model.heads * model.head_dim / gpus
         self._full_layers = model.kv_layers - model.window_layers
+        self._full_width = model.full_layer_share(gpus)
         activations = fit.activation_passes * model.layers * (model.hidden + model.widest / gpus)
         copies = fit.routing_passes * model.expert_layers * model.experts_per_token * model.hidden
         self._token_bytes = (activations + copies) * ACTIVATION_BYTES
@@ -110,6 +112,11 @@ class StepModel:
         self._link_s = all_reduces(model) * latency_us * 1e-6 if gpus > 1 else 0.0
         link_gbs = gpu.network_gbs if config.across_hosts else gpu.link_gbs
         self._token_link_s = link_bytes(model, gpus) / (link_gbs * 1e9 * fit.link_bandwidth)
+        if (
+            config.expert_ranks > 1
+        ):  # Tokens go to their experts' ranks and back, at about an all-reduce's cost each way.
+            self._link_s += 2 * model.expert_layers * latency_us * 1e-6
+            self._token_link_s += link_bytes(model, config.expert_ranks) / (link_gbs * 1e9 * fit.link_bandwidth)
         if draft := config.draft_model:
             runs = max(1, config.draft_tokens)
             self._trunk_bytes += runs * draft.step_bytes() / gpus
@@ -141,7 +148,7 @@ class StepModel:
         fit, model, config = self._fit, self._model, self._config
         sequences, width = decodes + prompts, 1 + config.draft_tokens
         all_tokens = decodes * width + tokens
-        reads, attended = self._full_layers * context, self._full_layers * pairs
+        reads, attended = self._full_layers * self._full_width * context, self._full_layers * pairs
         if model.window_layers:
             reads += model.window_layers * min(context, decodes * model.window)
             attended += model.window_layers * min(pairs, tokens * model.window)
@@ -153,7 +160,7 @@ class StepModel:
             launch_s, routed = self._launch_s * PIECEWISE_LAUNCH_SHARE if prompts else 0.0, _padded(all_tokens)
         expert_bytes = busiest_bytes = 0.0
         if model.experts:
-            touched = model.experts_touched(routed**fit.expert_spread)
+            touched = model.experts_touched((routed * config.expert_ranks) ** fit.expert_spread)
             expert_bytes = self._expert_bytes * touched
             busiest_bytes = self._expert_bytes * min(1.0, touched + self._imbalance * sqrt(touched * (1 - touched)))
         activation_bytes = all_tokens * self._token_bytes

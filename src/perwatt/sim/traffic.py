@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from perwatt.engines.known import SIMULATED_ENGINE
+from perwatt.engines.known import ENGINES
 from perwatt.pace.rule import REQUEST_FIELD, period_of
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
@@ -45,11 +45,12 @@ class Call:
 class Sender:
     def __init__(self, load: Load, config: ClusterConfig) -> None:
         self._sent, self._draws = 0, Random(load.seed)
+        self._page_tokens = config.scheduler.cache.page_tokens
         self._acceptances = {name: _acceptance(each, name, config) for name, each in load.classes.items()}
         self._classes = {
             name: (
-                _priority(request_class, name),
-                TEMPLATE_TOKENS if request_class.api == "chat" else 0,
+                _priority(request_class, name) * (-1 if config.high_priority_first else 1),
+                TEMPLATE_TOKENS if request_class.api == "chat" and self._page_tokens <= TEMPLATE_TOKENS else 0,
                 _period_s(request_class.fields, config.pace_s or 0.0),
                 name,
             )
@@ -76,7 +77,7 @@ class Sender:
         )
         if request.blocks:
             reply = (request.reply_block,) if request.turn + 1 < request.turns else ()
-            sequence.segments = segments_of(request.blocks + reply)
+            sequence.segments = segments_of(request.blocks + reply, self._page_tokens)
             record.shared_tokens = sum(tokens for _, tokens in request.blocks)
         return Call(request, sequence, record)
 
@@ -88,8 +89,10 @@ def wants_top_p(fields: Mapping[str, Any]) -> bool:
 
 
 def _period_s(fields: Mapping[str, Any], otherwise_s: float) -> float:
-    extra = fields.get(pacing.request_field) if (pacing := SIMULATED_ENGINE.pacing) else None
-    return period_of(extra.get(REQUEST_FIELD), otherwise_s) if isinstance(extra, dict) else otherwise_s
+    for spec in ENGINES.values():
+        if spec.pacing and isinstance(extra := fields.get(spec.pacing.request_field), dict):
+            otherwise_s = period_of(extra.get(REQUEST_FIELD), otherwise_s)
+    return otherwise_s
 
 
 def _priority(request_class: RequestClass, name: str) -> int:

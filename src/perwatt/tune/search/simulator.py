@@ -12,6 +12,7 @@ from perwatt.analysis.score import score_of
 from perwatt.analysis.summary import summarize
 from perwatt.engines.defaults import knows_flags
 from perwatt.hardware.gpus import Coefficients, profile_of
+from perwatt.hardware.models import known_model
 from perwatt.knobs.families import POWER_LIMIT
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.load import Load
@@ -128,6 +129,8 @@ def fit_simulator(history: History) -> FittedSimulator | None:
     kept = {level: first.levels.get(level, first) for level in history.searched_levels}
     loads = {level: _shortened(history.read_run(run.file).load, run.summary) for level, run in kept.items()}
     with suppress(InputError, Crashed):
+        if not known_model(facts.model or ""):  # A served model's name may be private, so the Hub is not asked.
+            return None
         simulator = FittedSimulator(history, machine, loads)
         simulator.fit([first])
         return simulator if simulator.largest_residual < USELESS_SDS else None
