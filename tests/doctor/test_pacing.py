@@ -73,3 +73,37 @@ def test_a_finding_quotes_the_power_that_the_result_shows(tmp_path, tokens, code
     result = api.bench(study, out=tmp_path)
     quoted = re.search(r"(?:GPUs'|against) (\d+) W", finding(result, code).evidence)[1]
     assert int(quoted) == pytest.approx(result.energy.mean_power_w, abs=1)
+
+
+def pacing_metrics(paused_s, stepping_s, **off_s):
+    lines = ['seconds{engine="0"} 0.025', f'paused_seconds_total{{engine="0"}} {paused_s}']
+    lines += [f'stepping_seconds_total{{engine="0"}} {stepping_s}']
+    lines += [f'off_seconds_total{{engine="0",reason="{r.replace("_", "-")}"}} {s}' for r, s in off_s.items()]
+    return metrics((13, 0, 0.01)) + "".join(f"perwatt_pace_{line}\n" for line in lines)
+
+
+def test_a_client_that_keeps_the_server_at_full_speed_is_a_problem_with_its_share(tmp_path):
+    off = finding(ask_about(tmp_path, pacing_metrics(10, 10, unpaced_request=75, prefill=5)), "pace-off")
+    assert off.severity == "problem" and "--fixed" in off.advice
+    assert re.findall(r"\d+%", off.evidence) == ["80%", "75%", "5%"]
+
+
+def test_short_spells_at_full_speed_are_only_mentioned(tmp_path):
+    diagnosis = ask_about(tmp_path, pacing_metrics(70, 20, kv_cache=10))
+    assert "pace-off" not in codes(diagnosis) and "kv-cache 10%" in finding(diagnosis, "paced").evidence
+
+
+@pytest.mark.parametrize(
+    "sign",
+    [
+        'perwatt_pace_enabled{engine="0",reason="connector"} 0\n',
+        "PERWATT_PACE_MS=25 vllm serve a/b --kv-offloading-size 8\n",
+        "perwatt pace 25ms -- vllm serve a/b -pp 2\n",
+    ],
+)
+def test_a_pace_that_cannot_work_is_a_problem(tmp_path, sign):
+    assert "pace-off" in problems(ask_about(tmp_path, metrics((13, 0, 0.01)) + sign))
+
+
+def test_pacing_is_not_offered_to_a_server_that_cannot_be_paced(tmp_path):
+    assert "could-pace" not in codes(ask_about(tmp_path, log(*LIGHT), "vllm serve a/b --kv-offloading-size 8\n"))

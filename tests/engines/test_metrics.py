@@ -1,3 +1,6 @@
+from msgspec.structs import replace
+
+from perwatt.analysis.engine_state import EngineState
 from perwatt.engines.metrics import parse_metrics
 
 
@@ -27,6 +30,41 @@ def test_sglangs_output_is_counted_as_it_is_made_where_the_version_can():
     ]
     assert [sample.output_tokens for sample in sglang(*live, "generation_tokens_total 50").values()] == [600, 600]
     assert sglang("generation_tokens_total 50")["0"].output_tokens == 50
+
+
+def test_sglangs_first_tokens_count_although_no_decode_step_makes_them():
+    scrape = sglang('realtime_tokens_total{mode="decode"} 120', "time_to_first_token_seconds_count 8")
+    assert scrape["0"].output_tokens == 128
+
+
+def test_sglangs_stale_count_of_running_requests_is_corrected_from_its_counters():
+    """Three streams decode for six seconds, and the gauge catches up only in the last two."""
+    samples = [
+        replace(
+            sglang(
+                f"num_running_reqs {running}",
+                f'realtime_tokens_total{{mode="decode"}} {24 * t_s}',
+                f"inter_token_latency_seconds_sum {3 * t_s}",
+            )["0"],
+            t_s=t_s,
+        )
+        for t_s, running in enumerate([0, 0, 1, 1, 3, 3])
+    ]
+    assert [sample.running for sample in EngineState(samples).busy] == [3] * 6
+
+
+def test_each_rank_has_its_own_pacing_metrics():
+    text = """vllm:num_requests_running{engine="0"} 1
+vllm:num_requests_running{engine="1"} 1
+perwatt_pace_enabled{engine="0",reason=""} 1
+perwatt_pace_seconds{engine="0",fixed="false"} 0.025
+perwatt_pace_paused_seconds_total{engine="0"} 7
+perwatt_pace_off_seconds_total{engine="0",reason="kv-cache"} 2
+perwatt_pace_enabled{engine="1",reason="fault"} 0
+"""
+    first, second = parse_metrics(text, 0).values()
+    assert (first.pace_s, first.pace_obstacle, first.pace_paused_s) == (0.025, None, 7)
+    assert (first.pace_off_s, second.pace_s, second.pace_obstacle) == ({"kv-cache": 2}, None, "fault")
 
 
 def test_ray_serves_names_are_read_and_its_replicas_kept_apart():

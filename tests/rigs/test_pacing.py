@@ -88,3 +88,20 @@ def test_a_pace_has_one_spelling_and_a_bound():
     assert checked_knob("pace.tpot", ["25 ms", "0.025s", 0, "1s"], [], "--knob")[1] == ["25ms", "0ms", "1000ms"]
     with pytest.raises(InputError, match="to 1s"):
         checked_knob("client.chat.pace", ["2s"], ["chat"], "--knob")
+
+
+def test_a_search_asks_sglang_for_a_pace_in_its_own_field(tmp_path, standins):
+    with rig_for(tmp_path, "sglang serve --model-path M") as rig:
+        rig.apply({"pace.tpot": "25ms"}, live_pace=True)
+        assert rig.run(LOAD).load.classes["agent"].fields == {"custom_params": {"perwatt_pace_ms": 25}}
+
+
+def test_an_unstreamed_class_is_sent_and_measured_as_one(tmp_path):
+    with scripted() as server:
+        chat = SHORT | {"stream": False, "concurrency": 1}
+        study = {"engine": {"url": server.url}, "workload": {"chat": chat}, "requests": 4, "warmup": 0, "gpus": "none"}
+        result = api.bench(study, out=tmp_path)
+        body = server.requests[-1].body
+    assert body["stream"] is False and "stream_options" not in body
+    assert (result.requests.ok, result.output_tokens) == (4, 4 * SHORT["output_tokens"])
+    assert (result.ttft_s.p50, result.tpot_s.p50) == (result.e2e_s.p50, None)

@@ -137,3 +137,12 @@ def test_a_tune_on_several_nodes_says_what_it_ran_on(tmp_path):
     (folder / "journal").mkdir()
     lane.rename(folder / "journal" / lane.name)
     assert stored_facts(folder) == facts != RigFacts(engine=None)
+
+
+def test_the_share_of_time_that_pacing_was_off_is_exported_by_reason():
+    watcher = Watcher([GPU], ["e"], 5, 10, None)
+    for t_s, off_s in ((5, 100), (10, 104)):
+        counters = {"pace_paused_s": t_s / 10, "pace_stepping_s": t_s / 10, "pace_off_s": {"unpaced-request": off_s}}
+        status = watcher.add(round_of(t_s, {"e": scrape(t_s, t_s, pace_s=0.025, **counters)}, power_w=90))
+    assert status.engines[0].pace_off == {"unpaced-request": pytest.approx(0.8)}
+    assert "pace-off" in [finding.code for finding in status.findings]

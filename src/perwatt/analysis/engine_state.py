@@ -3,10 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import median
+from typing import Any
 
-from perwatt.analysis.series import MOSTLY, column, growth, mean, span_s
+from msgspec.structs import replace
+
+from perwatt.analysis.series import MOSTLY, column, growth, mean, rate, span_s
 from perwatt.records.engine import EngineHistory, EngineSample
 from perwatt.records.run import Run
 
@@ -26,8 +29,8 @@ def has_queue(sample: EngineSample) -> bool:
 
 class EngineState:
     def __init__(self, samples: list[EngineSample], replicas: int = 1) -> None:
-        self.samples, self.replicas = samples, replicas
-        self.busy = [sample for sample in samples if in_flight(sample)]
+        self.samples, self.replicas = _without_lag(samples), replicas
+        self.busy = [sample for sample in self.samples if in_flight(sample)]
 
     def grown(self, counter: str) -> float | None:
         return growth(column(self.samples, counter))
@@ -63,12 +66,24 @@ class EngineState:
 
 
 def engine_state(replicas: Sequence[EngineHistory]) -> EngineState | None:
-    series = [replica.samples for replica in replicas if replica.samples]
+    series = [_without_lag(replica.samples) for replica in replicas if replica.samples]
     if len(series) < 2:
         return EngineState(series[0]) if series else None
     lead = max(series, key=len)
     aligned = [samples if len(samples) == len(lead) else _nearest(samples, lead) for samples in series]
     return EngineState([_added(moment) for moment in zip(*aligned, strict=True)], len(series))
+
+
+def _without_lag(samples: list[EngineSample]) -> list[EngineSample]:
+    """While lagging gauges stand still, the seconds that streams spend decoding in each second say how many run."""
+    if not any(sample.gauges_lag for sample in samples):
+        return samples
+    corrected = []
+    for _, group in groupby(samples, lambda sample: (sample.running, sample.kv_usage)):
+        still = list(group)
+        streams = round(rate(still, "decode_total_s") or 0)
+        corrected += [replace(each, running=max(each.running or 0, streams), gauges_lag=False) for each in still]
+    return corrected
 
 
 def _nearest(samples: list[EngineSample], lead: list[EngineSample]) -> list[EngineSample]:
@@ -81,7 +96,7 @@ def _nearest(samples: list[EngineSample], lead: list[EngineSample]) -> list[Engi
 
 
 def _added(moment: Sequence[EngineSample]) -> EngineSample:
-    sums = {field: sum(values) for field in _ADDED if (values := column(moment, field))}
+    sums: dict[str, Any] = {field: sum(values) for field in _ADDED if (values := column(moment, field))}
     return EngineSample(t_s=moment[0].t_s, kv_usage=mean(column(moment, "kv_usage")), **sums)
 
 

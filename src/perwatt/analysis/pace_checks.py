@@ -10,9 +10,9 @@ LEAST_SHARE_OF_PACE = 0.75
 
 def pace_ignored(summary: Summary, periods_s: Mapping[str, float]) -> bool:
     """Every class that has a pace ran well ahead of it: the engine refused to pace, or had to let go."""
-    # Under speculation a chunk holds several tokens, and it is the chunks that keep the pace.
+    # Under speculation only the streams whose drafts fail most keep the pace, and their steps carry the others ahead.
     shares = [
-        max(part.tpot_s.p50, part.itl_s.p50 or 0) / periods_s[name]
+        ((summary.tokens_per_step and part.tpot_s.p95) or part.tpot_s.p50) / periods_s[name]
         for name, part in summary.classes.items()
         if periods_s.get(name) and part.tpot_s.p50
     ]

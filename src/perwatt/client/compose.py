@@ -83,6 +83,8 @@ class Composer:
         body = body_for(
             plan.server.model, request_class.api, plan.dialects[name], messages, request.output_tokens, hold=hold
         )
+        if not request_class.stream:
+            body |= {"stream": False, "stream_options": None}
         return packed(self._heads[name], body, prompt.fields | request_class.fields if prompt else request_class.fields)
 
     def replied(self, request: Request, texts: list[str]) -> None:

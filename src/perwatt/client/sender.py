@@ -11,6 +11,7 @@ from perwatt.client.compose import Composer, Plan
 from perwatt.client.connections import Connections, Stream
 from perwatt.client.outcome import Outcome, outcome_of
 from perwatt.client.reply import Reply, Window
+from perwatt.pace.rule import SLOWEST_S
 from perwatt.records.units import format_seconds
 from perwatt.workload.request import Request
 
@@ -99,7 +100,8 @@ class Sender:
         self._connections.sweep(now)
         # Only tokens are signs of life: a hung engine's front end goes on sending comments.
         for request, stream, sent_s in list(self._open.values()):
-            if stall_s and now_s - (stream.reply.last_s or sent_s) > stall_s:
+            unseen_s = 0 if self._plan.load.classes[request.class_name].stream else request.output_tokens * SLOWEST_S
+            if stall_s and now_s - (stream.reply.last_s or sent_s) > stall_s + unseen_s:
                 stream.fail("stalled", f"stalled: no token for {format_seconds(stall_s)}")
             elif stream.reply.count > RUNAWAY_TIMES * request.output_tokens + RUNAWAY_TOKENS:
                 stream.fail("runaway", "the reply runs on far past max_tokens")

@@ -13,7 +13,7 @@ from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.engines.layout import replica_commands
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER, is_paced, with_pace
 from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
-from perwatt.knobs.pace import server_pace_s
+from perwatt.knobs.pace import paces_unstreamed, server_pace_s
 from perwatt.knobs.requests import contract
 from perwatt.pace import file
 from perwatt.records.gpu import Gpu
@@ -60,7 +60,10 @@ def deployment_of(
     if command and pace_s is not None and (PACE.part(settings) or not is_paced(command)):
         if folder in (RECIPE_FOLDER, INSTALLED) and not command.docker and "PYTHONPATH" not in command.env:
             command = command.with_env("PYTHONPATH", UNSET)  # That of this shell is no part of a recipe.
-        command, files = with_pace(command, pace_s, folder), files | file.plugin_files()
+        command, files = (
+            with_pace(command, pace_s, folder, unstreamed=paces_unstreamed(settings)),
+            files | file.plugin_files(),
+        )
     drain = None
     if command and pace_s is not None and folder in (RECIPE_FOLDER, INSTALLED):
         drain = drain_s(command, longest_reply_s)
@@ -81,7 +84,7 @@ def deployment_of(
         gpus=facts.gpus,
         power_limit_w=gpu.get(POWER_LIMIT),
         clock_mhz=gpu.get(CLOCK),
-        fields=contract(settings, facts.priorities),
+        fields=contract(settings, facts),
         streams=by_class(settings, "concurrency"),
         simulated=facts.simulated,
         pace_s=pace_s,

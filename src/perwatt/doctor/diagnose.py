@@ -14,9 +14,9 @@ ORDER = """
     gpu-fault
     out-of-memory engine-crashed requests-failed bad-output client-bound cpu-offload power-brake thermal-throttle
     stuck-clock power-capped node-imbalance connection-limit frontend-bound replica-imbalance link-bound kv-pressure
-    cache-missed priority-ignored head-of-line overloaded underfed standing-queue paced could-pace stats-disabled
-    stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm few-samples
-    sensor-missing tokens-disagree sensors-disagree thermal-drift lock-not-held
+    cache-missed priority-ignored head-of-line overloaded underfed standing-queue pace-off paced could-pace
+    stats-disabled stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm
+    few-samples sensor-missing tokens-disagree sensors-disagree thermal-drift lock-not-held
 """.split()  # noqa: SIM905
 # Where one of its causes is a problem, a finding is only a symptom.
 CAUSES = {

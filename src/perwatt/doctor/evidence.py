@@ -33,6 +33,7 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     refused: list[str] = []  # flags that its log says it does not know
     started: bool = False  # the engine is known to have accepted these flags
     paced: bool | None = None  # by its command or its log
+    pace_obstacle: str | None = None  # why its command can't be paced, as a sentence
 
     def updated(self, other: "Launch") -> "Launch":
         """What `other` knows comes first, but the version of an engine that ran outranks a guess."""

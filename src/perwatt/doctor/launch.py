@@ -1,15 +1,12 @@
 """A launch command as evidence, with the version that would run it."""
 
 import re
-import shutil
 from collections.abc import Sequence
-from contextlib import suppress
-from importlib import metadata
-from pathlib import Path
 
 from perwatt.doctor.evidence import Launch
-from perwatt.engines.command import Command, parse_command
-from perwatt.engines.pacing import is_paced
+from perwatt.engines.command import parse_command
+from perwatt.engines.pacing import is_paced, server_obstacle
+from perwatt.engines.version import engine_version
 from perwatt.host.secrets import Redactor
 from perwatt.inputs.quoting import split_command
 from perwatt.records.errors import InputError
@@ -36,25 +33,14 @@ def launch_of(
     values: dict[str, set[tuple[str, ...]]] = {}
     for flag in command.args[1:]:
         values.setdefault(flag.name.removeprefix("no-"), set()).add((str(flag.name.startswith("no-")), *flag.values))
+    version = engine_version(command, runs_here=here)
+    found = server_obstacle(command, version=version)
     return Launch(
         engine=command.spec.kind,
-        version=command.docker.engine_version if command.docker else installed_version(command) if here else None,
+        version=version,
+        pace_obstacle=found and Redactor(secrets).text(found.text),
         model=command.model and Redactor(secrets).command([command.model])[0],
         flags=Redactor(secrets).data(command.flags, "flags"),
         paced=is_paced(command) or None,
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
-
-
-def installed_version(command: Command) -> str | None:
-    """From the package's metadata beside the program: to ask vLLM itself takes ten seconds, and runs it."""
-    for word in command.program:
-        if not (found := shutil.which(word)):
-            continue
-        programs = [Path(found), Path(found).resolve()]
-        with suppress(OSError), programs[0].open(errors="replace") as script:  # a wrapper, or a script's first line
-            programs += map(Path, re.findall(r"(/[\w./+-]*/bin/(?:python[\d.]*|vllm))\b", script.read(2000)))
-        folders = [str(folder) for path in programs for folder in path.parent.parent.glob("lib/python*/*-packages")]
-        for package in metadata.distributions(name=command.spec.kind, path=folders):
-            return package.version
-    return None

@@ -10,8 +10,9 @@ from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import EngineSpec
 from perwatt.pace.file import MODULE, MOUNTED
 from perwatt.pace.options import CONTROL_VARIABLE, FIXED_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
-from perwatt.pace.support import Obstacle, obstacle
+from perwatt.pace.support import Obstacle, Setup, obstacle
 from perwatt.records.errors import InputError
+from perwatt.records.study import EngineKind
 
 CONTAINER_FOLDER = "/opt/perwatt"
 CONTROL_FOLDER = "/opt/perwatt-control"  # in a container
@@ -36,25 +37,47 @@ def unsupported_engine(spec: EngineSpec) -> str:
     return f"Pacing works only with {supported}, and this is {spec.kind}."
 
 
+def pace_field_of(kind: EngineKind | None) -> str:
+    """The object in a request's body that carries its pace. A server of an unknown make is taken for vLLM."""
+    pacing = ENGINES[kind or "vllm"].pacing or ENGINES["vllm"].pacing
+    assert pacing
+    return pacing.request_field
+
+
+def setup_of(
+    command: Command, *, version: str | None = None, has_experts: bool = False, streams_only: bool = True
+) -> Setup:
+    """What the command, the version and the model show of a server whose engine can be paced."""
+    assert command.spec.pacing
+    paces_all = command.variable(UNSTREAMED_VARIABLE) == "1" or "--unstreamed" in command.program
+    setup = command.spec.pacing.setup(command, has_experts, streams_only and not paces_all)
+    return setup._replace(version=version or (command.docker.engine_version if command.docker else None))
+
+
+def server_obstacle(
+    command: Command, *, version: str | None = None, has_experts: bool = False, streams_only: bool = True
+) -> Obstacle | None:
+    """Why this server can't be paced. The engine asks the same of its real configuration when it starts."""
+    if command.spec.pacing is None:
+        return Obstacle("engine", unsupported_engine(command.spec))
+    return obstacle(setup_of(command, version=version, has_experts=has_experts, streams_only=streams_only))
+
+
 def pacing_obstacle(
     command: Command, *, version: str | None = None, has_experts: bool = False, streams_only: bool = True
 ) -> Obstacle | None:
-    """Why this server can't be paced, as far as its command, version and model show. The engine asks again at start."""
-    if command.spec.pacing is None:
-        return Obstacle("engine", unsupported_engine(command.spec))
-    if _under_perwatt_pace(command):
+    """Why perwatt can't add a pace to this command: the server's own obstacle, or the way in which it is started."""
+    if command.spec.pacing and _under_perwatt_pace(command):
         text = f"The command already runs under `perwatt pace`. Give {command.spec.name}'s own command."
         return Obstacle("already-paced", text)
-    if wrapper := _environment_dropper(command):
+    if command.spec.pacing and (wrapper := _environment_dropper(command)):
         text = f"`{wrapper}` drops the variables that load pacing. Run perwatt itself under it, not the engine alone."
         return Obstacle("wrapper", text)
-    streams_only = streams_only and command.variable(UNSTREAMED_VARIABLE) != "1"
-    setup = command.spec.pacing.setup(command, has_experts, streams_only)
-    return obstacle(setup._replace(version=version or (command.docker.engine_version if command.docker else None)))
+    return server_obstacle(command, version=version, has_experts=has_experts, streams_only=streams_only)
 
 
-def why_not_paceable(command: Command) -> str | None:
-    found = pacing_obstacle(command)
+def why_not_paceable(command: Command | None, *, version: str | None = None, has_experts: bool = False) -> str | None:
+    found = command and pacing_obstacle(command, version=version, has_experts=has_experts)
     return found.text if found else None
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from perwatt.knobs.values import Check, duration, number, one_of, pace, pace_or_auto
+from perwatt.knobs.values import Check, duration, number, one_of, pace, pace_or_auto, switch
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.settings import Settings, settings_key, without_defaults
 
@@ -52,11 +52,11 @@ ROUTER = Family(
 )
 CLIENT = Family("client", "requests", {"priority": _priority, "concurrency": number, "pace": pace}, per_class=True)
 # A search sends the pace with each request. Only the deployed server has it in its command.
-PACE = Family("pace", "requests", {"tpot": pace_or_auto})
+PACE = Family("pace", "requests", {"tpot": pace_or_auto, "unstreamed": switch})
 FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER, CLIENT, PACE)}
 
 POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")
-PACE_TPOT = PACE.knob("tpot")
+PACE_TPOT, PACE_UNSTREAMED = PACE.knob("tpot"), PACE.knob("unstreamed")
 TENSOR_PARALLEL, REPLICAS = LAYOUT.knob("tensor-parallel"), LAYOUT.knob("replicas")
 
 
@@ -87,7 +87,8 @@ def moves_the_engine(knob: str) -> bool:
 
 
 def is_pace(knob: str) -> bool:
-    return PACE.owns(knob) or (CLIENT.owns(knob) and knob.endswith(".pace"))
+    """Whether the knob's value is a time a token."""
+    return knob == PACE_TPOT or (CLIENT.owns(knob) and knob.endswith(".pace"))
 
 
 def needs_restart(knob: str) -> bool:

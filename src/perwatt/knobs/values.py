@@ -42,6 +42,10 @@ def duration(value: Any, place: str) -> Any:
     return value
 
 
+def switch(value: Any, place: str) -> bool:
+    return one_of(("true", "false"), value, place) == "true"
+
+
 def pace(value: Any, place: str) -> str:
     if (seconds := parse_seconds(value, place)) > SLOWEST_S:
         raise InputError(f'{place} takes a time a token from 0 (full speed) to {SLOWEST_S:g}s, not "{value}".')

@@ -8,7 +8,9 @@ class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     running: float | None = None
     waiting: float | None = None
     kv_usage: float | None = None  # 0 to 1
+    gauges_lag: bool = False  # SGLang writes the three above only at a prefill, and at every 40th decode step.
     pace_s: float | None = None  # the server's own pace, where it paces; 0 where only requests that ask are paced
+    pace_obstacle: str | None = None  # the code of the reason why an engine that has the pacing file can't pace
     # The rest are counters since the engine started.
     prompt_tokens: float | None = None
     output_tokens: float | None = None
@@ -22,6 +24,9 @@ class EngineSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=Fal
     draft_tokens: float | None = None
     accepted_tokens: float | None = None
     frontend_cpu_s: float | None = None  # of one API server process
+    pace_paused_s: float | None = None
+    pace_stepping_s: float | None = None
+    pace_off_s: dict[str, float] | None = None  # by reason
 
 
 class EngineHistory(Struct, frozen=True, kw_only=True):

@@ -77,6 +77,7 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     turns: Annotated[int, Meta(ge=1, le=1000)] = 1
     think_time_s: float = 0.0
     api: Literal["chat", "completions"] = "chat"
+    stream: bool = True  # Without it, a reply arrives whole: its TTFT is its whole time, and it has no TPOT.
     fields: dict[str, Any] = {}  # extra fields of the request's body
     headers: dict[str, str] = {}
     tenant: str | None = None

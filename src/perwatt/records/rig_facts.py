@@ -19,6 +19,8 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     secrets: tuple[Secret, ...] = ()  # to hide in the two above when they are stored
     context_tokens: int | None = None  # the longest request that the server takes, where it has said
     priorities: dict[str, int] = {}  # the engine's `high` and `low`; empty where it has no request priority
+    pace_field: str = "vllm_xargs"  # the object in a request's body that carries its pace
+    pace_obstacle: str | None = None  # why the engine can't be paced, as a sentence
     gpus: list[Gpu] = field(default_factory=list, name="cards")
     measures_energy: bool = False
     permitted: tuple[str, ...] = ()  # patterns, such as `engine.*` and `gpu.power-limit`

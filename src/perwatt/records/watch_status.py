@@ -26,6 +26,7 @@ class WatchedEngine(Struct, frozen=True, kw_only=True):
     waiting: float | None
     kv_usage: float | None
     pace_s: float | None
+    pace_off: dict[str, float] | None = None  # by reason: the share of the window's busy time that pacing was off
 
 
 class Rates(Struct, frozen=True, kw_only=True):

@@ -43,9 +43,9 @@ def check_knob(
             raise InputError(f"{knob}={max(widths)} needs as many GPUs, and the engine may use {count}.")
     elif acts_on == "engine":
         raise InputError(f"{knob} needs a restart. Give the engine's command after `--` in place of --url.")
-    elif is_pace(knob) and command:
-        pacing.check_command(knob, command)
-    elif is_pace(knob):
+    elif is_pace(knob) and facts.pace_obstacle:
+        raise InputError(f"{knob}: {facts.pace_obstacle}")
+    elif is_pace(knob) and not command:
         pacing.check_running(knob, fleet.front)
     elif is_client_priority(knob) and not facts.priorities:
         if kind := facts.engine:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,8 @@ from perwatt.client.once import generate, try_request
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, command_of
 from perwatt.engines.known import ENGINES
-from perwatt.engines.pacing import why_not_paceable
+from perwatt.engines.pacing import pace_field_of, why_not_paceable
+from perwatt.engines.version import engine_version
 from perwatt.host.files import write_file
 from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import GPU, PACE_TPOT, restart_part
@@ -69,6 +71,14 @@ class LocalRig:
         self._server = next(iter(self._fleet.replicas), None)
         self._outages = Outages(self._ask_server, say) if tuning and not self._command else None
 
+    @cached_property
+    def _installed_version(self) -> str | None:
+        return engine_version(self._command) if self._command else None
+
+    @cached_property
+    def _has_experts(self) -> bool:
+        return pacing.has_experts(self._command)
+
     @property
     def facts(self) -> RigFacts:
         command, server = self._command, self._server
@@ -77,16 +87,20 @@ class LocalRig:
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
         router = () if router_refusal(self._study.engine.url) else ("router.*",)
-        pace = ("pace.*",) if command and not why_not_paceable(command) else ()
+        version = server.version if server else command.docker.engine_version if command and command.docker else None
+        no_pace = why_not_paceable(command, version=version or self._installed_version, has_experts=self._has_experts)
+        pace = ("pace.*",) if command and not no_pace else ()
         return RigFacts(
             secrets=self._fleet.secrets,
             engine=kind,
-            version=server.version if server else command.docker.engine_version if command and command.docker else None,
+            version=version,
             model=(command and command.model) or (server.model if server else None),
             context_tokens=server.context_tokens if server else None,
             command=command.line if command else (),
             flags=command.flags if command else {},
             priorities=priorities,
+            pace_field=pace_field_of(kind),
+            pace_obstacle=no_pace,
             gpus=self._gpus.gpus,
             measures_energy=self._gpus.measures_energy,
             permitted=(*own, *router, *client, *pace, *self._gpus.permitted),
@@ -125,7 +139,9 @@ class LocalRig:
 
     def apply(self, settings: Settings, *, fresh_start: bool = False, live_pace: bool = False) -> None:
         self._claim()
-        settings = pacing.in_force(settings, self._command, self._study.workload, live=live_pace)
+        settings = pacing.in_force(
+            settings, self._command, self._study.workload, live=live_pace and not self.facts.pace_obstacle
+        )
         with self._stopping_on_failure():
             # A trial is laid out on the GPUs that this rig may use, not on all that it meters.
             facts = replace(self.facts, gpus=self._gpus.local)
@@ -157,7 +173,7 @@ class LocalRig:
             self._server = self._fleet.replicas[0]
 
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
-        load = with_client_settings(load, self._settings, self.facts.priorities)
+        load = with_client_settings(load, self._settings, self.facts)
         self._check_fits(load)
 
         def warm_up(seconds: float, done: Callable[[], bool]) -> None:

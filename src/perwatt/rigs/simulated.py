@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from perwatt.engines.command import Command, command_of
+from perwatt.engines.command import Command, command_of, parse_command
 from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import SIMULATED_ENGINE, spec_of
-from perwatt.engines.pacing import is_paced, pacing_obstacle
+from perwatt.engines.pacing import is_paced, pace_field_of, pacing_obstacle, setup_of
 from perwatt.engines.spec import EngineSpec
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.gpus import GainError, find_gpus
@@ -26,15 +26,17 @@ from perwatt.knobs.families import (
     PACE_TPOT,
     POWER_LIMIT,
     ROUTER,
+    TENSOR_PARALLEL,
     family_of,
     is_pace,
     restart_key,
     short_name,
 )
-from perwatt.knobs.pace import server_pace_s
+from perwatt.knobs.pace import paces_unstreamed, server_pace_s
 from perwatt.knobs.requests import with_client_settings
-from perwatt.pace.options import PACE_VARIABLE
+from perwatt.pace.options import PACE_VARIABLE, UNSTREAMED_VARIABLE
 from perwatt.pace.rule import period_of
+from perwatt.pace.support import Setup, obstacle
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
 from perwatt.records.load import Load
 from perwatt.records.note import Note
@@ -133,8 +135,13 @@ class SimulatedRig:
         step = replace(cluster.step, power_limit_w=settings.get(POWER_LIMIT), clock_mhz=settings.get(CLOCK))
         router = router_config.router_settings(settings, load.classes.values())
         run = simulate(
-            replace(cluster, step=step, pace_s=self._server_pace_s(settings)),
-            with_client_settings(load, settings, self._spec.priorities),
+            replace(
+                cluster,
+                step=step,
+                pace_s=self._server_pace_s(settings),
+                paces_unstreamed=self._paces_unstreamed(settings),
+            ),
+            with_client_settings(load, settings, self.facts),
             router_config.config_for(router) if router else None,
             watch,
             self._deadline_s - self._clock_s,
@@ -167,6 +174,11 @@ class SimulatedRig:
         except ValueError:
             return 0.0
 
+    def _paces_unstreamed(self, settings: Settings) -> bool:
+        return paces_unstreamed(settings) or bool(
+            self._command and self._command.variables.get(UNSTREAMED_VARIABLE) == "1"
+        )
+
     def _spend(self, seconds: float) -> None:
         if self._clock_s + seconds >= self._deadline_s:
             self._clock_s = max(self._clock_s, self._deadline_s)
@@ -175,11 +187,19 @@ class SimulatedRig:
 
     def _start_up(self, settings: Settings) -> ClusterConfig:
         flags, replicas = flags_under(settings, self.facts), LAYOUT.values(settings).get("replicas", 1)
-        if self._spec is not SIMULATED_ENGINE:
-            return start_up(self._machine, self._model, sglang_args.read_args(flags, self._machine.gpu), replicas)
-        return start_up(
-            self._machine, self._model, engine_args.read_args(flags), replicas, self.facts.version or VERSION
-        )
+        is_vllm = self._spec is SIMULATED_ENGINE
+        args = engine_args.read_args(flags) if is_vllm else sglang_args.read_args(flags, self._machine.gpu)
+        cluster = start_up(self._machine, self._model, args, replicas, (is_vllm and self.facts.version) or VERSION)
+        setup = self._pacing_setup(settings)
+        scheduler = replace(cluster.scheduler, admission_limit=setup.admission_limit)
+        return replace(cluster, scheduler=scheduler, can_pace=not obstacle(setup))
+
+    def _pacing_setup(self, settings: Settings) -> Setup:
+        """What the engine would find out about itself at its start, since a setting can stand in the way of a pace."""
+        command = (self._command or parse_command((*self._spec.image_command, "MODEL"))).with_settings(settings)
+        if (width := LAYOUT.part(settings).get(TENSOR_PARALLEL)) and (flag := command.spec.tensor_parallel_flag):
+            command = command.with_flag(flag, width)
+        return setup_of(command, has_experts=bool(self._model.experts))
 
     def _models(self, flag: str) -> bool:
         return flag.partition(".")[0] in self._readers
@@ -222,6 +242,8 @@ class SimulatedRig:
             secrets=target.secrets,
             flags=flags,
             priorities=self._spec.priorities,
+            pace_field=pace_field_of(self._spec.kind),
+            pace_obstacle=self._no_pace.text if self._no_pace else None,
             gpus=gpus,
             measures_energy=True,
             permitted=(*modelled, *paces, "client.*"),

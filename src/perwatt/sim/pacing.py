@@ -20,7 +20,7 @@ class Cadence(NamedTuple):
 class Pacing(ABC):
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._pacer = Pacer(Capacity(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS))
+        self._pacer = Pacer(Capacity(scheduler.slots, scheduler.pool.total * BLOCK_TOKENS, scheduler.admission_limit))
 
     def stepped(self, started: list[Sequence], ended: list[Sequence], steps: int, seconds: float, now_s: float) -> None:
         """The scheduler has carried out so many steps, which took so long."""

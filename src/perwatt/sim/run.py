@@ -226,6 +226,11 @@ class _Simulation:
                 record.last_token_s = now_s
             else:
                 record.first_token_s = record.last_token_s = None
+        unstreamed = {name for name, each in self._load.classes.items() if not each.stream}
+        for record in self._records if unstreamed else ():
+            if record.class_name in unstreamed:  # Its client sees the whole reply at once, or nothing.
+                record.first_token_s = record.last_token_s = record.last_token_s if record.status == "ok" else None
+                record.first_chunk_tokens = record.output_tokens = record.output_tokens * (record.status == "ok")
         start_s, end_s = self._source.window(now_s)
         return Run(
             load=self._load,
@@ -234,7 +239,7 @@ class _Simulation:
             requests=self._records,
             gpus=self._cluster.gpus(),
             engines=self._cluster.histories,
-            chunk_gaps=self._cluster.take_gaps(),
+            chunk_gaps={name: gaps for name, gaps in self._cluster.take_gaps().items() if name not in unstreamed},
             simulated=True,
             cut_short=not self._source.done(now_s),
         )

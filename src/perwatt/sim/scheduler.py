@@ -31,11 +31,12 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     caching: bool = True
     draft_tokens: int = 0
     drafts_by_batch: tuple[tuple[int, int], ...] = ()  # from each batch size on, the draft length; in rising order
+    admission_limit: float = math.inf  # Pacing lets go well below it. Refusals past it are not simulated.
 
 
 class Scheduler:
     def __init__(self, config: SchedulerConfig, seed: int = 0) -> None:
-        self._config = config
+        self._config, self.admission_limit = config, config.admission_limit
         self.drafts = config.draft_tokens  # of each sequence in the planned step
         self.slots = min(config.sequences, max(1, config.batched_tokens // (1 + self.drafts)))
         self.group = DraftGroup(self.drafts, np.random.default_rng(seed)) if self.drafts else DecodeGroup()

@@ -40,9 +40,10 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     method: str | None  # of speculation
     memory_used_bytes: int  # on a GPU in use
     start_s: float
-    can_pace: bool
+    can_pace: bool = True
     high_priority_first: bool = False  # Otherwise the lowest number is served first.
     pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
+    paces_unstreamed: bool = False  # The server's pace is also for unstreamed requests, and those that offer tools.
 
 
 def start_up(
@@ -95,7 +96,6 @@ def start_up(
         method=args.speculative_config.method if args.speculative_config else None,
         memory_used_bytes=int(memory * engines_per_gpu),
         high_priority_first=args.high_priority_first,
-        can_pace=step.expert_ranks == 1,  # such ranks step together, so the pacing file stays off
         # Replicas that share a GPU start one after another.
         start_s=engines_per_gpu * (START_S + step.model.weight_bytes / LOAD_BYTES_PER_S),
     )

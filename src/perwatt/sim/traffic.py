@@ -6,7 +6,8 @@ from random import Random
 from typing import Any
 
 from perwatt.engines.known import ENGINES
-from perwatt.pace.rule import REQUEST_FIELD, period_of
+from perwatt.pace.options import Options
+from perwatt.pace.rule import REQUEST_FIELD
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load, RequestClass
 from perwatt.records.run import RequestRecord
@@ -44,6 +45,7 @@ class Call:
 
 class Sender:
     def __init__(self, load: Load, config: ClusterConfig) -> None:
+        self._load, self._config = load, config
         self._sent, self._draws = 0, Random(load.seed)
         self._page_tokens = config.scheduler.cache.page_tokens
         self._acceptances = {name: _acceptance(each, name, config) for name, each in load.classes.items()}
@@ -51,7 +53,7 @@ class Sender:
             name: (
                 _priority(request_class, name) * (-1 if config.high_priority_first else 1),
                 TEMPLATE_TOKENS if request_class.api == "chat" and self._page_tokens <= TEMPLATE_TOKENS else 0,
-                _period_s(request_class.fields, config.pace_s or 0.0),
+                self._period_s(request_class, request_class.fields),
                 name,
             )
             for name, request_class in load.classes.items()
@@ -64,8 +66,9 @@ class Sender:
         )
         if acceptance := self._acceptances[request.class_name]:
             sequence.acceptance = draw_chance(self._draws, acceptance)
-        if request.prompt:
-            sequence.period_s = _period_s(request.prompt.fields, sequence.period_s)
+        if request.prompt and request.prompt.fields:
+            request_class = self._load.classes[request.class_name]
+            sequence.period_s = self._period_s(request_class, request.prompt.fields | request_class.fields)
         record = RequestRecord(
             class_name=request.class_name,
             status="unfinished",
@@ -81,18 +84,18 @@ class Sender:
             record.shared_tokens = sum(tokens for _, tokens in request.blocks)
         return Call(request, sequence, record)
 
+    def _period_s(self, request_class: RequestClass, fields: Mapping[str, Any]) -> float:
+        passed_on = [fields.get(spec.pacing.request_field) for spec in ENGINES.values() if spec.pacing]
+        asked_ms = next((each.get(REQUEST_FIELD) for each in passed_on if isinstance(each, dict)), None)
+        return Options(unstreamed=self._config.paces_unstreamed).period_for(
+            self._config.pace_s or 0.0, asked_ms, read_as_streamed=request_class.stream and not fields.get("tools")
+        )
+
 
 def wants_top_p(fields: Mapping[str, Any]) -> bool:
     """One such request makes vLLM sort the logits of the whole batch."""
     asked = fields.get("top_p") not in (None, 1) or fields.get("top_k") not in (None, 0, -1)
     return asked and fields.get("temperature") != 0
-
-
-def _period_s(fields: Mapping[str, Any], otherwise_s: float) -> float:
-    for spec in ENGINES.values():
-        if spec.pacing and isinstance(extra := fields.get(spec.pacing.request_field), dict):
-            otherwise_s = period_of(extra.get(REQUEST_FIELD), otherwise_s)
-    return otherwise_s
 
 
 def _priority(request_class: RequestClass, name: str) -> int:

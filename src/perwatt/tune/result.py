@@ -11,10 +11,11 @@ from perwatt.deploy.write.recipe import recipe_of
 from perwatt.deploy.write.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run, findings_after_study
 from perwatt.engines.command import parse_command
-from perwatt.engines.pacing import why_not_paceable
+from perwatt.engines.known import spec_of
 from perwatt.hardware.gpus import BATCH_SIZE_ERROR
 from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
+from perwatt.pace.support import needed_releases
 from perwatt.records.finding import Finding
 from perwatt.records.metric import ENERGY
 from perwatt.records.note import Note, with_notes
@@ -100,7 +101,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         best=best,
         trials=[*trials.values(), *(trial for key, trial in other_trials.items() if key not in trials)],
         interactions=[interaction(history.goal.name, searched[settings_key({})], *each) for each in together],
-        contract=contract(recipe, facts.priorities),
+        contract=contract(recipe, facts),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
         offers=[*offers, *with_consent],
     )
@@ -110,6 +111,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         *asking,
         *_doubts(surrogate, budget, all_lanes, recipe),
         *_unpaced(history),
+        *_unknown_version(facts, recipe),
         *_never_started(history.space, {**other_trials, **searched}),
         *(note for one in changes for note in gate_notes(history.study, one, facts)),
         *notes,
@@ -206,15 +208,26 @@ def _spared(history: History) -> list[Note]:
 
 def _unpaced(history: History) -> list[Note]:
     facts = history.facts
-    command = parse_command(facts.command, "vllm") if facts.command and facts.engine == "vllm" else None
-    if command and history.goal == ENERGY and (why_not := why_not_paceable(command)):
-        return [Note("not-paceable", "advice", f"No pace was tried. {why_not}")]
+    if facts.pace_obstacle and history.goal == ENERGY and spec_of(facts.engine).pacing:
+        return [Note("not-paceable", "warning", f"No pace was tried. {facts.pace_obstacle}")]
     paced = [run for run in history.runs if any(map(is_pace, run.settings))]
     return (
         [Note("pace-idle", "warning", f"In every trial that had one, {IDLE_PACE}.")]
         if paced and all(run.idle_pace for run in paced)
         else []
     )
+
+
+def _unknown_version(facts: RigFacts, recipe: Settings) -> list[Note]:
+    """A real trial shows whether an image can be paced. A simulated one takes it on trust."""
+    docker = parse_command(facts.command, facts.engine).docker if facts.simulated and facts.command else None
+    if not docker or docker.is_engines_own or not any(map(is_pace, recipe)):
+        return []
+    text = (
+        f"The image's tag does not show the engine's version. Pacing needs {needed_releases()}: "
+        "an older one runs at full speed, and saves nothing."
+    )
+    return [Note("version-unknown", "warning", text)]
 
 
 def _never_started(space: Space, trials: Mapping[str, Trial]) -> list[Note]:

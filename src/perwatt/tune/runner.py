@@ -144,7 +144,7 @@ class TrialRunner:
         summaries, usual = {level: summarize(run) for level, run in runs.items()}, history.every_level[0]
         if stage == "baseline":
             self._begin(list(runs.values()), summaries[usual])
-        paces = {name: pace_s(settings, name) for name in history.load.classes}
+        paces = {name: pace_s(settings, name, each) for name, each in history.load.classes.items()}
         paced = [
             each for each in summaries.values() if any(paces[n] and c.requests.ok for n, c in each.classes.items())
         ]

@@ -10,6 +10,7 @@ from perwatt.analysis.gpu_series import LOCK_SLACK_MHZ
 from perwatt.analysis.series import MOSTLY, column
 from perwatt.doctor.evidence import Launch
 from perwatt.host.secret_shapes import REDACTED
+from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuHistory
 from perwatt.records.units import format_seconds
 from perwatt.records.watch_status import Drift, Rates
@@ -84,13 +85,16 @@ def traffic_drift(proved: Proved, now: Rates) -> Iterator[Drift]:
         yield _drift("joules_per_output_token", ratio, ratio > ALLOWED["energy"], text)
 
 
-def pace_drift(proved: Proved, gauges: Sequence[float | None], now: Rates | None) -> Iterator[Drift]:
-    """`gauges` are those of the engines that answer. An engine whose pacing has failed may still show its gauge."""
-    if proved.pace_s is None or not gauges:
+def pace_drift(proved: Proved, samples: Sequence[EngineSample], now: Rates | None) -> Iterator[Drift]:
+    """`samples` are the latest of the engines that answer."""
+    if proved.pace_s is None or not samples:
         return
+    gauges = [sample.pace_s for sample in samples]
     tpot_s = now.tpot_s if now and (now.requests or 0) >= FEWEST_REQUESTS else None
     proved_s = min(column(proved.levels, "tpot_s"), default=0)
-    if tpot_s and tpot_s < UNPACED * proved_s:
+    if code := next((sample.pace_obstacle for sample in samples if sample.pace_obstacle), None):
+        yield _drift("pace", None, True, f"An engine has turned pacing off, for the reason `{code}`. See its log.")
+    elif tpot_s and tpot_s < UNPACED * proved_s:
         text = f"The pace is lost: a token takes {format_seconds(tpot_s)}, against {format_seconds(proved_s)}."
         yield _drift("pace", tpot_s / proved_s, True, text)
     elif other := [gauge for gauge in gauges if gauge is not None and not math.isclose(gauge, proved.pace_s)]:

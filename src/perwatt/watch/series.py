@@ -49,6 +49,10 @@ def series_of(status: WatchStatus) -> Iterator[Metric]:
     yield from _family(
         "engine_up", "1 while an engine answers.", ["engine"], (([e.name], not e.fault) for e in engines)
     )
+    off = (([e.name, reason], share) for e in engines for reason, share in (e.pace_off or {}).items())
+    yield from _family(
+        "engine_pace_off_ratio", "Share of an engine's busy time that pacing was off.", ["engine", "reason"], off
+    )
     codes = sorted({finding.code for finding in findings})
     problems = sorted({finding.code for finding in findings if finding.severity == "problem"})
     yield from _family("finding", "1 for each of the doctor's findings.", ["code"], (([code], 1) for code in codes))

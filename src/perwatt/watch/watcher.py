@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perwatt.analysis.pacing_time import pacing_time
 from perwatt.analysis.series import column, mean
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
@@ -111,7 +112,7 @@ class Watcher:
         rates = self._as_studied(rates) if rates and rates.seconds >= long_s / 2 else None
         return [
             *(drift.traffic_drift(proved, rates) if rates else ()),
-            *drift.pace_drift(proved, [engine.samples[-1].pace_s for engine in evidence.engines], rates),
+            *drift.pace_drift(proved, [engine.samples[-1] for engine in evidence.engines], rates),
             *drift.launch_drift(proved, list(self._rounds[-1].launches.values())),
             *drift.gpu_drift(proved, evidence.gpus),
         ]
@@ -141,6 +142,10 @@ class Watcher:
         )
 
     def _engine(self, name: str, scrape: Scrape) -> WatchedEngine:
+        past = [each.scrapes[name].ranks for each in self._rounds]
+        time = pacing_time(
+            EngineHistory(name=rank, samples=[ranks[rank] for ranks in past if rank in ranks]) for rank in scrape.ranks
+        )
         totals, ranks = self._ledger.engines[name], list(scrape.ranks.values())
         return WatchedEngine(
             name=name,
@@ -151,6 +156,7 @@ class Watcher:
             waiting=_sum(ranks, "waiting"),
             kv_usage=mean(column(ranks, "kv_usage")),
             pace_s=ranks[0].pace_s if ranks else None,
+            pace_off={reason: time.share(seconds) for reason, seconds in time.off_s.items()} if time else None,
         )
 
 

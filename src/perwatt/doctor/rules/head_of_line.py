@@ -59,7 +59,14 @@ def _advice(evidence: Evidence) -> str:
     """Only what is not in force already."""
     launch, cap = evidence.launch, "`--long-prefill-token-threshold`"
     sent = len({request.urgency for request in evidence.requests}) > 1 and not evidence.probed
-    if launch.number("long-prefill-token-threshold"):
+    if launch.engine == "sglang":
+        cure = (
+            "Lower `--chunked-prefill-size` and add `--enable-mixed-chunk`, so that decoding goes on beside a long "
+            "prompt, or give the long prompts their own replica."
+        )
+    elif launch.engine == "llama.cpp":
+        cure = "Lower `--batch-size`, which bounds a step's prompt tokens, or give the long prompts their own server."
+    elif launch.number("long-prefill-token-threshold"):
         cure = f"Lower {cap} until the long prompts together leave part of a step free, or give them their own replica."
     elif sent and schedules_by_priority(launch):
         cure = f"Priority is in force, so what is left is to cap one prompt's share of a step. On vLLM: {cap}."

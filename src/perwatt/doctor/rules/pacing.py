@@ -5,13 +5,16 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from perwatt.analysis.series import FEWEST_READINGS, rate
+from perwatt.analysis.pacing_time import PacingTime, pacing_time
+from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, rate
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.connection_limit import plateau
 from perwatt.doctor.rules.idle import idle_power_w
 from perwatt.doctor.usage import gpu_of, model_of
+from perwatt.engines.known import ENGINES
 from perwatt.pace.rule import CROWDED_SHARE
+from perwatt.pace.support import Setup, obstacle
 from perwatt.records.finding import Finding, Outcome
 from perwatt.records.units import format_seconds
 
@@ -22,6 +25,13 @@ WORTH_SAYING = 0.15  # of the power above idle
 TOKENS_A_STEP = 100
 FIXED_STREAMS = 4  # a count that stands still at this or above is a client's, not chance
 RESTING_PCT = 40  # between steps an unpaced engine waits only for its CPU
+NOTABLE_OFF_SHARE = 0.01
+_ALL_HURRY = "A step serves every request, so one at full speed keeps them all there."
+OFF_ADVICE = {
+    "unpaced-request": f"{_ALL_HURRY} Find the client that asks for a pace of 0, or start the server with `--fixed`.",
+    "unstreamed-request": f"{_ALL_HURRY} Give unstreamed requests their own replica, or pace them with `--unstreamed`.",
+    "tool-request": f"{_ALL_HURRY} Give requests with tools their own replica, or pace them with `--unstreamed`.",
+}
 
 
 class Traffic(Struct, frozen=True, kw_only=True):
@@ -36,13 +46,18 @@ class Traffic(Struct, frozen=True, kw_only=True):
 def paced(evidence: Evidence) -> Iterator[Outcome]:
     engine, utilization = evidence.engine, evidence.working_utilization_pct
     busy = f" The GPUs were {utilization:.0f}% busy." if utilization else ""
-    if evidence.is_paced:
+    time = pacing_time(evidence.engines)
+    if finding := _pace_off(evidence, time):
+        yield finding
+    elif evidence.is_paced:
         pace = f" at {format_seconds(evidence.pace_s)} a token" if evidence.pace_s else ""
         load = f" It had {engine.load_text()}." if engine and engine.busy else ""
+        rests = f" Of its time with requests, it rested for {time.share(time.paused_s):.0%}." if time else ""
+        off = f" {_off_text(time)}" if time and time.off_share >= NOTABLE_OFF_SHARE else ""
         yield Finding(
             code="paced",
             severity="note",
-            evidence=f"The server is paced{pace}, so it rests between steps on purpose.{busy}{load}",
+            evidence=f"The server is paced{pace}, so it rests between steps on purpose.{busy}{load}{rests}{off}",
             advice="Low utilisation and more requests in flight are the saving. Scale on the queue, not on those.",
         )
     elif seems_paced(evidence) and engine:
@@ -53,6 +68,34 @@ def paced(evidence: Evidence) -> Iterator[Outcome]:
             evidence=f"The engine had {engine.load_text()}, so it rests between steps, as a paced one does.{busy}",
             advice="If nobody paced it, its CPU holds it up: look for `--enforce-eager` or a shortage of cores.",
         )
+
+
+def _pace_off(evidence: Evidence, time: PacingTime | None) -> Finding | None:
+    """The server was meant to be paced, and can't be, or runs at full speed for most of the time."""
+    samples = [engine.samples[-1] for engine in evidence.engines if engine.samples]
+    found = evidence.launch.pace_obstacle if evidence.is_paced and not time else None
+    if code := next((sample.pace_obstacle for sample in samples if sample.pace_obstacle), None):
+        found = f"Its metrics give the reason `{code}`."
+    if found:
+        return Finding(
+            code="pace-off",
+            severity="problem",
+            evidence=f"The server has the pacing file, but serves at full speed. {found}",
+            advice='Its log gives the reason after "perwatt pace: off". Until that is fixed, it saves nothing.',
+        )
+    if not time or not evidence.pace_s or time.off_share < MOSTLY or (reason := next(iter(time.off_s))) == "no-pace":
+        return None
+    return Finding(
+        code="pace-off",
+        severity="note" if evidence.own_load else "problem",
+        evidence=_off_text(time),
+        advice=OFF_ADVICE.get(reason, "Pacing lets go so that no request has to wait. It saves most at lighter load."),
+    )
+
+
+def _off_text(time: PacingTime) -> str:
+    reasons = ", ".join(f"{reason} {time.share(seconds):.0%}" for reason, seconds in time.off_s.items())
+    return f"Pacing was off for {time.off_share:.0%} of the time with requests ({reasons})."
 
 
 def seems_paced(evidence: Evidence) -> bool:
@@ -70,7 +113,7 @@ def seems_paced(evidence: Evidence) -> bool:
 
 def could_pace(evidence: Evidence) -> Iterator[Outcome]:
     engine = evidence.engine
-    if evidence.launch.engine != "vllm" or evidence.is_paced or seems_paced(evidence) or _is_closed_loop(evidence):
+    if not _can_be_paced(evidence) or evidence.is_paced or seems_paced(evidence) or _is_closed_loop(evidence):
         return
     if (engine and engine.is_queueing) or not (traffic := _traffic(evidence)):
         return
@@ -91,6 +134,16 @@ def could_pace(evidence: Evidence) -> Iterator[Outcome]:
         f"{replies or f'{pace_s / traffic.tpot_s:.1f} times as long'}.",
         advice="It suits text that people read, not agents that wait for whole replies.",
     ).suggesting(f"To measure it: `perwatt tune --slo tpot_p95={ms},e2e_p95=none -- COMMAND`.", "pace.tpot")
+
+
+def _can_be_paced(evidence: Evidence) -> bool:
+    launch, model = evidence.launch, model_of(evidence)
+    if launch.engine is None or not (spec := ENGINES[launch.engine]).pacing or launch.pace_obstacle:
+        return False
+    if any(engine.samples[-1].pace_obstacle for engine in evidence.engines if engine.samples):
+        return False
+    in_lockstep = bool(model and model.experts) and (launch.number("data-parallel-size") or 1) > 1
+    return not obstacle(Setup(spec.name, launch.version, ranks_in_lockstep=in_lockstep))
 
 
 def _is_closed_loop(evidence: Evidence) -> bool:
@@ -170,4 +223,4 @@ def _saving_text(evidence: Evidence, saved: float) -> str:
     return f"{round(spare / drawn * 20) * 5}% of the GPUs' {drawn:,.0f} W"
 
 
-RULES = [Rule(paced, ("paced",), "server"), Rule(could_pace, ("could-pace",), "server")]
+RULES = [Rule(paced, ("paced", "pace-off"), "server"), Rule(could_pace, ("could-pace",), "server")]
