@@ -35,11 +35,12 @@ test-lowest:
 
 # Needs what the installers in .ci/ provide: see CONTRIBUTING.md.
 test-engines: $(READY)
-	$(BIN)/pytest -q -rsfE -m engines --timeout 900 --durations 8 tests/real
+	$(BIN)/pytest -q -rsfE -m 'engines and not isolated' --timeout 900 --durations 8 tests/real
+	$(BIN)/python -m tests.isolated $(BIN)/pytest -q -rsfE -m 'engines and isolated' --timeout 900 --durations 8 tests/real
 
 # Needs Linux: the cluster gets a network namespace of its own.
 test-ray: $(READY)
-	unshare -rn $(BIN)/python -m tests.standins.cluster $(BIN)/pytest -q -m cluster --timeout 400
+	$(BIN)/python -m tests.isolated $(BIN)/pytest -q -m cluster --timeout 400
 
 # Only reads a real NVIDIA GPU.
 test-gpu: $(READY)

@@ -1,6 +1,6 @@
 """The time of one whole study of scripted engines, confirmation included, on one Ray node and on two.
 
-unshare -rn python -m tests.standins.cluster python -m benchmarks.ray_speedup
+python -m tests.isolated python -m benchmarks.ray_speedup
 """
 
 import json

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.isolated import require_isolation
 from tests.real.installed import ENGINES, MODEL, program, running
 
 
@@ -33,3 +34,11 @@ def vllm_url(vllm_command, tmp_path_factory):
     """One fcfs vLLM with its default limits, for every test that leaves it idle afterwards."""
     with running(vllm_command, tmp_path_factory.mktemp("vllm")) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def sglang_command():
+    """SGLang listens on every interface, so its tests are marked `isolated`."""
+    require_isolation()
+    cpu = "--device cpu --attention-backend torch_native --dtype float32 --grammar-backend none --sleep-on-idle"
+    return [program("sglang", "sglang"), "serve", MODEL, *cpu.split(), "--max-total-tokens", "8192", "--enable-metrics"]

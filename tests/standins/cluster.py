@@ -2,14 +2,11 @@
 
 Ray listens on every interface whatever address it is given, so a cluster starts only where loopback is the only one:
 
-    unshare -rn python -m tests.standins.cluster COMMAND...
+    python -m tests.isolated COMMAND...
 """
 
-import fcntl
 import os
 import secrets
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -19,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from perwatt.engines.address import free_port
+from tests.isolated import require_isolation
 from tests.waiting import wait_until
 
 ADDRESSES = ("127.0.0.2", "127.0.0.3")
@@ -72,7 +70,7 @@ class Cluster:
 
 @contextmanager
 def ray_cluster(gpus=0, envs=({}, {})):
-    assert {name for name, stats in psutil.net_if_stats().items() if stats.isup} == {"lo"}, __doc__
+    require_isolation()
     os.environ.update(RAY_ENV)
     # Ray's sockets live here, and a socket's path must be short.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
@@ -84,9 +82,3 @@ def ray_cluster(gpus=0, envs=({}, {})):
         finally:
             for address in cluster.nodes:
                 cluster.kill(address, everything=True)
-
-
-if __name__ == "__main__":
-    SET_FLAGS, UP = 0x8914, 0x1  # SIOCSIFFLAGS and IFF_UP: a new namespace's loopback is down
-    fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sh22x", b"lo", UP))
-    os.execvp(sys.argv[1], sys.argv[1:])

@@ -11,7 +11,8 @@ from perwatt.records.errors import InputError
 _COMMAND = re.compile(
     r"(?:[^$#%❯]{0,100}[$%❯] +|\S{1,100}# +)?"
     r"((?:(?:\w+=\S*|sudo|exec|nohup) +){0,30}(?:perwatt pace (?:\S+ +){1,8}?-- +)?(?:\S{0,200}/)?"
-    r"(?:(?:vllm|sglang) serve|llama-server|(?:docker|podman) run|python[\d.]* -m (?:vllm\.entrypoints|sglang\.launch))\b.*)"
+    r"(?:(?:vllm|sglang) serve|llama-server|(?:docker|podman) run"
+    r"|python[\d.]* -m (?:vllm\.entrypoints|sglang\.launch))\b.*)"
 )
 MOST_LINES = 500
 _DEPLOYMENT = re.compile(r"""[\s{]*["']?(?:services|apiVersion|servingEngineSpec)["']? *:|\[Service\]""")
