@@ -22,8 +22,14 @@ ENVIRONMENT_DROPPERS = {"sudo", "su", "doas", "runuser", "ssh", "systemd-run"}
 
 def is_paced(command: Command) -> bool:
     """Whether the command loads the pacing file, or runs under `perwatt pace`."""
-    names_file = any(f"{MODULE}." in word for flag in command.args for word in flag.words)
-    return PACE_VARIABLE in command.variables or names_file or _under_perwatt_pace(command)
+    has_old_flags = _without_old_flags(command).args != command.args
+    return PACE_VARIABLE in command.variables or has_old_flags or _under_perwatt_pace(command)
+
+
+def _without_old_flags(command: Command) -> Command:
+    """perwatt 0.1 loaded its file with --scheduler-cls and --middleware, which today's file does not answer to."""
+    kept = (flag for flag in command.args if not any(value.startswith(f"{MODULE}.") for value in flag.values))
+    return replace(command, args=tuple(kept))
 
 
 def _under_perwatt_pace(command: Command) -> bool:
@@ -50,7 +56,7 @@ def setup_of(
     """What the command, the version and the model show of a server whose engine can be paced."""
     assert command.spec.pacing
     paces_all = command.variable(UNSTREAMED_VARIABLE) == "1" or "--unstreamed" in command.program
-    setup = command.spec.pacing.setup(command, has_experts, streams_only and not paces_all)
+    setup = command.spec.pacing.setup(_without_old_flags(command), has_experts, streams_only and not paces_all)
     return setup._replace(version=version or (command.docker.engine_version if command.docker else None))
 
 
@@ -100,7 +106,7 @@ def with_pace(
     """`folder` holds the pacing files on the host. A command that is paced already gets these files and this pace."""
     if (pacing := command.spec.pacing) is None:
         raise InputError(unsupported_engine(command.spec))
-    command = _with_files(pacing.upgrade(command) if pacing.upgrade else command, folder)
+    command = _with_files(_without_old_flags(command), folder)
     if (allowed := command.variable(pacing.plugins_variable)) is not None and MODULE not in allowed.split(","):
         command = command.with_env(pacing.plugins_variable, ",".join(filter(None, [allowed, MODULE])))
     command = command.with_env(PACE_VARIABLE, f"{period_s * 1000:.3f}".rstrip("0").rstrip("."))

@@ -1,19 +1,14 @@
 """SGLang."""
 
-from typing import TYPE_CHECKING
-
 from perwatt.engines.sglang_pacing import PACING
-from perwatt.engines.spec import EngineSpec
+from perwatt.engines.spec import CommandFacts, EngineSpec
 from perwatt.records.errors import InputError
-
-if TYPE_CHECKING:
-    from perwatt.engines.command import Command
 
 # ENDED_TOKENS grows only when a request ends, so it is used only with versions that lack LIVE_TOKENS.
 LIVE_TOKENS, ENDED_TOKENS = "sglang:realtime_tokens_total", "sglang:generation_tokens_total"
 
 
-def _cookbook_warning(command: "Command", version: str | None) -> str | None:
+def _cookbook_warning(command: CommandFacts, version: str | None) -> str | None:
     """From 1.0, a bare `sglang serve MODEL` picks flags of its own, and adding any flag turns that off."""
     if command.flags or "serve" not in command.program or (version and version.startswith("0.")):
         return None

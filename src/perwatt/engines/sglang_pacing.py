@@ -1,22 +1,18 @@
 """What an SGLang command says about pacing."""
 
 import math
-from typing import TYPE_CHECKING
 
 from perwatt.engines.flags import whole_number
-from perwatt.engines.spec import Pacing
+from perwatt.engines.spec import CommandFacts, Pacing
 from perwatt.pace.support import Setup
-
-if TYPE_CHECKING:
-    from perwatt.engines.command import Command
 
 OFFLOADING_FLAGS = ("enable-hierarchical-cache", "enable-lmcache", "enable-flexkv")
 
 
-def _setup(command: "Command", _has_experts: bool, _streams_only: bool) -> Setup:
+def _setup(command: CommandFacts, _has_experts: bool, _streams_only: bool) -> Setup:
     flags = command.flags
     return Setup(
-        engine=command.spec.name,
+        engine="SGLang",
         generates=not flags.get("is-embedding"),
         diffusion="dllm-algorithm" in flags,
         pipeline_stages=whole_number(flags, "pp-size", 1),

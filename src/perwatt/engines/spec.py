@@ -2,18 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from perwatt.pace.support import Setup
 from perwatt.records.study import EngineKind
 
-if TYPE_CHECKING:
-    from perwatt.engines.command import Command
-
 # Each multiplies the GPUs of one replica, as tensor parallelism does. These are vLLM's names and SGLang's.
 SPREADING_FLAGS = ("data-parallel-size", "dp-size", "pipeline-parallel-size", "pp-size")
+
+
+class CommandFacts(Protocol):
+    """The part of a `Command` that a spec's own functions read."""
+
+    @property
+    def program(self) -> tuple[str, ...]: ...
+
+    @property
+    def flags(self) -> dict[str, Any]: ...
+
+    @property
+    def model(self) -> str | None: ...
+
+    def variable(self, name: str) -> str | None: ...
 
 
 class Pacing(Struct, frozen=True, kw_only=True):
@@ -22,8 +34,7 @@ class Pacing(Struct, frozen=True, kw_only=True):
     request_field: str  # the object in a request's body that carries the request's own pace
     plugins_variable: str  # If it is set, the engine loads only the plugins that it names.
     # Takes the command, whether the model is a mixture of experts, and whether only streamed requests get the pace.
-    setup: Callable[["Command", bool, bool], Setup]
-    upgrade: Callable[["Command"], "Command"] | None = None  # removes the flags that loaded an older pacing file
+    setup: Callable[[CommandFacts, bool, bool], Setup]
 
 
 class EngineSpec(Struct, frozen=True, kw_only=True):
@@ -40,7 +51,7 @@ class EngineSpec(Struct, frozen=True, kw_only=True):
     drain_flag: str | None = None  # Without these seconds, SIGTERM aborts the replies in flight.
     start_s: float = 120.0  # how long a start is expected to take, until one has been timed
     # Given the version, says why a trial might not run with the same flags as the user's own command.
-    baseline_warning: Callable[["Command", str | None], str | None] | None = None
+    baseline_warning: Callable[[CommandFacts, str | None], str | None] | None = None
 
     # Its flags.
     spellings: dict[str, str]  # other spellings of a flag, dashes included

@@ -1,34 +1,21 @@
 """What a vLLM command says about pacing."""
 
 import math
-from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from perwatt.engines.flags import whole_number
-from perwatt.engines.spec import Pacing
-from perwatt.pace.file import MODULE
+from perwatt.engines.spec import CommandFacts, Pacing
 from perwatt.pace.in_vllm import RUST_VARIABLE, uses_rust_front_end
 from perwatt.pace.support import Setup
-
-if TYPE_CHECKING:
-    from perwatt.engines.command import Command
 
 CONNECTOR_FLAGS = ("kv-transfer-config", "ec-transfer-config", "kv-offloading-size")
 
 
-def _without_old_flags(command: "Command") -> "Command":
-    """perwatt 0.1 loaded its file with --scheduler-cls and --middleware, which today's file does not answer to."""
-    kept = (flag for flag in command.args if not any(value.startswith(f"{MODULE}.") for value in flag.values))
-    return replace(command, args=tuple(kept))
-
-
-def _setup(command: "Command", has_experts: bool, streams_only: bool) -> Setup:
-    flags = _without_old_flags(command).flags
+def _setup(command: CommandFacts, has_experts: bool, streams_only: bool) -> Setup:
+    flags = command.flags
     ranks = whole_number(flags, "data-parallel-size", 1)
     task = flags.get("task", "auto")  # the older spelling of --runner and --convert
     return Setup(
-        engine=command.spec.name,
+        engine="vLLM",
         generates=flags.get("runner") != "pooling"
         and flags.get("convert", "auto") in ("auto", "none")
         and task in ("auto", "generate", "transcription"),
@@ -44,4 +31,4 @@ def _setup(command: "Command", has_experts: bool, streams_only: bool) -> Setup:
     )
 
 
-PACING = Pacing(request_field="vllm_xargs", plugins_variable="VLLM_PLUGINS", setup=_setup, upgrade=_without_old_flags)
+PACING = Pacing(request_field="vllm_xargs", plugins_variable="VLLM_PLUGINS", setup=_setup)
