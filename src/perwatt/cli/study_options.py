@@ -1,6 +1,6 @@
 """The flags that describe a study, declared once for `bench`, `tune`, `sweep` and `check`.
 
-A flag sets the study's key of the same name. `study_flags.py` converts the values, and is imported only when a command
+A flag sets the study's key of the same name. `study/flags.py` converts the values, and is imported only when a command
 runs, so that `--help` stays quick.
 """
 
@@ -18,7 +18,7 @@ from perwatt.cli.engine_command import TakesEngineCommand, engine_command
 if TYPE_CHECKING:
     from perwatt.records.study import Study
 
-Values = list[str] | None  # Any flag may be repeated. `study_flags.py` decides what a repeat means.
+Values = list[str] | None  # Any flag may be repeated. `study/flags.py` decides what a repeat means.
 _GIVEN = "perwatt.study_flags"  # the key in the context's `meta`
 
 
@@ -145,7 +145,7 @@ class CheckCommand(StudyCommand):
 
 def given_study(context: typer.Context) -> "Study":
     """The checked study that the command line describes."""
-    from perwatt.cli.study_flags import study_from
+    from perwatt.study.flags import study_from
 
     flags = dict(context.meta[_GIVEN])
     file, knobs = flags.pop("file", None), flags.pop("knobs", [])
@@ -154,7 +154,7 @@ def given_study(context: typer.Context) -> "Study":
 
 def study_reader(context: typer.Context) -> Callable[[Path], "Study"]:
     """A function that reads a stored study, and aims it at the target that the command line names."""
-    from perwatt.cli.study_flags import retargeted
+    from perwatt.study.flags import retargeted
 
     return lambda path: retargeted(path, engine_command(context), context.meta[_GIVEN])
 

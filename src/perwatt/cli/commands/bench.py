@@ -17,7 +17,7 @@ def bench(
     perwatt bench --trace requests.csv --set engine.max-num-seqs=64 -- vllm serve MODEL
     """
     from perwatt import api
-    from perwatt.cli.study_flags import settings_from
+    from perwatt.study.flags import settings_from
     from perwatt.report.terminal import show_bench
 
     study = given_study(context)

@@ -28,7 +28,7 @@ def sweep(
     perwatt sweep --url http://127.0.0.1:8000 --prompt-tokens 1000 --rates 1,2,4
     """
     from perwatt import api
-    from perwatt.cli.study_flags import settings_from
+    from perwatt.study.flags import settings_from
     from perwatt.report.sweep import show_sweep
 
     study = given_study(context)
