@@ -22,6 +22,7 @@ from perwatt.study.file import study_of
 from perwatt.tune.day import mean_power_w
 from perwatt.tune.limits import limits_of
 from perwatt.workload.levels import load_at, stretched
+from perwatt.workload.timing import with_timing
 from perwatt.workload.trace import read_trace
 
 DAY_S, HOUR_S, STRETCH_S = 86400, 3600, 600
@@ -123,7 +124,7 @@ def check_replay(study, result):
 def clock_by_level(study, result, folder):
     """The share of the baseline's energy that the best clock for each level saves over the best fixed one."""
     began = Journal(folder).all(Began)[0]
-    load = replace(study.load, warmup_s=began.paced_warmup_s or study.warmup_s)
+    load = with_timing(study.load, began.timing) if began.timing else study.load
     power_w = {}
     for level in began.day.levels:
         before = summarize(play(study, {}, load_at(load, level)))

@@ -24,7 +24,7 @@ from perwatt.records.note import texts
 from perwatt.records.study import Study
 from perwatt.records.sweep_result import SweepResult
 from perwatt.records.tune_result import TuneResult
-from perwatt.records.units import parse_list, parse_seconds
+from perwatt.records.units import parse_list, parse_seconds, parse_share
 from perwatt.report import terminal
 from perwatt.report.progress import live_progress
 from perwatt.results.new_folder import new_folder, unused_folder
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from perwatt.tune.side_by_side import SideBySide
     from perwatt.tune.tuner import Tuner
 
-__all__ = ["Error", "bench", "doctor", "load", "sweep", "tune"]
+__all__ = ["Error", "bench", "check", "doctor", "load", "sweep", "tune"]
 
 AnyPath = str | PathLike[str]
 AnyStudy = AnyPath | Mapping[str, Any] | Study
@@ -105,14 +105,21 @@ def sweep(
     settings: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> SweepResult:
-    """Measure latency and energy at these requests a second, or else at those that find the capacity."""
+    """Measure latency and energy at these requests a second, or else at those that find the capacity.
+
+    The same study and `out` resume a sweep that was stopped.
+    """
     from perwatt.measure.sweep import run
+    from perwatt.measure.sweep.kept import check_unfinished
     from perwatt.report.html import write_report
+    from perwatt.results.study_folder import claimed
     from perwatt.rigs.choose import open_rig
 
-    study = _with_settings(_study(study, progress, needs_rate=False), settings or {})
+    folder = Path(out or new_folder("sweep"))
+    study = _with_settings(_study(study, progress, resumed=folder, needs_rate=False), settings or {})
     asked = run.checked_rates(rates if isinstance(rates, str) else _listed(rates), study)
-    with unused_folder(Path(out or new_folder("sweep"))) as folder:
+    check_unfinished(folder)
+    with claimed(folder, study, "sweep"):
         # It overloads the server on purpose, so it refuses a busy one as a tune does.
         with _listening(progress) as listener, open_rig(study, folder, tuning=True, say=listener.say) as rig:
             result = run.sweep(study, asked, rig, folder, listener)
@@ -120,21 +127,33 @@ def sweep(
     return result
 
 
-def check(folder: Path, read_study: Callable[[Path], Study], tolerance: float) -> CheckResult:
-    """Run a stored result again. `read_study` reads its study, and may aim it at another target."""
-    from perwatt.measure.check import run
+@_redacted_errors()
+def check(
+    folder: AnyPath, *, tolerance: str | float = "10%", command: Words = (), progress: bool = False, **target: Any
+) -> CheckResult:
+    """Run a stored result again, on its own target or another. The keywords are the command's flags, and `from_`."""
+    from perwatt.inputs.quoting import split_command
+    from perwatt.measure.check.run import check
+    from perwatt.measure.check.target import check_same_requests, settings_to_apply, show_stored_command
+    from perwatt.results.new_folder import scratch_folder
     from perwatt.results.read import read_folder
     from perwatt.rigs.choose import open_rig
+    from perwatt.study.flags import retargeted, target_flags
 
-    saved = read_folder(folder)
-    study = read_study(saved.folder / "study.json")
-    study = _with_settings(replace(study, settings={}), run.settings_to_apply(saved, study))
+    share, flags = parse_share(tolerance, "--tolerance"), target_flags(target)
+    words = split_command(command, "command") if isinstance(command, str) else list(map(str, command))
+    saved = read_folder(Path(folder))
+    study = retargeted(saved.folder / "study.json", words, flags)
+    check_same_requests(saved, study)
+    study = _with_settings(replace(study, settings={}), settings_to_apply(saved, study, file_given="from_" in flags))
     with (
-        tempfile.TemporaryDirectory() as logs,
-        live_progress() as listener,
-        open_rig(study, Path(logs), tuning=True, say=listener.say) as rig,
+        scratch_folder() as logs,
+        _listening(progress) as listener,
+        open_rig(study, logs, tuning=True, say=listener.say) as rig,
     ):
-        return cast(CheckResult, without_secrets(run.check(saved, study, tolerance, rig, listener)))
+        if not words and "from_" not in flags:
+            show_stored_command(study, listener)
+        return cast(CheckResult, without_secrets(check(saved, study, share, rig, listener)))
 
 
 def dry_run(study: Study) -> dict[str, Any]:

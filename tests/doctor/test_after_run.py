@@ -48,7 +48,7 @@ def judged(run, facts, settings):
     ],
 )
 def test_an_ordinary_bench_has_no_problem(gpus, workload, settings):
-    assert judged(*simulated(gpus, workload, settings), settings)[1] == []
+    assert judged(*simulated(gpus, workload, settings, duration_s=45), settings)[1] == []
 
 
 def test_a_busy_spark_at_low_power_is_said_not_to_be_capped():

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.backlog import growing_backlog
+from perwatt.analysis.settling import needed_duration_s
 from perwatt.analysis.summary import summarize, window_totals
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
@@ -53,7 +54,9 @@ def bracket_rate(
     """As `highest_rate`, from a closed loop's run and the number of requests that it finished."""
     runs = [closed]
     seconds = closed.window_end_s - closed.window_start_s
-    if closed.cut_short or not any(request.status == "ok" for request in closed.requests):
+    if closed.cut_short or not (
+        any(request.status == "ok" for request in closed.requests) or needed_duration_s(closed)
+    ):
         return None, closed, runs
     rate = max(finished, 1) / seconds
     sparse = FEWEST_REQUESTS / (closed.load.duration_s or math.inf)
@@ -66,7 +69,7 @@ def bracket_rate(
             break
         problem = shortfall(runs[-1])
         if say:
-            say(f"{rate:g} requests/s: {problem or 'the server keeps up'}")
+            say(f"{rate:g} requests/s: {outcome_of(runs[-1])}")
         low, high, best = (low, rate, best) if problem else (rate, high, runs[-1])
         rate = next_rate(low, high)
     if say and not low and high <= lowest * PRECISION:
@@ -106,3 +109,13 @@ def shortfall(run: Run, baseline: Summary | None = None) -> str | None:
                 return f"{metric} could not be measured"
     # A short run can end before a growing queue has reached the limit.
     return "the queue keeps growing" if growing_backlog(run) else None
+
+
+def outcome_of(run: Run) -> str:
+    return shortfall(run) or ("the run is too short to tell" if needed_duration_s(run) else "the server keeps up")
+
+
+def falls_short(run: Run) -> bool:
+    """Whether an open loop has clearly been too much. A longer run would only show more of the same."""
+    missed = any(slo.met is False for part in summarize(run).classes.values() for slo in part.slo.values())
+    return any(each.rate or each.trace for each in run.load.classes.values()) and (missed or bool(growing_backlog(run)))

@@ -1,5 +1,6 @@
 """Which requests of a run count, and the latency of each."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -51,20 +52,50 @@ def latencies(requests: Iterable[RequestRecord], quantity: str) -> Samples:
     """One value for each request that has one, in their order.
 
     An unfinished request has only a lower bound, and taking that as its latency would flatter the server. It counts as
-    the median of the finished requests that took longer, or with its time so far where none did.
+    the median of the finished requests that took longer, or with its time so far where none did. Where the length of
+    its reply is known, its end-to-end time is projected from the tokens that are still to come instead.
     """
-    pairs = [
-        (value, r.status == "unfinished" and (quantity == "e2e" or (quantity == "ttft" and r.first_token_s is None)))
-        for r in requests
-        if (value := latency_s(r, quantity)) is not None
-    ]
-    values = np.array([value for value, _ in pairs], dtype=np.float64)
-    bounded = np.array([is_bound for _, is_bound in pairs], dtype=bool)
+    pairs = [(r, value) for r in requests if (value := latency_s(r, quantity)) is not None]
+    requests = [request for request, _ in pairs]
+    values = np.array([value for _, value in pairs], dtype=np.float64)
+    bounded = np.array([_is_lower_bound(request, quantity) for request in requests], dtype=bool)
     known = np.sort(values[~bounded])
     if known.size and bounded.any():
         longer_from = np.searchsorted(known, values[bounded])
         values[bounded] = np.maximum(values[bounded], known[(longer_from + known.size - 1) // 2])
+    if quantity == "e2e" and bounded.any():
+        _project(requests, values)
     return values
+
+
+def _is_lower_bound(request: RequestRecord, quantity: str) -> bool:
+    waiting = quantity == "ttft" and request.first_token_s is None
+    return request.status == "unfinished" and (quantity == "e2e" or waiting)
+
+
+def _project(requests: list[RequestRecord], e2e_s: Samples) -> None:
+    """Set the end-to-end time of each unfinished request whose length is known, as if it had gone on."""
+    ttft_s, class_tpot_s = latencies(requests, "ttft"), _mean_tpot_s(requests)
+    for place, request in enumerate(requests):
+        asked, usual_s = request.asked_tokens, class_tpot_s.get(request.class_name)
+        if request.status != "unfinished" or not asked or usual_s is None:
+            continue
+        # A stream's first few gaps say little of its later ones, so its own speed counts as far as it has got.
+        done = min(request.output_tokens / asked, 1.0)
+        tpot_s = done * (latency_s(request, "tpot") or usual_s) + (1 - done) * usual_s
+        so_far_s = max(request.ended_s - request.scheduled_s, ttft_s[place])
+        e2e_s[place] = so_far_s + max(asked - max(request.output_tokens, 1), 0) * tpot_s
+
+
+def _mean_tpot_s(requests: list[RequestRecord]) -> dict[str, float]:
+    """By class, over all of its tokens."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    tokens: defaultdict[str, int] = defaultdict(int)
+    for request in requests:
+        if (tpot_s := latency_s(request, "tpot")) is not None:
+            seconds[request.class_name] += tpot_s * request.output_tokens
+            tokens[request.class_name] += request.output_tokens
+    return {name: seconds[name] / tokens[name] for name in tokens}
 
 
 def latency_interval(run: Run, metric: Metric) -> tuple[float, float] | None:

@@ -6,7 +6,6 @@ runs, so that `--help` stays quick.
 
 # ruff: noqa: RUF009  (Typer reads each flag from the default of its field.)
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from perwatt.cli.engine_command import TakesEngineCommand, engine_command
+from perwatt.records.check_result import TARGET_FLAGS
 
 if TYPE_CHECKING:
     from perwatt.records.study import Study
@@ -58,9 +58,9 @@ class StudyFlags:
     )
     api: Values = _flag("--api", "API", "chat or completions. [default: chat]")
     slo: Values = _flag("--slo", "METRIC=TIME,...", "Latency limits, such as ttft_p95=2s,tpot_p95=50ms,e2e_p95=none.")
-    duration: Values = _flag("--duration", "TIME", "The length of one run. [default: 60s]")
+    duration: Values = _flag("--duration", "TIME", "The length of one run. [default: 60s, or as the replies need]")
     requests: Values = _flag("--requests", "N", "Measure exactly this many requests instead.")
-    warmup: Values = _flag("--warmup", "TIME", "Load before the window opens; 0 for none. [default: 5s]")
+    warmup: Values = _flag("--warmup", "TIME", "Load before the window opens; 0 for none. [default: as needed]")
     settle: Values = _flag("--settle", "TIME", "Warm up for at most this much longer, until temperature levels off.")
     stall: Values = _flag("--stall", "TIME", "A stream that is silent for this long has failed. [default: 5m]")
     seed: Values = _flag("--seed", "N", "Decides arrivals and lengths. [default: 0]")
@@ -137,10 +137,7 @@ class CheckCommand(StudyCommand):
     """The stored study fixes the load, so only the flags that say where to send it are offered."""
 
     flags = CheckFlags
-    only = (
-        *("url", "from_", "simulate", "nodes", "model", "kind", "tokenizer", "start_timeout"),
-        *("trace", "prompts", "gpus", "dcgm", "allow_live", "gpu_control"),
-    )
+    only = TARGET_FLAGS
 
 
 def given_study(context: typer.Context) -> "Study":
@@ -152,11 +149,9 @@ def given_study(context: typer.Context) -> "Study":
     return study_from(Path(file) if file else None, engine_command(context), knobs, flags)
 
 
-def study_reader(context: typer.Context) -> Callable[[Path], "Study"]:
-    """A function that reads a stored study, and aims it at the target that the command line names."""
-    from perwatt.study.flags import retargeted
-
-    return lambda path: retargeted(path, engine_command(context), context.meta[_GIVEN])
+def given_flags(context: typer.Context) -> dict[str, Any]:
+    """Those of the shared flags that the command line has, by the names of their fields."""
+    return dict(context.meta[_GIVEN])
 
 
 def _with_flag_for_each_scrape(words: list[str]) -> list[str]:

@@ -53,6 +53,7 @@ def run_load(
         gc.unfreeze()
     for left in remains:
         for outcome in left.unfinished:
+            outcome.record.asked_tokens = driver.asked_tokens(outcome)
             driver.ledger.add(outcome)
     driver.ledger.settle(None if driver.cut_short else server)
     records = sorted(driver.ledger.records, key=lambda record: record.scheduled_s)
@@ -104,6 +105,13 @@ class _Driver:
             self._over.set()
             for sender in self._senders:
                 sender.close()
+
+    def asked_tokens(self, unfinished: Outcome) -> int | None:
+        """The length that the reply was going to reach, unless the model decides that."""
+        request = self._in_flight.get(unfinished.conversation)
+        if request is None or (request.prompt and request.prompt.stops_itself) or 2 * self.ended_early > self.ok:
+            return None
+        return request.output_tokens
 
     async def _wait(self, watch: Watch | None) -> None:
         while True:

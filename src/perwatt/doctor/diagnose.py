@@ -12,7 +12,8 @@ from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 # A code that is not listed comes last.
 ORDER = """
     gpu-fault
-    out-of-memory engine-crashed requests-failed bad-output client-bound cpu-offload power-brake thermal-throttle
+    out-of-memory engine-crashed requests-failed bad-output client-bound too-short cpu-offload
+    power-brake thermal-throttle
     stuck-clock power-capped node-imbalance connection-limit frontend-bound replica-imbalance link-bound kv-pressure
     cache-missed priority-ignored head-of-line overloaded underfed standing-queue pace-off paced could-pace
     stats-disabled stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm

@@ -90,6 +90,13 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return {metric: limit_s for metric, limit_s in self.slo.items() if limit_s is not None}
 
 
+class Timing(Struct, frozen=True):
+    """A warm-up and a duration that perwatt chose."""
+
+    warmup_s: float
+    duration_s: float
+
+
 class Load(Struct, frozen=True, kw_only=True):
     """With a `duration_s` the window is that long. Without one, it runs from the first send to the last token."""
 

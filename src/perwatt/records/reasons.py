@@ -59,8 +59,15 @@ class Rescued(Struct, frozen=True, tag=True):
     gained: Gained | None = None  # what the recipe does to the goal. Earlier releases did not store it.
 
 
+class TooShort(Struct, frozen=True, tag=True):
+    """The runs of these settings did not reach a steady state."""
+
+    settings: Settings
+    needs_duration_s: float
+
+
 # Text is an engine's own words, or a sentence that an earlier release wrote into a journal.
-Reason = str | Breach | Loss | Starved | Cut | Gained | Missed | Rescued
+Reason = str | Breach | Loss | Starved | Cut | Gained | Missed | Rescued | TooShort
 
 
 class Proved(Struct, frozen=True):
@@ -94,7 +101,7 @@ class Infeasible(Struct, frozen=True):
     bad_output: list[Settings] = []
 
 
-Conclusion = Proved | Unproved | Untried | NoGain | Infeasible
+Conclusion = Proved | Unproved | Untried | NoGain | Infeasible | TooShort
 
 
 class Contrast(Struct, frozen=True):

@@ -27,6 +27,7 @@ class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
     cached_tokens: int | None = None
     shared_tokens: int = 0  # of the prompt, those that a cache may rightly hold: the template and intended prefixes
     output_tokens: int = 0
+    asked_tokens: int | None = None  # of an unfinished request: how long its reply would have become, if that is known
     first_chunk_tokens: float = 1
     window_tokens: float = 0  # the output tokens that arrived inside the window
     token_source: TokenSource = "usage"

@@ -45,7 +45,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_gain: Share = 0.02
     duration_s: float | None = None
     requests: Count | None = None
-    warmup_s: float = DEFAULT_WARMUP_S
+    warmup_s: float | None = None  # None, here and for the duration: as long as the workload needs
     settle_s: float = 0.0  # warm up for at most this much longer, until the GPUs' temperature levels off
     stall_s: float = DEFAULT_STALL_S
     budget_s: float | None = None  # None: DEFAULT_BUDGET_S, which a simulated study extends until it is settled
@@ -75,7 +75,7 @@ class Study(Struct, frozen=True, kw_only=True, omit_defaults=True):
             classes=self.workload,
             duration_s=self.duration_s or (None if counted else DEFAULT_DURATION_S),
             requests=self.requests,
-            warmup_s=self.warmup_s,
+            warmup_s=DEFAULT_WARMUP_S if self.warmup_s is None else self.warmup_s,
             seed=self.seed,
             stall_s=self.stall_s,
             processes=self.processes,

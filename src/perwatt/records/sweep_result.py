@@ -15,6 +15,7 @@ class Point(Struct, frozen=True, kw_only=True):
     summary: Summary
     meets_slo: bool | None  # None where the study has no SLO
     shortfall: str | None = None  # why the server does not keep up at this rate
+    needs_duration_s: float | None = None  # where the run was too short to show whether it does
     run: str  # its file, relative to the result folder
 
 
@@ -33,6 +34,7 @@ class SweepResult(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any] = {}
     points: Annotated[list[Point], Meta(min_length=1)]  # by rate
     capacity: Capacity | None
+    needs_duration_s: float | None = None  # where the runs were too short to show a capacity
     replicas: int = 1  # that were measured together
     peak_rate_per_s: float | None = None
     replicas_needed: int | None = None

@@ -16,6 +16,7 @@ from perwatt.report.tables import goal_value
 from perwatt.report.terminal import add_notes
 from perwatt.results.read import Saved
 from perwatt.wording.phrases import goal_figure, number, seconds, simulated_line
+from perwatt.wording.runs import duration_flag
 from perwatt.wording.table import Table, Tone
 
 MOST_ROWS = 10  # in the terminal
@@ -68,7 +69,10 @@ def show_sweeps(comparison: SweepComparison, first: Saved, second: Saved) -> Non
 
 
 def capacity_line(result: SweepResult) -> str:
-    inside = "inside the SLOs" if result.points[0].meets_slo is not None else "before a queue grows (no SLO was given)"
+    if needs_s := result.needs_duration_s:
+        return f"Capacity: not known. The runs are too short to reach a steady state: give {duration_flag(needs_s)}."
+    has_slo = any(part.slo for part in result.points[0].summary.classes.values())
+    inside = "inside the SLOs" if has_slo else "before a queue grows (no SLO was given)"
     if capacity := result.capacity:
         ends = f"{_rate(capacity.low)} to {_rate(capacity.high)}"
         return f"Capacity: {_rate(capacity.rate_per_s)} requests/s {inside}, in a range of {ends}."
@@ -104,9 +108,9 @@ def points_table(result: SweepResult) -> Table:
         cells += [seconds(spread.p95) for spread in (summary.ttft_s, summary.tpot_s, summary.e2e_s)]
         if metered:
             cells += [number(energy.mean_power_w if energy else None, "W"), goal_value(summary, "energy").text]
-        rows.append([*cells, "over" if point.shortfall else "ok"])
+        rows.append([*cells, "too short" if point.needs_duration_s else "over" if point.shortfall else "ok"])
     headers = ["Requests/s", "tokens/s", "TTFT p95", "TPOT p95", "End-to-end p95"]
-    tones: list[Tone] = ["bad" if point.shortfall else "good" for point in points]
+    tones: list[Tone] = ["" if point.needs_duration_s else "bad" if point.shortfall else "good" for point in points]
     return Table("", [*headers, *(["power", "per token"] if metered else []), ""], rows, tones)
 
 

@@ -11,6 +11,7 @@ from perwatt.analysis.output_checks import OutputSample
 from perwatt.host.files import read_json, write_json
 from perwatt.records.day import Day
 from perwatt.records.errors import InputError
+from perwatt.records.load import Timing
 from perwatt.records.plan import Plan
 from perwatt.records.reasons import Cut, Reason
 from perwatt.records.rig_facts import RigFacts
@@ -33,7 +34,8 @@ class Began(Event, frozen=True, kw_only=True):
     plan: Plan
     facts: RigFacts
     day: Day | None = None
-    paced_warmup_s: float | None = None  # where a pace may be tried
+    paced: bool = False  # The load was prepared for a pace to be tried.
+    timing: Timing | None = None  # where the runs are longer than the study says
 
 
 class LevelRun(Struct, frozen=True):
@@ -59,6 +61,7 @@ class Measured(Event, frozen=True, kw_only=True):
     at_least: dict[str, float] = {}  # of a run that was cut: latencies that the waiting requests had already reached
     idle_cap: bool = False  # its power limit never held a GPU back
     idle_pace: bool = False  # its streams ran well ahead of their pace
+    needs_duration_s: float | None = None  # where the run was too short to reach a steady state
     against: dict[str, Any] | None = None  # in confirmation, on both sides of a pair: the recipe
 
 

@@ -80,6 +80,8 @@ def _finding(stored: Any) -> Any:
 
 def event(document: dict[str, Any]) -> dict[str, Any]:
     """The contents of one file of the journal."""
+    if (warmup_s := document.get("paced_warmup_s")) is not None:
+        document = document | {"paced": True, "timing": {"warmup_s": warmup_s, "duration_s": 0.0}}
     if isinstance(facts := document.get("facts"), dict):
         return document | {"facts": facts | {"notes": _notes(_list(facts.get("notes")))}}
     return document

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from perwatt.host.files import make_folder
 from perwatt.host.undo import held
-from perwatt.records.errors import InputError
+from perwatt.records.errors import InputError, PerwattError
 
 BEFORE_ANY_RESULT = {"logs", "cards.json"}  # all that a failed start of the engine leaves behind
 
@@ -44,3 +46,17 @@ def unused_folder(folder: Path) -> Iterator[Path]:
         if found := sorted({path.name for path in folder.iterdir()} - BEFORE_ANY_RESULT):
             raise InputError(f"{folder} already holds {found[0]}, and nothing is overwritten. Choose another --out.")
         yield folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """For the logs of a command that keeps no result. It stays where an error names a file in it."""
+    folder, is_named = tempfile.mkdtemp(prefix="perwatt-"), False
+    try:
+        yield Path(folder)
+    except PerwattError as error:
+        is_named = folder in str(error)
+        raise
+    finally:
+        if not is_named:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -99,7 +99,7 @@ def _no_result(folder: Path) -> PerwattError:
     if (folder / "study.json").exists():
         return PerwattError(
             f"{folder} has no result yet: its study is still running, or was stopped. "
-            f"The same `perwatt tune` command with --out {folder} resumes a tune."
+            f"The same `perwatt tune` or `sweep` command with --out {folder} resumes it."
         )
     inner = sorted(str(path.parent) for path in folder.glob("*/result.json"))[-MAX_SUGGESTED_FOLDERS:]
     hint = f" Did you mean one inside it, such as {' or '.join(inner)}?" if inner else ""

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from perwatt.host.files import read_json, write_json
 from perwatt.host.secrets import without_secrets
 from perwatt.records.errors import InputError
+from perwatt.records.load import DEFAULT_WARMUP_S
 from perwatt.records.settings import format_value
 from perwatt.records.study import Study
 from perwatt.results.moved import equal_after_move
@@ -23,9 +24,9 @@ MAY_CHANGE = ("budget_s", "allow_live", "engine.start_timeout_s", "ray", "trials
 
 
 @contextmanager
-def claimed(folder: Path, study: Study) -> Iterator[None]:
+def claimed(folder: Path, study: Study, command: str = "tune") -> Iterator[None]:
     """Lock the folder for this study, or raise InputError and change nothing."""
-    mine = identity(study)
+    mine = identity(study, command)
     with locked_folder(folder):
         _check(folder, mine)
         try:
@@ -36,7 +37,7 @@ def claimed(folder: Path, study: Study) -> Iterator[None]:
             _release_if_unused(folder)
 
 
-def identity(study: Study) -> dict[str, Any]:
+def identity(study: Study, command: str = "tune") -> dict[str, Any]:
     """What makes two studies the same, by dotted name. A file counts by its contents, wherever it lies."""
     workload = {
         name: replace(kind, trace=file_digest(kind.trace), prompts=file_digest(kind.prompts))
@@ -44,12 +45,15 @@ def identity(study: Study) -> dict[str, Any]:
     }
     knobs = {knob: sorted(values, key=format_value) for knob, values in study.knobs.items()}
     study = replace(study, workload=workload, knobs=knobs, gpu_control=study.gpu_control or None)
+    # The first release could not tell a warm-up of 5 s that was given from its default.
+    study = replace(study, warmup_s=None) if study.warmup_s == DEFAULT_WARMUP_S else study
     data = msgspec.json.decode(msgspec.json.encode(without_secrets(study)))
+    data |= {} if command == "tune" else {"command": command}
     return {name: value for name, value in _flat(data, "") if name not in MAY_CHANGE}
 
 
 def stored_identity(folder: Path) -> dict[str, Any]:
-    """Empty unless a tune has begun in the folder."""
+    """Empty unless a tune or a sweep has begun in the folder, or a bench has read files."""
     return read_json(folder / IDENTITY, dict[str, Any]) if (folder / IDENTITY).exists() else {}
 
 
@@ -72,7 +76,7 @@ def file_digest(name: str | None) -> str | None:
 
 
 def _check(folder: Path, mine: dict[str, Any]) -> None:
-    if theirs := stored_identity(folder):
+    if (theirs := stored_identity(folder)) and theirs.get("command") == mine.get("command"):
         if differing := _differences(theirs, mine):
             raise InputError(
                 f"{folder} holds a different study (it differs in {', '.join(differing)}). Nothing was changed. "

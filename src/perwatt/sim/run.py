@@ -220,6 +220,7 @@ class _Simulation:
         for call in self._in_flight:
             record, tokens = call.record, call.tokens_at(now_s)
             record.ended_s, record.output_tokens = now_s, round(tokens)
+            record.asked_tokens = call.request.output_tokens
             if self._joules_before is not None:
                 record.window_tokens = max(0, tokens - call.tokens_before)
             if tokens:

@@ -129,7 +129,7 @@ def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | N
         raise InputError(f"{at}give either a duration above 0 or a number of requests, not both.")
     if study.ray and study.engine.simulate:
         raise InputError(f"{at}a simulation runs on this machine alone. Leave out ray.")
-    simulated_s = (study.duration_s or 0) + study.warmup_s + study.settle_s
+    simulated_s = (study.duration_s or 0) + (study.warmup_s or 0) + study.settle_s
     if study.engine.simulate and simulated_s > LONGEST_SIMULATION_S:
         raise InputError(
             f"{at}A run of {format_seconds(simulated_s)}, warm-up included, is above the simulator's limit of "

@@ -1,6 +1,6 @@
 """A study from its file and its flags. A flag overrides the file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from perwatt.inputs.yaml_values import convert_field, parse_yaml
 from perwatt.knobs.parse import checked_knob, split_assignment
-from perwatt.records.errors import InputError
+from perwatt.records.check_result import TARGET_FLAGS
+from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.load import RequestClass
 from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
@@ -65,7 +66,18 @@ def retargeted(stored: Path, command: Sequence[str], flags: dict[str, Any]) -> S
     study = study_from(stored, command, [], flags)
     own_model = "model" in flags or not (command or "url" in flags or "from_" in flags)
     engine = study.engine if own_model else replace(study.engine, model=None)
-    return replace(study, engine=engine, allow_live="allow_live" in flags, gpu_control=flags.get("gpu_control"))
+    return replace(study, engine=engine, allow_live=bool(flags.get("allow_live")), gpu_control=flags.get("gpu_control"))
+
+
+def target_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `api.check`, as the command line would give them."""
+    if unknown := sorted(keywords.keys() - TARGET_FLAGS):
+        raise InputError(f'check has no keyword "{unknown[0]}". {did_you_mean(unknown[0], TARGET_FLAGS)}')
+    given = {key: value for key, value in keywords.items() if value is not None}
+    return {
+        key: value if isinstance(value, bool) else list(map(str, value if isinstance(value, list | tuple) else [value]))
+        for key, value in given.items()
+    }
 
 
 def _one_value(flag: str, given: Sequence[str] | bool) -> Sequence[str] | bool:

@@ -64,6 +64,11 @@ class History:
     def baseline(self) -> Summary:
         return self.runs[0].summary
 
+    @property
+    def baseline_too_short(self) -> bool:
+        """Then no comparison with it can be trusted, and nothing more is measured."""
+        return bool(self.runs) and self.runs[0].needs_duration_s is not None
+
     @cached_property
     def winner(self) -> Judged | None:
         """The latest recipe that was proved, and that is not short of headroom."""

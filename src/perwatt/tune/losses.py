@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from perwatt.analysis.latency import measured
 from perwatt.records.reasons import Loss, Starved
-from perwatt.records.run import Run
 from perwatt.results.journal import Measured
 
 CHANCE_LOSS_SHARE = 0.001  # the share of requests that may be lost by chance: too few to move a p99
@@ -12,17 +10,6 @@ LOSS_MARGIN = 1.25  # Where the baseline loses some too, the count varies from r
 HUNG_RATIO = 4  # A request has hung once it is silent this many times as long as the slowest that finished.
 STARVED_SHARE = 0.5  # A class is starved below this share of the lowest token rate that the tolerance allows.
 ENOUGH_FINISHED = 10  # With fewer in the baseline, a class's rate is mostly chance.
-
-
-def lost_requests(run: Run) -> dict[str, int]:
-    """The number of requests in each class that failed or hung. Being in flight when the window closes is no loss."""
-    lost = {}
-    for name in run.load.classes:
-        requests = measured(run, name)
-        slowest_s = max((r.ended_s - r.scheduled_s for r in requests if r.status == "ok"), default=float("inf"))
-        silent_s = [r.ended_s - (r.last_token_s or r.scheduled_s) for r in requests if r.status == "unfinished"]
-        lost[name] = sum(r.status == "failed" for r in requests) + sum(s > HUNG_RATIO * slowest_s + 1 for s in silent_s)
-    return lost
 
 
 def losses(runs: Sequence[Measured], baseline: Sequence[Measured], tolerance: float) -> Loss | Starved | None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,64 +9,21 @@ from msgspec.structs import replace
 from perwatt.analysis.latency import SHARES, latency_s, measured
 from perwatt.analysis.summary import summarize
 from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
-from perwatt.knobs.pace import pace_s
-from perwatt.knobs.values import AUTO, pace_value
+from perwatt.knobs.values import pace_value
 from perwatt.pace.rule import SLOWEST_S as LONGEST_PACE_S
-from perwatt.records.load import DEFAULT_DURATION_S, DEFAULT_WARMUP_S, Load
-from perwatt.records.metric import Metric
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Run
 from perwatt.tune.catalogue.pacing import PREMISE, READING_PACE_S
 from perwatt.tune.flat.outcome import margin
 from perwatt.tune.limits import Limit
-from perwatt.workload.lengths import conversations
-from perwatt.workload.levels import long_traces
-from perwatt.workload.scale import steady
 
 OFFER_RATIO = 1.2  # A pace is tried for an offer only if it is this many times slower than the limits allow.
 UNLIMITED_S, SLOWEST_S = 0.05, 0.1  # the pace without a limit, and its ceiling. Slower ones save little more.
 OWN_PACE_RATIO = 1.5  # A class that may go this many times slower than the others is worth a pace of its own.
-SAMPLED_REPLIES = 1000
-LONG_REPLY = 0.9  # the share of replies that must fit the warm-up
 
 
 def has_pace(plan: Plan) -> bool:
     return any(is_pace(proposal.knob) for proposal in plan.knobs)
-
-
-def paced_warmup_s(load: Load, named: dict[str, list[Any]]) -> float:
-    """A warm-up in which paced replies reach their steady number. Before that, pacing would seem to save more."""
-    if load.warmup_s != DEFAULT_WARMUP_S:
-        return load.warmup_s
-    paces = [{knob: one} for knob, values in named.items() if is_pace(knob) for one in values if one != AUTO]
-    longest_s = load.warmup_s
-    for name, request_class in load.classes.items():
-        allowed_s = (
-            min(SLOWEST_S, request_class.slo.get("tpot_p95", 0.0) or UNLIMITED_S)
-            if "tpot_p95" in request_class.slo
-            else 0.0
-        )
-        slowest_s = max([pace_s(settings, name) for settings in paces] or [allowed_s, READING_PACE_S])
-        drawn = conversations(name, request_class, load.seed)
-        tokens = np.quantile([next(drawn)[0].output_tokens for _ in range(SAMPLED_REPLIES)], LONG_REPLY)
-        longest_s = max(longest_s, math.ceil(slowest_s * tokens))
-    return min(longest_s, max(load.warmup_s, load.duration_s or DEFAULT_DURATION_S))
-
-
-def paced_load(load: Load, warmup_s: float) -> Load:
-    """Make a short trace repeat. Played once, it ends with its slowest reply, and pacing seems to cost throughput."""
-    waits = all(
-        any(Metric.parse(name).quantity == "e2e" for name in request_class.slo)
-        for request_class in load.classes.values()
-    )
-    if (
-        waits
-        and not long_traces(load)
-        and not load.requests
-        and not any(request_class.requests for request_class in load.classes.values())
-    ):
-        load = steady(load)
-    return replace(load, warmup_s=warmup_s, wraps=True)
 
 
 def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run]) -> Plan:

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from perwatt.analysis.garbled import garbled_replies
 from perwatt.analysis.gpu_checks import cap_not_binding
+from perwatt.analysis.losses import lost_requests
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
+from perwatt.analysis.settling import MAX_REPEATS, needed_duration_s
 from perwatt.analysis.summary import summarize
 from perwatt.host.signals import uninterrupted
 from perwatt.knobs.families import POWER_LIMIT
@@ -36,15 +38,15 @@ from perwatt.tune.day import (
 from perwatt.tune.gate import sample_output
 from perwatt.tune.history import History
 from perwatt.tune.limits import latency_bounds
-from perwatt.tune.losses import lost_requests
 from perwatt.tune.narration import STAGE_LINES, line_for
 from perwatt.tune.paces import has_pace
 from perwatt.tune.search.cutoff import hopeless
-from perwatt.tune.setup import plan_after_baseline
+from perwatt.tune.setup import plan_after_baseline, with_longer_runs
 from perwatt.tune.space import Space
 from perwatt.wording.phrases import goal_figure, number
-from perwatt.wording.runs import why_none_succeeded
+from perwatt.wording.runs import repeating_for_longer, why_none_succeeded
 from perwatt.workload.levels import load_at
+from perwatt.workload.timing import timing_of
 
 DOING = {"baseline": "Measuring", "search": "Trying", "prune": "Pruning", "confirm": "Confirming", "explain": "Parts"}
 # A start has hung once it has taken both this many usual starts and this share of the budget.
@@ -71,6 +73,7 @@ class TrialRunner:
         self._origin_s = rig.now_s() - max(journal.spent_s, lane.spent_s)
         self._deadline_s = self._origin_s + usable_s(history)
         self._live_pace = has_pace(history.plan)
+        self._repeats = 0  # of the baseline, for longer
         self._running: EngineKey | None = None
         self._start = max((run.start for run in history.runs), default=0)  # the number of the latest start
         rig.set_deadline(self._deadline_s)
@@ -126,12 +129,15 @@ class TrialRunner:
         if stage in STAGE_LINES:
             self._listener.stage(STAGE_LINES[stage])
         step, may_retry = f"{DOING[stage]}: {format_settings(settings)}", not settings and stage != "baseline"
+        first_start_s = None  # of a baseline that was repeated for longer
         while True:
             try:
                 start_s = self._apply(settings, step, fresh_start, deployed=stage == "confirm")
                 began_s = self.now_s()
                 runs, cut = self._run_levels(stage, step, seed, against, may_cut=stage == "search" and bool(settings))
-                break
+                if stage != "baseline" or not self._lengthen_runs(list(runs.values())):
+                    break
+                first_start_s = first_start_s or start_s
             except Outage:
                 continue  # The rig has waited for the server to come back, and gives up by itself if it does not.
             except Crashed as crash:
@@ -157,7 +163,7 @@ class TrialRunner:
                 stage=stage,
                 seed=seed,
                 start=self._start,
-                start_s=start_s,
+                start_s=first_start_s or start_s,
                 file=kept[usual].file,
                 run_s=self.now_s() - began_s,
                 summary=merged_summary(summaries, day),
@@ -169,6 +175,7 @@ class TrialRunner:
                 at_least={cut.metric: cut.seen} if cut and Metric.parse(cut.metric).quantity == "ttft" else {},
                 idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding(list(runs.values()), cap_w)),
                 idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
+                needs_duration_s=max(filter(None, map(needed_duration_s, runs.values())), default=None),
                 against=against,
             )
             self.record(measured)
@@ -210,6 +217,17 @@ class TrialRunner:
             if cut:
                 return runs, cut
         return runs, None
+
+    def _lengthen_runs(self, baseline: Sequence[Run]) -> bool:
+        """Whether the baseline did not settle, so that it and all later runs are made longer."""
+        may_change = self._repeats < MAX_REPEATS and not self._history.all(Began)
+        if not may_change or not (longer := with_longer_runs(self._history, baseline)):
+            return False
+        self._history, self._repeats = longer[0], self._repeats + 1
+        if self.budget.run_s({}, in_proof=True) > self.budget.left_s:
+            raise OutOfTime
+        self.say(repeating_for_longer(longer[1]))
+        return True
 
     def _load_at(self, name: str, seed: int, pair: int) -> Load:
         """Every proof replays the hardest periods of an extreme level. Other levels get new periods with each seed."""
@@ -288,13 +306,17 @@ class TrialRunner:
 
     def _begin(self, runs: Sequence[Run], summary: Summary) -> None:
         history = self._history
-        if not summary.requests.ok:
+        too_short = any(map(needed_duration_s, runs))  # The verdict will name the duration that it needs.
+        if not (summary.requests.ok or too_short):
             raise PerwattError(f"No request succeeded under the baseline. {why_none_succeeded(runs[0])}")
-        if history.goal.value(summary) is None:
+        if history.goal.value(summary) is None and not too_short:
             raise PerwattError(
                 f"The baseline's run gave no {goal_figure(history.goal.name)}. Try a longer run or another goal."
             )
         if not history.all(Began):
             plan = self._lane.agree_on_plan(plan_after_baseline(history, runs))
-            warmup_s, facts = history.load.warmup_s if history.load.wraps else None, self._rig.facts
-            self.record(Began(goal=history.goal.name, plan=plan, facts=facts, day=history.day, paced_warmup_s=warmup_s))
+            load, facts, paced = history.load, self._rig.facts, has_pace(history.plan)
+            timing = timing_of(load)
+            self.record(
+                Began(goal=history.goal.name, plan=plan, facts=facts, day=history.day, paced=paced, timing=timing)
+            )

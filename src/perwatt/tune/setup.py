@@ -1,9 +1,13 @@
 """What a study decides before it measures anything: its goal, its load and its plan of knobs."""
 
+import dataclasses
 from collections.abc import Sequence
 
+from perwatt.analysis.settling import longer_timing
 from perwatt.host.secrets import without_secrets
+from perwatt.records.day import Day
 from perwatt.records.errors import InputError
+from perwatt.records.load import Load, Timing
 from perwatt.records.metric import THROUGHPUT, Metric
 from perwatt.records.note import Note
 from perwatt.records.plan import Plan
@@ -14,33 +18,52 @@ from perwatt.results.journal import Began, Crash, Journal, Measured
 from perwatt.study.goal import resolve_goal
 from perwatt.tune.catalogue.choose_knobs import choose_knobs
 from perwatt.tune.history import History
-from perwatt.tune.paces import has_pace, paced_load, paced_warmup_s, with_first_paces
+from perwatt.tune.paces import has_pace, with_first_paces
 from perwatt.tune.space import Space
-from perwatt.tune.wording.day import day_notes
+from perwatt.tune.timing import is_counted, paced_load, paced_timing
 from perwatt.workload.levels import find_day, load_at
 from perwatt.workload.saturate import saturating
+from perwatt.workload.timing import with_enough_arrivals, with_timing
 
 
 def open_history(study: Study, facts: RigFacts, journal: Journal) -> tuple[History, list[Note]]:
     """The history of a new or a resumed study, and notes on what was decided for it."""
     _check_tunable(study)
     goal, began = resolve_goal(study, facts.measures_energy), journal.last(Began)
-    load, saturated = study.load, None
+    load, saturated = with_enough_arrivals(study, study.load), None
     if began:
         _check_same_rig(began, goal.metric, facts, journal)
-        plan, day, warmup_s = began.plan, began.day, began.paced_warmup_s
+        plan, day, timing = began.plan, began.day, began.timing
+        load = paced_load(study, load) if began.paced else load
     else:
         day = None if goal.metric == THROUGHPUT else find_day(load, study.peak_rate)
         plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load)
-        warmup_s = paced_warmup_s(load, study.knobs) if has_pace(plan) else None
-    if warmup_s is not None:
-        load = paced_load(load, warmup_s)
+        load = paced_load(study, load) if has_pace(plan) else load
+        timing = paced_timing(study, load) if has_pace(plan) else None
+    if timing:
+        load = with_timing(load, timing)
+        day = day if began else _day_for(study, load, day)
     if goal.metric == THROUGHPUT:
         load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
     space = Space(plan, began.facts if began else facts, study.workload)
     space = space.including(event.settings for event in journal.events if isinstance(event, Measured | Crash))
     history = History(study, goal.metric, facts, load, day, plan, space, tuple(journal.events), journal.run)
-    return history, list(filter(None, [goal.note, saturated, *day_notes(study, goal.metric.name, day)]))
+    return history, list(filter(None, [goal.note, saturated]))
+
+
+def with_longer_runs(history: History, baseline: Sequence[Run]) -> tuple[History, Timing] | None:
+    """The study with runs in which this baseline would settle, or None if it did or nothing may be changed."""
+    study = history.study
+    timing = None if is_counted(study) else longer_timing(study, baseline, counts_waits=history.goal != THROUGHPUT)
+    if timing is None:
+        return None
+    load = with_timing(history.load, timing)
+    return dataclasses.replace(history, load=load, day=_day_for(study, load, history.day)), timing
+
+
+def _day_for(study: Study, load: Load, day: Day | None) -> Day | None:
+    """A trace is cut into windows as long as a run, so a longer run has other levels."""
+    return day and find_day(load, study.peak_rate)
 
 
 def plan_after_baseline(history: History, baseline: Sequence[Run]) -> Plan:

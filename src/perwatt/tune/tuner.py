@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.analysis.capacity import shortfall
+from perwatt.analysis.settling import needed_duration_s
 from perwatt.host.files import write_json
 from perwatt.records.errors import OutOfTime
 from perwatt.records.listener import Listener
+from perwatt.records.note import Note
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
@@ -40,6 +42,7 @@ from perwatt.tune.search.guide import Guide
 from perwatt.tune.search.simulator import fit_simulator
 from perwatt.tune.search.state import ALONE, Choice, OtherLanes
 from perwatt.tune.setup import open_history
+from perwatt.tune.wording.day import day_notes
 from perwatt.tune.wording.outlook import outlook_lines
 
 GATE_SHARE = 0.03  # A trial's text is checked at once only if that takes less than this share of the time left.
@@ -55,7 +58,7 @@ class Tuner:
 
     def __init__(self, study: Study, rig: Rig, folder: Path, lane: Lane = ONLY_LANE) -> None:
         journal = Journal(folder, lane.name)
-        history, self.notes = open_history(study, rig.facts, journal)
+        history, self._notes = open_history(study, rig.facts, journal)
         self._runner, self._folder = TrialRunner(history, rig, journal, lane), folder
         self._budget_grows = study.budget_s is None and rig.facts.simulated
         if self._budget_grows:
@@ -69,6 +72,11 @@ class Tuner:
     @property
     def budget(self) -> Budget:
         return self._runner.budget
+
+    @property
+    def notes(self) -> list[Note]:
+        history = self.history
+        return [*self._notes, *day_notes(history.study, history.goal.name, history.day)]
 
     @property
     def has_ended(self) -> bool:
@@ -103,6 +111,8 @@ class Tuner:
         self._runner.check_text({})
 
     def next_trial(self, other_lanes: OtherLanes = ALONE) -> Choice:
+        if self.history.baseline_too_short:
+            return None
         was_guided = self._forecasts is not None
         self._forecasts = self._guide.forecasts(self.history, self.budget) if self._guide else None
         if was_guided != (self._forecasts is not None):
@@ -118,6 +128,8 @@ class Tuner:
 
     def finish(self, other_lanes: OtherLanes = ALONE) -> None:
         """Search, prune and test until a recipe wins or none is left. Then measure its headroom and its parts."""
+        if self.history.baseline_too_short:
+            return
         # A win ends the study, until a larger budget lets it look for a better one.
         while not ((won := self.history.winner) and won.budget_s >= self.history.budget_s):
             if (test := open_test(self.history) or self._plan_next_test(other_lanes)) is None:
@@ -183,7 +195,7 @@ class Tuner:
 
     def _run_probe(self, probe: Probe) -> None:
         run = self._runner.probe(probe.settings, probe.load, probe.rate_per_s)
-        held = run is not None and shortfall(run, self.history.baseline) is None
+        held = run is not None and shortfall(run, self.history.baseline) is None and not needed_duration_s(run)
         self._runner.record(Probed(settings=dict(probe.settings), rate_per_s=probe.rate_per_s, held=held))
 
     def _search(self, other_lanes: OtherLanes) -> None:

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from perwatt import api
 from perwatt.cli.app import app
 from perwatt.host.secrets import without_secrets
-from perwatt.measure.check.run import settings_to_apply
+from perwatt.measure.check.target import settings_to_apply
 from perwatt.records.check_result import CheckResult
 from perwatt.records.study import Study, Target
 from perwatt.report.check import markdown

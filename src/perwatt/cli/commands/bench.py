@@ -17,8 +17,8 @@ def bench(
     perwatt bench --trace requests.csv --set engine.max-num-seqs=64 -- vllm serve MODEL
     """
     from perwatt import api
-    from perwatt.study.flags import settings_from
     from perwatt.report.terminal import show_bench
+    from perwatt.study.flags import settings_from
 
     study = given_study(context)
     folder = out or new_folder("bench")

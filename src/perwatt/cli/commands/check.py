@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
+from perwatt.cli.engine_command import engine_command
 from perwatt.cli.options import Json, Verbose, print_json
-from perwatt.cli.study_options import CheckCommand, study_reader
+from perwatt.cli.study_options import CheckCommand, given_flags
 from perwatt.records.errors import InputError
-from perwatt.records.units import parse_share
 
-WORSE = 3
+WORSE, INCONCLUSIVE = 3, 4
 
 Command = CheckCommand
 
@@ -17,11 +17,14 @@ def check(
     context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="FOLDER [-- COMMAND...]", hidden=True)],
     tolerance: Annotated[str, typer.Option(metavar="SHARE", help="How much worse a metric may get.")] = "10%",
+    allow_inconclusive: Annotated[
+        bool, typer.Option("--allow-inconclusive", help="Exit with 0, and not 4, where the runs can't tell.")
+    ] = False,
     as_markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
-    """Run a stored result again, and exit with 3 if it has got worse.
+    """Run a stored result again, and fail if it has got worse.
 
     \b
     perwatt check results/tuned
@@ -32,11 +35,15 @@ def check(
 
     if as_json and as_markdown:
         raise InputError("Give either --json or --markdown.")
-    result = api.check(folder, study_reader(context), parse_share(tolerance, "--tolerance"))
+    result = api.check(
+        folder, tolerance=tolerance, command=engine_command(context), progress=True, **given_flags(context)
+    )
     if as_json:
         print_json(result)
     elif as_markdown:
         typer.echo(markdown(result), nl=False)
     else:
         show_check(result)
+    if result.verdict == "inconclusive" and not allow_inconclusive:
+        raise typer.Exit(INCONCLUSIVE)
     raise typer.Exit(WORSE if result.verdict == "worse" else 0)

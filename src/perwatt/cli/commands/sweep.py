@@ -28,12 +28,17 @@ def sweep(
     perwatt sweep --url http://127.0.0.1:8000 --prompt-tokens 1000 --rates 1,2,4
     """
     from perwatt import api
-    from perwatt.study.flags import settings_from
     from perwatt.report.sweep import show_sweep
+    from perwatt.report.terminal import say
+    from perwatt.study.flags import settings_from
 
     study = given_study(context)
     folder, settings = out or new_folder("sweep"), settings_from(assignments or [], study)
-    result = api.sweep(study, out=folder, rates=() if rates is None else rates, settings=settings, progress=True)
+    try:
+        result = api.sweep(study, out=folder, rates=() if rates is None else rates, settings=settings, progress=True)
+    except KeyboardInterrupt:
+        say(f"Interrupted. To go on, repeat the command with --out {folder}", stderr=True)
+        raise
     if as_json:
         print_json(result)
     else:

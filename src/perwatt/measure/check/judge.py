@@ -6,14 +6,15 @@ from statistics import NormalDist, fmean, stdev
 
 from msgspec import Struct
 
-from perwatt.analysis.intervals import student
-from perwatt.records.check_result import CheckedFigure, CheckVerdict
+from perwatt.analysis.intervals import TAIL, student
+from perwatt.records.check_result import CheckedFigure, CheckVerdict, FigureVerdict
 
 LEAST_NOISE = 0.05  # The least noise assumed between engine starts, since a few runs may agree by chance.
 NOISY = 2 * LEAST_NOISE  # Above this, the noise is estimated from the runs alone.
 FALSE_ALARMS = 0.04  # of checks in which nothing has changed, shared out among the metrics
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 6
 ROUNDS_TO_FAIL = 3  # Two runs say too little of a noisy machine's spread.
+UNVERIFIED = math.log(2)  # A figure does not pass while its interval includes twice as bad.
 
 Key = tuple[str | None, str]  # a level of load, and a metric's name
 
@@ -24,6 +25,7 @@ class Readings(Struct, frozen=True):
     stored: Sequence[float]
     stored_starts: int
     now: Sequence[float | None]
+    slo_s: float | None = None
 
 
 def judged(readings: Mapping[Key, Readings], tolerance: float) -> tuple[list[CheckedFigure], bool]:
@@ -34,7 +36,7 @@ def judged(readings: Mapping[Key, Readings], tolerance: float) -> tuple[list[Che
 
 
 def overall(figures: Sequence[CheckedFigure]) -> CheckVerdict:
-    verdicts = {figure.verdict for figure in figures}
+    verdicts = {"same" if figure.verdict == "no-worse" else figure.verdict for figure in figures}
     ranked: tuple[CheckVerdict, ...] = ("worse", "inconclusive", "better", "same")
     return next((verdict for verdict in ranked if verdict in verdicts), "inconclusive")
 
@@ -58,11 +60,15 @@ def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple
     reach = sigmas * noise * math.sqrt(1 / stored_starts + 1 / len(pairs))
     sign = -1 if metric == "throughput" else 1
     loss, worse_by = sign * shift, sign * math.expm1(shift)
-    verdict: CheckVerdict = "same"
+    verdict: FigureVerdict = "same"
     if worse_by > tolerance:
         verdict = "worse" if loss > reach else "inconclusive"
     elif -worse_by > tolerance and -loss > reach:
         verdict = "better"
+    elif loss + reach > max(UNVERIFIED, math.log1p(tolerance)):
+        verdict = "inconclusive"
+    elif -worse_by > tolerance:
+        verdict = "no-worse"
     # The loss that the last round could call worse, and how far more rounds could still move the estimate.
     last_reach = sigmas * noise * math.sqrt(1 / stored_starts + 1 / MOST_ROUNDS)
     line, drift = max(last_reach, math.log1p(tolerance)), 2 * noise * math.sqrt(max(0, 1 / rounds - 1 / MOST_ROUNDS))
@@ -70,6 +76,9 @@ def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple
         settled = rounds >= ROUNDS_TO_FAIL and loss - drift > line
     else:
         settled = rounds >= FEWEST_ROUNDS and verdict != "inconclusive" and loss + drift < line
+    on_slo = _slo_verdict(readings, ratios)
+    if on_slo and not (verdict == "worse" and (settled or on_slo != "worse")):
+        verdict, settled = on_slo, on_slo == "worse"
     checked = CheckedFigure(
         figure=metric,
         level=level,
@@ -79,5 +88,20 @@ def _judge(key: Key, readings: Readings, tolerance: float, tail: float) -> tuple
         low=math.expm1(shift - reach),
         high=math.expm1(shift + reach),
         verdict=verdict,
+        missed_slo_s=readings.slo_s if on_slo else None,
     )
     return checked, settled or rounds >= MOST_ROUNDS
+
+
+def _slo_verdict(readings: Readings, ratios: Sequence[float]) -> FigureVerdict | None:
+    """None unless the stored runs met the SLO and the fresh ones miss it.
+
+    An SLO is a fixed line, so the stored runs' noise plays no part in whether it is clearly missed now.
+    """
+    if readings.slo_s is None or (stored := fmean(math.log(each / readings.slo_s) for each in readings.stored)) > 0:
+        return None
+    if (excess := stored + fmean(ratios)) <= 1e-9:
+        return None
+    rounds = len(ratios)
+    clear = rounds >= ROUNDS_TO_FAIL and excess > student(TAIL, rounds - 1) * stdev(ratios) / math.sqrt(rounds)
+    return "worse" if clear else "inconclusive"

@@ -4,6 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perwatt.analysis.garbled import Garbled, garbled_replies
+from perwatt.analysis.losses import lost_requests
+from perwatt.analysis.settling import needed_duration_s
 from perwatt.analysis.summary import summarize
 from perwatt.records.day import PEAK
 from perwatt.records.errors import InputError
@@ -24,6 +26,8 @@ class StoredRun(Struct, frozen=True):
     load: Load
     summary: Summary
     garbled: Garbled = Garbled()
+    lost: int = 0  # requests that failed or hung
+    needs_duration_s: float | None = None
 
 
 def stored_runs(saved: Saved, study: Study) -> dict[str | None, list[StoredRun]]:
@@ -38,7 +42,7 @@ def stored_runs(saved: Saved, study: Study) -> dict[str | None, list[StoredRun]]
     saturated = study.goal == "throughput" and not all(kind.concurrency for kind in kinds)
     if None not in found or saturated or isinstance(saved.result, SweepResult) or any(k.rate == "auto" for k in kinds):
         raise InputError(f"{saved.folder}/runs is missing files, and only they say which load was sent. Restore it.")
-    return {None: [StoredRun(study.load, saved.summary)]}
+    return {None: [StoredRun(study.load, saved.summary, lost=saved.summary.requests.failed)]}
 
 
 def stored_starts(saved: Saved) -> int:
@@ -71,4 +75,5 @@ def _stored(run: Run, study: Study) -> StoredRun:
         for name, sent in run.load.classes.items()
         if (own := study.workload.get(name))
     }
-    return StoredRun(replace(run.load, classes=classes), summarize(run), garbled_replies(run))
+    load, lost = replace(run.load, classes=classes), sum(lost_requests(run).values())
+    return StoredRun(load, summarize(run), garbled_replies(run), lost, needed_duration_s(run))

@@ -1,14 +1,15 @@
 """The capacity that runs at several rates show, and how far it can be trusted."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from perwatt.analysis.backlog import growing_backlog
 from perwatt.analysis.capacity import shortfall
 from perwatt.analysis.latency import latency_interval
+from perwatt.analysis.settling import needed_duration_s
 from perwatt.records.metric import Metric
 from perwatt.records.run import Run
-from perwatt.records.sweep_result import Capacity
+from perwatt.records.sweep_result import Capacity, Point
 
 
 def capacity_of(runs: Mapping[float, Run]) -> Capacity | None:
@@ -22,10 +23,19 @@ def capacity_of(runs: Mapping[float, Run]) -> Capacity | None:
     above_all_passes = [rate for rate in short if all(other in short for other in runs if other > rate)]
     clearly_short = [rate for rate in above_all_passes if _clearly_short(runs[rate])]
     # A short run hides a slight overload. A swamped server shows how many requests it can take up at all.
-    ceiling = max((_taken_up_per_s(run) for run in runs.values() if growing_backlog(run)), default=0) or math.inf
+    swamped = [run for run in runs.values() if growing_backlog(run) and not needed_duration_s(run)]
+    ceiling = max((_taken_up_per_s(run) for run in swamped), default=0) or math.inf
     rate = min(max(kept_up), float(f"{ceiling:.3g}"))
     low = min(max(clearly_kept_up, default=0.0), rate)
     return Capacity(rate_per_s=rate, low=low, high=min(clearly_short, default=max(runs)))
+
+
+def needed_for_capacity_s(points: Sequence[Point]) -> float | None:
+    """The duration that the sweep needs, if a run on either side of its edge was too short. They are by rate."""
+    edge = next((place for place, point in enumerate(points) if point.shortfall), len(points))
+    if not any(point.needs_duration_s for point in points[max(edge - 1, 0) : edge + 1]):
+        return None
+    return max(point.needs_duration_s or 0.0 for point in points)
 
 
 def _taken_up_per_s(run: Run) -> float:

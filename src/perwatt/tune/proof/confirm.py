@@ -37,6 +37,7 @@ from perwatt.tune.proof.sizing import (
     proof_restarts,
     tail_of_test,
 )
+from perwatt.tune.proof.too_short import too_short_side
 
 Pair = tuple[Measured, Measured]  # the baseline's run, and the recipe's
 MAX_PAIRS = 200  # Longer runs tell more than further pairs.
@@ -189,6 +190,8 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     before, after = pooled(history, pairs)
     if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], study.tolerance):
         return "over-limit", lost
+    if too_short := too_short_side(history, pairs, before, after):
+        return "faulty", too_short
     if (gained := _gain_interval(history, pairs, goal, test.tail, test.paired)) is None:
         return "faulty", Missed("unmeasured", goal.name, study.min_gain)
     if all(pair[1].idle_pace for pair in pairs):

@@ -10,15 +10,20 @@ from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.confirm import MAX_PAIRS, judgements, open_test, pairs_of, pairs_to_settle
 from perwatt.tune.proof.sizing import first_pairs, pair_s, reserve_s
+from perwatt.tune.proof.too_short import too_short_to_judge
 
 
 def conclude(surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial]) -> tuple[Verdict, Conclusion]:
     history = surrogate.history
     if won := history.winner:
         return "improved", Proved(won.reason, won.pairs)
+    if history.baseline_too_short and (too_short := too_short_to_judge(history)):
+        return "inconclusive", too_short
     out_of_time = budget.left_s < TIME_MARGIN * budget.trial_s
     if unsettled := _unproved(surrogate, budget) or (untried(surrogate, budget, trials) if out_of_time else None):
         return "inconclusive", unsettled
+    if too_short := too_short_to_judge(history):
+        return "inconclusive", too_short
     bad_output: list[Settings] = [trial.settings for trial in trials.values() if trial.status == "bad-output"]
     if surrogate.baseline_breaks_slo:
         baseline = trials[settings_key({})].summary or history.baseline

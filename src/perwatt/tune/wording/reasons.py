@@ -11,6 +11,7 @@ from perwatt.records.reasons import Conclusion, Reason
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.units import format_seconds
 from perwatt.wording.phrases import gain_line, goal_figure, in_words, percent
+from perwatt.wording.runs import duration_flag
 
 IDLE_CAP = "the cap is not binding: it never held a GPU back"
 IDLE_PACE = "the pace had no effect: the engine was too busy to rest, or its log says why it refused"
@@ -46,6 +47,8 @@ def reason_text(reason: Reason) -> str:
         case reasons.Rescued(breach, gained):
             text = f"The recipe meets every SLO. Under the baseline, {reason_text(breach)}."
             return f"{text} {reason_text(gained)}" if gained else text
+        case reasons.TooShort(_, needs_s):
+            return f"its runs were too short to reach a steady state, and need {duration_flag(needs_s)}"
     assert_never(reason)
 
 
@@ -71,6 +74,11 @@ def conclusion_text(conclusion: Conclusion, goal: str, *, simulated: bool = Fals
         case reasons.Infeasible(tried, breach):
             text = f"{_none_of(tried)} met the SLOs within the other limits" if tried else "There was no setting to try"
             return f"{text}. Under the baseline, {reason_text(breach)}." if breach else f"{text}."
+        case reasons.TooShort(settings, needs_s):
+            return (
+                f"The runs are too short for {format_settings(settings) if settings else 'the baseline'} to reach a "
+                f"steady state. Repeat the command with {duration_flag(needs_s)}, in a new folder."
+            )
     assert_never(conclusion)
 
 
