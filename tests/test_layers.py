@@ -20,6 +20,7 @@ LAYERS = [
     ["rigs", "feed"],
     ["tune", "measure"],
     ["watch"],
+    ["govern"],
     ["report"],
     ["api"],
     ["cli"],

@@ -82,7 +82,7 @@ def vllm(monkeypatch, tmp_path):
             return SimpleNamespace(extra_args={"mine": 1})
 
     request = ["sampling_params", "max_tokens", "lora_request", "is_finished", "is_prefill_chunk"]
-    request += ["num_output_tokens", "num_output_placeholders"]
+    request += ["num_output_tokens", "num_output_placeholders", "arrival_time"]
     vllm = SimpleNamespace(__version__="0.30.0+cpu", engine=EngineCoreProc(), config=EngineCoreProc.vllm_config)
     vllm.ChatRequest, vllm.Request = ChatRequest, type("Request", (Scheduler,), dict.fromkeys(request))
     sampling = type("SamplingParams", (Scheduler,), dict.fromkeys(["output_kind", "extra_args"]))

@@ -101,6 +101,10 @@ class Device:
         lists = (self._either((f"{call}_v3", f"{call}_v2")) or [] for call in calls)
         return [GpuProcess(process.pid, process.usedGpuMemory) for found in lists for process in found]
 
+    def utilization_pct(self) -> int | None:
+        rates = self._get(pynvml.nvmlDeviceGetUtilizationRates)
+        return int(rates.gpu) if rates else None
+
     def power_limit_mw(self) -> int | None:
         return self._get(pynvml.nvmlDeviceGetPowerManagementLimit) or None
 

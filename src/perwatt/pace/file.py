@@ -9,7 +9,7 @@ MODULE = "perwatt_pace"  # also the plugin's name, for VLLM_PLUGINS and SGLANG_P
 NAME = f"{MODULE}.py"
 PLUGIN_FOLDER = f"{MODULE}-1.dist-info"
 MOUNTED = (NAME, PLUGIN_FOLDER)  # what a container needs of the folder
-PARTS = ("rule", "support", "options", "metrics", "loop", "hooks", "startup", "in_vllm", "in_sglang")
+PARTS = ("rule", "support", "options", "metrics", "latency", "loop", "hooks", "startup", "in_vllm", "in_sglang")
 
 HEADER = f'''"""Paces the decoding of vLLM or SGLang, to save energy. It needs only Python and the engine.
 

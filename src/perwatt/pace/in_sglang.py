@@ -6,6 +6,7 @@ come on, so that any arrival ends the wait.
 
 import inspect
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -102,7 +103,7 @@ def _check_sglang(scheduler: Any, options: Options) -> "SglangLoop":
         lora_slots=scheduler.max_device_loras if scheduler.enable_lora else math.inf,
     )
     request_class = import_module("sglang.srt.managers.schedule_batch").Req
-    require_attributes(request_class, "stream", "sampling_params", "output_ids", "lora_id", "finished")
+    require_attributes(request_class, "stream", "sampling_params", "output_ids", "lora_id", "finished", "time_stats")
     for method, parameters in {
         scheduler.get_next_batch_to_run: ["running_batch", "last_batch"],
         scheduler.should_process_last_batch_early: ["last_batch"],
@@ -128,6 +129,9 @@ class SglangLoop(PacedLoop):
 
     def tokens_made(self, request: Any) -> int:
         return len(request.output_ids)
+
+    def age_s(self, request: Any) -> float:
+        return float(time.perf_counter() - request.time_stats.scheduler_recv_time)
 
     def is_finished(self, request: Any) -> bool:
         return bool(request.finished())

@@ -121,7 +121,7 @@ def _check_vllm(engine: Any, options: Options) -> "VllmLoop":
     )
     require_attributes(
         import_module("vllm.v1.request").Request,
-        *("sampling_params", "max_tokens", "lora_request", "is_finished"),
+        *("sampling_params", "max_tokens", "lora_request", "is_finished", "arrival_time"),
         *("num_output_tokens", "num_output_placeholders", "is_prefill_chunk"),
     )
     require_attributes(import_module("vllm.sampling_params").SamplingParams, "output_kind", "extra_args")
@@ -146,6 +146,9 @@ class VllmLoop(PacedLoop):
 
     def tokens_made(self, request: Any) -> int:
         return int(request.num_output_tokens)
+
+    def age_s(self, request: Any) -> float:
+        return float(time.time() - request.arrival_time)  # The API server sets it, before it tokenizes.
 
     def is_finished(self, request: Any) -> bool:
         return bool(request.is_finished())

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from perwatt.pace.latency import LatencyCounts
 from perwatt.pace.options import NO_CONTROL, Options
 from perwatt.pace.rule import REQUEST_FIELD, Capacity, Pacer, Stream, rest_s
 from perwatt.pace.support import Obstacle
@@ -42,10 +43,11 @@ class Wish(NamedTuple):
 class Followed:
     """What the loop keeps on each request that decodes."""
 
-    __slots__ = ("step", "stream", "wish")
+    __slots__ = ("first_token_s", "step", "stream", "ttft_s", "wish")
 
     def __init__(self, wish: Wish, stream: Stream, step: int) -> None:
         self.wish, self.stream, self.step = wish, stream, step
+        self.first_token_s, self.ttft_s = stream.delivered_s, 0.0
 
 
 class PacedLoop:
@@ -58,7 +60,9 @@ class PacedLoop:
         self.control, self.told_to_drain = NO_CONTROL, False
         self.paused_s = self.stepping_s = 0.0
         self.off_s: defaultdict[str, float] = defaultdict(float)
+        self.latency = LatencyCounts() if options.control_path else None  # Only a governor needs these series.
         self._pacer = Pacer(capacity)
+        self._stepped_s = 0.0  # when the last step ended
         self._decoding: Sequence[Any] = ()
         self._period_s = options.period_s  # that the streams' schedules have
         self._steps = 0  # that have been delivered
@@ -71,6 +75,10 @@ class PacedLoop:
         raise NotImplementedError
 
     def tokens_made(self, request: Any) -> int:
+        raise NotImplementedError
+
+    def age_s(self, request: Any) -> float:
+        """How long ago it arrived."""
         raise NotImplementedError
 
     def is_finished(self, request: Any) -> bool:
@@ -120,9 +128,9 @@ class PacedLoop:
             self.off_s[self._off_reason] += seconds
         else:
             self.stepping_s += seconds
-        self._spent_s += seconds
+        self._spent_s, self._stepped_s = self._spent_s + seconds, self.clock()
         if self._has_prompt:
-            self._pacer.ran_prompts(seconds, self.clock())
+            self._pacer.ran_prompts(seconds, self._stepped_s)
         elif delivered and self._decoding and self._has_tokens:
             self._step_s += (self._spent_s - self._step_s) * (STEP_SMOOTHING if self._step_s else 1)
         if delivered:
@@ -152,11 +160,17 @@ class PacedLoop:
         for request in set(self._decoding).difference(decoding):
             if self.is_finished(request):
                 self._pacer.finished(self.tokens_made(request))
+                if self.latency:
+                    decode_s = self._stepped_s - request.perwatt.first_token_s
+                    self.latency.last_token(request.perwatt.ttft_s, decode_s, self.tokens_made(request))
         changed, self._decoding, self._period_s = period_s != self._period_s, decoding, period_s
         for request in decoding:
             if not hasattr(request, "perwatt"):
                 wish = self.wish_of(request)
                 request.perwatt = Followed(wish, Stream(self._period_for(wish), now_s, wish.max_tokens), self._steps)
+                if self.latency:
+                    request.perwatt.ttft_s = max(0.0, self.age_s(request))
+                    self.latency.first_token(request.perwatt.ttft_s)
             elif changed:
                 followed = request.perwatt
                 followed.stream.advance(self.tokens_made(request), now_s, self._steps - followed.step)

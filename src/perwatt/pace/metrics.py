@@ -15,12 +15,16 @@ PACE_METRIC = "perwatt_pace_seconds"
 PAUSED_METRIC = "perwatt_pace_paused_seconds_total"
 STEPPING_METRIC = "perwatt_pace_stepping_seconds_total"
 OFF_METRIC = "perwatt_pace_off_seconds_total"
+REQUESTS_METRIC = "perwatt_pace_requests_total"
+SUM_METRIC = "perwatt_pace_request_sum_total"
 METRIC_HELP = {
     ENABLED_METRIC: "1 while this engine can pace. At 0, `reason` says why it can't.",
     PACE_METRIC: "The server's pace in force, in seconds a token. 0 is full speed.",
     PAUSED_METRIC: "Time that the engine rested with requests in flight.",
     STEPPING_METRIC: "Time in steps while pacing was in force.",
     OFF_METRIC: "Time in steps while pacing had let go or was off, by reason.",
+    REQUESTS_METRIC: "Requests by ttft, tpot, e2e and tokens, each in the one bucket that ends at `up_to`.",
+    SUM_METRIC: "The sum of each figure over those requests, in seconds or tokens.",
 }
 
 

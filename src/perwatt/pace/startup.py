@@ -107,3 +107,5 @@ class Updater:
         metrics.set(STEPPING_METRIC, loop.stepping_s)
         for reason, seconds in dict(loop.off_s).items():
             metrics.set(OFF_METRIC, seconds, {"reason": reason})
+        if loop.latency:
+            loop.latency.publish(metrics)

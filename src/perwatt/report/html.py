@@ -37,9 +37,9 @@ def result_page(saved: Saved) -> str:
     shared: dict[str, Any] = {"result": result, "target": target_of(saved), "simulated": phrases.simulated_line(result)}
     shared |= {"study": _study_text(saved), "findings": result.findings}
     if isinstance(result, TuneResult):
-        return _render("tune.html", **shared | _tune_parts(saved, result))
+        return render("tune.html", **shared | _tune_parts(saved, result))
     run = shown_run(saved)
-    return _render(
+    return render(
         "bench.html",
         **shared,
         tiles=tables.tiles(None, result, result.goal),
@@ -56,7 +56,7 @@ def sweep_page(named: Mapping[str, Saved], notes: Sequence[str]) -> str:
         | {"capacity": sweep.capacity_line(result), "lines": sweep.answer_lines(result)}
         for name, result in results.items()
     ]
-    return _render(
+    return render(
         "sweep.html",
         sides=sides,
         simulated=next(filter(None, map(phrases.simulated_line, results.values())), None),
@@ -72,7 +72,7 @@ def sweep_page(named: Mapping[str, Saved], notes: Sequence[str]) -> str:
 def comparison_page(comparison: Comparison, first: Saved, second: Saved) -> str:
     a, b = comparison.a, comparison.b
     runs = {name: run for name, saved in (("A", first), ("B", second)) if (run := shown_run(saved))}
-    return _render(
+    return render(
         "compare.html",
         comparison=comparison,
         simulated="Figures of a simulated side are estimates." if comparison.simulated else None,
@@ -108,7 +108,7 @@ def _study_text(saved: Saved) -> str | None:
     return msgspec.json.format(msgspec.json.encode(saved.study)).decode() if saved.study else None
 
 
-def _render(template: str, **values: Any) -> str:
+def render(template: str, **values: Any) -> str:
     import jinja2
     from markupsafe import Markup
 

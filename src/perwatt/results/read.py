@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from perwatt.host.files import read_json
 from perwatt.records.bench_result import FORMAT, BenchResult
 from perwatt.records.errors import InputError, PerwattError
+from perwatt.records.govern_result import GovernResult
 from perwatt.records.run import Run
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
@@ -57,6 +58,16 @@ def read_folder(path: Path) -> Saved:
         study = read_json(folder / "study.json", Study)
     path = folder / "result.json"
     return Saved(folder, result_in(read_json(path, object), str(path), folder), study)
+
+
+def governed_in(path: Path) -> GovernResult | None:
+    """The result so far of `perwatt govern`, if this is its folder or a file in it."""
+    file = (path.parent if path.name in ("result.json", "report.html") else path) / "result.json"
+    try:
+        is_governed = read_json(file, dict[str, Any]).get("kind") == "govern"
+    except InputError:  # `read_folder` says what is wrong.
+        return None
+    return read_json(file, GovernResult) if is_governed else None
 
 
 def result_in(document: Any, name: str, folder: Path | None = None) -> Result:

@@ -51,6 +51,7 @@ from perwatt.sim.cluster import gpus_of
 from perwatt.sim.engine_args import MAX_PROCESSES, read_flag
 from perwatt.sim.run import simulate
 from perwatt.sim.startup import START_S, VERSION, ClusterConfig, Machine, start_up
+from perwatt.sim.steered import SteeredRun
 
 FAILED_START_S = 20.0  # vLLM refuses its flags once it has imported its libraries
 SMALLEST_FITTED = 6.5e9  # parameters
@@ -129,12 +130,21 @@ class SimulatedRig:
         self._settings = without_defaults(settings)
 
     def run(self, load: Load, watch: Callable[[Progress], bool] | None = None) -> Run:
+        run = simulate(*self._inputs(load), watch, self._deadline_s - self._clock_s)
+        self._clock_s += run.window_end_s
+        return replace(run, price_per_kwh=self._price)
+
+    def steered(self, load: Load) -> SteeredRun:
+        """A run that its caller advances, and whose pace and clock it sets."""
+        return SteeredRun(*self._inputs(load))
+
+    def _inputs(self, load: Load) -> tuple[ClusterConfig, Load, router_config.RouterConfig | None]:
         if self._started is None:
             raise Crashed("The simulated engine is not running.")
         settings, cluster = self._settings, self._started[1]
         step = replace(cluster.step, power_limit_w=settings.get(POWER_LIMIT), clock_mhz=settings.get(CLOCK))
         router = router_config.router_settings(settings, load.classes.values())
-        run = simulate(
+        return (
             replace(
                 cluster,
                 step=step,
@@ -143,11 +153,7 @@ class SimulatedRig:
             ),
             with_client_settings(load, settings, self.facts),
             router_config.config_for(router) if router else None,
-            watch,
-            self._deadline_s - self._clock_s,
         )
-        self._clock_s += run.window_end_s
-        return replace(run, price_per_kwh=self._price)
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         raise InputError("The simulator makes no text.")

@@ -78,6 +78,10 @@ class Cluster:
         """Of all GPUs, up to the last sample."""
         return sum(self._samples[device][-1].energy_j or 0 for device in self._device_of)
 
+    def joules_at(self, now_s: float) -> float:
+        """Of all GPUs, without taking a sample."""
+        return sum(self._devices[device].joules_at(now_s) for device in self._device_of)
+
     def sample(self, now_s: float) -> None:
         if self._samples[0] and self._samples[0][-1].t_s >= now_s:
             return

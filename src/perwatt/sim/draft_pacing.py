@@ -44,6 +44,10 @@ class DraftPacing(Pacing):
         every_s = (starts_s[-1] - now_s) / (steps - 1) if steps > 1 else step_s
         return Cadence(every_s, steps, [*((start_s - now_s) / every_s for start_s in starts_s), steps])
 
+    def start_over(self, stepped_s: float) -> None:
+        self._stepped_s = stepped_s
+        self._forget()
+
     def _track(self, started: list[Sequence], steps: int, now_s: float) -> None:
         self._stepped_s = now_s
         for sequence in started:

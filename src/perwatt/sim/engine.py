@@ -4,7 +4,9 @@ import heapq
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Callable
 
+from perwatt.pace.rule import Stream
 from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuSample
 from perwatt.sim.draft_group import DraftGroup
@@ -65,12 +67,42 @@ class Engine:
     def receive(self, sequence: Sequence, at_s: float) -> None:
         """`at_s` may lie ahead."""
         self.load += 1
-        if sequence.period_s and self._can_pace and not self._pacing:
-            scheduler, group = self.scheduler, self.scheduler.group
-            self._pacing = DraftPacing(scheduler, group) if isinstance(group, DraftGroup) else EvenPacing(scheduler)
+        if sequence.period_s:
+            self._start_pacing()
         heapq.heappush(self._inbox, (at_s, sequence.number, sequence))
         if self._inbox[0][2] is sequence:
             self._set_wake()
+
+    def steer(self, now_s: float, model: StepModel, period_of: Callable[[Sequence], float]) -> None:
+        """From the next step on, run at this model's clock, and give each request the pace that it should have now."""
+        self.catch_up(now_s)
+        self._model, scheduler, is_paced = model, self.scheduler, False
+        for sequence in (*scheduler.running, *(entry[2] for entry in (*scheduler.waiting, *self._inbox))):
+            is_paced |= bool(period_s := period_of(sequence))
+            if sequence.period_s != period_s:
+                sequence.period_s = period_s
+                if made := scheduler.produced(sequence):
+                    stream = sequence.stream = sequence.stream or Stream(0.0, self._stepped_s)
+                    in_group = scheduler.group.steps - sequence.group_start if sequence.group_entry else 0
+                    steps = sequence.decode_steps + in_group if isinstance(scheduler.group, DraftGroup) else made - 1
+                    stream.advance(made, self._stepped_s, steps - stream.steps)
+                    stream.change_pace(period_s, now_s)
+        if not is_paced:
+            self._pacing = None
+        elif pacing := self._start_pacing():
+            pacing.start_over(self._stepped_s)
+        if self.cost:
+            self._steps = 1
+        elif self._rest_until_s < math.inf:
+            self._rest_until_s = now_s
+        self._device.set_idle(now_s, model.idle_w, model.idle_clock_mhz)
+        self._set_wake()
+
+    def _start_pacing(self) -> Pacing | None:
+        if self._can_pace and not self._pacing:
+            scheduler, group = self.scheduler, self.scheduler.group
+            self._pacing = DraftPacing(scheduler, group) if isinstance(group, DraftGroup) else EvenPacing(scheduler)
+        return self._pacing
 
     def wake(self, now_s: float) -> tuple[list[Sequence], list[Sequence]]:
         """End the stretch and begin the next. Returns the sequences that made their first and their last token."""
@@ -226,6 +258,15 @@ class Device:
                 self._mhz += (cost.clock_mhz - self._idle_mhz) * cost.busy / demand
                 self._capped += engine.stepping_share * cost.busy / demand if cost.capped else 0.0
             engine.set_speed(now_s, speed)
+
+    def set_idle(self, now_s: float, idle_w: float, idle_clock_mhz: float) -> None:
+        """The clock has changed."""
+        self._idle_w, self._idle_mhz = idle_w, idle_clock_mhz
+        self.update(now_s)
+
+    def joules_at(self, now_s: float) -> float:
+        self._meter(now_s)
+        return self.joules
 
     def add_work(self, cost: Cost, seconds: float) -> None:
         """Add the energy above idle that this much time at this cost takes."""

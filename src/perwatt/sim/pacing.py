@@ -47,6 +47,10 @@ class Pacing(ABC):
         """Of the step that starts now and those after it, `most` in all. Call `rest_s` first."""
 
     @abstractmethod
+    def start_over(self, stepped_s: float) -> None:
+        """The sequences' paces have changed. The last step ended at `stepped_s`."""
+
+    @abstractmethod
     def _track(self, started: list[Sequence], steps: int, now_s: float) -> None: ...
 
 
@@ -65,6 +69,10 @@ class EvenPacing(Pacing):
     def cadence(self, now_s: float, step_s: float, most: int) -> Cadence:
         every_s, steps = cadence(now_s, [stream for _, stream in self._followed], step_s)
         return Cadence(every_s, int(min(most, steps)))
+
+    def start_over(self, stepped_s: float) -> None:
+        self._preemptions = -1
+        self._track([], 0, stepped_s)
 
     def _track(self, started: list[Sequence], steps: int, now_s: float) -> None:
         scheduler = self._scheduler

@@ -40,15 +40,16 @@ def simulate(
     limit_s: float = math.inf,
 ) -> Run:
     """The run is cut short after `limit_s`, warm-up included."""
-    top_p = any(wants_top_p(request_class.fields) for request_class in load.classes.values())
-    config = replace(config, step=replace(config.step, top_p=top_p))
-    if router is None and len(config.places) > 1:
-        router = RouterConfig()
-    return _Simulation(config, load, router).run(watch, limit_s)
+    return Simulation(config, load, router).run(watch, limit_s)
 
 
-class _Simulation:
+class Simulation:
     def __init__(self, config: ClusterConfig, load: Load, router: RouterConfig | None) -> None:
+        top_p = any(wants_top_p(request_class.fields) for request_class in load.classes.values())
+        self._step = replace(config.step, top_p=top_p)
+        config = replace(config, step=self._step)
+        if router is None and len(config.places) > 1:
+            router = RouterConfig()
         self._load, self._context_tokens = load, config.context_tokens
         self._source, self._sender, self._cluster = (
             RequestSource(load),
@@ -117,14 +118,17 @@ class _Simulation:
         for sequence in started:
             record = sequence.owner.record
             record.first_token_s, record.cached_tokens = seen_s, sequence.cached_tokens
-            if record.measured:
-                self._ttft_s[record.class_name].append(seen_s - record.scheduled_s)
+            self._first_token(engine, record, seen_s)
             if self._router:
                 self._router.first_token(sequence.owner.ticket, seen_s)
         if ended:
             for sequence in ended:
                 sequence.owner.record.last_token_s = seen_s
             heapq.heappush(self._deliveries, (seen_s, next(self._order), [sequence.owner for sequence in ended]))
+
+    def _first_token(self, engine: Engine, record: RequestRecord, seen_s: float) -> None:
+        if record.measured:
+            self._ttft_s[record.class_name].append(seen_s - record.scheduled_s)
 
     def _send(self, now_s: float) -> None:
         for request in self._source.due(now_s):

@@ -53,7 +53,7 @@ class Sender:
             name: (
                 _priority(request_class, name) * (-1 if config.high_priority_first else 1),
                 TEMPLATE_TOKENS if request_class.api == "chat" and self._page_tokens <= TEMPLATE_TOKENS else 0,
-                self._period_s(request_class, request_class.fields),
+                self._period_s(request_class, request_class.fields, config.pace_s or 0.0),
                 name,
             )
             for name, request_class in load.classes.items()
@@ -67,8 +67,7 @@ class Sender:
         if acceptance := self._acceptances[request.class_name]:
             sequence.acceptance = draw_chance(self._draws, acceptance)
         if request.prompt and request.prompt.fields:
-            request_class = self._load.classes[request.class_name]
-            sequence.period_s = self._period_s(request_class, request.prompt.fields | request_class.fields)
+            sequence.period_s = self.period_under(request, self._config.pace_s or 0.0)
         record = RequestRecord(
             class_name=request.class_name,
             status="unfinished",
@@ -84,11 +83,19 @@ class Sender:
             record.shared_tokens = sum(tokens for _, tokens in request.blocks)
         return Call(request, sequence, record)
 
-    def _period_s(self, request_class: RequestClass, fields: Mapping[str, Any]) -> float:
+    def period_under(self, request: Request, server_period_s: float) -> float:
+        """The pace that a request gets while a control file gives the server this one."""
+        request_class = self._load.classes[request.class_name]
+        fields = request.prompt.fields | request_class.fields if request.prompt else request_class.fields
+        if not fields and request_class.stream:
+            return server_period_s
+        return self._period_s(request_class, fields, server_period_s)
+
+    def _period_s(self, request_class: RequestClass, fields: Mapping[str, Any], server_period_s: float) -> float:
         passed_on = [fields.get(spec.pacing.request_field) for spec in ENGINES.values() if spec.pacing]
         asked_ms = next((each.get(REQUEST_FIELD) for each in passed_on if isinstance(each, dict)), None)
         return Options(unstreamed=self._config.paces_unstreamed).period_for(
-            self._config.pace_s or 0.0, asked_ms, read_as_streamed=request_class.stream and not fields.get("tools")
+            server_period_s, asked_ms, read_as_streamed=request_class.stream and not fields.get("tools")
         )
 
 

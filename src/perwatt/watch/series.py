@@ -36,41 +36,39 @@ def series_of(status: WatchStatus) -> Iterator[Metric]:
     gpus, engines, findings = status.gpus, status.engines, status.findings
     for table, owner in ((_OF_ALL, status), (_OF_THE_WINDOW, status.window or Rates(seconds=0))):
         for name, field, meaning in table:
-            yield from _family(name, meaning, [], [([], getattr(owner, field))])
+            yield from family(name, meaning, [], [([], getattr(owner, field))])
     for name, field, meaning in _OF_A_GPU:
-        yield from _family(name, meaning, ["uuid"], (([gpu.uuid], getattr(gpu, field)) for gpu in gpus))
+        yield from family(name, meaning, ["uuid"], (([gpu.uuid], getattr(gpu, field)) for gpu in gpus))
     for name, field, meaning in _OF_AN_ENGINE:
-        yield from _family(name, meaning, ["engine"], (([each.name], getattr(each, field)) for each in engines))
+        yield from family(name, meaning, ["engine"], (([each.name], getattr(each, field)) for each in engines))
     answering = (
         ([gpu.uuid, gpu.name, gpu.host, "" if gpu.index is None else str(gpu.index)], gpu.joules is not None)
         for gpu in gpus
     )
-    yield from _family("gpu_up", "1 while a GPU answers.", ["uuid", "model", "host", "gpu"], answering)
-    yield from _family(
-        "engine_up", "1 while an engine answers.", ["engine"], (([e.name], not e.fault) for e in engines)
-    )
+    yield from family("gpu_up", "1 while a GPU answers.", ["uuid", "model", "host", "gpu"], answering)
+    yield from family("engine_up", "1 while an engine answers.", ["engine"], (([e.name], not e.fault) for e in engines))
     off = (([e.name, reason], share) for e in engines for reason, share in (e.pace_off or {}).items())
-    yield from _family(
+    yield from family(
         "engine_pace_off_ratio", "Share of an engine's busy time that pacing was off.", ["engine", "reason"], off
     )
     codes = sorted({finding.code for finding in findings})
     problems = sorted({finding.code for finding in findings if finding.severity == "problem"})
-    yield from _family("finding", "1 for each of the doctor's findings.", ["code"], (([code], 1) for code in codes))
-    yield from _family("problem", "1 for each finding that is a problem.", ["code"], (([code], 1) for code in problems))
+    yield from family("finding", "1 for each of the doctor's findings.", ["code"], (([code], 1) for code in codes))
+    yield from family("problem", "1 for each finding that is a problem.", ["code"], (([code], 1) for code in problems))
     drifted = (([each.figure], each.drifted) for each in status.drift)
-    yield from _family("drift", "1 where a figure has parted from the study's, else 0.", ["figure"], drifted)
+    yield from family("drift", "1 where a figure has parted from the study's, else 0.", ["figure"], drifted)
     ratios = (([each.figure], each.ratio) for each in status.drift)
-    yield from _family("study_ratio", "A figure now, over the study's at like load.", ["figure"], ratios)
+    yield from family("study_ratio", "A figure now, over the study's at like load.", ["figure"], ratios)
 
 
-def _family(
+def family(
     name: str, meaning: str, labels: list[str], values: Iterable[tuple[list[str], float | None]]
 ) -> Iterator[Metric]:
-    family = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+    series = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
         f"perwatt_{name}", meaning, labels=labels
     )
     for names, value in values:
         if value is not None:
-            family.add_metric(names, float(value))
-    if family.samples:
-        yield family
+            series.add_metric(names, float(value))
+    if series.samples:
+        yield series

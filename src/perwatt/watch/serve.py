@@ -4,8 +4,8 @@ import asyncio
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -46,13 +46,29 @@ class Options(Struct, frozen=True, kw_only=True):
             raise InputError(f"--window must be from 1 to {MOST_ROUNDS} times --period.")
 
 
-class _Latest(Collector):
-    """A scrape gets the last round's figures, and so costs the GPUs and engines nothing."""
+class _Series(Collector):
+    def __init__(self, series: Callable[[], Iterable[Metric]]) -> None:
+        self._series = series
 
-    status: WatchStatus | None = None
+    def collect(self) -> Iterable[Metric]:
+        return self._series()
 
-    def collect(self) -> Iterator[Metric]:
-        return series_of(self.status) if self.status else iter(())
+
+@contextmanager
+def serving(host: str, port: int, series: Callable[[], Iterable[Metric]]) -> Iterator[str]:
+    """Serve /metrics, and give its URL. `series` has the last round's figures, so a scrape costs the GPUs nothing."""
+    registry = CollectorRegistry()
+    registry.register(_Series(series))
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except (OSError, OverflowError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Can't listen on {host}:{port}: {cause}. See --port and --host.") from None
+    try:
+        yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
+    finally:
+        server.shutdown()
+        server.server_close()
 
 
 def shipped_file(name: str) -> str:
@@ -65,33 +81,24 @@ def watch(options: Options, show: Callable[[WatchStatus], None]) -> None:
     """Until the duration ends or SIGTERM comes. `show` gets every round's status."""
     proved = proved_in(options.against) if options.against else None
     sources = Sources(options.urls, options.gpus, options.dcgm, round(options.window_s / options.period_s))
-    latest, registry = _Latest(), CollectorRegistry()
+    latest: WatchStatus | None = None
     watcher = Watcher(sources.gpus, sources.names, options.period_s, options.window_s, proved)
     watcher.notes += sources.notes
     if not sources.gpus:
         watcher.notes.append("No GPU is metered, so there are no joules: see --gpus and --dcgm.")
-    registry.register(latest)
-    try:
-        server, _ = start_http_server(options.port, options.host, registry)
-    except (OSError, OverflowError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Can't listen on {options.host}:{options.port}: {cause}. See --port and --host.") from None
-    url = f"http://{f'[{options.host}]' if ':' in options.host else options.host}:{server.server_port}/metrics"
 
-    async def rounds() -> None:
+    async def rounds(url: str) -> None:
+        nonlocal latest
         stop, began = asyncio.Event(), time.monotonic()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         while not stop.is_set():
-            latest.status = replace(watcher.add(await sources.read()), url=url)
-            show(latest.status)
+            latest = replace(watcher.add(await sources.read()), url=url)
+            show(latest)
             elapsed_s = time.monotonic() - began
             if elapsed_s >= (options.duration_s or math.inf):
                 return
             with suppress(TimeoutError):  # A round that overran is skipped, and not made up for.
                 await asyncio.wait_for(stop.wait(), options.period_s - elapsed_s % options.period_s + 0.001)
 
-    try:
-        run_to_end(rounds())
-    finally:
-        server.shutdown()
-        server.server_close()
+    with serving(options.host, options.port, lambda: series_of(latest) if latest else ()) as url:
+        run_to_end(rounds(url))

@@ -83,7 +83,7 @@ class _Engine:
         self._address, self._origin = address_of(url, key), origin
         self.name = self._address.headers["Host"] + self._address.root
         self.launch: Launch | None = None
-        self._text = ""
+        self.text = ""
         self._errand = _Errand(partial(self._identify, url, key))
         self._started: str | None = None
         self._is_one_server = False
@@ -113,7 +113,7 @@ class _Engine:
             return Scrape(fault="it needs an API key: set OPENAI_API_KEY")
         if reply.status not in (200, 404, 501):
             return Scrape(fault=f"it answers HTTP {reply.status}")
-        self._text = text = reply.body.decode(errors="replace")
+        self.text = text = reply.body.decode(errors="replace")
         ranks = parse_metrics(text, time.monotonic() - self._origin)
         # llama.cpp gives its start in a header.
         started = found[1] if (found := _STARTED.search(text)) else reply.headers.get(b"process-start-time-unix")
@@ -135,7 +135,7 @@ class _Engine:
         return scrape
 
     def _identify(self, url: str, key: str | None) -> None:
-        self.launch = launch_at(url, self._text, key)
+        self.launch = launch_at(url, self.text, key)
         if self.launch.version:
             self._asks_left = 0
 
@@ -159,6 +159,11 @@ class Sources:
     @property
     def gpus(self) -> list[Gpu]:
         return [gpu for reader in self._readers for gpu in reader.gpus]
+
+    @property
+    def texts(self) -> list[str]:
+        """Each engine's latest /metrics."""
+        return [engine.text for engine in self._engines]
 
     def _read_devices(self) -> Samples:
         """In one go, since a thread for each would cost more than all the rest of a round."""

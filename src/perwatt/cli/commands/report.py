@@ -25,10 +25,11 @@ def report(
     """Show one result, or compare two."""
     from perwatt.report import terminal
     from perwatt.report.compare import compare
+    from perwatt.report.govern import govern_page, show_govern
     from perwatt.report.html import comparison_page, result_page, sweep_page
     from perwatt.report.sweep import compare_sweeps, show_sweep, show_sweeps
     from perwatt.report.tune_answer import show_tune
-    from perwatt.results.read import read_folder
+    from perwatt.results.read import governed_in, read_folder
 
     if form is not None:
         if other or html or as_json:
@@ -36,6 +37,11 @@ def report(
         return _print_as(form, folder)
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--html {html}: give a file name that ends in .html.")
+    if governed := governed_in(folder):
+        if other:
+            raise InputError("A governor's result is compared with its own holdout. Leave out the second folder.")
+        _write(html, lambda: govern_page(governed))
+        return print_json(governed) if as_json else show_govern(governed, folder)
     first, second = read_folder(folder), read_folder(other) if other else None
     if second and (sweeps := compare_sweeps(first, second)):
         _write(html, lambda: sweep_page({"A": first, "B": second}, sweeps.notes))
