@@ -8,7 +8,17 @@ import msgspec
 from perwatt.engines.defaults import changed_flags, flags_under, given, in_force, knows_flags, long_name, since
 from perwatt.engines.known import ENGINES
 from perwatt.engines.spec import gpus_each
-from perwatt.knobs.families import ENGINE, ENV, REPLICAS, TENSOR_PARALLEL, family_of, is_client_priority, needs_restart
+from perwatt.knobs.families import (
+    ENGINE,
+    ENV,
+    PACE_TPOT,
+    PACE_UNSTREAMED,
+    REPLICAS,
+    TENSOR_PARALLEL,
+    family_of,
+    is_client_priority,
+    needs_restart,
+)
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key, without_defaults
@@ -88,6 +98,8 @@ def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClas
         idle.add("router.window")
     if chosen.get("router.policy") in ("affinity", "gather") and chosen.get(REPLICAS, 1) == 1:
         idle.add("router.policy")
+    if PACE_TPOT not in chosen and not any("PERWATT_PACE" in word for word in facts.command):
+        idle.add(PACE_UNSTREAMED)
     if facts.engine == "sglang" and not given("speculative-algorithm", settings, facts):
         idle.update(ENGINE.knob(flag) for flag in changed_flags(chosen, facts) if flag.startswith("speculative-"))
     threshold, step = (in_force(f, settings, facts) for f in ("long-prefill-token-threshold", "max-num-batched-tokens"))

@@ -14,7 +14,7 @@ def pace_s(settings: Settings, class_name: str, request_class: RequestClass | No
     """Seconds a token for this class, which is taken to stream if it is not given. 0 is full speed."""
     if (own := by_class(settings, "pace").get(class_name)) is not None:
         return parse_seconds(own, PACE_TPOT)
-    return 0.0 if request_class and not _gets_servers_pace(settings, request_class) else server_pace_s(settings) or 0.0
+    return 0.0 if request_class and not gets_servers_pace(settings, request_class) else server_pace_s(settings) or 0.0
 
 
 def server_pace_s(settings: Settings) -> float | None:
@@ -29,14 +29,14 @@ def paces_unstreamed(settings: Settings) -> bool:
     return settings.get(PACE_UNSTREAMED) is True
 
 
-def _gets_servers_pace(settings: Settings, request_class: RequestClass) -> bool:
+def gets_servers_pace(settings: Settings, request_class: RequestClass) -> bool:
     return paces_unstreamed(settings) or (request_class.stream and not request_class.fields.get("tools"))
 
 
 def as_requests(settings: Settings, classes: Mapping[str, RequestClass]) -> dict[str, Any]:
     """The same paces, each asked for by its requests, so that the server's own need not change."""
     value, own = PACE.part(settings).get(PACE_TPOT), by_class(settings, "pace")
-    paced = [name for name, each in classes.items() if name not in own and _gets_servers_pace(settings, each)]
+    paced = [name for name, each in classes.items() if name not in own and gets_servers_pace(settings, each)]
     asked = {CLIENT.knob(f"{name}.pace"): value for name in paced if value is not None}
     return {knob: value for knob, value in settings.items() if not PACE.owns(knob)} | asked
 

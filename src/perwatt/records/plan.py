@@ -34,3 +34,4 @@ class Plan(Struct, frozen=True, kw_only=True):
     left_out: list[LeftOut] = []
     levers: list[Lever] = []
     paces: dict[str, str] = {}  # the pace knobs that the search fits, the shared one first, each with its first value
+    with_pace: dict[str, Any] = {}  # settings that come and go with the shared pace

@@ -31,12 +31,19 @@ class Trial(Struct, frozen=True, kw_only=True):
     node: str | None = None  # where several nodes searched side by side
 
 
+class Part(Struct, frozen=True, kw_only=True):
+    name: str
+    gain: float | None
+    p95_changes: dict[str, float | None]  # of ttft, tpot and e2e, as a share, in the class and level that fare worst
+
+
 class Interaction(Struct, frozen=True, kw_only=True):
     """The gains of changes alone and together. `None` is a gain that was not measured."""
 
     knobs: list[str]
     alone: dict[str, float | None]
     together: float | None
+    parts: list[Part] = []  # each change alone, and last all of them
     text: str
 
 

@@ -7,8 +7,9 @@ from shlex import quote
 from msgspec.structs import replace
 
 from perwatt.knobs.families import is_pace
+from perwatt.records.metric import Metric
 from perwatt.records.settings import format_settings, format_value
-from perwatt.records.tune_result import Trial, TuneResult
+from perwatt.records.tune_result import Interaction, Trial, TuneResult
 from perwatt.records.units import format_seconds
 from perwatt.report import tables
 from perwatt.report.console import TONES, plain
@@ -16,7 +17,16 @@ from perwatt.report.day import levels_table
 from perwatt.report.headline import LEADING_NOTE, headlines, standing_findings
 from perwatt.report.screen import Screen
 from perwatt.report.terminal import add_before_and_after, add_measurement, add_notes
-from perwatt.wording.phrases import gain_change, goal_line, knob_line, simulated_line, verdict_line
+from perwatt.wording.phrases import (
+    LATENCY_NAMES,
+    change,
+    gain_change,
+    goal_line,
+    knob_line,
+    simulated_line,
+    verdict_line,
+)
+from perwatt.wording.table import Table
 
 NOTABLE_OFFER = 0.03  # beyond the recipe's own gain
 TOPIC_WIDTH = len("Capacity: ")
@@ -46,6 +56,8 @@ def show_tune(result: TuneResult, folder: Path | None = None) -> None:
     for name, fields in result.contract.items():
         screen.text(f"Clients must send, for {name}: {format_value(fields)}" if fields else None)
     _add_figures(screen, result)
+    if improved and result.interactions and any(map(is_pace, result.best.settings)):
+        screen.table(_parts_table(result.interactions[0], result))
     screen.gap()
     offers = sorted(result.offers, key=lambda offer: -offer.gain)
     slower = [offer for offer in offers if not offer.flag]
@@ -84,6 +96,21 @@ def _add_figures(screen: Screen, result: TuneResult) -> None:
         add_before_and_after(screen, key, list(tables.of_tune(result)))
     elif before:
         add_measurement(screen, before)
+
+
+def _parts_table(found: Interaction, result: TuneResult) -> Table:
+    """A pace and what makes room for it do little apart, which the recipe alone would not show."""
+    lower = Metric.parse(result.goal).lower_is_better
+    rows = [
+        [
+            part.name,
+            "not measured" if part.gain is None else change(1, 1 - part.gain if lower else 1 + part.gain),
+            *("" if share is None else change(1, 1 + share) for share in part.p95_changes.values()),
+        ]
+        for part in (found.parts if set(found.knobs) == set(result.best.settings) else ())
+    ]
+    headers = ["In the search", result.goal, *(f"{LATENCY_NAMES[name]} p95" for name in ("ttft", "tpot", "e2e"))]
+    return Table("", headers, rows)
 
 
 def _next(result: TuneResult, folder: Path) -> str | list[object]:

@@ -29,18 +29,19 @@ def offers_of(surrogate: Surrogate, trials: Mapping[str, Trial], recipe: Setting
     offers, notes = [], []
     for each in {settings_key(each.trial.settings): each for each in (*paced[:1], *blocked[:1], *best[:1])}.values():
         if each.needs and each.gained > 0:
-            gain = _gain(history, each.trial, baseline)
+            gain = gain_of(history, each.trial, baseline)
             offers.append(offer(each, gain, goal, recipe, baseline, history.study.workload))
         else:
             notes.append(Note("blocked-by-limit", "advice", blocked_note(each, goal, recipe)))
     short = [trial for key in map(settings_key, history.short_of_headroom) if (trial := trials[key]).summary]
     if short:
-        gain, trial = max(((_gain(history, trial, baseline), trial) for trial in short), key=lambda pair: pair[0])
+        gain, trial = max(((gain_of(history, trial, baseline), trial) for trial in short), key=lambda pair: pair[0])
         offers.append(offer_without_headroom(trial, gain, baseline, history.wanted_per_s, history.study.headroom))
     return offers, [*notes, *(Note("offer", "detail", each.text) for each in offers)]
 
 
-def _gain(history: History, trial: Trial, baseline: Summary) -> float:
+def gain_of(history: History, trial: Trial, baseline: Summary) -> float:
+    """A trial of the search against the baseline. Energy is that of the whole day, where there is one."""
     if history.day and history.goal == ENERGY and (gain := _gain_over_the_day(history, trial.settings)) is not None:
         return gain
     return to_share(history.goal, lead(history.goal, baseline, trial.summary) or 0.0)

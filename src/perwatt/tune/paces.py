@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from perwatt.analysis.latency import SHARES, latency_s, measured
 from perwatt.analysis.summary import summarize
-from perwatt.knobs.families import CLIENT, PACE_TPOT, is_pace
+from perwatt.knobs.families import CLIENT, PACE_TPOT, PACE_UNSTREAMED, is_pace
+from perwatt.knobs.pace import gets_servers_pace
 from perwatt.knobs.values import pace_value
 from perwatt.pace.rule import SLOWEST_S as LONGEST_PACE_S
+from perwatt.records.metric import Metric
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Run
 from perwatt.tune.catalogue.pacing import PREMISE, READING_PACE_S
@@ -32,7 +34,7 @@ def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run
     fastest_s = math.inf
     for run in baseline:
         for name, part in summarize(run).classes.items():
-            fastest_s = min(fastest_s, part.tpot_s.p50 or math.inf)
+            fastest_s = min(fastest_s, part.tpot_s.p50 or _unstreamed_tpot_s(run, name))
             own = [_allowed_s(run, name, limit) for limit in limits if limit.metric.class_key == name]
             allowed[name] = min([allowed.get(name, math.inf), *own])
     others = [proposal for proposal in plan.knobs if proposal.knob != PACE_TPOT]
@@ -53,6 +55,11 @@ def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run
     }
     slower = [pace for pace in (READING_PACE_S, UNLIMITED_S, SLOWEST_S) if pace >= OWN_PACE_RATIO * fastest_s][:1]
     shared = [rounded_pace(shared_s), *(rounded_pace(pace) for pace in slower if pace > OFFER_RATIO * shared_s)]
+    # At flat latency no reply gets slower than it was, so none needs to be spared. One that is would end every rest.
+    classes = baseline[0].load.classes.values()
+    is_flat = not any(Metric.parse(name).quantity in ("tpot", "e2e") for each in classes for name in each.slo)
+    has_unstreamed = not all(gets_servers_pace({}, each) for each in classes)
+    with_pace = {PACE_UNSTREAMED: True} if (is_flat or has_unstreamed) and PACE_UNSTREAMED not in named else {}
     return replace(
         plan,
         knobs=[
@@ -60,19 +67,34 @@ def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run
             *(Proposal(knob, [pace], PREMISE) for knob, pace in own_paces.items()),
             *others,
         ],
-        companions=[*({PACE_TPOT: pace} for pace in shared), *plan.companions],
+        companions=[
+            {PACE_TPOT: shared[0], **with_pace},
+            *({PACE_TPOT: pace, **(with_pace if has_unstreamed else {})} for pace in shared[1:]),
+            *plan.companions,
+        ],
+        with_pace=with_pace,
         paces={PACE_TPOT: shared[0], **own_paces},
     )
+
+
+def _unstreamed_tpot_s(run: Run, name: str) -> float:
+    """The median of a reply's whole time for each of its tokens."""
+    served = [request for request in measured(run, name) if request.status == "ok" and request.output_tokens > 1]
+    each_s = [(latency_s(request, "e2e") or math.inf) / request.output_tokens for request in served]
+    return float(np.median(each_s)) if each_s else math.inf
 
 
 def _allowed_s(run: Run, name: str, limit: Limit) -> float:
     """The slowest pace at which this run's requests would have kept the limit."""
     metric = limit.metric
     served = [request for request in measured(run, name) if request.status == "ok" and request.output_tokens > 1]
-    if metric.quantity == "ttft" or not served:
+    streams = run.load.classes[name].stream
+    if (metric.quantity == "ttft" and streams) or not served:
         return math.inf
     bound_s = limit.slo_s or (limit.metric.value(summarize(run)) or math.inf) * (1 + limit.tolerance)
     bound_s *= 1 - margin(limit, run.simulated)
+    if not streams and metric.quantity in ("ttft", "e2e"):
+        return bound_s / float(np.quantile([request.output_tokens for request in served], SHARES[metric.statistic]))
     if metric.quantity != "e2e":
         return bound_s
     each = [(bound_s - (latency_s(request, "ttft") or 0)) / (request.output_tokens - 1) for request in served]

@@ -31,7 +31,7 @@ from perwatt.tune.flat.offers import speedup_offers
 from perwatt.tune.gate import gate_notes
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
-from perwatt.tune.offers import offers_of
+from perwatt.tune.offers import gain_of, offers_of
 from perwatt.tune.proof import parts
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
@@ -40,7 +40,8 @@ from perwatt.tune.proof.verdict import conclude, passed_over, untried
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
 from perwatt.tune.wording.day import LOST_REDUNDANCY, headroom_finding, headroom_note, mostly_idle_note
-from perwatt.tune.wording.knob_effects import interaction, knob_verdict
+from perwatt.tune.wording.knob_effects import knob_verdict
+from perwatt.tune.wording.parts import interaction
 from perwatt.tune.wording.reasons import (
     IDLE_PACE,
     UNCHECKED_CLOCKS,
@@ -87,7 +88,9 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     all_lanes = {**other_trials, **at_levels}
     verdict, conclusion = conclude(surrogate, budget, all_lanes)
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
-    together = parts.combinations(surrogate, searched, recipe)
+    together = parts.combinations(surrogate, at_levels, recipe)
+    unchanged = at_levels[settings_key({})].summary or history.baseline
+    gain = partial(gain_of, history, baseline=unchanged)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     knobs = [knob_verdict(each, history.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
     offers, on_offers = offers_of(surrogate, at_levels, recipe)
@@ -100,7 +103,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         baseline=baseline,
         best=best,
         trials=[*trials.values(), *(trial for key, trial in other_trials.items() if key not in trials)],
-        interactions=[interaction(history.goal.name, searched[settings_key({})], *each) for each in together],
+        interactions=[interaction(history.goal.name, unchanged, *each, gain) for each in together],
         contract=contract(recipe, facts),
         knobs=sorted(knobs, key=lambda knob: not knob.kept),
         offers=[*offers, *with_consent],

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from perwatt.engines.defaults import default_value
 from perwatt.engines.setting_rules import inert, invalid, recompiles
-from perwatt.knobs.families import is_pace, needs_restart, restart_key
+from perwatt.knobs.families import PACE_TPOT, is_pace, needs_restart, restart_key
 from perwatt.knobs.values import AUTO
 from perwatt.records.load import RequestClass
 from perwatt.records.plan import Plan
@@ -92,6 +92,8 @@ class Space:
 
     def undo(self, settings: Settings, *knobs: str) -> dict[str, Any]:
         """The settings without these knobs, and without those that then have no effect."""
+        if any(knob in self._plan.with_pace for knob in knobs):
+            knobs = (*knobs, PACE_TPOT)
         return self.active(without(settings, *knobs))
 
     def untried(self, tried: Iterable[Settings]) -> dict[str, list[Any]]:

@@ -101,6 +101,11 @@ class Tuner:
                 self._runner.say(f"The verdict is not settled, so the budget grows to {format_seconds(budget_s)}.")
                 self._runner.extend_budget(budget_s)
             else:
+                if self._budget_grows and self.history.winner and self.history.plan.paces:
+                    # Its parts and its capacity are much of the answer, and they cost little real time.
+                    self._runner.extend_budget(2 * self.history.budget_s)
+                    with suppress(OutOfTime):
+                        self._explain()
                 self.end()
         return self.write(self.result())
 
@@ -135,6 +140,9 @@ class Tuner:
             if (test := open_test(self.history) or self._plan_next_test(other_lanes)) is None:
                 break
             self._run_interim_test(test)
+        self._explain()
+
+    def _explain(self) -> None:
         while probe := next_probe(self.history, self.budget):
             self._run_probe(probe)
         while (part := next_part(self.history, self.budget)) is not None:

@@ -14,7 +14,7 @@ from perwatt.tune.catalogue.routing import router_tips
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
 
 CAP_SHARES = (0.8, 0.7, 0.6, 0.5, 0.9)  # of the power limit. The likeliest to help comes first.
-CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9)  # of the highest clock, in the same order
+CLOCK_SHARES = (0.7, 0.6, 0.8, 0.5, 0.9, 0.65, 0.55)  # of the highest clock, in the same order
 CLOCK_STEP_MHZ = 15  # NVIDIA GPUs have a clock at each multiple
 SMALL_MODEL_BYTES = 4 * GIB  # A step of such a model is so short that the engine's CPU time matters.
 USABLE_MEMORY = 0.9  # the share that engines take by default

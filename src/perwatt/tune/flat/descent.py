@@ -13,8 +13,8 @@ from perwatt.records.settings import without
 from perwatt.tune.flat.outcome import Outcome
 from perwatt.tune.flat.pace_fit import Measure, fit_pace, sets_latency
 
-MAX_ROUNDS = 2
-WORTH_A_MOVE = 0.25  # of min_gain
+WORTH_A_MOVE = 0.5  # of min_gain
+WORTH_AN_EARLY_FIT = 10  # times that. A pace that gains less alone is fitted only once the engine is faster.
 
 
 class Descent:
@@ -34,50 +34,49 @@ class Descent:
         else:  # One of them fails, or costs more than the others gain.
             for lever in speedups:
                 best = self._walk(best, lever, max_moves=0)
-        for lever in self._plan.levers:
-            if not any(map(needs_restart, lever.knobs)):
-                best = self._walk(best, lever)
-        return self._with_fitted_paces(best)
+        return self._with_live_settings(best)
 
     def refine(self, best: Outcome) -> Outcome:
-        """Move each lever while that helps. Most of these trials need a restart."""
-        for _ in range(MAX_ROUNDS):
-            before = best
-            for lever in self._plan.levers:
-                best = self._walk(best, lever)
-            if best is before:
-                break
-            best = self._with_fitted_paces(best)
-        return best
+        """Move each lever that needs a restart while that helps, such as the draft length."""
+        before = best
+        for lever in filter(_restarts, self._plan.levers):
+            best = self._walk(best, lever)
+        return best if best is before else self._with_live_settings(best)
 
     def _paced_baseline(self, baseline: Outcome) -> Outcome:
         """The baseline's engine with its paces. It keeps the shared pace even if that gains nothing yet."""
         shared, *own = self._plan.paces
-        settings = {shared: self._plan.paces[shared]}
-        if (paced := self._measure(settings)) is None:
+        settings = {shared: self._plan.paces[shared], **self._plan.with_pace}
+        if (best := self._measure(settings)) is None:
             return Outcome(settings, 0.0, baseline.slack, baseline.simulated)
-        # Where this engine is too slow for the pace, a faster one may keep it.
-        fitted = fit_pace(paced, shared, self._measure) if all(map(baseline.is_safe, baseline.slack)) else paced
-        best = fitted if fitted.value > self._threshold else paced
+        can_speed_up = any(lever.speeds_up for lever in self._plan.levers)
+        if not can_speed_up or best.gain > WORTH_AN_EARLY_FIT * self._threshold:
+            # If no pace gains here, the first is kept, since a faster engine may have room for it.
+            fitted = fit_pace(best, shared, self._measure)
+            best = fitted if fitted.value > self._threshold else best
         for knob in own:
             if tried := self._measure({**best.settings, knob: self._plan.paces[knob]}):
                 fitted = fit_pace(tried, knob, self._measure)
                 best = fitted if fitted.value > best.value + self._threshold else best
         return best
 
-    def _with_fitted_paces(self, best: Outcome) -> Outcome:
+    def _with_live_settings(self, best: Outcome) -> Outcome:
+        """Fit what needs no restart: the clock, and then the paces."""
+        for lever in self._plan.levers:
+            if not _restarts(lever):
+                best = self._walk(best, lever)
         for knob in self._plan.paces:
             if knob in best.settings:
                 best = fit_pace(best, knob, self._measure)
         return best
 
     def _walk(self, best: Outcome, lever: Lever, max_moves: int | None = None) -> Outcome:
-        """Turn the lever on if it is off, and move it a step at a time in the direction that helps."""
-        steps = [{}, *lever.steps]
-        place = next((i for i, step in enumerate(steps) if step and step.items() <= best.settings.items()), None)
+        """Turn the lever on if it is off, and move it a step at a time while that helps. Only pruning turns it off."""
+        steps = lever.steps
+        place = next((i for i, step in enumerate(steps) if step.items() <= best.settings.items()), None)
         if place is None:
             # If the usual step is too much, the mildest may still help.
-            for place in dict.fromkeys([lever.first + 1, 1]):
+            for place in dict.fromkeys([lever.first, 0]):
                 if found := self._better(best, steps[place], lever):
                     best = found
                     break
@@ -105,3 +104,7 @@ class Descent:
             if curable and knob in outcome.settings and outcome.gain > best.value + self._threshold:
                 outcome = fit_pace(outcome, knob, self._measure, max_runs=2)
         return outcome if outcome.value > best.value + self._threshold else None
+
+
+def _restarts(lever: Lever) -> bool:
+    return any(map(needs_restart, lever.knobs))

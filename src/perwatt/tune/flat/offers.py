@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.summary import summarize
+from perwatt.knobs.families import PACE_TPOT
 from perwatt.records.errors import Crashed
 from perwatt.records.note import Note
 from perwatt.records.settings import Settings
@@ -66,8 +67,7 @@ def _simulated_gains(history: History, recipe: Settings, change: Settings) -> It
         for level, share in shares.items()
         if share
     }
-    shared_pace = dict([next(iter(history.plan.paces.items()))])
-    settings = {**shared_pace, **recipe, **change}
+    settings = {PACE_TPOT: history.plan.paces[PACE_TPOT], **history.plan.with_pace, **recipe, **change}
     try:
         before, after = (
             {level: summarize(run) for level, run in simulate_levels(rig, side, loads).items()}

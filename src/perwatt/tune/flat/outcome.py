@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
 
-from perwatt.records.settings import Settings
-from perwatt.records.summary import Summary
+from perwatt.records.load import RequestClass
 from perwatt.tune.limits import Limit
 
 # The margin that is kept inside a limit, in score, so that the proof's other requests keep it too.
@@ -44,8 +43,11 @@ def margin(limit: Limit, simulated: bool) -> float:
     return SIMULATED_MARGIN if simulated else REAL_MARGIN
 
 
-def outcome_of(
-    settings: Settings, gain: float, summary: Summary, baseline: Summary, limits: Sequence[Limit], *, simulated: bool
-) -> Outcome:
-    slack = {limit: each for limit in limits if (each := limit.slack(summary, baseline)) is not None}
-    return Outcome(dict(settings), gain, slack, simulated)
+def distinct_limits(limits: Sequence[Limit], classes: Mapping[str, RequestClass]) -> list[Limit]:
+    """An unstreamed reply's TTFT is its whole time, so its tolerance only repeats that of the end-to-end latency."""
+    unstreamed = {name for name, request_class in classes.items() if not request_class.stream}
+    return [
+        limit
+        for limit in limits
+        if limit.slo_s is not None or limit.metric.quantity != "ttft" or limit.metric.request_class not in unstreamed
+    ]

@@ -44,8 +44,17 @@ def sets_latency(knob: str, settings: Settings, limit: Limit) -> bool:
     return knob == (own if own in settings else PACE_TPOT) and limit.metric.quantity in ("tpot", "itl", "e2e")
 
 
+def _too_slow(outcome: Outcome, knob: str) -> list[Limit]:
+    """The limits that ask for a faster pace: those that it sets and nearly breaks, and any other that is broken."""
+    return [
+        limit
+        for limit, slack in outcome.slack.items()
+        if (not outcome.is_safe(limit) if sets_latency(knob, outcome.settings, limit) else slack < 0)
+    ]
+
+
 def _next_pace_s(tried: dict[float, Outcome], knob: str) -> float | None:
-    safe_s = max((pace_s for pace_s, outcome in tried.items() if all(map(outcome.is_safe, outcome.slack))), default=0)
+    safe_s = max((pace_s for pace_s, outcome in tried.items() if not _too_slow(outcome, knob)), default=0)
     unsafe = sorted(pace_s for pace_s in tried if pace_s > safe_s)
     if safe_s:
         outcome = tried[safe_s]
@@ -57,7 +66,7 @@ def _next_pace_s(tried: dict[float, Outcome], knob: str) -> float | None:
             return allowed_s
         return min(allowed_s, math.sqrt(safe_s * unsafe[0])) if math.log(unsafe[0] / safe_s) > 2 * CLOSE else None
     outcome = tried[unsafe[0]]
-    tightest = min(outcome.slack, key=outcome.room)
+    tightest = min(_too_slow(outcome, knob), key=outcome.room)
     if len(unsafe) > 1:
         response = outcome.slack[tightest] - tried[unsafe[1]].slack.get(tightest, math.inf)
         if response < MIN_RESPONSE * math.log(unsafe[1] / unsafe[0]):

@@ -18,7 +18,7 @@ from perwatt.records.summary import Summary
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.tune.catalogue.choose_knobs import choose_knobs
 from perwatt.tune.flat.descent import Descent
-from perwatt.tune.flat.outcome import Outcome
+from perwatt.tune.flat.outcome import Outcome, distinct_limits
 from perwatt.tune.limits import Limit, limits_of
 from perwatt.tune.paces import with_first_paces
 
@@ -39,7 +39,7 @@ def flat_latency(study: Study, loads: Loads | None = None, *, refine: bool = Fal
     takes about twice as many. Raises Crashed if the baseline does not start.
     """
     rig, loads = SimulatedRig(study), loads or {"": (study.load, 1.0)}
-    limits, runs = limits_of(study), simulate_levels(rig, {}, loads)
+    limits, runs = distinct_limits(limits_of(study), study.workload), simulate_levels(rig, {}, loads)
     baseline = {level: summarize(run) for level, run in runs.items()}
     summaries, outcomes = {settings_key({}): baseline}, {}
 

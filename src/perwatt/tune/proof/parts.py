@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.analysis.score import lead
-from perwatt.knobs.families import POWER_LIMIT, is_client_priority
+from perwatt.knobs.families import PACE, POWER_LIMIT, is_client_priority
 from perwatt.records.metric import THROUGHPUT
 from perwatt.records.reasons import Blocked, Contrast
 from perwatt.records.settings import Settings, settings_key, without
@@ -30,7 +30,8 @@ def moves(space: Space, recipe: Settings) -> list[dict[str, Any]]:
     """The recipe's changes. Knobs that only work together count as one change, unless they are the whole recipe."""
     groups = [set(recipe) - set(space.undo(recipe, knob)) for knob in recipe]
     whole = {tuple(sorted(group)) for group in groups if not any(group < other for other in groups)}
-    apart = sorted(whole) if len(whole) > 1 else [(knob,) for knob in recipe]
+    is_one_pace = all(map(PACE.owns, recipe))
+    apart = sorted(whole) if len(whole) > 1 or is_one_pace else [(knob,) for knob in recipe]
     return [{knob: recipe[knob] for knob in group} for group in apart]
 
 
@@ -54,7 +55,7 @@ def combinations(surrogate: Surrogate, trials: Trials, recipe: Settings) -> Iter
             settings=dict(settings), status="ok", reason=None, summary=None
         )
 
-    if len(recipe) > 1:
+    if len(moves(surrogate.space, recipe)) > 1:
         yield trial(recipe), list(map(trial, moves(surrogate.space, recipe)))
     for companion in surrogate.history.plan.companions:
         whole, parts = trial(companion), list(map(trial, moves(surrogate.space, companion)))
@@ -65,7 +66,7 @@ def combinations(surrogate: Surrogate, trials: Trials, recipe: Settings) -> Iter
 def contrasts(surrogate: Surrogate, trials: Trials, baseline: Trial, best: Trial) -> Iterator[Contrast]:
     """For each knob that was tried, the two trials that best show its effect."""
     space, recipe = surrogate.space, best.settings
-    for knob in space.knobs:
+    for knob in (knob for knob in space.knobs if knob not in surrogate.history.plan.with_pace):
         having = [trial for trial in trials.values() if knob in trial.settings]
         if knob in recipe:
             if not (undone := space.undo(recipe, knob)):  # The confirmation measured just this.

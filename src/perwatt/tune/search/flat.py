@@ -10,10 +10,10 @@ from perwatt.records.units import parse_seconds
 from perwatt.results.journal import Judged
 from perwatt.tune.budget import TIME_MARGIN
 from perwatt.tune.flat.descent import Descent
-from perwatt.tune.flat.outcome import Outcome, margin, outcome_of
+from perwatt.tune.flat.outcome import Outcome, distinct_limits, margin
 from perwatt.tune.flat.pace_fit import Measure, faster_pace_s, fit_pace, sets_latency
 from perwatt.tune.paces import rounded_pace
-from perwatt.tune.proof.headroom import headroom_s
+from perwatt.tune.proof.headroom import headroom_s, likely_short_of_headroom
 from perwatt.tune.proof.sizing import proof_s
 from perwatt.tune.search.state import Choice, SearchState
 
@@ -50,6 +50,8 @@ def _outcome(state: SearchState, within_s: float, settings: Settings) -> Outcome
     """From the first run of these settings, so that a later one does not change the path that is replayed."""
     history, faults = state.history, state.surrogate.faults
     settings = history.space.active(settings)
+    if settings and likely_short_of_headroom(history, settings):
+        return None
     if not (runs := history.runs_of(settings)):
         is_open = faults.open_to_try(settings) and not state.other_lanes.have(settings)
         if is_open and state.budget.fits(settings, within_s):
@@ -58,8 +60,9 @@ def _outcome(state: SearchState, within_s: float, settings: Settings) -> Outcome
     gain = lead(history.goal, history.baseline, runs[0].summary)
     if gain is None or runs[0].cut or faults.banned(settings) or settings_key(settings) in faults.lossy:
         return None
-    limits = history.searched_limits
-    return outcome_of(settings, gain, runs[0].summary, history.baseline, limits, simulated=history.facts.simulated)
+    limits = distinct_limits(history.searched_limits, history.study.workload)
+    slack = {limit: each for limit in limits if (each := limit.slack(runs[0].summary, history.baseline)) is not None}
+    return Outcome(settings, gain, slack, history.facts.simulated)
 
 
 def _refit_incumbent(state: SearchState, measure: Measure) -> None:

@@ -30,7 +30,7 @@ class Guide:
 
     def __init__(self, history: History, simulator: FittedSimulator, clock: Callable[[], float]) -> None:
         self._space, self._companions = history.space, history.plan.companions
-        self._fitted_paces = history.plan.paces.keys()
+        self._fitted_paces = {*history.plan.paces, *history.plan.with_pace}
         self._simulator, self._clock = simulator, clock
         self._metrics = list(dict.fromkeys([history.goal, *(limit.metric for limit in history.searched_limits)]))
         self._fitted_after = [1]  # how many runs there were at each fit of the simulator

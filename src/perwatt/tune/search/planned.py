@@ -1,6 +1,7 @@
 """Trials that the plan or the user asks for, whatever the model expects of them."""
 
 from perwatt.knobs.families import GPU, is_pace, needs_restart, restart_part
+from perwatt.records.settings import without
 from perwatt.tune.search.state import Choice, SearchState
 
 BOLD_CHANCE = 0.1  # Settings with this chance of keeping the limits may yet be brought within them by a flag.
@@ -9,7 +10,8 @@ MAX_COMPANION_RISK = 0.5
 
 def planned_paces(state: SearchState) -> Choice:
     """The plan's paces. They need no restart, and one that breaks a limit shows what a looser limit would buy."""
-    paces = (settings for settings in state.history.plan.companions if all(map(is_pace, settings)))
+    plan = state.history.plan
+    paces = (settings for settings in plan.companions if all(map(is_pace, without(settings, *plan.with_pace))))
     return next(filter(state.can_try, paces), None)
 
 
@@ -40,13 +42,17 @@ def planned_combinations(state: SearchState) -> Choice:
     if state.simulator_suffices:
         return None
     for combination in history.plan.companions:
+        # A fitted pace belongs with the settings that made room for it, so those stay too.
+        whole = bool(history.plan.paces)
         if any(
-            restart_part(run.settings) == restart_part(combination) and combination.items() <= run.settings.items()
+            combination.items() <= run.settings.items()
+            and (whole or restart_part(run.settings) == restart_part(combination))
             for run in history.runs
         ):
             continue
-        bold = surrogate.incumbent([BOLD_CHANCE]) or {}
-        settings = {knob: value for knob, value in bold.items() if GPU.owns(knob) or is_pace(knob)} | combination
+        bold = surrogate.incumbent([0.5 if whole else BOLD_CHANCE]) or {}
+        settings = {knob: value for knob, value in bold.items() if whole or GPU.owns(knob) or is_pace(knob)}
+        settings |= combination
         if state.can_try(settings) and surrogate.faults.risk(history.space.points([settings]))[0] < MAX_COMPANION_RISK:
             return settings
     return None

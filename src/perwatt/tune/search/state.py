@@ -56,7 +56,8 @@ class SearchState:
     def _has_fitted_paces(self, settings: Settings) -> bool:
         """Only `search/flat.py` moves a fitted pace. Every other trial takes that of the best setting so far."""
         plan = self.history.plan
-        return settings in plan.companions or all(settings.get(k) == self._incumbent.get(k) for k in plan.paces)
+        fitted = (*plan.paces, *plan.with_pace)
+        return settings in plan.companions or all(settings.get(knob) == self._incumbent.get(knob) for knob in fitted)
 
     @cached_property
     def _incumbent(self) -> Settings:

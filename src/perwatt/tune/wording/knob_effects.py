@@ -1,36 +1,19 @@
 """What each knob did, alone and together, and what a limit blocked, in words."""
 
 import math
-from collections.abc import Sequence
 
 from perwatt.analysis.score import lead, to_share
 from perwatt.records.metric import Metric
 from perwatt.records.reasons import Blocked, Breach, Contrast
 from perwatt.records.settings import Settings, format_settings, without
 from perwatt.records.summary import Summary
-from perwatt.records.tune_result import Interaction, KnobVerdict, Trial
+from perwatt.records.tune_result import KnobVerdict, Trial
 from perwatt.records.units import format_seconds
 from perwatt.tune.wording.reasons import IDLE_CAP, reason_text
 from perwatt.wording.phrases import change, change_share, goal_figure, in_words, percent
 
 NOTABLE = 0.05  # a change in a class's figure that is worth a word
 SLO_MARGIN = 1.01  # so that rounding never suggests an SLO below what was measured
-
-
-def interaction(goal: str, baseline: Trial, whole: Trial, parts: Sequence[Trial]) -> Interaction:
-    """All are the search's trials: the confirmation sent other requests than the parts got."""
-    names = [*(f"{format_settings(part.settings)} alone" for part in parts), "both" if len(parts) == 2 else "all"]
-    shares, said = [], []
-    for name, trial in zip(names, [*parts, whole], strict=True):
-        gained = lead(Metric.parse(goal), baseline.summary, trial.summary)
-        shares.append(None if gained is None else to_share(Metric.parse(goal), gained))
-        if trial.status in ("ok", "over-limit"):
-            said.append(f"{name}: {in_words(goal, gained)}")
-        else:
-            said.append(f"{name}: {trial.status if gained is None else f'{in_words(goal, gained)} ({trial.status})'}")
-    alone = {" + ".join(part.settings): share for part, share in zip(parts, shares, strict=False)}
-    text = f"{'; '.join(said)} ({goal_figure(goal)}, in the search)."
-    return Interaction(knobs=list(whole.settings), alone=alone, together=shares[-1], text=text)
 
 
 def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bool) -> KnobVerdict:
