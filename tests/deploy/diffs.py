@@ -10,12 +10,17 @@ from tests.deploy import files
 
 
 def recipe(folder, text, settings):
-    given = files.saved(folder, text)
+    return recipe_at(files.saved(folder, text), settings)
+
+
+def recipe_at(given, settings):
     line = definition_at(given).line
     study = Study(engine=Target(file=given, command=line), workload={})
     return split_name(given)[0], changed_file(study, RigFacts(engine="vllm", gpus=files.GPUS), settings)
 
 
-def patch(path, diff):
-    subprocess.run(["patch", "-p1", "--fuzz=0"], input=diff.encode(), cwd=path.parent, check=True, capture_output=True)
+def patch(path, diff, *options):
+    subprocess.run(
+        ["patch", "-p1", "--fuzz=0", *options], input=diff.encode(), cwd=path.parent, check=True, capture_output=True
+    )
     return path.read_bytes().decode()

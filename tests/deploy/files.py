@@ -237,14 +237,15 @@ COMPOSE += [COMPOSE_ANCHOR, COMPOSE_OWN_ANCHOR, COMPOSE_EXTENDS]
 MANIFESTS = [DEPLOYMENT, STATEFUL_SET, POD]
 UNITS = [UNIT, UNIT_SHELL, UNIT_DOCKER]
 ALL = [*COMPOSE, *MANIFESTS, HELM, *UNITS]
+_SUFFIXES = {"[Container]": "container", "[Service]": "service", "#!/bin/sh\n": "sh"}
 AWKWARD = 'it\'s "$HOME" ${X} $(Y) $$ 100% %h \\n `id`: #1,\n[ü]; & end'
 
 
 def saved(folder: Path, text: str) -> str:
     """What --from takes for this file."""
-    path = folder / ("chat.service" if "[Service]" in text else "chat.yaml")
-    path.write_bytes(text.encode())
-    return str(path) if "[Service]" in text else f"{path}:llm"
+    suffix = next((end for mark, end in _SUFFIXES.items() if mark in text), "yaml")
+    (path := folder / f"chat.{suffix}").write_bytes(text.encode())
+    return f"{path}:llm" if suffix == "yaml" else str(path)
 
 
 def read(folder, text):

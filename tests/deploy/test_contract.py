@@ -79,3 +79,8 @@ def test_a_classs_own_pace_is_a_field_that_it_sends():
     assert '| docs | send `"vllm_xargs": {"perwatt_pace_ms": 100}`' in text
     assert "without it runs at 25 ms a token" in text
     assert "priority" not in text
+
+
+def test_the_examples_ask_for_the_name_that_the_model_is_served_under():
+    facts = replace(VLLM, command=(*VLLM.command, "--served-model-name", "chat", "alias"))
+    assert 'model="chat"' in contract_md(STUDY, facts, BEST, None)

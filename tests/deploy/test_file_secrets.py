@@ -36,8 +36,10 @@ spec:
     args: [M, --max-num-seqs, '64']
 """
 UNIT = "[Service]\nExecStart=vllm serve M --max-num-seqs 64\n"
+QUADLET = "[Container]\nImage=vllm/vllm-openai\nExec=M --max-num-seqs 64\n"
+SCRIPT = "#!/bin/sh\nvllm serve M --max-num-seqs 64\n"
 
-# `<Y>` is the marker as a YAML string, `<U>` as a word of a unit, `<S>` in a shell script, and `<J>` in JSON.
+# The marker is `<Y>` as a YAML string, `<U>` in a unit, `<Q>` in a script, `<S>` in a shell block, and `<J>` in JSON.
 UNKNOWN_PLACES = [
     *(COMPOSE.replace("'64'", f"'64', {words}") for words in ("--api-key, <Y>", "--thing, <Y>", "--x-config, <J>")),
     *(
@@ -83,6 +85,11 @@ UNKNOWN_PLACES = [
     UNIT + "Environment=THING=<U>",
     UNIT + "SetCredential=key:<U>",
     UNIT + "X-Thing=<U>",
+    *(QUADLET + line for line in ("Environment=THING=<U>", "HealthCmd=<U>", "PodmanArgs=--thing <U>")),
+    QUADLET.replace("64", "64 --thing <U>"),
+    SCRIPT.replace("64", "64 --thing <Q>"),
+    *(SCRIPT + line for line in ("THING=<Q>", "export THING=<Q>", "A=(\n  --api-key\n  <Q>\n)", "curl -u <Q> x")),
+    *(SCRIPT + line for line in ("A=(<Q>)", "hf auth login --token <Q>", "echo <Q> | docker login", "f() { g <Q>; }")),
 ]
 SAFE_PLACES = [
     COMPOSE + "    labels: {note: <Y>}",
@@ -100,6 +107,7 @@ def filled(template, marker):
     spellings = {
         "<Y>": json.dumps(marker),
         "<U>": for_unit,
+        "<Q>": shlex.quote(marker),
         "<S>": json.dumps(f"curl -u {shlex.quote(marker)} http://localhost/health"),
         "<J>": json.dumps(json.dumps({"extra": {"thing": marker}})),
     }

@@ -111,13 +111,13 @@ def test_replicas_go_in_the_formats_own_field_with_the_gpus_that_each_needs(tmp_
     assert (model["replicaCount"], model["requestGPU"], model["vllmConfig"]["tensorParallelSize"]) == (2, 1, 1)
 
 
-def test_compose_replicas_on_one_gpu_are_one_service_behind_a_router(tmp_path):
+def test_compose_replicas_on_one_gpu_have_names_of_their_own_behind_a_router(tmp_path):
     text = changed(read(tmp_path, files.COMPOSE_LIST), {"layout.replicas": 2}, files.GPUS[:1])[1].text
     services = yaml.safe_load(text)["services"]
-    assert services["llm"]["deploy"]["replicas"] == 2
+    assert services["llm"] == services["llm-2"]
     assert not services["llm"].keys() & {"ports", "container_name"}
     assert services["llm-router"]["ports"] == ["8001:8000"]
-    assert services["llm-router"]["command"][-1] == "http://${COMPOSE_PROJECT_NAME}-llm-2:8000"
+    assert services["llm-router"]["command"][-1] == "http://llm-2:8000"
 
 
 def test_compose_replicas_on_their_own_gpus_are_a_service_each(tmp_path):

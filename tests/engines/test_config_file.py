@@ -31,3 +31,9 @@ def test_a_dotted_knob_keeps_the_rest_of_the_files_mapping(command):
     words = command.with_settings({"engine.speculative-config.num_speculative_tokens": 2}).words
     assert words[-2:] == ("--speculative-config", '{"method":"ngram","num_speculative_tokens":2}')
     assert "--config" in words
+
+
+def test_a_config_file_is_followed_through_a_bind_mount(tmp_path):
+    (tmp_path / "c.yaml").write_text("max-num-seqs: 5\n")
+    words = f"docker run --mount type=bind,src={tmp_path},target=/c,ro vllm/vllm-openai M --config /c/c.yaml"
+    assert parse_command(words.split()).flags["max-num-seqs"] == "5"

@@ -46,3 +46,22 @@ def test_containers_get_simulated_gpus_by_index_and_real_ones_by_uuid(simulated,
     target = Target(command=("docker", "run", "--gpus", "all", "vllm/vllm-openai", "M"))
     deployment = deployment_of(target, RigFacts(engine="vllm", gpus=gpus, simulated=simulated), {"layout.replicas": 2})
     assert [replica.docker.devices(None) for replica in deployment.replicas] == devices
+
+
+@pytest.mark.parametrize(
+    ("options", "devices", "visible"),
+    [
+        ("--device nvidia.com/gpu=all --device /dev/x", ["/dev/x", "nvidia.com/gpu=GPU-3"], None),
+        ("--privileged", [], "3"),
+    ],
+)
+def test_a_container_that_saw_every_gpu_sees_only_its_own(options, devices, visible):
+    second = laid_out(f"podman run {options} -e CUDA_VISIBLE_DEVICES=2,3 vllm/vllm-openai M", 1, 2)[1]
+    assert (second.docker.values("device"), second.docker.devices(None)) == (devices, ["GPU-3"])
+    assert second.variable("CUDA_VISIBLE_DEVICES") == visible
+
+
+def test_vllms_other_flags_for_gpus_and_their_memory_are_followed():
+    first = laid_out("vllm serve M --device-ids 2 --device-memory-utilization 0.4", 1, 4)[0]
+    assert first.flags == {"tensor-parallel-size": "1", "gpu-memory-utilization": "0.2"}
+    assert laid_out("vllm serve M -pcp 2", 1, 2)[0].env["CUDA_VISIBLE_DEVICES"] == "2,3"

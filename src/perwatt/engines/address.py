@@ -32,6 +32,14 @@ def public_address(command: Command) -> tuple[str, int | None]:
     return str(command.flags.get("host") or command.spec.host), port
 
 
+def why_not_routable(command: Command) -> str | None:
+    """Why its clients could not reach a router that took the engine's address."""
+    if any(name.startswith("ssl-") for name in command.flags):
+        return "the engine serves TLS, and the router that would take its address speaks only plain HTTP"
+    flag = next((name for name in ("uds", "api-prefix") if name in command.flags), None)
+    return flag and f"clients reach the engine through --{flag}, which the router that would take its place lacks"
+
+
 def on_loopback(command: Command, port: int) -> Command:
     given = command
     for name in command.flags:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path, PurePath
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from perwatt.records.errors import InputError
 
+CDI_GPU = "nvidia.com/gpu="  # starts a GPU's name for `--device`
 # Every other option of `docker run` takes a value.
 _SWITCHES = {
     "detach", "disable-content-trust", "init", "interactive", "no-healthcheck", "oom-kill-disable", "privileged",
@@ -18,6 +20,7 @@ _LONG = {
     "a": "attach", "d": "detach", "e": "env", "i": "interactive", "p": "publish", "P": "publish-all", "q": "quiet",
     "t": "tty", "u": "user", "v": "volume", "w": "workdir", "net": "network",
 }  # fmt: skip
+_MOUNT_KEYS = (("source", "src"), ("target", "destination", "dst"))
 _PUBLISHED = re.compile(
     r"(?:(?P<host>.*):(?=\d*(?:-\d+)?:))?(?:(?P<outer>\d*)(?:-\d+)?:)?(?P<inner>\d+)(?:-(?P<last>\d+))?(?:/tcp)?"
 )
@@ -72,6 +75,9 @@ class DockerRun(Struct, frozen=True):
         """Where a file of the container lies on the host, if it is mounted from there."""
         inside = PurePath(*self.values("workdir")[-1:], path)
         mounts = [volume.split(":")[:2] for volume in self.values("volume") if re.match(r"[./].*:", volume)]
+        for mount in (dict(part.partition("=")[::2] for part in one.split(",")) for one in self.values("mount")):
+            source, target = (next(filter(None, map(mount.get, keys)), "") for keys in _MOUNT_KEYS)
+            mounts += [[source, target]] if mount.get("type") == "bind" and source and target else []
         for source, target in sorted(mounts, key=lambda mount: -len(mount[1])):
             if inside.is_relative_to(target):
                 return Path(source, inside.relative_to(target))
@@ -83,7 +89,7 @@ class DockerRun(Struct, frozen=True):
 
     def devices(self, visible: str | None) -> list[str]:
         """The GPUs that it is given: `all`, indexes or UUIDs. `visible` is its NVIDIA_VISIBLE_DEVICES."""
-        named = [value.partition("=")[2] for value in self.values("device") if value.startswith("nvidia.com/gpu=")]
+        named = [value.partition("=")[2] for value in self.values("device") if value.startswith(CDI_GPU)]
         for value in (value.strip("\"'").removeprefix("count=") for value in self.values("gpus")):
             if listed := re.search(r"device=([\w,-]+?)(,\w+=|\"|$)", value):
                 named += listed[1].split(",")
@@ -91,6 +97,18 @@ class DockerRun(Struct, frozen=True):
                 named += map(str, range(int(value))) if value.isdecimal() and int(value) < 100 else ["all"]
         # The NVIDIA runtime, which may be the host's default, obeys the variable, and engines' images set it to all.
         return named or (visible or "all").split(",")
+
+    def with_devices(self, gpus: Sequence[str]) -> "DockerRun":
+        """With these GPUs and no others, in the form in which it was given its own."""
+        kept = tuple(o for o in self.options if not (o.name == "device" and (o.value or "").startswith(CDI_GPU)))
+        run = replace(self, options=kept).without("gpus")
+        if kept == self.options:  # The quotes belong to the value: Docker reads it as CSV.
+            return run.with_option("gpus", f'"device={",".join(gpus)}"')
+        return reduce(lambda one, gpu: one.with_option("device", CDI_GPU + gpu), gpus, run)
+
+    @property
+    def is_privileged(self) -> bool:
+        return any(value != "false" for value in self.values("privileged"))
 
     def published(self, port: int) -> tuple[str, int | None] | None:
         """The host's address and port for a port of the container."""

@@ -41,11 +41,13 @@ def replica_commands(
 
 def on_gpus(command: Command, gpus: Sequence[Gpu], *, by_index: bool = False) -> Command:
     """A container gets its GPUs by UUID, unless `by_index` is set. A process always gets indexes."""
-    if command.docker:
-        # The quotes belong to the value: Docker reads it as CSV.
-        devices = f'"device={",".join(str(gpu.index) if by_index else gpu.uuid for gpu in gpus)}"'
-        command = replace(command, docker=command.docker.without("gpus").with_option("gpus", devices))
-        return command.with_env("CUDA_VISIBLE_DEVICES", UNSET).with_env("NVIDIA_VISIBLE_DEVICES", UNSET)
+    if "device-ids" in command.flags:  # They would count within the GPUs that are chosen here.
+        command = command.with_flag("device-ids", UNSET)
+    if docker := command.docker:
+        ids = [str(gpu.index) if by_index else gpu.uuid for gpu in gpus]
+        command = replace(command, docker=docker.with_devices(ids)).with_env("NVIDIA_VISIBLE_DEVICES", UNSET)
+        if not docker.is_privileged:  # A privileged container sees every GPU, as a process does.
+            return command.with_env("CUDA_VISIBLE_DEVICES", UNSET)
     # Older vLLM takes only indexes here, and CUDA numbers GPUs as NVML does only in PCI order.
     indexes = ",".join(gpu.uuid if gpu.index is None else str(gpu.index) for gpu in gpus)
     return command.with_env("CUDA_DEVICE_ORDER", "PCI_BUS_ID").with_env("CUDA_VISIBLE_DEVICES", indexes)

@@ -10,7 +10,13 @@ from perwatt.pace.support import Setup
 from perwatt.records.study import EngineKind
 
 # Each multiplies the GPUs of one replica, as tensor parallelism does. These are vLLM's names and SGLang's.
-SPREADING_FLAGS = ("data-parallel-size", "dp-size", "pipeline-parallel-size", "pp-size")
+SPREADING_FLAGS = (
+    "data-parallel-size",
+    "dp-size",
+    "pipeline-parallel-size",
+    "pp-size",
+    "prefill-context-parallel-size",
+)
 
 
 class CommandFacts(Protocol):

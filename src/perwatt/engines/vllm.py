@@ -18,6 +18,7 @@ VLLM = EngineSpec(
     spellings={
         "-tp": "tensor-parallel-size",
         "--tensor-parallel": "tensor-parallel-size",
+        "--device-memory-utilization": "gpu-memory-utilization",
         "-pcp": "prefill-context-parallel-size",
         "-pp": "pipeline-parallel-size",
         "-dp": "data-parallel-size",

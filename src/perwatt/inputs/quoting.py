@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from perwatt.inputs.variables import NAME, REFERENCE, Variables
+from perwatt.inputs.variables import NAME, Variables
 from perwatt.inputs.words import Escape, Span, Text, Word, unplaced
 from perwatt.records.errors import InputError
 
@@ -101,7 +101,7 @@ def unquoted(raw: Text, quoting: Quoting, run: int | None, variables: Variables 
     """One word as written. With `variables` it can turn out to be none, or several."""
     value, spans, quote, opened, at = "", list[Span](), "", "", 0
     while at < len(raw.value):
-        expands = REFERENCE if variables and quote != "'" else "(?!)"
+        expands = variables.reference if variables and quote != "'" else "(?!)"
         match = re.compile(rf"({quoting.escapes.get(quote, '(?!)')})|({expands})|.", re.S).match(raw.value, at)
         assert match
         piece, at = match[0], match.end()

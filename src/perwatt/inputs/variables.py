@@ -22,9 +22,13 @@ class Expansion:
     def __init__(self) -> None:
         self._characters = 0
 
+    @property
+    def is_spent(self) -> bool:
+        return self._characters > MAX_BYTES
+
     def counted(self, value: str) -> str:
         self._characters += len(value)
-        if self._characters > MAX_BYTES:
+        if self.is_spent:
             raise InputError(f"its variables expand to more than the limit of {MAX_BYTES >> 20} MB")
         return value
 
@@ -32,10 +36,11 @@ class Expansion:
 class Variables:
     """A variable with no value stays as `${NAME}`: a diagnosis can do without it, though a trial can't."""
 
+    reference = REFERENCE  # the pattern of what `value_of` takes
+
     def __init__(self, values: Mapping[str, str], missing: set[str] | None = None) -> None:
         self.values: ChainMap[str, str] = ChainMap(dict(values))
         self.missing, self._expansion = set() if missing is None else missing, Expansion()
-        self.computed: set[str] = set()  # by a shell block, as it runs
 
     def with_values(self, values: dict[str, str], *, outranking: bool = True) -> "Variables":
         """It sees later changes to `values`, and shares the limit on expansion."""
@@ -45,7 +50,7 @@ class Variables:
         return scope
 
     def expand(self, text: str, *, optional: bool = False) -> str:
-        return re.sub(rf"\$\$|{REFERENCE}", lambda match: self.value_of(match[0], optional=optional), text)
+        return re.sub(rf"\$\$|{self.reference}", lambda match: self.value_of(match[0], optional=optional), text)
 
     def value_of(self, reference: str, *, optional: bool = False) -> str:
         """With `optional`, a variable that is not set is empty, unless it is written as `${NAME:?}`."""

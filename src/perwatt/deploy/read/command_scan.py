@@ -8,7 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from perwatt.deploy.read.safe_values import is_plain_address, is_plain_prose, secret_parts
-from perwatt.deploy.text.script import commands_in, names_engine
+from perwatt.deploy.text.script import names_engine
+from perwatt.deploy.text.shell_syntax import commands_in
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import ENGINES
 from perwatt.host.secret_shapes import has_secret_shape, is_secret_name
@@ -28,11 +29,11 @@ _FLAG = re.compile(r"--[a-zA-Z][\w.+-]{0,80}|-(?!p\w\w)[a-zA-Z]{1,5}\d?|-O\d|--?
 _ASSIGNMENT = re.compile(r"([A-Za-z_][\w.-]*)=")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 # After these words comes another program.
-_PREFIXES = ("exec", "env", "nohup", "sudo", "export", "if", "then", "else", "do", "!", "CMD", "CMD-SHELL")
+_PREFIXES = ("exec", "env", "nohup", "sudo", "export", "if", "then", "else", "do", "!", "local", "CMD", "CMD-SHELL")
 # The arguments of these programs are subcommands, packages, images and paths.
 _TAKE_NAMES = re.compile(
     r"pip3?|uv|apt(?:-get)?|python[\d.]*|set|cd|mkdir|rm|ln|cp|tee|source|\.|docker|podman|hf|huggingface-cli|ray"
-    r"|perwatt|route|nvidia-smi|numactl|kill|exit"
+    r"|perwatt|route|nvidia-smi|numactl|kill|exit|module|conda|wait"
 )
 # Flags whose names say too little, and the names by which they are judged.
 _PROGRAMS_FLAGS = {
@@ -80,7 +81,8 @@ class Scanner(Struct, frozen=True):
                 is_first_value = not equals and head not in _DOCKER_SWITCHES
                 found = self._in_flag(flag, value, engine=engine) if equals else []
             elif program == "CMD-SHELL" or (program in _SHELLS and re.fullmatch(r"-[a-z]*c[a-z]*", flag)):
-                found, program, flag, is_first_value = self.in_script(word), "", "", False
+                engine = program != "CMD-SHELL" and names_engine(word)  # The block passes the next words on to it.
+                found, program, flag, is_first_value = self.in_script(word), "engine" if engine else "", "", False
             elif is_first_value:
                 found, is_first_value = self._in_flag(flag, word, engine=engine), False
                 # The flag may be a switch that we don't know, with the engine's image after it.
@@ -103,14 +105,18 @@ class Scanner(Struct, frozen=True):
         if "<<" in script:  # A here-document can hold anything.
             return [("", script)]
         found = [("", comment) for comment in re.findall(r"(?<!\S)#.*", script) if not is_plain_prose(comment)]
-        scanner = Scanner(ANY_REFERENCE, self.public)
+        # A name in lower case could be a password that starts with a `$`, unless the script gives it a value.
+        own = "|".join({*re.findall(r"(?<![\w-])([a-z_]\w{0,63})=", script)} or ["(?!)"])
+        arrays = r"\$\$?\{(?P<array>\w{1,64})\[[@*]\](?::?\+\$\$?\{(?P=array)\[@\]\})?\}"
+        scanner = Scanner(re.compile(rf"{ANY_REFERENCE.pattern}|{arrays}|\$\$?(?:{own})\b"), self.public)
         try:
-            for _, raw in commands_in(located(script)):
+            for command in commands_in(located(script)):
+                raw = command.words[command.is_array :]
                 words = [word.text for text in raw for word in unquoted(text, SHELL, None)]
                 values = [word.value for word in words]
                 if _is_message(values, script, raw):
                     continue
-                for index, name, text in scanner.in_words(values, engine=engine):
+                for index, name, text in scanner.in_words(values, engine=engine, has_program=not command.is_array):
                     found += [(name, script[start:end]) for start, end in spans_of(text, words[index])]
         except (InputError, RecursionError):
             return [("", script)]

@@ -1,14 +1,17 @@
 """A service of a Compose file."""
 
+import functools
 import os
 import re
-from pathlib import Path
+from itertools import pairwise
+from pathlib import Path, PurePath
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import gpu_ids, inner_port
 from perwatt.deploy.read.command_scan import COMPOSE_REFERENCE
-from perwatt.deploy.read.compose_options import docker_options
+from perwatt.deploy.read.compose_layers import layers_of, merged, pairs, services_of
+from perwatt.deploy.read.compose_options import docker_options, inline_files
 from perwatt.deploy.read.container import (
     BUILD_ROUTER,
     ROUTER_FILE,
@@ -16,15 +19,16 @@ from perwatt.deploy.read.container import (
     ContainerDefinition,
     router_arguments,
 )
-from perwatt.deploy.read.definition import CannotChange, Written, lasts_at_least, looks_like_engine
+from perwatt.deploy.read.definition import CannotChange, Written, check_routable, lasts_at_least, looks_like_engine
+from perwatt.deploy.read.yaml_scan import is_plain_file
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
-from perwatt.engines.pacing import CONTAINER_FOLDER
+from perwatt.engines.docker import CDI_GPU, DockerRun, Option
+from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
+from perwatt.host.command_secrets import variable_for
 from perwatt.inputs.quoting import COMPOSE, split
-from perwatt.inputs.variables import REFERENCE, Variables, read_text, read_variables
+from perwatt.inputs.variables import REFERENCE, Variables, read_variables
 from perwatt.inputs.words import Text, Word, fixed_word, unplaced
-from perwatt.inputs.yaml_nodes import MAX_DEPTH
 from perwatt.pace.file import MOUNTED
-from perwatt.records.errors import InputError
 
 _DEVICES = ("deploy", "resources", "reservations", "devices")
 _ROUTER_STOP = "5m"  # as long as the router drains
@@ -32,14 +36,15 @@ _ROUTER_STOP = "5m"  # as long as the router drains
 
 class ComposeService(ContainerDefinition):
     noun = "service"
+    takes_files = True
     reference = COMPOSE_REFERENCE
     command_keys = (("entrypoint",), ("command",))
 
     @classmethod
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
-        if not isinstance(services := yaml_file(text).get((0, "services")), dict):
+        if not isinstance(yaml_file(text).get((0, "services")), dict):
             return None
-        whole = {name: _extended(yaml_file(text), path, name) for name in services}
+        whole = services_of(layers_of(text, path))
         return {
             name: looks_like_engine(
                 f"{one.get('image') or one.get('build')}", f"{one.get('entrypoint')} {one.get('command')}"
@@ -52,25 +57,58 @@ class ComposeService(ContainerDefinition):
 
     def read(self) -> None:
         self.place, folder = (0, "services", self.name), self.path.absolute().parent
-        self._service = service = _extended(self.file, self.path, self.name)
+        self._layers = layers_of(self.text, self.path)
+        self._service = service = services_of(self._layers)[self.name]
         known = (read_variables(folder / ".env", os.environ) if (folder / ".env").is_file() else {}) | os.environ
         project = known.get("COMPOSE_PROJECT_NAME") or Variables(known).expand(self.file.get((0, "name")) or "")
         project = project or re.sub(r"[^a-z0-9_-]", "", folder.name.lower()).lstrip("_-")
         self._variables = variables = Variables(known | {"COMPOSE_PROJECT_NAME": project}, self.unset)
-        options = docker_options(service, self.file.data[0], folder, variables)
+        top = functools.reduce(merged, (file.get((0,)) or {} for file in self._layers.values()))
+        options, env = docker_options(service, top, folder, variables), self._environment(folder)
+        self._mounts = DockerRun((), tuple(Option("volume", b, ()) for a, b in pairwise(options) if a == "-v"), "")
+        self._inline = inline_files(service, top, variables)
+        for number, (target, text) in enumerate(self._inline.items(), 1):
+            options += self._inline_mount(f"configs/{number}/{PurePath(target).name}", target, text)
         image = variables.expand(service.get("image") or f"{project}-{self.name}")
-        self.start(image, options, self._environment(folder), self._words("entrypoint"), self._words("command"))
+        is_cleared = service.get("entrypoint") in ([], "")  # as is the image's own entry point
+        self.start(
+            image, options + ["--entrypoint="] * is_cleared, env, self._words("entrypoint"), self._words("command")
+        )
+        self.spell_config_out()
         count = variables.expand((service.get("deploy") or {}).get("replicas") or service.get("scale") or "1")
         self.replicas = int(count) if count.isdecimal() else 1
-        if (override := self.path.with_suffix(f".override{self.path.suffix}")).is_file():
-            self.notes.append(f"{override.name} is not read. `docker compose config` prints both files as one.")
+        self.notes += [f"{other.name} is read too, as Compose does." for other in self._others()]
+
+    def _others(self) -> list[Path]:
+        """The other files that say something of this service."""
+        return [path for path, file in self._layers.items() if path != self.path and file.get(self.place)]
+
+    def _outranking(self, key: str) -> Path | None:
+        """The override file, if it gives this key of the service."""
+        path, file = [*self._layers.items()][-1]
+        return path if path != self.path and key in (file.get(self.place) or {}) else None
+
+    def _inline_mount(self, name: str, target: str, text: str | None) -> list[str]:
+        if text is not None and re.fullmatch(r"configs/\d+/\w[\w.-]*", name) and is_plain_file(name, text):
+            self.files[name] = text
+            return ["-v", f"{RECIPE_FOLDER}/{name}:{target}:ro"]
+        variable = f"PERWATT_FILE_{variable_for(PurePath(target).name).upper()}"
+        if given := os.environ.get(variable):
+            return ["-v", f"{Path(given).absolute()}:{target}:ro"]
+        self.needs.append(f"the file {target}, which may hold a secret and is not copied: export {variable}=FILE")
+        return []
+
+    def file_at(self, path: str) -> Path | str | None:
+        path = str(PurePath(self._service.get("working_dir") or "/", path))
+        return self._inline.get(path) or self._mounts.host_path(path)
 
     def _words(self, key: str) -> list[Word]:
         place, value = (*self.place, key), self._service.get(key) or []
+        is_own = self.file.get(place) and not self._outranking(key)
         if isinstance(value, str):
-            text, run = self.file.string(place) or (unplaced(value), None)
+            text, run = (is_own and self.file.string(place)) or (unplaced(value), None)
             return split(self._expanded(text), COMPOSE, run)
-        words = self.file.words(place) if self.file.get(place) else [fixed_word(item) for item in value]
+        words = self.file.words(place) if is_own else [fixed_word(item) for item in value]
         return [word.decoded(self._expanded(word.text), self.escaped) for word in words]
 
     def _expanded(self, text: Text) -> Text:
@@ -85,7 +123,7 @@ class ComposeService(ContainerDefinition):
             elif given.get("required") != "false":
                 self.needs.append(f"its env_file: create {path}")
         self.private = dict(env)
-        for name, value in _pairs(self._service.get("environment")).items():
+        for name, value in pairs(self._service.get("environment")).items():
             if value is not None:
                 env[name] = variables.expand(value, optional=True)
             elif name in variables.values:
@@ -94,6 +132,8 @@ class ComposeService(ContainerDefinition):
 
     def with_own_words(self) -> str:
         key = "command" if self._service.get("command") else "entrypoint"
+        if override := self._outranking(key):
+            raise CannotChange(f"{override.name} gives the {key}. With --from that file, the diff is written for it")
         if not self._service.get(key) or self.file.owns((*self.place, key)):
             return self.text
         return self.file.set((*self.place, key), self._service[key]).text
@@ -129,12 +169,16 @@ class ComposeService(ContainerDefinition):
     def with_layout(self, deployment: Deployment) -> Written:
         if self._service.get("network_mode") or self._service.get("extends"):
             raise CannotChange("a router can't be put before a service that has `network_mode` or `extends`")
+        if others := self._others():
+            raise CannotChange(f"a router can't be put before a service that is partly in {others[0].name}")
+        check_routable(deployment)
         file = self.file.remove((*self.place, "ports"))
         places = gpu_ids(deployment)
         if len(places) * self.replicas > 1:
             file = file.remove((*self.place, "container_name"))
         file = file.as_before_outside(self.place, self.file)
-        if len(set(places)) > 1:  # Compose gives every replica of one service the same GPUs.
+        # The replicas of one service all get the same GPUs, and Docker and Podman give them different names.
+        if len(set(places)) > 1 or (len(places) > 1 and self.replicas == 1):
             hosts = [self.name, *(f"{self.name}-{number}" for number in range(2, len(places) + 1))]
             file = self._one_service_each(file, dict(zip(hosts, places, strict=True)))
             services = hosts
@@ -159,6 +203,16 @@ class ComposeService(ContainerDefinition):
     def _one_service_each(self, file: YamlFile, gpus: dict[str, tuple[str, ...]]) -> YamlFile:
         if self.replicas > 1:
             raise CannotChange("it has replicas already, and Compose can't give each its own GPUs")
+        if not any(gpus.values()):
+            return functools.reduce(lambda one, name: _added(one, name, file.get(self.place)), [*gpus][1:], file)
+        devices = [one for one in self._service.get("devices") or [] if not str(one).startswith(CDI_GPU)]
+        if devices != (self._service.get("devices") or []):
+            file = file.set((*self.place, "devices"), devices) if devices else file.remove((*self.place, "devices"))
+        uses_cdi = (
+            any(value.startswith(CDI_GPU) for value in self.command.docker.values("device"))
+            if self.command.docker
+            else False
+        )
         bare = self.reread(file.remove((*self.place, "gpus")).text)
         for name in ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
             bare = bare.reread(bare.with_variable(name, None))
@@ -167,7 +221,12 @@ class ComposeService(ContainerDefinition):
             place: Place = (0, "services", name)
             if name != self.name:
                 file = _added(file, name, file.get(self.place))
-            file = file.set((*place, *_DEVICES), [{"driver": "nvidia", "device_ids": [*ids], "capabilities": ["gpu"]}])
+            named = [CDI_GPU + one for one in ids] if uses_cdi else [*ids]
+            request = {"driver": "cdi" if uses_cdi else "nvidia", "device_ids": named, "capabilities": ["gpu"]}
+            file = file.set((*place, *_DEVICES), [request])
+            if self._service.get("privileged") == "true":  # It sees every GPU, whichever it is given.
+                service = type(self)(file.text, self.path, name, self.kind)
+                file = yaml_file(service.with_variable("CUDA_VISIBLE_DEVICES", ",".join(ids)))
             file = file.as_before_outside(self.place, self.file) if name == self.name else file
         return file
 
@@ -176,27 +235,3 @@ def _added(file: YamlFile, name: str, service: dict[str, Any]) -> YamlFile:
     if file.get((0, "services", name)):
         raise CannotChange(f"it has a service {name} already")
     return file.set((0, "services", name), service)
-
-
-def _pairs(environment: Any) -> dict[str, str | None]:
-    if not isinstance(environment, list):
-        return dict(environment or {})
-    return {name: value if equals else None for name, equals, value in (item.partition("=") for item in environment)}
-
-
-def _extended(file: YamlFile, path: Path, name: str, depth: int = 0) -> dict[str, Any]:
-    """The service with what it takes from another through `extends`."""
-    service: dict[str, Any] = file.get((0, "services", name)) or {}
-    if not (source := service.get("extends")):
-        return service
-    source = source if isinstance(source, dict) else {"service": source}
-    other = path.parent / source.get("file", path.name)
-    if other.parent != path.parent or depth > MAX_DEPTH:
-        raise InputError(
-            f"{name} extends a file in another folder, or itself. Give what `docker compose config` prints"
-        )
-    base = _extended(file if other == path else yaml_file(read_text(other)), other, source["service"], depth + 1)
-    joined = {key: [*base[key], *service[key]] for key in ("ports", "volumes") if key in base and key in service}
-    return (
-        base | service | joined | {"environment": _pairs(base.get("environment")) | _pairs(service.get("environment"))}
-    )

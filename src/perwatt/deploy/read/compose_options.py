@@ -78,9 +78,27 @@ def _mounts(
             yield "-v", f"{source_of(volume['source'])}:{volume['target']}{mode}"
         else:
             yield "--tmpfs" if volume.get("type") == "tmpfs" else "-v", volume["target"]
+    for granted, target in _granted(service, top):
+        if file := granted.get("file"):
+            source = source_of(os.path.join(".", os.path.expanduser(variables.expand(file))))  # noqa: PTH111, PTH118
+            yield "-v", f"{source}:{target}:ro"
+
+
+def inline_files(service: dict[str, Any], top: dict[str, Any], variables: Variables) -> dict[str, str | None]:
+    """The configs and secrets that are no file of the host, by their path in the container. None hides a text."""
+    found: dict[str, str | None] = {}
+    for source, target in _granted(service, top):
+        if "content" in source:
+            found[target] = variables.expand(source["content"] or "")
+        elif source.get("environment"):
+            found[target] = None
+    return found
+
+
+def _granted(service: dict[str, Any], top: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each of its secrets and configs, and where the container has it."""
     for key, base in (("secrets", "/run/secrets"), ("configs", "/")):
-        for entry in service.get(key, []):
+        for entry in service.get(key) or []:
             given = entry if isinstance(entry, dict) else {"source": entry}
-            if file := ((top.get(key) or {}).get(given["source"]) or {}).get("file"):
-                source = source_of(os.path.join(".", os.path.expanduser(variables.expand(file))))  # noqa: PTH111, PTH118
-                yield "-v", f"{source}:{Path(base, given.get('target') or given['source'])}:ro"
+            source = (top.get(key) or {}).get(given["source"]) or {}
+            yield source, str(Path(base, given.get("target") or given["source"]))

@@ -2,9 +2,8 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib.metadata import version
-from pathlib import PurePath
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
@@ -12,18 +11,14 @@ from perwatt.deploy.places import inner_port
 from perwatt.deploy.read.command_scan import Scanner
 from perwatt.deploy.read.definition import Definition
 from perwatt.deploy.read.yaml_scan import YamlScan
-from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
-from perwatt.host.command_secrets import is_safe
-from perwatt.host.secret_shapes import has_secret_shape
-from perwatt.inputs.variables import Variables
-from perwatt.inputs.words import Span, Word, values_of
-from perwatt.records.errors import InputError
+from perwatt.engines.flags import config_flags
+from perwatt.inputs.words import Span
+from perwatt.inputs.yaml_values import parse_yaml
 
 ROUTER_IMAGE = f"perwatt:{version('perwatt')}"
 ROUTER_FILE = "/etc/perwatt/router.yaml"
 BUILD_ROUTER = f"Build the router's image from perwatt's Dockerfile: `docker build -t {ROUTER_IMAGE} .`"
-_OTHER_PROGRAM = re.compile(r".*\.(sh|py)|python[\d.]*|(ba)?sh|sleep|tail|ray|uvicorn")
 
 
 class ContainerDefinition(Definition):
@@ -39,25 +34,11 @@ class ContainerDefinition(Definition):
     def escaped(self, text: str) -> str:
         """So that the format expands nothing in it."""
 
-    def start(
-        self, image: str, options: list[str], env: Mapping[str, str], entry: list[Word], args: list[Word]
-    ) -> None:
-        """Set `words` and `line`. `entry` replaces the image's entry point."""
-        launch = launch_in([*entry, *args], Variables({"HOME": "/root", **env}, self.unset))
-        self.words, inner, env = launch.words, [*launch.wrapper, *values_of(launch.words)], {**env, **launch.env}
-        by_name = names_engine(" ".join(inner))
-        if inner and not by_name and not self.kind and _OTHER_PROGRAM.fullmatch(PurePath(inner[0]).name):
-            raise unseen_flags(" ".join(inner[:2]))
-        if entry and entry[0].value.startswith("-"):
-            raise InputError(f"its entry point is the flag {entry[0].value}, not a program, so it would not start")
-        if any(map(has_secret_shape, env)):  # A name is written out, even where its value is not.
-            raise InputError("the name of one of its variables looks like a secret: check that it is not the value")
-        if entry:
-            options = [*options, f"--entrypoint={'' if by_name else inner.pop(0)}"]
-        # A value in Docker's own arguments would show in `ps`.
-        hidden = [f"{name}={value}" for name, value in env.items() if not is_safe(name, value)]
-        passed = [f"{name}={value}" if is_safe(name, value) else name for name, value in env.items()]
-        self.line = (*hidden, "docker", "run", *options, *repeated("-e", passed), image, *inner)
+    def spell_config_out(self) -> None:
+        """Where the `--config` file is written in the deployment file, the line gets its flags."""
+        command = self.command
+        if isinstance(text := self.file_at(str(command.flags.get("config"))), str):
+            self.line = command.with_config_spelt_out(config_flags(command.spec, parse_yaml(text, "its --config"))).line
 
     def _command_places(self) -> Iterator[Place]:
         return (place for key in self.command_keys if self.file.get(place := (*self.place, *key)))
@@ -85,6 +66,14 @@ class ContainerDefinition(Definition):
 
     def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
         return YamlScan(text, Scanner(self.reference, public)).spans
+
+
+def image_of(container: dict[str, Any]) -> str:
+    """Helm values often give it in parts."""
+    if not isinstance(image := container.get("image"), dict):
+        return str(image or "")
+    name = "/".join(filter(None, (image.get("registry"), image.get("repository") or image.get("name"))))
+    return f"{name}:{image['tag']}" if name and image.get("tag") else name
 
 
 def repeated(option: str, values: Sequence[Any]) -> list[str]:

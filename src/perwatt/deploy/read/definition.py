@@ -2,29 +2,35 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import ClassVar, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.read.engine_secrets import secrets_of_engine
+from perwatt.deploy.text.script import Launch, is_engine_image, launch_in, names_engine, script_position, unseen_flags
+from perwatt.engines.address import why_not_routable
 from perwatt.engines.command import Command, parsed_once
-from perwatt.engines.known import ENGINES
-from perwatt.inputs.words import Span, Word
+from perwatt.host.command_secrets import is_safe
+from perwatt.host.secret_shapes import has_secret_shape
+from perwatt.inputs.variables import read_text
+from perwatt.inputs.words import Span, Word, fixed_word, values_of
 from perwatt.records.errors import InputError
 from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 from perwatt.records.units import parse_seconds
 
-# Programs that stand beside an engine, and often carry its name.
-_BESIDE = re.compile(r"router|proxy|gateway|exporter|bench|operator|controller|webui")
+_OTHER_PROGRAM = re.compile(r".*\.(sh|py)|python[\d.]*|(ba)?sh|sleep|tail|ray|uvicorn")
+_UNKNOWN_FORMAT = "perwatt does not know how this format holds that change"
 
 
 class CannotChange(Exception):
-    """The file can't hold a change. Its text says why, and the recipe then offers `serve.sh` alone."""
+    """The file can't hold a change. Its text says why, and the recipe then lists the changes to make by hand."""
 
 
 class Written(Struct, frozen=True):
@@ -35,6 +41,8 @@ class Written(Struct, frozen=True):
 
 class Definition(ABC):
     noun: ClassVar[str]  # what NAME picks
+    takes_files: ClassVar[bool] = False  # The pacing files and the router's go beside it.
+    on_host: ClassVar[bool] = False  # It is deployed on the GPUs' host, and not by a container's manager.
 
     def __init__(self, text: str, path: Path, name: str, kind: EngineKind | None = None) -> None:
         self.text, self.path, self.name, self.kind = text, path, name, kind
@@ -43,7 +51,9 @@ class Definition(ABC):
         self.files: dict[str, str] = {}  # that the line mounts from the recipe's folder
         self.replicas = 1
         self.needs: list[str] = []  # what a real trial lacks on this machine, and how to supply it
+        self.obstacles: list[str] = []  # why there can be no real trial at all
         self.notes: list[str] = []
+        self.guesses: set[str] = set()  # variables of a script, whose values in the line are only likely
         self.unset: set[str] = set()  # variables that the line uses
         self.private: dict[str, str] = {}  # variables from env files and Secrets
         self.read()
@@ -64,6 +74,67 @@ class Definition(ABC):
     def read(self) -> None:
         """Fill in the attributes, or raise InputError with the cause."""
 
+    def file_at(self, path: str) -> Path | str | None:
+        """What the engine finds at this path: a file of this host, or text from the deployment file."""
+        return None
+
+    def launch_of(self, words: Sequence[Word], env: Mapping[str, str]) -> Launch:
+        """The engine's command in these words, or in the script that they start."""
+        values, text = values_of(words), ""
+        if not self.kind and (at := script_position(values)) is not None and (found := self.file_at(values[at])):
+            with suppress(InputError):
+                text = found if isinstance(found, str) else read_text(found) if found.is_file() else ""
+            if names_engine(text) and not re.match(r"#!.*python", text):
+                self.obstacles.append(f"it starts the engine through {PurePath(values[at]).name}")
+                shell = map(fixed_word, ("sh", "-c", text.replace("\r\n", "\n"), "sh"))
+                return self.take(replace(launch_in([*shell, *words[at + 1 :]], env), wrapper=()))
+        launch = launch_in(words, env)
+        if launch.nested:
+            self.obstacles.append("its shell block starts the engine inside a condition, a loop or a function")
+        return self.take(launch)
+
+    def take(self, launch: Launch) -> Launch:
+        self.words = launch.words
+        self.unset |= launch.unset
+        self.guesses |= launch.guesses
+        if not launch.certain:
+            self.notes.append("Only running its script would show which branch starts the engine. The first is taken.")
+        return launch
+
+    def start(
+        self,
+        image: str,
+        options: list[str],
+        env: Mapping[str, str],
+        entry: list[Word],
+        args: list[Word],
+        client: str = "docker",
+    ) -> None:
+        """Set `words` and `line` for a container. `entry` replaces the image's entry point."""
+        launch = self.launch_of([*entry, *args], {"HOME": "/root", **env})
+        inner, env = [*launch.wrapper, *values_of(launch.words)], {**env, **launch.env}
+        by_name = names_engine(" ".join(inner))
+        if inner and not by_name and not self.kind and _OTHER_PROGRAM.fullmatch(PurePath(inner[0]).name):
+            raise unseen_flags(" ".join(inner[:2]))
+        if entry and entry[0].value.startswith("-"):
+            raise InputError(f"its entry point is the flag {entry[0].value}, not a program, so it would not start")
+        if entry:
+            options = [*options, f"--entrypoint={'' if by_name else inner.pop(0)}"]
+        if any(map(has_secret_shape, env)):  # A name is written out, even where its value is not.
+            raise InputError("the name of one of its variables looks like a secret: check that it is not the value")
+        # A value in Docker's own arguments would show in `ps`.
+        hidden = [f"{name}={value}" for name, value in env.items() if not is_safe(name, value)]
+        passed = [f"{name}={value}" if is_safe(name, value) else name for name, value in env.items()]
+        self.line = (*hidden, client, "run", *options, *(word for one in passed for word in ("-e", one)), image, *inner)
+
+    def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
+        """What else in the file must be seen to before the rollout. `start_s` is how long the engine took to start."""
+        return []
+
+    def check_changeable(self) -> None:
+        """Raises CannotChange where an edit that reads back well would still not deploy the change."""
+        return
+
     def with_own_words(self) -> str:
         """The text in which the command's words can be changed, if they came from elsewhere."""
         return self.text
@@ -78,25 +149,25 @@ class Definition(ABC):
 
     def with_arguments(self, words: Sequence[str]) -> str:
         """Where the file has no word that others could follow."""
-        raise CannotChange("its command is written in another file")
+        raise CannotChange("its command has no place at which more flags would surely count")
 
-    @abstractmethod
-    def with_variable(self, name: str, value: str | None) -> str: ...
+    def with_variable(self, name: str, value: str | None) -> str:
+        raise CannotChange(_UNKNOWN_FORMAT)
 
-    @abstractmethod
     def with_pace_files(self) -> Written:
         """With today's pacing files where the engine looks for them, in place of any older ones."""
+        raise CannotChange(_UNKNOWN_FORMAT)
 
-    @abstractmethod
     def with_grace_period(self, seconds: int) -> Written:
         """With at least so long between SIGTERM and SIGKILL."""
+        raise CannotChange(_UNKNOWN_FORMAT)
 
     def with_gpu_count(self, count: int) -> str:
         return self.text
 
-    @abstractmethod
     def with_layout(self, deployment: Deployment) -> Written:
         """With its replicas and its router."""
+        raise CannotChange("perwatt can't write replicas or a router into this format")
 
     def as_before_elsewhere(self, before: "Definition") -> str:
         """The text in which nothing but this engine differs from `before`."""
@@ -112,6 +183,11 @@ class Definition(ABC):
         """The parts of a text in this format that must not be shown, whichever service they belong to."""
 
 
+def check_routable(deployment: Deployment) -> None:
+    if why := why_not_routable(deployment.replicas[0]):
+        raise CannotChange(why)
+
+
 def lasts_at_least(written: object, seconds: int) -> bool:
     """Whether a time in a file is known to be that long. A bare number counts seconds."""
     text = str(written).strip()
@@ -122,6 +198,4 @@ def lasts_at_least(written: object, seconds: int) -> bool:
 
 
 def looks_like_engine(image: str, command: str) -> bool:
-    if any(re.search(spec.program, re.sub(r"[^\w./-]+", " ", command)) for spec in ENGINES.values()):
-        return True
-    return any(re.search(spec.image, image) for spec in ENGINES.values()) and not _BESIDE.search(image)
+    return names_engine(re.sub(r"[^\w./-]+", " ", command)) or is_engine_image(image)

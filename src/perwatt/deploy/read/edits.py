@@ -24,6 +24,8 @@ _VLLM_DEFAULTS = {"enable-prefix-caching": True}  # The Helm chart must spell it
 def rewritten(found: Definition, deployment: Deployment) -> Written:
     """The file that deploys it. Raises CannotChange."""
     old, new = found.command, deployment.replicas[0]
+    if new != old or deployment.router is not None:
+        found.check_changeable()
     chose_gpus = len(deployment.replicas) == 1  # Among several replicas, the GPUs are the layout's business.
     edited = changed_to(found, old, new, with_gpus=chose_gpus)
     if gpus_each(new.flags) != gpus_each(old.flags):
@@ -113,6 +115,11 @@ def _edits(found: Definition, name: str, old: Flag | None, new: Flag | None) -> 
         if words and words[-1].run is not None:
             yield with_words_after(file, words, len(words) - 1, added)
         else:
+            # The last flags may come from a branch or another file. The edit must still read back as this value.
+            ends = [
+                i for i in range(len(words) - 1) if words[i].run is not None and words[i + 1].value.startswith("--")
+            ]
+            yield from (with_words_after(file, words, at, added) for at in ends[-1:])
             yield found.with_arguments(added)
 
 

@@ -1,20 +1,36 @@
 """The engine that `--from FILE[:NAME]` names."""
 
+import itertools
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from perwatt.deploy.read.compose import ComposeService
 from perwatt.deploy.read.definition import Definition
 from perwatt.deploy.read.helm import HelmModel
 from perwatt.deploy.read.kubernetes import KubernetesContainer
+from perwatt.deploy.read.model_entry import ModelEntry
+from perwatt.deploy.read.quadlet import Quadlet
+from perwatt.deploy.read.shell_script import ShellScript
 from perwatt.deploy.read.systemd import SystemdUnit
+from perwatt.deploy.text.yaml_file import yaml_file
 from perwatt.inputs.variables import read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 
-FORMATS: tuple[type[Definition], ...] = (SystemdUnit, ComposeService, KubernetesContainer, HelmModel)
+FORMATS: tuple[type[Definition], ...] = (
+    ShellScript, Quadlet, SystemdUnit, ComposeService, HelmModel, ModelEntry, KubernetesContainer,
+)  # fmt: skip
+MOST_BLOCKS = 50
+
+
+class _Candidate(NamedTuple):
+    form: type[Definition]
+    text: str  # the file's, or that of a block within it
+    is_engine: bool
 
 
 def split_name(given: str) -> tuple[Path, str]:
@@ -29,45 +45,80 @@ def definition_at(given: str, kind: EngineKind | None = None) -> Definition:
 
 def definition_in(text: str, path: Path, name: str, kind: EngineKind | None) -> Definition:
     """The engine called `name` in the text of the file at `path`. Without a name, the file's only engine."""
-    text = plain_text(text)
     with _reading(str(path)):
-        if not (found := _format_of(text, path)):
-            raise InputError("it is no Compose file, Kubernetes manifest, systemd unit or production-stack values")
-        form, names = found
-        picked = name if form is SystemdUnit and name else _pick(names, name, form.noun, path)
-    return _read(form, text, path, picked, kind)
+        if not (found := _candidates(plain_text(text), path)):
+            raise InputError(
+                "it shows no engine. perwatt reads Compose files, YAML with a container or with a model and its "
+                "arguments, systemd units, Quadlets and shell scripts"
+            )
+        first = next(iter(found.values()))
+        if issubclass(first.form, SystemdUnit) and name:  # The name is that of any instance.
+            found = {name: first}
+        picked = _pick({key: one.is_engine for key, one in found.items()}, name, first.form.noun, path)
+    return _read(found[picked], path, picked, kind)
 
 
 def definitions_in(text: str, path: Path) -> list[Definition]:
     """Every engine of a deployment file. None for other text."""
-    text = plain_text(text)
     try:
         with _reading(str(path)):
-            form, names = _format_of(text, path) or (Definition, {})
+            found = _candidates(plain_text(text), path)
     except InputError:
         return []
-    return [_read(form, text, path, name, None) for name, is_engine in names.items() if is_engine]
+    return [_read(one, path, name, None) for name, one in found.items() if one.is_engine]
 
 
 def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
     """How a trial differs from the file. Raises InputError for what a real one lacks."""
+    if found.obstacles and not simulated:
+        raise InputError(
+            f"{found.path}: a trial can't start this engine as the file does, since {found.obstacles[0]}.\n"
+            "`doctor` and --simulate work from the file. To measure it, give its own command after `--`, or its --url."
+        )
     unset = (name for name in sorted(found.unset) if f" {name}=" not in " ".join(found.needs))
     needs = [*found.needs, *(f"${name}, which is not set: export {name}=VALUE" for name in unset)]
-    if needs and not simulated:
-        listed = "".join(f"\n  {need}" for need in needs)
+    guesses = [
+        f"${name}, which only running its script would show: export {name}=VALUE" for name in sorted(found.guesses)
+    ]
+    if (needs or guesses) and not simulated:
+        listed = "".join(f"\n  {need}" for need in (*needs, *guesses))
         raise InputError(
             f"{found.path}: a trial on this machine lacks{listed}\nA value may be empty. --simulate needs none of this."
         )
+    notes = list(found.notes)
+    if found.guesses:
+        names = ", ".join(f"${name}" for name in sorted(found.guesses))
+        notes.append(
+            f"Only running its script would show {names}, so the default is taken. Export another value to change that."
+        )
     one = f"{found.path.name} has {found.replicas} replicas, and a trial runs one: give the load that one of them gets."
-    return [*found.notes, one] if found.replicas > 1 else found.notes
+    return [*notes, one] if found.replicas > 1 else notes
 
 
 def plain_text(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _format_of(text: str, path: Path) -> tuple[type[Definition], dict[str, bool]] | None:
-    return next(((form, names) for form in FORMATS if (names := form.names(text, path)) is not None), None)
+def _candidates(text: str, path: Path, levels: int = 2) -> dict[str, _Candidate]:
+    """By name, those of the first format that finds an engine. Without one, those of the first that finds anything."""
+    others: dict[str, _Candidate] = {}
+    for form in FORMATS:
+        names = form.names(text, path) or {}
+        found = {name: _Candidate(form, text, is_engine) for name, is_engine in names.items()}
+        if any(names.values()) or (names and form is ComposeService):
+            return found
+        others = others or found
+    inner: dict[str, _Candidate] = {}
+    for block in _blocks(text) if levels else ():
+        with suppress(InputError, KeyError, TypeError, AttributeError):  # Most blocks are something else.
+            inner |= {name: one for name, one in _candidates(block, path, levels - 1).items() if one.is_engine}
+    return inner or others
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """YAML that is kept as text inside YAML, as are Ray Serve's settings, Argo CD's values and inline patches."""
+    values = (value for _, mapping in yaml_file(text).mappings() for value in mapping.values())
+    return itertools.islice((v for v in values if isinstance(v, str) and re.search(r":\s*\n", v)), MOST_BLOCKS)
 
 
 def _pick(names: dict[str, bool], given: str, noun: str, path: Path) -> str:
@@ -81,9 +132,9 @@ def _pick(names: dict[str, bool], given: str, noun: str, path: Path) -> str:
     raise InputError(f"it {missing}. Name one of {', '.join(names) or 'none'}, as FILE:NAME")
 
 
-def _read(form: type[Definition], text: str, path: Path, name: str, kind: EngineKind | None) -> Definition:
+def _read(candidate: _Candidate, path: Path, name: str, kind: EngineKind | None) -> Definition:
     with _reading(f"{path}:{name}" if name else str(path)):
-        found = form(text, path, name, kind)
+        found = candidate.form(candidate.text, path, name, kind)
         command = found.command
         if command.spec.needs_model and not command.model and not found.unset and "config" not in command.flags:
             raise InputError("its command names no model, so the engine's flags must be inside the image or a variable")

@@ -8,12 +8,12 @@ from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import shares_gpus
 from perwatt.deploy.read import pod
 from perwatt.deploy.read.definition import Written
-from perwatt.deploy.text.yaml_file import yaml_file
+from perwatt.deploy.read.rollout import autoscaler_steps, probe_steps
+from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.deploy.text.yaml_spelling import Plain, block
 from perwatt.inputs.words import fixed_word
-from perwatt.records.errors import InputError
 
-_MODELS = (0, "servingEngineSpec", "modelSpec")
+_STARTUP_PROBE = {"initialDelaySeconds": 15, "periodSeconds": 10, "failureThreshold": 60}  # the chart's own
 _KEYS = {
     "enable-chunked-prefill": "enableChunkedPrefill",
     "enable-prefix-caching": "enablePrefixCaching",
@@ -33,15 +33,18 @@ class HelmModel(pod.PodDefinition):
 
     @classmethod
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
-        models = yaml_file(text).get(_MODELS)
-        return {model["name"]: True for model in models} if isinstance(models, list) else None
+        file = yaml_file(text)
+        return dict.fromkeys(_models(file), True) or None
 
     def read(self) -> None:
         file = self.file
-        self.place = (*_MODELS, [model["name"] for model in file.get(_MODELS)].index(self.name))
-        model, engine = file.get(self.place), file.get(_MODELS[:-1])
-        if "raySpec" in model or (model.get("lmcacheConfig") or {}).get("enabled") == "true":
-            raise InputError("it runs with Ray or LMCache, whose other parts a local trial can't have")
+        self.place = _models(file)[self.name]
+        model, engine = file.get(self.place), file.get(self.place[:-2])
+        self._probes = {"startupProbe": engine.get("startupProbe") or _STARTUP_PROBE}
+        if "raySpec" in model and (model["raySpec"] or {}).get("enabled") != "false":
+            self.obstacles.append("it runs on a Ray cluster of its own")
+        if _uses_lmcache(model):
+            self.obstacles.append("it runs with LMCache, whose other parts are in the cluster")
         program = "/opt/venv/bin/vllm" if model["repository"] == "lmcache/vllm-openai" else "vllm"
         words = [
             program,
@@ -54,7 +57,14 @@ class HelmModel(pod.PodDefinition):
         ]
         entry, extra = [fixed_word(word) for word in (*words, *_flags(model))], (*self.place, *self.command_keys[0])
         self.start_pod(*_pod(model, engine), entry, file.words(extra) if file.get(extra) else [])
-        self.replicas = int(model.get("replicaCount") or 1) or 1
+        self.replicas = pod.count_of(model.get("replicaCount"))
+
+    def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
+        keda = self.file.get((*self.place, "keda")) or {}
+        scaler = (
+            autoscaler_steps("The model's `keda` autoscaler", keda, deployment) if keda.get("enabled") == "true" else []
+        )
+        return [*scaler, *(probe_steps(self._probes, start_s) if deployment.changes else [])]
 
     def with_own_words(self) -> str:
         if self.file.get((*self.place, "vllmConfig")):
@@ -95,10 +105,20 @@ class HelmModel(pod.PodDefinition):
         steps = [f"{pod.OWN_BALANCING} The chart has a router of its own."]
         if deployment.router:
             steps = ["The chart has a router of its own, which can't take the router's settings. See router.yaml."]
-        if len(deployment.replicas) == 1:
+        if len(deployment.replicas) == 1 or self.file.get((*self.place, "keda", "enabled")) == "true":
             return Written(self.text, steps=steps)
         file = self.file.set((*self.place, "replicaCount"), self.replicas * len(deployment.replicas))
         return Written(file.text, steps=[*steps, pod.SHARED_GPUS] if shares_gpus(deployment) else steps)
+
+
+def _models(file: YamlFile) -> dict[str, Place]:
+    """The values may stand inside another document, such as a HelmRelease."""
+    lists = [(*place, "modelSpec") for place, _ in file.mappings() if place[-1] == "servingEngineSpec"]
+    return {model["name"]: (*place, i) for place in lists for i, model in enumerate(file.get(place) or [])}
+
+
+def _uses_lmcache(model: dict[str, Any]) -> bool:
+    return (model.get("lmcacheConfig") or {}).get("enabled") == "true"
 
 
 def _flags(model: dict[str, Any]) -> list[str]:
@@ -112,6 +132,10 @@ def _flags(model: dict[str, Any]) -> list[str]:
             words.append(f"--{flag}" if config[key] == "true" else f"--no-{flag}")
         elif key in config:
             words += [f"--{flag}", config[key]]
+    for flag, key in (("--runner", "runner"), ("--convert", "convert"), ("--revision", "modelRevision")):
+        words += [flag, value] if (value := config.get(key) or model.get(key)) else []
+    if _uses_lmcache(model):
+        words += ["--kv-transfer-config", json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})]
     return words
 
 
@@ -123,14 +147,17 @@ def _pod(model: dict[str, Any], engine: dict[str, Any]) -> tuple[dict[str, Any],
             env.append({"name": name, "valueFrom": {"secretKeyRef": {"name": given["secretName"]}}})
         elif given:
             env.append({"name": name, "value": given.replace("$", "$$")})
-    mounts = [{"name": "shm", "mountPath": "/dev/shm"}, *(model.get("extraVolumeMounts") or [])]
+    has_shm = "tensorParallelSize" in (model.get("vllmConfig") or {})
+    mounts = [*([{"name": "shm", "mountPath": "/dev/shm"}] if has_shm else []), *(model.get("extraVolumeMounts") or [])]
+    limits = {"cpu": model.get("limitCPU"), "memory": model.get("limitMemory")}
+    limits[model.get("requestGPUType") or pod.GPU] = model.get("requestGPU", "0")
     mounts += [{"name": "storage", "mountPath": "/data"}] if "pvcStorage" in model else []
     mounts += [{"name": "templates", "mountPath": "/templates"}] if model.get("chatTemplate") else []
     container = {
         "image": f"{model['repository']}:{model['tag']}",
-        "env": [*env, *(model.get("env") or [])],
+        "env": [*env, *(engine.get("env") or []), *(model.get("env") or [])],
         "envFrom": [{"secretRef": model["envFromSecret"]}] if model.get("envFromSecret") else [],
-        "resources": model.get("resources") or {"limits": {pod.GPU: model.get("requestGPU", "0")}},
+        "resources": model.get("resources") or {"limits": limits},
         "volumeMounts": mounts,
     }
     return {"volumes": model.get("extraVolumes")}, container

@@ -1,19 +1,33 @@
-"""A container of a Kubernetes manifest."""
+"""A container in any YAML: a manifest of any kind, a Kustomize patch, or a chart's values."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
 from perwatt.deploy.places import inner_port, router_file, shares_gpus
 from perwatt.deploy.read import pod
-from perwatt.deploy.read.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, router_arguments
-from perwatt.deploy.read.definition import CannotChange, Written, lasts_at_least, looks_like_engine
+from perwatt.deploy.read.container import BUILD_ROUTER, ROUTER_FILE, ROUTER_IMAGE, image_of, router_arguments
+from perwatt.deploy.read.definition import CannotChange, Written, check_routable, lasts_at_least, looks_like_engine
+from perwatt.deploy.read.rollout import autoscaler_steps, probe_steps
+from perwatt.deploy.text.script import is_worker
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
-from perwatt.records.errors import InputError
+from perwatt.deploy.text.yaml_spelling import block
+from perwatt.engines.known import DEFAULT_ENGINE, ENGINES
+from perwatt.inputs.quoting import COMPOSE, split
+from perwatt.inputs.words import Word, unplaced
 
-_WORKLOADS = ("Deployment", "StatefulSet", "ReplicaSet", "DaemonSet", "Job", "Pod")
+_REPLICATED = ("Deployment", "StatefulSet", "ReplicaSet")
 _ROUTER_STOP_S = 300  # as long as the router drains
+# These pass the `restricted` level of Pod Security, and a namespace's quota. The router is one process.
+_ROUTER_SECURITY = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_ROUTER_RESOURCES = {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": {"cpu": "2", "memory": "2Gi"}}
 
 
 class KubernetesContainer(pod.PodDefinition):
@@ -23,37 +37,74 @@ class KubernetesContainer(pod.PodDefinition):
     @classmethod
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
         file = yaml_file(text)
-        kinds = [one["kind"] for one in file.data if isinstance(one, dict) and {"apiVersion", "kind"} <= one.keys()]
-        if not kinds:
-            return None
-        found = {name: file.get(place) for name, _, place in _containers(file)}
-        if not found:
-            raise InputError(f"it has no Deployment, StatefulSet or Pod, only {', '.join(dict.fromkeys(kinds))}")
-        return {
-            name: looks_like_engine(str(one.get("image")), f"{one.get('command')} {one.get('args')}")
-            for name, one in found.items()
-        }
+        found = {name: _is_engine(file.get(place)) for name, place in _containers(file, path).items()}
+        serving = {name for name, place in _containers(file, path).items() if not is_worker([str(file.get(place))])}
+        has_server = any(found[name] for name in serving)
+        return {name: is_engine and (name in serving or not has_server) for name, is_engine in found.items()} or None
 
     def read(self) -> None:
-        file = self.file
-        self._workload, self.place = next((top, at) for name, top, at in _containers(file) if name == self.name)
-        self._metadata = file.get((*self._workload, "metadata"))
-        entry, args = (file.words(at) if file.get(at) else [] for at in ((*self.place, k) for k in ("command", "args")))
-        self.start_pod(file.get(self.place[:-2]), file.get(self.place), entry, args)
-        self.replicas = int(file.get((*self._workload, "spec", "replicas")) or 1) or 1
+        file, containers = self.file, _containers(self.file, self.path)
+        self.place = containers[self.name]
+        self._workload, container = _object_around(file, self.place), file.get(self.place)
+        self._kind, self._metadata = (file.get((*self._workload, key)) for key in ("kind", "metadata"))
+        self._pod: Place = self.place[:-2] if "containers" in self.place[-2:-1] else self.place
+        in_workload = (at for at in containers.values() if at[: len(self._workload)] == self._workload)
+        self._engines = sum(_is_engine(file.get(at)) for at in in_workload if at[:-2] != self.place[:-2])
+        if not (image := image_of(container)) and (self.kind or _is_engine(container)):
+            named = (spec for spec in ENGINES.values() if re.search(spec.image, str(container)))
+            image = (ENGINES[self.kind] if self.kind else next(named, DEFAULT_ENGINE)).official_image.format(
+                tag="latest"
+            )
+            self.obstacles.append("it names no image. Give what `kustomize build` or `helm template` prints")
+            self.notes.append("The file names no image, so the engine is taken to be its latest release.")
+        entry, args = (self._words(key) for key in ("command", "args"))
+        self.start_pod(file.get(self._pod), container | {"image": image or container["image"]}, entry, args)
+        self.replicas = pod.count_of(file.get((*self._workload, "spec", "replicas")))
+
+    def _words(self, key: str) -> list[Word]:
+        if isinstance(value := self.file.get((*self.place, key)), str):  # Only a chart's values may have it so.
+            return split(unplaced(value), COMPOSE, None)
+        return self.file.words((*self.place, key)) if value else []
+
+    @property
+    def _is_patch(self) -> bool:
+        lacks_selector = self._kind in _REPLICATED and not self.file.get((*self._workload, "spec", "selector"))
+        return lacks_selector or not self.file.get((*self.place, "image"))
+
+    def check_changeable(self) -> None:
+        if self._engines:
+            raise CannotChange("the engine runs in several pods, which must all be changed alike")
+
+    def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
+        name, steps = (self._metadata or {}).get("name"), []
+        for place, spec in self.file.mappings():
+            if isinstance(target := spec.get("scaleTargetRef"), dict) and target.get("name") == name:
+                scaler = self.file.get(_object_around(self.file, place))
+                steps += autoscaler_steps(f"The {scaler['kind']} {scaler['metadata']['name']}", spec, deployment)
+        steps += probe_steps(self.file.get(self.place), start_s) if deployment.changes else []
+        if self._kind in ("Pod", "Job") and (deployment.changes or deployment.pace_s is not None):
+            steps.append(f"A {self._kind} can't be changed in place. Deploy it with `kubectl replace --force -f FILE`.")
+        return steps
 
     def with_pace_files(self) -> Written:
+        if not self._kind or not self._metadata or self._pod == self.place:
+            raise CannotChange("perwatt does not know how this chart or operator mounts the pacing files")
         files = pod.pace_map(self._metadata["name"], self._metadata.get("namespace"))
         name = files["metadata"]["name"]
         file = pod.with_pace_mount(self.file, (*self.place, "volumeMounts")).as_before_outside(self.place, self.file)
-        file, steps = pod.with_pace_volume(file, (*self.place[:-2], "volumes"), name)
+        file, steps = pod.with_pace_volume(file, (*self._pod, "volumes"), name)
+        if self._is_patch:  # A patch can't add an object.
+            beside = f"{pod.PACE_VOLUME}.yaml"
+            step = f"Add {beside} to the `resources` of your kustomization."
+            return Written(file.text, {beside: block(files, "") + "\n"}, [step, *steps])
         return Written((file if self.config_map(name) else file.with_document(files)).text, steps=steps)
 
     def with_grace_period(self, seconds: int) -> Written:
-        place = (*self.place[:-2], "terminationGracePeriodSeconds")
-        return Written(
-            self.text if lasts_at_least(self.file.get(place), seconds) else self.file.set(place, seconds).text
-        )
+        if lasts_at_least(self.file.get(place := (*self._pod, "terminationGracePeriodSeconds")), seconds):
+            return Written(self.text)
+        if self._kind != "Pod" and "template" not in str(self._pod[-2:-1]).lower():  # It may lack a pod's other keys.
+            return Written(self.text, steps=[f"Give its pods a `terminationGracePeriodSeconds` of {seconds}."])
+        return Written(self.file.set(place, seconds).text)
 
     def with_gpu_count(self, count: int) -> str:
         places = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]
@@ -61,14 +112,19 @@ class KubernetesContainer(pod.PodDefinition):
 
     def with_layout(self, deployment: Deployment) -> Written:
         file, steps, count = self.file, [], self.replicas * len(deployment.replicas)
-        kind = file.get((*self._workload, "kind"))
+        kind = self._kind or "chart's container"
         if count > self.replicas:
-            if kind not in ("Deployment", "StatefulSet", "ReplicaSet"):
-                raise CannotChange(f"a {kind} has no replicas")
+            if kind not in _REPLICATED:
+                raise CannotChange(f"a {kind} has no replicas that perwatt can set")
+            if self._is_patch and not file.get((*self._workload, "spec", "replicas")):
+                raise CannotChange("it is a patch that does not say how many replicas there are")
             file = file.set((*self._workload, "spec", "replicas"), count)
             steps += [pod.SHARED_GPUS] if shares_gpus(deployment) else []
         if not deployment.router:
             return Written(file.text, steps=[*steps, f"{pod.OWN_BALANCING} Your Service picks one at random."])
+        check_routable(deployment)
+        if self._is_patch or not self._metadata:
+            raise CannotChange("a router can't be added in a patch or in a chart's values")
         name, port = self._metadata["name"], inner_port(deployment)
         if kind == "StatefulSet" and (service := file.get((*self._workload, "spec", "serviceName"))):
             hosts = [f"{name}-{number}.{service}" for number in range(count)]
@@ -96,6 +152,8 @@ class KubernetesContainer(pod.PodDefinition):
             "args": router_arguments(deployment, backends),
             "ports": [{"containerPort": port}],
             "readinessProbe": {"httpGet": {"path": "/health", "port": port}},
+            "resources": _ROUTER_RESOURCES,
+            "securityContext": _ROUTER_SECURITY,
             "volumeMounts": [{"name": "config", "mountPath": str(Path(ROUTER_FILE).parent)}],
         }
         spec = {
@@ -118,12 +176,33 @@ class KubernetesContainer(pod.PodDefinition):
         ]
 
 
-def _containers(file: YamlFile) -> Iterator[tuple[str, Place, Place]]:
-    """Each one's name as WORKLOAD/CONTAINER, its workload's place and its own."""
-    for number in range(len(file.data)):
-        items: list[Place] = [(number, "items", i) for i in range(len(file.get((number, "items")) or []))]
-        for top in items or [(number,)]:
-            if (kind := file.get((*top, "kind"))) in _WORKLOADS:
-                place = (*top, *(() if kind == "Pod" else ("spec", "template")), "spec", "containers")
-                for i, container in enumerate(file.get(place) or []):
-                    yield f"{file.get((*top, 'metadata', 'name'))}/{container.get('name')}", top, (*place, i)
+def _is_engine(container: dict[str, Any]) -> bool:
+    """A patch has no image, and its container's name may be all that tells."""
+    image = image_of(container) or (str(container.get("name")) if container.get("args") else "")
+    return looks_like_engine(image, f"{container.get('command')} {container.get('args')}")
+
+
+def _object_around(file: YamlFile, place: Place) -> Place:
+    """The nearest Kubernetes object that holds the place, or else its document."""
+    above = (place[:end] for end in range(len(place) - 1, 1, -1))
+    return next((at for at in above if file.get((*at, "kind")) and file.get((*at, "metadata"))), place[:1])
+
+
+def _containers(file: YamlFile, path: Path) -> dict[str, Place]:
+    """Every container at any depth, by its name: WORKLOAD/CONTAINER, with its pod's key between if that is needed."""
+    names: dict[Place, tuple[str, str]] = {}
+    for place, one in file.mappings():
+        is_listed = "containers" in place[-2:-1] and isinstance(place[-1], int)
+        if is_listed or (one.get("image") and one.keys() & {"command", "args"} and "initContainers" not in place):
+            workload = file.get((*_object_around(file, place), "metadata", "name")) or path.stem
+            names[place] = str(workload), str(one.get("name") or place[-1])
+    counts, found = Counter(names.values()), dict[str, Place]()
+    for place, (workload, own) in names.items():
+        keys = [str(key) for key in place[1:-1] if key not in ("spec", "template", "containers")]
+        name = (
+            f"{workload}/{'.'.join(keys or [str(place[0] + 1)])}/{own}"
+            if counts[workload, own] > 1
+            else f"{workload}/{own}"
+        )
+        found[f"{name}.{len(found) + 1}" if name in found else name] = place
+    return found

@@ -9,19 +9,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.deploy.read.command_scan import POD_REFERENCE
-from perwatt.deploy.read.container import ContainerDefinition
+from perwatt.deploy.read.container import ContainerDefinition, repeated
 from perwatt.deploy.read.yaml_scan import is_plain_file
 from perwatt.deploy.text.yaml_file import Place, YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
-from perwatt.engines.flags import config_flags
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER
 from perwatt.host.command_secrets import variable_for
 from perwatt.inputs.variables import Expansion, read_variables
 from perwatt.inputs.words import Text, Word, unplaced
-from perwatt.inputs.yaml_values import parse_yaml
 from perwatt.pace.file import digest, plugin_files
 
 GPU = "nvidia.com/gpu"
+_ACCELERATOR = re.compile(r"nvidia\.com/(?:gpu|mig)|[gtn]pu|gaudi|neuron|ascend", re.I)
+_DEVICES_VARIABLE = "PERWATT_DEVICES"
+_SCALES = {"": 1, "m": 1e-3} | {u + i: (1024 if i else 1000) ** n for n, u in enumerate("KMGT", 1) for i in ("", "i")}
 PACE_VOLUME = "perwatt-pace"
 SHARED_GPUS = "The replicas were measured sharing GPUs. A cluster allows that only with time-slicing or MPS."
 OWN_BALANCING = "The replicas were measured behind `perwatt route`, which sends each request to the least loaded."
@@ -38,9 +39,7 @@ class PodDefinition(ContainerDefinition):
         self._expansion = Expansion()
         self._env = self._environment(container)
         options = ["--ipc", "host"] if pod.get("hostIPC") == "true" else []
-        resources = container.get("resources") or {}
-        if (gpus := {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.get(GPU, "0")) != "0":
-            options += ["--gpus", gpus]
+        options += self._resources(container.get("resources") or {})
         options += ["--workdir", container["workingDir"]] if container.get("workingDir") else []
         volumes = {volume["name"]: volume for volume in pod.get("volumes") or []}
         filled = {mount["name"] for one in pod.get("initContainers") or [] for mount in one.get("volumeMounts") or []}
@@ -48,12 +47,28 @@ class PodDefinition(ContainerDefinition):
             options += self._mount(mount, volumes.get(mount["name"], {}), filled=mount["name"] in filled)
         entry, args = ([w.decoded(self._expanded(w.text), self.escaped) for w in words] for words in (entry, args))
         self.start(container["image"], options, self._env, entry, args)
+        self.spell_config_out()
         command = self.command
-        if text := self._mounted.get(command.flags.get("config", "")):
-            command = command.with_config_spelt_out(config_flags(command.spec, parse_yaml(text, "its ConfigMap")))
         assert command.docker
         port = engine_port(command) or command.spec.port
         self.line = replace(command, docker=command.docker.with_option("publish", f"{port}:{port}")).line
+
+    def file_at(self, path: str) -> Path | str | None:
+        return self._mounted.get(path)
+
+    def _resources(self, resources: dict[str, Any]) -> list[str]:
+        limits = resources.get("limits") or {}
+        asked, options = {**(resources.get("requests") or {}), **limits}, []
+        options += ["--cpus", f"{cpus:g}"] if (cpus := _quantity(limits.get("cpu"))) else []
+        options += ["--memory", f"{size / 2**20:.0f}m"] if (size := _quantity(limits.get("memory"))) else []
+        options += ["--gpus", asked[GPU]] if asked.get(GPU, "0") != "0" else []
+        others = [name for name, count in asked.items() if _ACCELERATOR.search(name) and name != GPU and count != "0"]
+        if others := others + [f"the claim {claim['name']}" for claim in resources.get("claims") or []]:
+            if given := os.environ.get(_DEVICES_VARIABLE):
+                return [*options, *repeated("--device", given.split(","))]
+            example = "as `docker run --device` takes them, such as nvidia.com/gpu=0"
+            self.needs.append(f"devices for {', '.join(others)}: export {_DEVICES_VARIABLE}=A,B, {example}")
+        return options
 
     def _expanded(self, text: Text) -> Text:
         def meaning(match: re.Match[str]) -> str:
@@ -150,6 +165,13 @@ class PodDefinition(ContainerDefinition):
         return file.append(place, {"name": name, "value": self.escaped(value)}).text
 
 
+def _quantity(written: object) -> float | None:
+    """As Kubernetes writes cores and bytes: `500m`, `2`, `16Gi`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([a-zA-Z]*)", str(written))
+    scale = match and _SCALES.get(match[2].replace("k", "K"))
+    return float(match[1]) * scale if match and scale else None
+
+
 def config_map(name: str, namespace: str | None, data: dict[str, str]) -> dict[str, Any]:
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata(name, namespace), "data": data}
 
@@ -177,6 +199,11 @@ def with_pace_mount(file: YamlFile, mounts: Place) -> YamlFile:
     if any(mount["name"] == PACE_VOLUME for mount in file.get(mounts) or []):
         return file
     return file.append(mounts, {"name": PACE_VOLUME, "mountPath": CONTAINER_FOLDER, "readOnly": True})
+
+
+def count_of(written: object) -> int:
+    """Of replicas. A template may hold a variable in its place."""
+    return int(text) or 1 if (text := str(written)).isdecimal() else 1
 
 
 def metadata(name: str, namespace: str | None) -> dict[str, str]:

@@ -9,10 +9,12 @@ from pathlib import Path
 from perwatt.deploy.deployment import INSTALLED, Deployment
 from perwatt.deploy.places import replica_ports, shares_gpus
 from perwatt.deploy.read.command_scan import ANY_REFERENCE, Scanner, spans_of
-from perwatt.deploy.read.definition import CannotChange, Definition, Written, lasts_at_least
+from perwatt.deploy.read.definition import CannotChange, Written, check_routable, lasts_at_least
+from perwatt.deploy.read.drop_ins import drop_ins
 from perwatt.deploy.read.edits import changed_to
+from perwatt.deploy.read.host import HostDefinition
 from perwatt.deploy.read.safe_values import is_plain_prose
-from perwatt.deploy.text.script import launch_in, names_engine, unseen_flags
+from perwatt.deploy.text.script import names_engine, unseen_flags
 from perwatt.engines.address import on_loopback
 from perwatt.engines.docker import split_docker
 from perwatt.inputs.quoting import SYSTEMD, split
@@ -21,13 +23,11 @@ from perwatt.inputs.words import (
     Span,
     Text,
     Word,
+    fixed_word,
     located,
     values_of,
     with_word,
-    with_words_after,
-    without_words,
 )
-from perwatt.pace.file import MOUNTED
 from perwatt.records.errors import InputError
 
 _CONTINUED = r"\\\n(?:[ \t]*[#;].*\n)*"  # Comments may stand between continued lines.
@@ -37,6 +37,7 @@ _NAME_KEY = re.compile(
     r"After|Before|Wants|Requires\w*|BindsTo|PartOf|Conflicts|WantedBy|RequiredBy|Also|On(?:Failure|Success)|User|\w*Groups?"
     r"|Slice|UMask|Nice|Standard(?:Output|Error)|UnsetEnvironment|PassEnvironment|LoadCredential|\w*Capabilit\w+|CPU\w+"
     r"|(?:Restart|Kill|Limit|Timeout|StartLimit|Syslog|Protect|Private|Restrict|Memory|Tasks|OOM|Device|Condition|Notify)\w*"
+    r"|\w*Label\w+|UserNS|Pull|AutoUpdate|Pod|Secret"
 )
 _ROUTER_UNIT = """\
 [Unit]
@@ -54,50 +55,58 @@ WantedBy={target}
 """
 
 
-class SystemdUnit(Definition):
+class SystemdUnit(HostDefinition):
     noun = "instance"
+    section, start_key = "Service", "ExecStart"  # where the engine is described, and the key that must be there
 
     @classmethod
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
-        is_unit = re.search(r"^[ \t]*\[Service\]", text, re.M) and re.search(r"^[ \t]*ExecStart", text, re.M)
+        is_unit = all(re.search(rf"^[ \t]*{mark}", text, re.M) for mark in (rf"\[{cls.section}\]", cls.start_key))
         return {path.stem.partition("@")[2]: True} if is_unit else None
 
     def read(self) -> None:
-        drop_ins = sorted(self.path.with_name(f"{self.path.name}.d").glob("*.conf"))
-        self._whole = "\n".join([self.text, *map(read_text, drop_ins)])
-        starts = self._values("ExecStart")
-        if len(starts) != 1 or starts[0].spans[0][0] > len(self.text):
-            raise InputError("it needs one ExecStart. If a drop-in has that, give what `systemctl cat` prints")
-        env = self._environment()
-        self._start = starts[0].decoded(r"^[-@:+!]+", lambda _: "")
-        words = [new for word in self._split(self._start) for new in self._expanded(word, env)]
-        launch = launch_in(words, Variables({**os.environ, **env}, self.unset))
-        self.words = launch.words
-        if re.search(r"\bdocker[- ]compose\b", " ".join(values_of(words[:2]))):
+        self._read_drop_ins()
+        if len(starts := self._values("ExecStart")) != 1:
+            raise InputError("it needs one ExecStart")
+        env = self._environment("Service")
+        words = self._words(starts[0].decoded(r"^[-@:+!]+", lambda _: ""), env)
+        if re.search(r"\b(?:docker|podman)[- ]compose\b", " ".join(values_of(words[:2]))):
             raise InputError("it starts Compose. Give --from the Compose file")
-        if (
-            not self.kind
-            and not names_engine(" ".join(values_of(self.words)))
-            and not split_docker(values_of(self.words))
-        ):
-            raise unseen_flags(values_of(self.words)[0])
+        launch = self.launch_of(words, {**os.environ, **env})
+        values = values_of(self.words)
+        if not self.kind and not names_engine(" ".join(values)) and not split_docker(values):
+            raise unseen_flags(values[0])
         folders = [self._specified(text).value.lstrip("-") for text in self._values("WorkingDirectory")]
         enter = ["env", "-C", os.path.expanduser(folders[-1])] if folders else []  # noqa: PTH111
         assigned = (f"{name}={value}" for name, value in (env | launch.env).items())
-        self.line = (*assigned, *enter, *launch.wrapper, *values_of(launch.words))
+        self.line = (*assigned, *enter, *launch.wrapper, *values)
         if self._values("ExecStartPre"):
             self.notes.append("A trial does not run the unit's ExecStartPre.")
 
-    def _values(self, key: str) -> list[Text]:
-        """Of [Service]. An empty one clears those before it."""
-        section, found = "", list[Text]()
+    def _read_drop_ins(self) -> None:
+        texts = (
+            read_text(path).removeprefix("\ufeff").replace("\r\n", "\n") for path in drop_ins(self.path, self.name)
+        )
+        self._whole = "\n".join([self.text, *texts])
+
+    def _values(self, key: str, section: str | None = None) -> list[Text]:
+        """An empty one clears those before it."""
+        now, found = "", list[Text]()
         for line in _LINE.finditer(self._whole):
-            section = line[1] or section
-            if section == "Service" and line[2] == key:
+            now = line[1] or now
+            if now == (section or self.section) and line[2] == key:
                 written = located(line[3], line.start(3))
                 found = found if line[3].strip() else []
                 found += [written.decoded(_CONTINUED, lambda _: " ")] if line[3].strip() else []
         return found
+
+    def _texts(self, key: str, section: str | None = None) -> list[str]:
+        return [text.value.strip() for text in self._values(key, section)]
+
+    def _words(self, text: Text, env: dict[str, str]) -> list[Word]:
+        """Those of a drop-in can't be changed in place."""
+        words = [new for word in self._split(text) for new in self._expanded(word, env)]
+        return words if text.spans[0][0] < len(self.text) else [fixed_word(word.value) for word in words]
 
     def _split(self, text: Text) -> list[Word]:
         words = split(text, SYSTEMD, text.spans[0][0])
@@ -126,63 +135,48 @@ class SystemdUnit(Definition):
         text = text.decoded(rf"\$\$|\$\{{{NAME}\}}", lambda match: variables.value_of(match[0]), _without_variables)
         return [word.decoded(text, _without_variables)]
 
-    def _assignments(self) -> Iterator[tuple[list[Word], int, str, str]]:
-        for words in map(self._split, self._values("Environment")):
-            for index, word in enumerate(words):
-                if match := re.fullmatch(rf"({NAME})=(.*)", word.value, re.S):
-                    yield words, index, match[1], match[2]
+    def _assignments(self, section: str) -> Iterator[tuple[Word, str, str]]:
+        for word in (word for text in self._values("Environment", section) for word in self._split(text)):
+            if match := re.fullmatch(rf"({NAME})=(.*)", word.value, re.S):
+                yield word, match[1], match[2]
 
-    def _environment(self) -> dict[str, str]:
-        env = {name: value for _, _, name, value in self._assignments()}
-        for given in (self._specified(text).value.strip() for text in self._values("EnvironmentFile")):
-            if os.access(path := Path(given.removeprefix("-")), os.R_OK):
-                self.private |= read_variables(path, None)
+    def _environment(self, section: str) -> dict[str, str]:
+        env, private = {name: value for _, name, value in self._assignments(section)}, dict[str, str]()
+        for given in (self._specified(text).value.strip() for text in self._values("EnvironmentFile", section)):
+            if os.access(path := self.path.absolute().parent / given.removeprefix("-"), os.R_OK):
+                private |= read_variables(path, None)
             elif not given.startswith("-") or os.path.lexists(path):
                 self.needs.append(f"its EnvironmentFile: make {path} readable, or run with sudo")
-        unset = [word.value for text in self._values("UnsetEnvironment") for word in self._split(text)]
-        return {name: value for name, value in (env | self.private).items() if name not in unset}
+        self.private |= private
+        unset = [word.value for text in self._values("UnsetEnvironment", section) for word in self._split(text)]
+        return {name: value for name, value in (env | private).items() if name not in unset}
 
-    def with_variable(self, name: str, value: str | None) -> str:
-        if docker := self.command.docker:
-            given = [i for i, word in enumerate(self.words) if re.match(rf"(--env=)?{name}(=|$)", word.value)]
-            for at in given[-1:]:
-                first = at if self.words[at].value.startswith("-") else at - 1
-                return self.reread(without_words(self.text, self.words, first, at + 1)).with_variable(name, value)
-            return self.text if value is None else self._with_option(docker.image, "-e", f"{name}={value}")
-        found = [(words, at) for words, at, named, _ in self._assignments() if named == name]
-        if value is not None and found and found[-1][0][0].end <= len(self.text):
-            return with_word(self.text, found[-1][0][found[-1][1]], f"{name}={value}")
+    def with_own_variable(self, name: str, value: str | None) -> str:
+        found = [word for word, named, _ in self._assignments(self.section) if named == name]
+        if value is not None and found and found[-1].end <= len(self.text):
+            return with_word(self.text, found[-1], f"{name}={value}")
         return self._with_line(f"UnsetEnvironment={name}" if value is None else environment_line(name, value))
 
-    def _with_line(self, line: str) -> str:
-        at = self.text.rindex("\n", 0, self.text.rindex("ExecStart", 0, self._start.spans[0][0])) + 1
-        return f"{self.text[:at]}{line}\n{self.text[at:]}"
-
-    def _with_option(self, image: str, *words: str) -> str:
-        return with_words_after(self.text, self.words, values_of(self.words).index(image) - 1, words)
-
-    def with_pace_files(self) -> Written:
-        unit = self
-        for mount in (f"{INSTALLED}/{name}:{INSTALLED}/{name}:ro" for name in MOUNTED):
-            if (docker := unit.command.docker) and mount not in docker.values("volume"):
-                unit = unit.reread(unit._with_option(docker.image, "-v", mount))
-        install = f"sudo mkdir -p {INSTALLED} && sudo cp -r --no-preserve=mode {' '.join(MOUNTED)} {INSTALLED}"
-        return Written(unit.text, steps=[f"Install the pacing files: `{install}`"])
+    def _with_line(self, line: str, section: str | None = None) -> str:
+        """Before the command, or first in another section."""
+        if section in (None, self.section):
+            at = [found.start() for found in _LINE.finditer(self.text) if found[2] == self.start_key][-1]
+            return f"{self.text[:at]}{line}\n{self.text[at:]}"
+        if header := re.search(rf"^[ \t]*\[{section}\].*\n", self.text, re.M):
+            return f"{self.text[: header.end()]}{line}\n{self.text[header.end() :]}"
+        return f"{self.text.removesuffix(chr(10))}\n\n[{section}]\n{line}\n"
 
     def with_grace_period(self, seconds: int) -> Written:
-        unit, timeouts = self, self._values("TimeoutStopSec") or self._values("TimeoutSec")
-        if not timeouts or not lasts_at_least(timeouts[-1].value, seconds):
+        unit, timeouts = self, self._texts("TimeoutStopSec") or self._texts("TimeoutSec")
+        if not timeouts or not lasts_at_least(timeouts[-1], seconds):
             unit = unit.reread(unit._with_setting("TimeoutStopSec", str(seconds)))
-        if docker := unit.command.docker:
-            if not docker.values("stop-timeout"):
-                return Written(unit._with_option(docker.image, "--stop-timeout", str(seconds)))
-        elif not unit._values("KillMode") or unit._values("KillMode")[-1].value.strip() == "control-group":
+        if not unit.command.docker and unit._texts("KillMode")[-1:] in ([], ["control-group"]):
             return Written(unit._with_setting("KillMode", "mixed"))  # A worker exits at once on its own SIGTERM.
-        return Written(unit.text)
+        return HostDefinition.with_grace_period(unit, seconds)
 
-    def _with_setting(self, key: str, value: str) -> str:
-        if not (written := self._values(key)):
-            return self._with_line(f"{key}={value}")
+    def _with_setting(self, key: str, value: str, section: str | None = None) -> str:
+        if not (written := self._values(key, section)):
+            return self._with_line(f"{key}={value}", section)
         start, end = written[-1].span_of(0, len(written[-1].value))
         if start > len(self.text):
             raise CannotChange(f"a drop-in sets {key}, which must be {value}")
@@ -192,6 +186,9 @@ class SystemdUnit(Definition):
         """A unit has no field for replicas, so each is a unit, behind the router's."""
         if self.command.docker or "@" in self.path.name:
             raise CannotChange("a router can't be put before a template, or a unit that starts a container")
+        if self._whole != self.text:
+            raise CannotChange("its drop-ins would not apply to the other replicas' units")
+        check_routable(deployment)
         stem, units = self.path.stem, dict[str, str]()
         for number, (replica, port) in enumerate(zip(deployment.replicas, replica_ports(deployment), strict=True), 1):
             name = self.path.name if number == 1 else f"{stem}-{number}.service"
@@ -227,8 +224,15 @@ def _secret_spans(key: str, written: Text, public: Collection[str]) -> Iterator[
     text = written.decoded(_CONTINUED, lambda _: " ")
     if key.startswith("Exec"):
         words = split(text.decoded(r"^[-@:+!]+", lambda _: ""), SYSTEMD, None)
-        for index, _, part in Scanner(ANY_REFERENCE, public).in_words(values_of(words)):
+        # A Quadlet's `Exec` holds the arguments of its image's entry point.
+        has_program = key != "Exec" or any(word.value.endswith("sh") for word in words[:1])
+        scanner = Scanner(ANY_REFERENCE, public)
+        for index, _, part in scanner.in_words(values_of(words), engine=not has_program, has_program=has_program):
             yield from spans_of(part, words[index].text)
+    elif key == "PodmanArgs":
+        yield from (
+            span for _, part in Scanner().in_script(f"podman run {text.value}") for span in spans_of(part, text)
+        )
     elif key == "Environment":
         for word in split(text, SYSTEMD, None):
             name, equals, value = word.value.partition("=")

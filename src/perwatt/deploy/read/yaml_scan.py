@@ -81,7 +81,7 @@ class YamlScan:
         texts = {name: value.value for name, value in own.items() if isinstance(value, ScalarNode)}
         commands = {n: own[n] for n in _COMMANDS if n in own and key not in _VARIABLES}
         commands = {n: one for n, one in commands.items() if all(isinstance(i, ScalarNode) for i in _items(one))}
-        self._scan_commands(commands, texts.get("image"))
+        self._scan_commands(commands, texts.get("image") or texts.get("name"))  # A patch has no image.
         for name_node, value in node.value:
             if not isinstance(name_node, ScalarNode):
                 self.spans.append((name_node.start_mark.index, value.end_mark.index))

@@ -1,118 +1,137 @@
-"""The engine's command within an `sh -c` block."""
+"""The engine's command within a shell script or an `sh -c` block."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from perwatt.deploy.text.shell_syntax import ASSIGNMENT
+from perwatt.deploy.text.shell_variables import ShellVariables
+from perwatt.deploy.text.shell_walk import Started, Walk
 from perwatt.engines.known import ENGINES
-from perwatt.inputs.quoting import SHELL, unquoted
-from perwatt.inputs.variables import NAME, REFERENCE, Variables
-from perwatt.inputs.words import Text, Word, fixed_word, values_of
+from perwatt.inputs.words import Text, Word, fixed_word, unplaced, values_of
 from perwatt.records.errors import InputError
 
-_OUTPUT = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"
-_WORD = rf"""(?:\\[^\n]|'[^']*'|"(?:\\.|{_OUTPUT}|[^"\\])*+"|{_OUTPUT}|{REFERENCE}|[^\s;&|<>()'"\\])++"""
-_TOKEN = re.compile(
-    rf"""\\\n|\#[^\n]*|<<-?\s*['"]?(?P<mark>\w+).*?(?:\n[ \t]*(?P=mark)$|\Z)|[\d&]?[<>]+&?[ \t]*{_WORD}"""
-    rf"""|(?P<word>{_WORD}(?:\\\n{_WORD})*)|(?P<end>[\n;&|()])|(?P<open>['"])""",
-    re.S | re.M,
+MOST_LEVELS = 3  # of scripts within scripts
+_SHELLS = ("sh", "bash", "dash", "zsh")
+# These name an engine without starting it.
+_MENTIONING = re.compile(
+    r"echo|printf|log\w*|info|warn\w*|die|error|pkill|pgrep|killall|pidof|ps|grep|which|command|type|ls|ln|cp|mv|rm|chmod"
+    r"|install|cmake|make|ldd|cat|sed|tee|tail|find|systemctl|journalctl"
 )
-_ASSIGNMENT = re.compile(rf"({NAME})=")
-_DEPTH = dict.fromkeys(("if", "for", "while", "until", "case", "{"), 1) | dict.fromkeys(("fi", "done", "esac", "}"), -1)
-_JOINING = ("then", "else", "do", "exec", "nohup")
-_NO_EFFECT = ("set", "echo", "export")
+_BESIDE = re.compile(r"router|proxy|gateway|exporter|bench|operator|controller|webui")  # often carry an engine's name
 
 
 class Launch(Struct, frozen=True):
     words: list[Word]  # the engine's program and its arguments
-    env: dict[str, str] = {}  # what the block sets for it
-    wrapper: tuple[str, ...] = ()  # runs the block's earlier commands, and then the words after it
+    env: dict[str, str] = {}  # what the script sets for it
+    wrapper: tuple[str, ...] = ()  # runs a block's earlier commands, and then the words after it
+    unset: frozenset[str] = frozenset()  # the variables that it uses and that have no value
+    guesses: frozenset[str] = frozenset()  # those whose values are only likely
+    certain: bool = True  # False in a branch that may not be taken
+    nested: bool = False  # in any condition, loop or function
+    start: int | None = None  # of its command in the script
 
 
 def names_engine(text: str) -> bool:
     return any(re.search(spec.program, text) for spec in ENGINES.values())
 
 
+def is_engine_image(image: str) -> bool:
+    return any(re.search(spec.image, image) for spec in ENGINES.values()) and not _BESIDE.search(image)
+
+
 def unseen_flags(program: str) -> InputError:
     return InputError(
         f"it runs `{program}`, where the engine's flags can't be seen. If that passes its arguments on to the engine, "
-        "add --kind. Else give the engine's own command after `--`"
+        "add --kind. Else give --from that script, or the engine's own command after `--`"
     )
 
 
-def launch_in(words: Sequence[Word], variables: Variables) -> Launch:
-    """The words themselves, unless they give a shell a block to run."""
+def launch_in(words: Sequence[Word], known: Mapping[str, str]) -> Launch:
+    """The words themselves, unless they give a shell a block to run. `known` is the shell's environment."""
     values = values_of(words)
-    flag = next((i for i, value in enumerate(values[:-1]) if re.fullmatch(r"-[a-z]*c[a-z]*", value)), 0)
-    if not flag or not any(PurePath(value).name in ("sh", "bash", "dash", "zsh") for value in values[:flag]):
+    if not (flag := block_flag(values)):
         return Launch(list(words))
-    script, env, depth, earlier = words[flag + 1], dict[str, str](), 0, False
-    for start, raw in commands_in(script.text):
-        while raw and raw[0].value in _JOINING:
-            raw = raw[1:]
-        first = raw[0].value if raw else "set"
-        depth += _DEPTH.get(first, 0)
-        own, rest = _assigned(raw[1:] if first in ("export", "env") else raw, variables, certain=not depth)
-        rest = rest[1:] if rest and rest[0].value == "exec" else rest
-        if first in _NO_EFFECT or not _starts_engine(rest):
-            variables.values.update(own if first == "export" or not rest else {})
-            env |= own if first == "export" else {}
-            earlier = earlier or (bool(rest) and first not in _NO_EFFECT) or _runs_a_program(raw)
-            continue
-        if depth:
-            raise InputError("its shell block starts the engine inside a condition, a loop or a function")
-        found = _engine_words(rest, script, words[flag + 3 :], variables)
-        before = script.value[:start]
-        wrapper = (*values[: flag + 1], f'{before}exec "$@"', "sh") if earlier or "-l" in values[flag] else ()
-        return Launch(found, env | own, wrapper)
-    raise InputError("its shell block does not start vLLM, SGLang or llama.cpp by name, so their flags can't be seen")
+    script, variables = words[flag + 1], ShellVariables(known, words[flag + 3 :])
+    found, needs_shell = list[Launch](), "-l" in values[flag]
+    for started in Walk(variables, None if script.run is None else script.start).started_in(script.text):
+        for launch in _launches(started, variables, MOST_LEVELS):
+            # The block's earlier commands set a variable whose value we don't know.
+            env = {name: value for name, value in launch.env.items() if not variables.missing_in(value)}
+            wrapper = (*values[: flag + 1], f'{script.value[: started.start]}exec "$@"', "sh")
+            is_wrapped = (needs_shell or env != launch.env) and not launch.nested
+            found.append(replace(launch, env=env, wrapper=wrapper if is_wrapped else ()))
+        needs_shell = True
+    if not found:
+        raise InputError(
+            "its shell block does not start vLLM, SGLang or llama.cpp by name, so their flags can't be seen"
+        )
+    return min(found, key=lambda launch: (is_worker(values_of(launch.words)), not launch.certain))
 
 
-def commands_in(script: Text) -> Iterator[tuple[int, list[Text]]]:
-    """Where each simple command starts, and its words as written, without comments and redirections."""
-    start, words = 0, list[Text]()
-    for token in _TOKEN.finditer(script.value):
-        if token["open"]:
-            raise InputError(f"its shell block has a {token[0]} that is never closed")
-        if token["word"]:
-            start = start if words else token.start()
-            words.append(script.part(*token.span()))
-        elif token["end"] and words:
-            yield start, words
-            words = []
-    yield start, words
+def launches_in(script: Text, known: Mapping[str, str]) -> list[Launch]:
+    """Each engine that a whole script may start."""
+    variables, found = ShellVariables(known, []), []
+    for started in Walk(variables, 0).started_in(script):
+        for launch in _launches(started, variables, MOST_LEVELS):
+            settled = {name: variables.settled(value) for name, value in launch.env.items()}
+            env = {name: launch.env[name] if value is None else value for name, value in settled.items() if value != ""}
+            found.append(replace(launch, env=env, unset=launch.unset | variables.missing_in(" ".join(env.values()))))
+    return found
 
 
-def _assigned(raw: list[Text], variables: Variables, *, certain: bool) -> tuple[dict[str, str], list[Text]]:
-    """The leading `NAME=value` words, and the rest. A value that only running the block would show is forgotten."""
-    found: dict[str, str] = {}
-    while raw and (match := _ASSIGNMENT.match(raw[0].value)):
-        if certain and not _runs_a_program(raw[:1]):
-            words = unquoted(raw[0], SHELL, None, variables.with_values(found))
-            found[match[1]] = " ".join(values_of(words)).partition("=")[2]
-        else:
-            variables.computed.add(match[1])
-        raw = raw[1:]
-    return found, raw
+def script_position(values: Sequence[str]) -> int | None:
+    """Of the script's path in `start.sh ...` or `bash start.sh ...`."""
+    at = int(bool(values) and PurePath(values[0]).name in _SHELLS)
+    return at if values[at:] and not names_engine(" ".join(values)) and re.search(r"/|\.sh$", values[at]) else None
 
 
-def _runs_a_program(raw: Sequence[Text]) -> bool:
-    return any(re.search(r"\$\(|`", re.sub(r"""\\.|("(?:\\.|[^"\\])*")|'[^']*'""", r"\1", t.value)) for t in raw)
+def is_worker(words: Sequence[str]) -> bool:
+    """It joins an engine on another node, and serves no requests itself."""
+    return any("--headless" in word for word in words)
 
 
-def _starts_engine(raw: Sequence[Text]) -> bool:
-    return names_engine(" ".join(text.value for text in raw if " " not in text.value))
+def block_flag(values: Sequence[str]) -> int:
+    """The position of a shell's `-c`, or 0."""
+    shell = next((i for i, value in enumerate(values) if PurePath(value).name in _SHELLS), None)
+    later = range(len(values) if shell is None else shell + 1, len(values) - 1)
+    return next((i for i in later if re.fullmatch(r"-[a-z]*c[a-z]*", values[i])), 0)
 
 
-def _engine_words(raw: Sequence[Text], script: Word, arguments: Sequence[Word], variables: Variables) -> list[Word]:
-    found: list[Word] = []
-    for text in raw:
-        if _runs_a_program([text]) or variables.computed.intersection(re.findall(rf"\$\{{?({NAME})", text.value)):
-            raise InputError(f"only running its shell block would show what {text.value} is")
-        if text.value in ('"$@"', "$@"):
-            found += arguments
-        else:
-            found += unquoted(text, SHELL, script.start, variables)
-    return found if script.run is not None else [fixed_word(word.value) for word in found]
+def _launches(started: Started, variables: ShellVariables, levels: int) -> Iterator[Launch]:
+    words, env = started.words, dict(started.env)
+    while words and ((assigned := ASSIGNMENT.match(words[0].value)) or words[0].value in ("exec", "nohup", "env")):
+        env |= {assigned[1]: words[0].value[assigned.end() :]} if assigned else {}
+        words = words[1:]
+    values = values_of(words)
+    if not words or _MENTIONING.fullmatch(values[0]) or {"--help", "--version"} & set(values):
+        return
+    quoted = [value for value in values if " " in value and names_engine(value)]
+    if values[0] == "eval" or quoted:  # It hands a script to `bash -c`, tmux, ssh or the like.
+        script = unplaced(" ".join(values[1:]) if values[0] == "eval" else quoted[0])
+        launcher = [] if values[0] == "eval" else [fixed_word(value) for value in values[: values.index(quoted[0])]]
+        for inner in Walk(variables, None).started_in(script) if levels else ():
+            outer = replace(started, words=inner.words, env=env | inner.env, guesses=started.guesses | inner.guesses)
+            for launch in _launches(outer, variables, levels - 1):
+                yield replace(launch, words=[*launcher, *launch.words], nested=True, start=None)
+    elif names_engine(" ".join(value for value in values if " " not in value)) or _runs_engine_image(values):
+        unset = frozenset(variables.missing_in(" ".join(values)))
+        yield Launch(words, env, (), unset, started.guesses - unset, started.certain, started.nested, started.start)
+
+
+def _runs_engine_image(values: Sequence[str]) -> bool:
+    """As in `docker run IMAGE --model M`, where the image's entry point is the engine."""
+    runtime = any(PurePath(value).name in ("docker", "podman", "apptainer", "singularity") for value in values)
+    return runtime and "run" in values and image_position(values) is not None
+
+
+def image_position(values: Sequence[str]) -> int | None:
+    """Of the engine's image among the words of a container's runtime, if arguments follow it."""
+    options = ("--name", "-v", "--volume", "-e", "--env", "--env-file", "--network", "-B", "--bind", "--mount", "-w")
+    for i in range(1, len(values) - 1):
+        if is_engine_image(values[i]) and values[i - 1] not in options and not re.search("^-|=", values[i]):
+            return i
+    return None

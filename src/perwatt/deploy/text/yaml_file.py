@@ -51,6 +51,13 @@ class YamlFile:
             value = value[key] if has else None
         return value
 
+    def mappings(self, place: Place = ()) -> Iterator[tuple[Place, dict[str, Any]]]:
+        """Every mapping at or below the place, outer ones first."""
+        return _mappings(self.get(place), place)
+
+    def tag(self, place: Place) -> str | None:
+        return self._nodes(place)[-1].tag if self.owns(place) else None
+
     def _nodes(self, place: Place) -> list[Node]:
         """The nodes from the root to the place. The list stops early at a missing key or an alias."""
         nodes: list[Node] = [self.root]
@@ -168,6 +175,13 @@ class YamlFile:
 @functools.lru_cache(maxsize=8)
 def yaml_file(text: str) -> YamlFile:
     return YamlFile(text)
+
+
+def _mappings(value: Any, place: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
+    if isinstance(value, dict):
+        yield place, value
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _mappings(item, (*place, key))
 
 
 def _in_flow(node: Node) -> bool:

@@ -11,10 +11,12 @@ from perwatt.deploy.places import router_file
 from perwatt.deploy.read.compose import ComposeService
 from perwatt.deploy.read.definition import CannotChange, Definition
 from perwatt.deploy.read.edits import rewritten
-from perwatt.deploy.read.find import definition_in, split_name
+from perwatt.deploy.read.find import definition_in, plain_text, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
+from perwatt.deploy.read.safe_values import secret_parts
 from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.write import fresh
+from perwatt.deploy.write.by_hand import changes_by_hand
 from perwatt.deploy.write.diff import diff_of, masked_lines
 from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
@@ -50,22 +52,41 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings, longest_repl
     if not (given := study.engine.file):
         return Changed()
     path, name = split_name(given)
-    unset: set[str] = set()
     try:
         original = read_text(path)
         found = definition_in(original, path, name, study.engine.kind)
-        unset = found.unset
         if found.line != study.engine.command:
-            raise CannotChange("it has changed since the study began")
-        deployment = _deployment(found, study, facts, settings, longest_reply_s)
-        written = rewritten(found, deployment)
-        beside = {
-            name: (_present(path.parent / name), text)
-            for name, text in (written.files | _files_beside(found, deployment)).items()
-        }
-    except (CannotChange, InputError) as error:
+            raise InputError("it has changed since the study began")
+    except InputError as error:
         why = str(error).removesuffix(".")
-        return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."], unset=unset)
+        return Changed(notes=[f"recipe/ has no changed {path.name}: {why}. serve.sh has the changes."])
+    deployment = _deployment(found, study, facts, settings, longest_reply_s)
+    cautions, gpu = found.cautions(deployment, facts.restart_s or 0.0), _gpu(found, deployment)
+    try:
+        made = _with_diff(found, deployment, original)
+    except (CannotChange, InputError) as error:
+        made = _by_hand(found, deployment, str(error).removesuffix("."))
+    steps = [*cautions, *made.steps, *gpu.steps]
+    return Changed(made.files | gpu.files, steps, [*made.notes, *cautions], found.unset)
+
+
+def _by_hand(found: Definition, deployment: Deployment, why: str) -> Changed:
+    secrets = Redactor(found.secrets, map(format_value, deployment.changes.values()))
+    if not (steps := changes_by_hand(found.command, deployment, secrets)):
+        return Changed()
+    name = found.path.name
+    note = f"recipe/ has no changed {name}: {secrets.text(why)}. README.md lists the changes to make."
+    return Changed(steps=[*steps, f"To go back, deploy {name} as it is now. Keep a copy."], notes=[note])
+
+
+def _with_diff(found: Definition, deployment: Deployment, original: str) -> Changed:
+    path, written = found.path, rewritten(found, deployment)
+    if found.text != plain_text(original):
+        raise CannotChange("the engine stands in a block of text within it")
+    beside = {
+        name: (_present(path.parent / name), text)
+        for name, text in (written.files | _files_beside(found, deployment)).items()
+    }
     text = original if written.text == found.text else _saved_like(original, written.text)
     secrets = _masked_lines(found, deployment, [found.text, written.text, *written.files.values()])
     diff, applies = diff_of(path.name, original, text, beside, secrets)
@@ -78,8 +99,9 @@ def changed_file(study: Study, facts: RigFacts, settings: Settings, longest_repl
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
     steps = [*([apply] if applies else notes), *written.steps] if diff else []
     steps += [_OLDER_PACE_FILE] if PACE_FILE in beside and f"{MODULE}.scheduler" in original else []
-    gpu = _gpu(found, deployment)
-    return Changed(files | gpu.files | ({} if secrets else {path.name: text}), [*steps, *gpu.steps], notes, unset)
+    undo = f"run `patch -R -p1 < RECIPE/{DIFF}`" if applies else "undo those changes"
+    steps += [f"To go back, {undo}, and deploy {path.name} again."] if diff else []
+    return Changed(files | ({} if secrets else {path.name: text}), steps, notes)
 
 
 def new_file(
@@ -100,7 +122,9 @@ def new_file(
     try:
         written = rewritten(found, deployment)
     except CannotChange as error:
-        raise InputError(f"This recipe can't be written for {form}: {error}. Use recipe/serve.sh.") from None
+        raise InputError(
+            f"This recipe can't be written for {form}: {error}. See recipe/README.md and serve.sh."
+        ) from None
     copied = [f"Copy {name} from the recipe to beside the file." for name in _files_beside(found, deployment)]
     simulated = ["This comes from a simulated study. Measure it before you deploy it."] if facts.simulated else []
     steps = [*simulated, *made.steps, *written.steps, *(copied if reader is ComposeService else [])]
@@ -125,6 +149,7 @@ def _masked_lines(found: Definition, deployment: Deployment, texts: list[str]) -
     """The lines of these texts that hold a secret, each with what may be shown of it."""
     public = {*map(format_value, deployment.changes.values()), *plugin_files().values()}
     public |= {router_file(deployment)} if deployment.router is not None else set()
+    public |= {model} if (model := found.command.model) and not secret_parts("model", model) else set()
     redactor, masked = Redactor(found.secrets), dict[str, str]()
     for text in dict.fromkeys(texts):
         # A value that is secret in one place is hidden in every other too.
@@ -144,13 +169,13 @@ def _deployment(
 def _files_beside(found: Definition, deployment: Deployment) -> dict[str, str]:
     files = {name: text for name, text in deployment.files.items() if name not in found.files}
     files |= {"router.yaml": router_file(deployment)} if deployment.router is not None else {}
-    return files if isinstance(found, ComposeService | SystemdUnit) else {}
+    return files if found.takes_files else {}
 
 
 def _gpu(found: Definition, deployment: Deployment, *, as_unit: bool = True) -> Changed:
     if not (unit := gpu_unit(deployment)):
         return Changed()
-    cannot = "" if isinstance(found, SystemdUnit) else "This format can't set a clock or a power limit. "
+    cannot = "" if found.on_host else "This format can't set a clock or a power limit. "
     if not as_unit:
         return Changed(steps=[f"{cannot}Run the recipe's gpu.sh as root on the engine's host, at each boot."])
     install = f"sudo cp {GPU_UNIT} /etc/systemd/system/ && sudo systemctl enable --now {GPU_UNIT}"

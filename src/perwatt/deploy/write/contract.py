@@ -50,10 +50,17 @@ def _fields(deployment: Deployment, study: Study, facts: RigFacts) -> list[str]:
         usual = f"at {deployment.pace_s * 1000:g} ms a token, if streamed" if deployment.pace_s else "at full speed"
         lines += [f"`{REQUEST_FIELD}` is the time for each token, and 0 is full speed. {silent}", ""]
         lines += [f"A request without it runs {usual}. Any request at full speed ends the saving while it runs.", ""]
-    base, model = _base_url(study.engine.url, deployment), printable(facts.model or "MODEL")
+    base, model = _base_url(study.engine.url, deployment), printable(_served_name(deployment) or facts.model or "MODEL")
     for name, sent in deployment.fields.items():
         lines += [f"## Example: {_escaped(name)}", "", *_examples(study.workload[name], sent, base, model), ""]
     return lines[:-1]
+
+
+def _served_name(deployment: Deployment) -> str | None:
+    """The first of the names that the command gives the model."""
+    flags = deployment.replicas[0].flags if deployment.replicas else {}
+    names = flags.get("served-model-name") or flags.get("alias")
+    return re.split("[ ,]", names)[0] if isinstance(names, str) else None
 
 
 def _duty(fields: dict[str, Any] | None, streams: int | None) -> str:

@@ -99,6 +99,7 @@ def fresh_kubernetes(command: Command, version: str | None) -> Fresh:
     pod = {"enableServiceLinks": False, "containers": [_filled(container)], "volumes": volumes}
     spec = {
         "replicas": 1,
+        "strategy": {"type": "Recreate"},  # A rolling update would wait for ever for a spare GPU.
         "selector": {"matchLabels": labels},
         "template": {"metadata": {"labels": labels}, "spec": pod},
     }
@@ -108,6 +109,7 @@ def fresh_kubernetes(command: Command, version: str | None) -> Fresh:
         {"apiVersion": "v1", "kind": "Service", "metadata": {"name": one.name}, "spec": service},
     ]
     steps = [f"Create the Secret {secret}, with {', '.join(one.secrets)}."] if one.secrets else []
+    steps.append("An update ends the old pod before it starts the new. With a spare GPU, remove `strategy`.")
     steps += ["The node must have the folders under `hostPath`."] if any("hostPath" in v for v in volumes) else []
     return Fresh("deployment.yaml", "\n---\n".join(block(d, "") for d in documents) + "\n", [*one.steps, *steps])
 

@@ -8,6 +8,7 @@ from perwatt.deploy.write.contract import contract_md
 from perwatt.deploy.write.gpu_script import gpu_sh
 from perwatt.deploy.write.readme import readme
 from perwatt.deploy.write.serve_script import serve_sh
+from perwatt.engines.address import why_not_routable
 from perwatt.engines.pacing import RECIPE_FOLDER
 from perwatt.host.secrets import redact
 from perwatt.records.rig_facts import RigFacts
@@ -38,14 +39,19 @@ def recipe_of(study: Study, facts: RigFacts, result: TuneResult, unsent: Summary
     reply_s = longest_reply_s(result)
     deployment = deployment_of(study.engine, facts, best.settings, RECIPE_FOLDER, study.workload.values(), reply_s)
     changed = changed_file(study, facts, best.settings, reply_s)
+    scripts, notes, steps = serve_sh(deployment, study.engine, changed.unset), changed.notes, changed.steps
+    if deployment.router is not None and deployment.replicas and (why := why_not_routable(deployment.replicas[0])):
+        del scripts["serve.sh"]
+        notes = [*notes, f"recipe/ has no serve.sh: {why}. A proxy of yours before the router must do that."]
+        steps = [notes[-1], *steps]
     files = {
         **changed.files,  # Ours win where the user's file has the same name. The diff is then all there is.
-        **serve_sh(deployment, study.engine, changed.unset),
+        **scripts,
         "gpu.sh": gpu_sh(deployment),
         "contract.md": contract_md(study, facts, best, unsent),
-        "README.md": readme(deployment, changed.steps, result.baseline.summary, best.summary, _problems(result)),
+        "README.md": readme(deployment, steps, result.baseline.summary, best.summary, _problems(result)),
     }
-    return Recipe({name: text for name, text in files.items() if text is not None}, changed.notes)
+    return Recipe({name: text for name, text in files.items() if text is not None}, notes)
 
 
 def longest_reply_s(result: TuneResult) -> float:

@@ -15,7 +15,10 @@ _COMMAND = re.compile(
     r"|python[\d.]* -m (?:vllm\.entrypoints|sglang\.launch))\b.*)"
 )
 MOST_LINES = 500
-_DEPLOYMENT = re.compile(r"""[\s{]*["']?(?:services|apiVersion|servingEngineSpec)["']? *:|\[Service\]""")
+_DEPLOYMENT = re.compile(
+    r"""[\s{]*["']?(?:services|apiVersion|servingEngineSpec|containers|llm_configs)["']? *:"""
+    r"|\[(?:Service|Container)\]|#!.*sh\b|#SBATCH"
+)
 
 
 def read_deployment(lines: list[str], path: Path, gathered: Gathered) -> bool:
