@@ -20,7 +20,6 @@ from perwatt.records.errors import InputError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from perwatt.study.deployment_file import with_command_of_file
-from perwatt.study.file import read_study
 from tests.deploy import files
 
 WINNER = {"engine.max-num-seqs": 8}
@@ -90,6 +89,7 @@ UNKNOWN_PLACES = [
     SCRIPT.replace("64", "64 --thing <Q>"),
     *(SCRIPT + line for line in ("THING=<Q>", "export THING=<Q>", "A=(\n  --api-key\n  <Q>\n)", "curl -u <Q> x")),
     *(SCRIPT + line for line in ("A=(<Q>)", "hf auth login --token <Q>", "echo <Q> | docker login", "f() { g <Q>; }")),
+    *(SCRIPT + line for line in ("cat > a <<END\n<Q>\nEND", "login <<< <Q>", '[ "$A" = <Q> ]', "A=$(b <Q>)")),
 ]
 SAFE_PLACES = [
     COMPOSE + "    labels: {note: <Y>}",
@@ -198,7 +198,7 @@ def test_a_study_with_secrets_stores_none_and_still_resumes_and_checks(tmp_path)
     study = {"engine": engine, "goal": "throughput", "knobs": {"engine.max-num-seqs": [8]}, **load}
     first = api.tune(study, out=tmp_path / "out")
     assert api.tune(study, out=tmp_path / "out").best.settings == first.best.settings == WINNER
-    assert api.check(tmp_path / "out", read_study, 0.05).verdict == "same"
+    assert api.check(tmp_path / "out").verdict == "same"
     assert [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"zebra" in path.read_bytes()] == []
 
 

@@ -10,7 +10,7 @@ from perwatt import api
 COMPOSE = """services:
   llm:
     image: vllm/vllm-openai:{tag}
-    command: [--model, Qwen/Qwen3-8B, --served-model-name, "$${{KEPT}}"]
+    command: [--model, Qwen/Qwen3-8B, --chat-template, "$${{KEPT}}"]
     environment:
       HF_TOKEN: ${{MY_HUB_TOKEN:?}}
 """

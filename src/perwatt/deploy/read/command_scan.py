@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from perwatt.deploy.read.safe_values import is_plain_address, is_plain_prose, secret_parts
 from perwatt.deploy.text.script import names_engine
-from perwatt.deploy.text.shell_syntax import commands_in
+from perwatt.deploy.text.shell_syntax import HERE_TEXT, commands_in
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import ENGINES
-from perwatt.host.secret_shapes import has_secret_shape, is_secret_name
+from perwatt.host.secret_shapes import Span, has_secret_shape, is_secret_name
 from perwatt.inputs.quoting import SHELL, unquoted
 from perwatt.inputs.words import Text, located
 from perwatt.records.errors import InputError
@@ -102,9 +102,11 @@ class Scanner(Struct, frozen=True):
 
     def in_script(self, script: str, *, engine: bool = False) -> list[tuple[str, str]]:
         """The name and the text of each secret, as the script spells it."""
-        if "<<" in script:  # A here-document can hold anything.
-            return [("", script)]
-        found = [("", comment) for comment in re.findall(r"(?<!\S)#.*", script) if not is_plain_prose(comment)]
+        return [(name, script[start:end]) for start, end, name in self.spans_in_script(script, engine=engine)]
+
+    def spans_in_script(self, script: str, *, engine: bool = False) -> list[Span]:
+        found = [Span(*m.span(), "") for m in re.finditer(r"(?<!\S)#.*", script) if not is_plain_prose(m[0])]
+        found += [Span(*m.span(), "") for m in re.finditer(HERE_TEXT, script, re.S | re.M)]  # It can hold anything.
         # A name in lower case could be a password that starts with a `$`, unless the script gives it a value.
         own = "|".join({*re.findall(r"(?<![\w-])([a-z_]\w{0,63})=", script)} or ["(?!)"])
         arrays = r"\$\$?\{(?P<array>\w{1,64})\[[@*]\](?::?\+\$\$?\{(?P=array)\[@\]\})?\}"
@@ -117,9 +119,9 @@ class Scanner(Struct, frozen=True):
                 if _is_message(values, script, raw):
                     continue
                 for index, name, text in scanner.in_words(values, engine=engine, has_program=not command.is_array):
-                    found += [(name, script[start:end]) for start, end in spans_of(text, words[index])]
+                    found += [Span(*span, name) for span in spans_of(text, words[index])]
         except (InputError, RecursionError):
-            return [("", script)]
+            return [Span(0, len(script), "")]
         return found
 
     def _in_flag(self, flag: str, value: str, *, engine: bool) -> list[tuple[str, str]]:
@@ -139,6 +141,8 @@ class Scanner(Struct, frozen=True):
     ) -> list[tuple[str, str]]:
         if engine:  # One more value of the last flag, or the model.
             return self._named(flag or "model", word, flag)
+        if word in ("]", "]]", "=", "==", "!=", "!", "{"):
+            return []
         if _TAKE_NAMES.fullmatch(program) and "login" not in words[:3]:
             return self._named("name", word, "")
         return self._named("url" if program in ("curl", "wget") else "", word, "")

@@ -63,8 +63,7 @@ class ShellScript(HostDefinition):
         )
 
     def secret_spans(self, text: str, public: Collection[str]) -> list[Span]:
-        parts = {part for _, part in Scanner(public=public).in_script(text)}
-        return [found.span() for part in parts for found in re.finditer(re.escape(part), text)]
+        return [(start, end) for start, end, _ in Scanner(public=public).spans_in_script(text)]
 
 
 def _launches(text: str) -> list[Launch]:

@@ -12,8 +12,9 @@ from perwatt.records.errors import InputError
 OUTPUT = r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`"  # of a program
 ASSIGNMENT = re.compile(rf"({NAME})(\+?)=")
 _WORD = rf"""(?:\\[^\n]|'[^']*'|"(?:\\.|{OUTPUT}|[^"\\])*+"|{OUTPUT}|{REFERENCE}|[^\s;&|<>()'"\\])++"""
+HERE_TEXT = rf"""<<<[ \t]*{_WORD}|<<-?\s*['"\\]?(?P<mark>\w+).*?(?:\n[ \t]*(?P=mark)$|\Z)"""  # a program's input
 _TOKEN = re.compile(
-    rf"""\\\n|\#[^\n]*|<<-?\s*['"]?(?P<mark>\w+).*?(?:\n[ \t]*(?P=mark)$|\Z)|[\d&]?[<>]+&?[ \t]*{_WORD}"""
+    rf"""\\\n|\#[^\n]*|{HERE_TEXT}|[\d&]?[<>]+&?[ \t]*{_WORD}"""
     rf"""|(?P<array>{NAME}\+?=)\(|(?P<word>{_WORD}(?:\\\n{_WORD})*)"""
     r"""|(?P<end>&&|\|\||;;|\([ \t]*\)|[\n;&|()])|(?P<open>['"])""",
     re.S | re.M,
