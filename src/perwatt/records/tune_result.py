@@ -50,6 +50,7 @@ class Interaction(Struct, frozen=True, kw_only=True):
 class KnobVerdict(Struct, frozen=True, kw_only=True):
     knob: str
     kept: bool
+    unproved: bool = False  # It is in the recipe, but no run has shown that the recipe is worse without it.
     text: str
     classes: dict[str, dict[str, float | None]] = {}  # class, figure, change as a share of the figure without it
 

@@ -36,6 +36,7 @@ from perwatt.tune.proof import parts
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
 from perwatt.tune.proof.sizing import MIN_PAIRS, search_time_s
+from perwatt.tune.proof.unproved import unproved_changes
 from perwatt.tune.proof.verdict import conclude, passed_over, untried
 from perwatt.tune.space import Space
 from perwatt.tune.trials import trials_of
@@ -49,6 +50,7 @@ from perwatt.tune.wording.reasons import (
     conclusion_text,
     passed_over_note,
     spared_note,
+    unproved_note,
     untried_note,
 )
 from perwatt.wording.traffic import traffic_notes
@@ -92,7 +94,8 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     unchanged = at_levels[settings_key({})].summary or history.baseline
     gain = partial(gain_of, history, baseline=unchanged)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
-    knobs = [knob_verdict(each, history.goal.name, recipe, settled=verdict != "inconclusive") for each in contrasts]
+    unproved, settled = unproved_changes(surrogate, recipe), verdict != "inconclusive"
+    knobs = [knob_verdict(each, history.goal.name, recipe, unproved, settled=settled) for each in contrasts]
     offers, on_offers = offers_of(surrogate, at_levels, recipe)
     with_consent, asking = speedup_offers(history, recipe, won.gain.estimate if won and won.gain else 0.0)
     better = passed_over(surrogate, budget)
@@ -112,6 +115,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         *([passed_over_note(better, history.goal.name)] if better else []),
         *on_offers,
         *asking,
+        *([unproved_note(recipe, unproved)] if unproved else []),
         *_doubts(surrogate, budget, all_lanes, recipe),
         *_unpaced(history),
         *_unknown_version(facts, recipe),

@@ -14,6 +14,7 @@ from typing import Any
 from perwatt.analysis.capacity import shortfall
 from perwatt.analysis.settling import needed_duration_s
 from perwatt.host.files import write_json
+from perwatt.knobs.families import needs_restart
 from perwatt.records.errors import OutOfTime
 from perwatt.records.listener import Listener
 from perwatt.records.note import Note
@@ -33,7 +34,7 @@ from perwatt.tune.open_budget import grown_budget_s, opening_budget_s
 from perwatt.tune.proof.confirm import judge, next_proof_run, open_test, plan_interim_test, shortened_test
 from perwatt.tune.proof.headroom import Probe, headroom_probe, next_probe
 from perwatt.tune.proof.parts import next_part
-from perwatt.tune.proof.prune import pruned, pruning_trial, removal_order
+from perwatt.tune.proof.prune import pruned, pruning_repeat, pruning_trial, removal_order
 from perwatt.tune.proof.sizing import next_to_prove, proof_s
 from perwatt.tune.propose import propose, skipped_on_forecast
 from perwatt.tune.result import result_of, write_recipe
@@ -222,6 +223,11 @@ class Tuner:
                 self._runner.measure(trial, "prune")
                 surrogate = Surrogate(self.history)
             recipe = pruned(surrogate, leader, recipe, knobs)
+            while recipe.keys() & knobs and (trial := pruning_repeat(surrogate, self.budget, recipe, knobs)):
+                # Runs on one start share its noise, so a repeat on the same start would tell little.
+                self._runner.measure(trial, "prune", fresh_start=any(map(needs_restart, knobs)))
+                surrogate = Surrogate(self.history)
+                recipe = pruned(surrogate, leader, recipe, knobs)
         return recipe
 
     def _run_interim_test(self, test: Look) -> None:

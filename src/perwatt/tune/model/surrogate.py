@@ -1,5 +1,6 @@
 """The surrogate model: each setting's predicted gain, its chance of keeping the limits, and which setting leads."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -17,7 +18,7 @@ from perwatt.tune.history import History
 from perwatt.tune.limits import Limit
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.gp import GaussianProcess, Observations, chance_above, fit
-from perwatt.tune.model.prior import VALUE_SD, Forecasts, flat_prior, simulator_prior
+from perwatt.tune.model.prior import SIGNAL_SD, VALUE_SD, Forecasts, flat_prior, simulator_prior
 from perwatt.tune.proof.headroom import likely_short_of_headroom
 from perwatt.tune.space import Floats, Points
 
@@ -51,7 +52,8 @@ class Surrogate:
         self._points = self.space.points(run.settings for run in self._runs)
         self._origin = self.space.points([{}])
         self.min_gain = from_share(history.goal, history.study.min_gain)
-        self.goal = self._fit(history.goal, score_of(history.baseline, history.goal) or 0.0, is_limit=False)
+        self._baseline_score = score_of(history.baseline, history.goal) or 0.0
+        self.goal = self._fit(history.goal, self._baseline_score, is_limit=False)
 
     def gain(self, points: Points, over: Settings | None = None) -> tuple[Floats, Floats]:
         """The mean and standard deviation of each point's gain over these settings, or over the baseline."""
@@ -59,6 +61,21 @@ class Surrogate:
 
     def gain_of(self, settings: Settings, over: Settings | None = None) -> tuple[float, float]:
         (mean,), (sd,) = self.gain(self.space.points([settings]), over)
+        return float(mean), float(sd)
+
+    def unshrunk_gain_of(self, settings: Settings, over: Settings) -> tuple[float, float]:
+        """As `gain_of`, with a wide prior on each of these settings' own values.
+
+        The usual prior shares a gain out evenly among them, so it would credit a change that does nothing.
+        """
+        points, prior = self.space.points([settings]), self.goal.prior
+        value_sd = [
+            np.where(np.arange(len(sd)) == own, SIGNAL_SD, sd) if own else sd
+            for own, sd in zip(points[0], prior.value_sd, strict=True)
+        ]
+        runs = self._observations(self.history.goal, self._baseline_score, is_limit=False)
+        process = fit(dataclasses.replace(prior, value_sd=value_sd), runs)
+        (mean,), (sd,) = process.predict(points, self.space.points([over]))
         return float(mean), float(sd)
 
     def feasibility(self, points: Points, sd_factor: float = 1.0, *, in_proof: bool = False) -> Floats:
@@ -200,12 +217,15 @@ class Surrogate:
                 models[limit] = self._fit(limit.metric, floor, is_limit=True), offset
         return models
 
-    def _fit(self, metric: Metric, zero: float, *, is_limit: bool) -> GaussianProcess:
-        """Model the metric's score less `zero`, which is the baseline's score for the goal and the floor of a limit."""
+    def _observations(self, metric: Metric, zero: float, *, is_limit: bool) -> Observations:
         values = _compress(np.array([_run_score(run, metric) for run in self._runs], dtype=float) - zero, is_limit)
         starts, seeds = np.array([(run.start, run.seed) for run in self._runs]).T
-        known, baseline = ~np.isnan(values), score_of(self.history.baseline, metric)
-        runs = Observations(self._points[known], values[known], starts[known], seeds[known])
+        known = ~np.isnan(values)
+        return Observations(self._points[known], values[known], starts[known], seeds[known])
+
+    def _fit(self, metric: Metric, zero: float, *, is_limit: bool) -> GaussianProcess:
+        """Model the metric's score less `zero`, which is the baseline's score for the goal and the floor of a limit."""
+        runs, baseline = self._observations(metric, zero, is_limit=is_limit), score_of(self.history.baseline, metric)
         if self.forecasts and baseline is not None and metric in self.forecasts.gains:
             means = _compress(baseline + self.forecasts.gains[metric] - zero, is_limit)
             return fit(simulator_prior(self.space, metric, self.forecasts, means - means[0]), runs)

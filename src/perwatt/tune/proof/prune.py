@@ -5,15 +5,16 @@ from typing import Any
 from perwatt.analysis.score import lead
 from perwatt.knobs.families import POWER_LIMIT, needs_restart
 from perwatt.records.settings import Settings, settings_key
-from perwatt.tune.budget import Budget
+from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.sizing import proof_s
+from perwatt.tune.proof.unproved import SAME_SCORE, is_worse
 
 WORTH_KEEPING = 0.5  # of min_gain: a change that buys less is dropped
 SIGNIFICANT_SDS = 2  # What a change buys counts only beyond this many standard deviations.
 MAX_SHARE_AT_STAKE = 1 / 3  # of the recipe's gain. A change that may well carry more stays.
-SAME_SCORE = 0.003  # Runs that differ by less in every metric are the same.
+MAX_RUNS = 3  # of the recipe with a change, and of the recipe without it
 SAFE_ENOUGH = 0.9  # Above this chance of keeping the limits, a higher chance is no reason to keep a change.
 MAX_ADDED_RISK = 0.15  # A change stays if the chance of keeping the limits falls by more without it.
 
@@ -32,8 +33,17 @@ def pruning_trial(surrogate: Surrogate, budget: Budget, recipe: Settings, knobs:
     undone = surrogate.space.undo(recipe, *knobs)
     if not undone or not surrogate.faults.open_to_try(undone):
         return None
-    spare_s = budget.left_s - proof_s(surrogate, budget, recipe) - budget.gate_s(recipe)
-    return undone if budget.fits(undone, spare_s) else None
+    return undone if budget.fits(undone, _spare_s(surrogate, budget, recipe)) else None
+
+
+def pruning_repeat(surrogate: Surrogate, budget: Budget, recipe: Settings, knobs: list[str]) -> dict[str, Any] | None:
+    """While noise leaves a change in doubt: the recipe with or without it, whichever has had fewer runs."""
+    history, undone = surrogate.history, surrogate.space.undo(recipe, *knobs)
+    if history.facts.simulated or undone not in surrogate.candidates or is_worse(surrogate, recipe, undone):
+        return None
+    side = min([undone, dict(recipe)], key=lambda settings: len(history.runs_of(settings)))
+    fits = TIME_MARGIN * budget.trial_s <= _spare_s(surrogate, budget, recipe)
+    return side if fits and len(history.runs_of(side)) < MAX_RUNS else None
 
 
 def pruned(surrogate: Surrogate, leader: Settings, recipe: dict[str, Any], knobs: list[str]) -> dict[str, Any]:
@@ -44,6 +54,10 @@ def pruned(surrogate: Surrogate, leader: Settings, recipe: dict[str, Any], knobs
     idle_cap = knobs == [POWER_LIMIT] and history.cap_is_idle(recipe)
     as_good = idle_cap or _buys_nothing(surrogate, leader, recipe, undone) or _same_results(history, recipe, undone)
     return undone if as_good else recipe
+
+
+def _spare_s(surrogate: Surrogate, budget: Budget, recipe: Settings) -> float:
+    return budget.left_s - proof_s(surrogate, budget, recipe) - budget.gate_s(recipe)
 
 
 def _same_results(history: History, one: Settings, other: Settings) -> bool:

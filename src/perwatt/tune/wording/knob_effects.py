@@ -1,6 +1,8 @@
 """What each knob did, alone and together, and what a limit blocked, in words."""
 
 import math
+from collections.abc import Sequence
+from functools import partial
 
 from perwatt.analysis.score import lead, to_share
 from perwatt.records.metric import Metric
@@ -16,15 +18,18 @@ NOTABLE = 0.05  # a change in a class's figure that is worth a word
 SLO_MARGIN = 1.01  # so that rounding never suggests an SLO below what was measured
 
 
-def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bool) -> KnobVerdict:
+def knob_verdict(
+    contrast: Contrast, goal: str, recipe: Settings, unproved: Sequence[str], *, settled: bool
+) -> KnobVerdict:
     knob, trial, other = contrast.knob, contrast.trial, contrast.other
     kept, name = knob in recipe, format_settings({knob: trial.settings[knob]})
-    fate = "kept" if kept else "left out" if settled else "not proved"
+    fate = "kept, but unproved" if knob in unproved else "kept" if kept else "left out" if settled else "not proved"
+    verdict = partial(KnobVerdict, knob=knob, kept=kept, unproved=knob in unproved)
     reason = (trial.reason or "").partition("\n")[0]
     if contrast.idle_cap:
-        return KnobVerdict(knob=knob, kept=kept, text=f"{name}, {fate}: {IDLE_CAP}.")
+        return verdict(text=f"{name}, {fate}: {IDLE_CAP}.")
     if not (other and other.summary and trial.summary):
-        return KnobVerdict(knob=knob, kept=kept, text=f"{name}: {trial.status}. {reason}".strip())
+        return verdict(text=f"{name}: {trial.status}. {reason}".strip())
     classes = _class_changes(other.summary, trial.summary)
     notable = [
         f"{goal_figure(f'{kind}.{figure}')} {change(1, 1 + share)}"
@@ -43,7 +48,7 @@ def knob_verdict(contrast: Contrast, goal: str, recipe: Settings, *, settled: bo
         sentences.append(f"Without it, {other.reason.splitlines()[0]}")
     first, *rest = (f"{sentence.rstrip('.')}." for sentence in sentences)
     text = " ".join([first, *(sentence[0].upper() + sentence[1:] for sentence in rest)])
-    return KnobVerdict(knob=knob, kept=kept, text=text, classes=classes)
+    return verdict(text=text, classes=classes)
 
 
 def near_limit(breach: Breach) -> str:

@@ -103,6 +103,16 @@ def spared_note(knobs: list[str]) -> Note:
     )
 
 
+def unproved_note(recipe: Settings, knobs: list[str]) -> Note:
+    names = ", ".join(format_settings({knob: recipe[knob]}) for knob in knobs)
+    return Note(
+        "change-unproved",
+        "warning",
+        f"Unproved: {names}. The recipe is proved as a whole, but no run has shown that it needs "
+        f"{'this change' if len(knobs) == 1 else 'each of these changes'}.",
+    )
+
+
 def untried_note(left: reasons.Untried) -> Note:
     return Note(
         "named-values-untried",
