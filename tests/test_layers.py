@@ -19,7 +19,7 @@ LAYERS = [
     ["study", "doctor"],
     ["rigs", "feed"],
     ["tune", "measure"],
-    ["watch"],
+    ["audit", "watch"],
     ["govern"],
     ["report"],
     ["api"],

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from perwatt.host.files import error_of
 from perwatt.host.secrets import redact, without_secrets
+from perwatt.records.audit_result import AuditResult
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.check_result import CheckResult
 from perwatt.records.diagnosis import Diagnosis
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from perwatt.tune.side_by_side import SideBySide
     from perwatt.tune.tuner import Tuner
 
-__all__ = ["Error", "bench", "check", "doctor", "load", "sweep", "tune"]
+__all__ = ["Error", "audit", "bench", "check", "doctor", "load", "sweep", "tune"]
 
 AnyPath = str | PathLike[str]
 AnyStudy = AnyPath | Mapping[str, Any] | Study
@@ -214,6 +215,24 @@ def doctor(
         save_evidence(Path(save), reading.machines)
         reading.notes.append(f"The evidence is saved in {save}. `perwatt doctor` reads that file.")
     return cast(Diagnosis, without_secrets(diagnosis_of(reading)))
+
+
+@_redacted_errors()
+def audit(
+    prometheus: AnyPath | Iterable[AnyPath], *, out: AnyPath | None = None, progress: bool = False, **flags: Any
+) -> AuditResult:
+    """Say what a fleet would save. The keywords are the command's flags, with `_` for `-`, and `files` for --from."""
+    from perwatt.audit import run
+    from perwatt.audit.question import question_of
+    from perwatt.host.files import write_file, write_json
+    from perwatt.report.audit import audit_page
+
+    question = question_of(prometheus, **flags)
+    with unused_folder(Path(out or new_folder("audit"))) as folder:
+        result = cast(AuditResult, without_secrets(run.audit(question, _saying(progress))))
+        write_json(folder / "result.json", result)
+        write_file(folder / "report.html", audit_page(result))
+    return result
 
 
 @_redacted_errors()

@@ -25,6 +25,11 @@ def gpus_in_use(settings: Settings, facts: RigFacts) -> int:
     return int(settings.get(REPLICAS, 1)) * gpus_needed(settings, facts)
 
 
+def fewest_replicas(now: int) -> int:
+    """A service that can lose a replica today must still be able to."""
+    return min(2, now)
+
+
 def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Advice]:
     """`fits` says whether the model fits a given number of GPUs, given how many it runs on now."""
     if (
