@@ -3,9 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST ?= .venv-lowest
+ENGINES := $(or $(PERWATT_ENGINES),$(HOME)/.cache/perwatt-engines)
 READY := $(VENV)/.ready
 
-.PHONY: demo quick test test-engines test-lowest test-ray test-gpu lint pins
+.PHONY: demo quick test test-containers test-engines test-lowest test-ray test-gpu measure-gpu lint pins
 
 demo: $(READY)
 	@mkdir -p perwatt-results
@@ -38,6 +39,10 @@ test-engines: $(READY)
 	$(BIN)/pytest -q -rsfE -m 'engines and not isolated' --timeout 900 --durations 8 tests/real
 	$(BIN)/python -m tests.isolated $(BIN)/pytest -q -rsfE -m 'engines and isolated' --timeout 900 --durations 8 tests/real
 
+# Needs root, the engines, and what .ci/install-podman and .ci/install-kubernetes provide.
+test-containers: $(READY)
+	$(ENGINES)/podman/bin/isolated $(BIN)/pytest -q -m containers --timeout 900 --durations 4 tests/real
+
 # Needs Linux: the cluster gets a network namespace of its own.
 test-ray: $(READY)
 	$(BIN)/python -m tests.isolated $(BIN)/pytest -q -m cluster --timeout 400
@@ -45,6 +50,10 @@ test-ray: $(READY)
 # Only reads a real NVIDIA GPU.
 test-gpu: $(READY)
 	$(BIN)/pytest -q -rs -m gpu
+
+# Stock, paced, and speculation with a pace, on a free NVIDIA GPU with `vllm` on PATH. It only reads the GPU.
+measure-gpu: $(READY)
+	$(BIN)/python -m benchmarks.measure_gpu
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -1,6 +1,6 @@
 """Paced and unpaced requests on one real vLLM, which this starts under `perwatt pace`, on the CPU and on loopback.
 
-    python benchmarks/pacing.py [--layout asynchronous|speculation|tensor-parallel]
+    python benchmarks/pacing.py [--layout asynchronous|tensor-parallel]
 
 The pace is three times the unpaced TPOT, and the requests arrive so that the unpaced engine is just busy. It exits with
 1 if a promise of docs/pacing.md is missed.
@@ -37,11 +37,9 @@ def register():
         config.scheduler_config.async_scheduling = True
     CpuPlatform.check_and_update_config = classmethod(check_then_overlap)
 """
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 EVEN_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}  # the model's nine can't be halved
 LAYOUTS = {
     "asynchronous": (ASYNCHRONOUS, []),
-    "speculation": (None, ["--speculative-config", json.dumps(NGRAM)]),
     "tensor-parallel": (None, ["-tp", 2, "--load-format", "dummy", "--hf-overrides", json.dumps(EVEN_HEADS)]),
 }
 
@@ -158,7 +156,6 @@ def main():
         os.environ |= OFFLINE | {
             "XDG_DATA_HOME": folder,
             "OMP_NUM_THREADS": "1",
-            "NUMBA_NUM_THREADS": "1",
         }  # one thread keeps the steps even
         if plugin:
             install_plugin(plugin, Path(folder))

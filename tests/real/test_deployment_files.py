@@ -24,7 +24,6 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from tests.deploy import files
 from tests.deploy.diffs import patch, recipe
-from tests.deploy.scripts import recipe as script_recipe
 from tests.real.installed import program
 from tests.waiting import wait_until
 
@@ -76,7 +75,7 @@ def test_compose_reads_text_as_text(text, tmp_path):
     words = engine_arguments([*(service["entrypoint"] or []), *service["command"]], service["environment"], tmp_path)
     assert any(word.removeprefix("--chat-template=") == files.AWKWARD for word in words)
     assert service["environment"]["VLLM_NOTE"] == files.AWKWARD
-    assert Path(service["volumes"][-1]["source"]).is_file()
+    assert [Path(volume["source"]).exists() for volume in service["volumes"][-2:]] == [True, True]
 
 
 def test_compose_accepts_replicas_a_router_and_a_new_file(tmp_path):
@@ -141,20 +140,16 @@ def started(words, env, port, log):
         process.stop()
 
 
-@pytest.mark.parametrize("form", ["unit", "script"])
-def test_the_recipe_starts_real_vllm_paced_where_perwatt_is_not_installed(form, vllm_command, tmp_path):
+def test_the_unit_starts_real_vllm_paced_where_perwatt_is_not_installed(vllm_command, tmp_path):
     port, paced = free_port(), {"pace.tpot": "500ms"}
     command = " ".join([*vllm_command, "--host", "127.0.0.1", "--port", str(port)])
-    if form == "unit":
-        words, env = as_systemd_reads(patched(tmp_path, f"[Service]\nExecStart={command}\n", paced)[0])
-        env["PYTHONPATH"] = env["PYTHONPATH"].replace(INSTALLED, str(tmp_path))  # The test installs nothing.
-    else:
-        words, env = [str(script_recipe(tmp_path, command, paced))], {"PYTHONPATH": None}
+    words, env = as_systemd_reads(patched(tmp_path, f"[Service]\nExecStart={command}\n", paced)[0])
+    env["PYTHONPATH"] = env["PYTHONPATH"].replace(INSTALLED, str(tmp_path))  # The test installs nothing.
     with started(words, env, port, tmp_path / "engine.log"):
         bench = f"bench --url 127.0.0.1:{port} --concurrency 1 --requests 2 --prompt-tokens 16 --output-tokens 12"
         flags = ["--warmup", "0", "--gpus", "none", "--json", "--out", tmp_path / "out"]
         result = json.loads(output(sys.executable, "-m", "perwatt", *bench.split(), *flags).stdout)
         metrics = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
-    print(f"{form}: TPOT p50 {result['tpot_s']['p50']:.3f} s at a pace of 0.5 s")
+    print(f"TPOT p50 {result['tpot_s']['p50']:.3f} s at a pace of 0.5 s")
     assert re.search(r"^perwatt_pace_seconds\S* 0\.5$", metrics, re.M)
     assert result["tpot_s"]["p50"] > 0.47

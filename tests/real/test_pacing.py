@@ -1,41 +1,51 @@
 """`perwatt pace` on real vLLM. benchmarks/pacing.py has the figures that need a quiet machine."""
 
+import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perwatt.analysis.summary import summarize
-from perwatt.client.driver import run_load
 from perwatt.client.metrics import scrape
 from perwatt.client.once import generate
 from perwatt.client.server import probe
 from perwatt.pace.rule import PROMPT_MEMORY_S
-from perwatt.records.load import Load, RequestClass
+from perwatt.records.load import RequestClass
 from tests.real.installed import running
+from tests.real.streams import measure, one_request
+from tests.waiting import wait_until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 PACE_S = 0.8  # several times a step, even on a busy machine
+ADMITTED = 8
+TOOL = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
 
 
 @pytest.fixture(scope="module")
-def server(vllm_command, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("paced")
-    pace = [f"XDG_DATA_HOME={folder}", sys.executable, "-m", "perwatt", "pace", f"{PACE_S}s", "--"]
-    with running([*pace, *vllm_command], folder) as url:
+def control(tmp_path_factory):
+    return tmp_path_factory.mktemp("paced") / "control.json"
+
+
+@pytest.fixture(scope="module")
+def server(vllm_command, control):
+    folder = control.parent
+    pace = [
+        f"XDG_DATA_HOME={folder}",
+        sys.executable,
+        "-m",
+        "perwatt",
+        "pace",
+        f"{PACE_S}s",
+        f"--control={control}",
+        "--",
+    ]
+    with running([*pace, *vllm_command, "--max-num-queued-reqs", str(ADMITTED)], folder) as url:
         server = probe(url)
         # The client's first run sizes its prompts with long ones, after which the server counts as busy for a while.
         measure(server, main=one_request(2))
         time.sleep(2 * PROMPT_MEMORY_S)
         yield server
-
-
-def one_request(tokens, **fields):
-    return RequestClass(concurrency=1, requests=1, prompt_tokens=16, output_tokens=tokens, fields=fields)
-
-
-def measure(server, **classes):
-    return summarize(run_load(server, Load(classes=classes, warmup_s=0))).classes
 
 
 def test_a_stream_keeps_the_servers_pace_and_metrics_show_it(server):
@@ -54,3 +64,31 @@ def test_the_greedy_text_is_that_of_a_server_without_the_file(server, vllm_url):
     fields = {"max_tokens": 10, "vllm_xargs": {"perwatt_pace_ms": 400}}
     paced, own = (generate(each, asked, fields, timeout_s=120) for each in (server, probe(vllm_url)))
     assert paced == own != [""]
+
+
+def test_a_request_that_offers_tools_is_not_slowed_and_metrics_say_so(server):
+    with_tools = one_request(8, tools=[TOOL], tool_choice="none")
+    assert measure(server, main=with_tools)["main"].tpot_s.p50 < PACE_S / 2
+    wait_until(lambda: "tool-request" in (scrape(server.url)["0"].pace_off_s or ()))
+
+
+def test_the_control_file_sets_the_pace_and_a_broken_one_gives_the_servers_own(server, control):
+    control.write_text(json.dumps({"tpot_ms": 1000, "expires": time.time() + 600}))
+    wait_until(lambda: scrape(server.url)["0"].pace_s == 1)
+    assert measure(server, main=one_request(9))["main"].tpot_s.p50 == pytest.approx(1, rel=0.1)
+    control.write_text('{"tpot_ms": 1000, "exp')
+    wait_until(lambda: scrape(server.url)["0"].pace_s == PACE_S)
+
+
+def test_steady_arrivals_and_a_burst_of_half_the_admission_limit_are_all_served(server):
+    """At the pace, each reply would take 9.6 s, and the steady ones alone would pass the limit."""
+    step_s = measure(server, main=one_request(6, vllm_xargs={"perwatt_pace_ms": 0}))["main"].tpot_s.p50
+    lengths = {"prompt_tokens": 16, "output_tokens": 12}
+    steady = RequestClass(rate=min(1, 1 / (16 * step_s)), arrivals="constant", requests=12, **lengths)
+    with ThreadPoolExecutor() as pool:
+        background = pool.submit(measure, server, main=steady)
+        time.sleep(6 / steady.rate)
+        burst = measure(server, main=RequestClass(concurrency=ADMITTED // 2, requests=ADMITTED // 2, **lengths))
+        counts = [each["main"].requests for each in (background.result(), burst)]
+    assert [(each.ok, each.failed) for each in counts] == [(12, 0), (ADMITTED // 2, 0)]
+    assert scrape(server.url)["0"].pace_off_s["admission-limit"] > 0

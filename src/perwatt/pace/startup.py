@@ -70,13 +70,16 @@ class Updater:
         self._draining_path: Path | None = None
 
     def start(self) -> None:
+        self.open_files()
+        threading.Thread(target=self._run, name="perwatt-pace", daemon=True).start()
+
+    def open_files(self) -> None:
         try:
             folder = shared_folder()
             self._draining_path = Path(folder, DRAINING_FILE)
             self._metrics = MetricFiles(os.environ.get("PROMETHEUS_MULTIPROC_DIR") or folder, self._rank)
         except Exception:
             log.warning("perwatt pace: /metrics will not show pacing", exc_info=True)
-        threading.Thread(target=self._run, name="perwatt-pace", daemon=True).start()
 
     def _run(self) -> None:
         try:
