@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 
 from perwatt.analysis.output_checks import judge_output
+from perwatt.client.logprobs import continuations
+from perwatt.client.server import probe
 from perwatt.engines.command import parse_command
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
+from perwatt.tune.fidelity import compare, judge_fidelity, write_reference
 from perwatt.tune.gate import sample_output
 from tests.tune.plans import DOCS_AND_CHATS, H100, plan_for, rig
 
@@ -63,3 +66,28 @@ def test_the_gate_passes_a_harmless_setting_and_stops_a_damaged_one(llama_comman
     baseline, harmless, damaged = samples
     assert judge_output(baseline, harmless) is None
     assert judge_output(baseline, damaged)
+
+
+def test_the_fidelity_gate_refuses_two_bit_weights(llama_command, tmp_path, monkeypatch):
+    monkeypatch.setattr("perwatt.tune.fidelity.CPU_REPLIES", (4, 48))
+    small = {"engine.model": str(tmp_path / "q2.gguf")}
+    quantize = [Path(llama_command[0]).with_name("llama-quantize"), "--allow-requantize", llama_command[2]]
+    subprocess.run([*quantize, small["engine.model"], "Q2_K"], check=True, capture_output=True, timeout=60)
+    command = (*llama_command, "-c", "1024", "-np", "4", "-t", "1")
+    study = Study(engine=Target(command=command), workload={"main": RequestClass()})
+    with open_rig(study, tmp_path, tuning=True, say=print) as real:
+        real.apply({})
+        reference = write_reference(real, study)
+        real.apply(small)
+        found = compare(real, reference)
+    assert reference.own_kl < 0.01
+    assert "far from the baseline's" in judge_fidelity(found, small, real.facts, named=True)
+
+
+def test_vllm_goes_on_from_token_ids_as_it_would_have_from_the_chat(vllm_url):
+    server = probe(vllm_url)
+    (whole,) = continuations(server, [[{"role": "user", "content": "Why is the sky blue?"}]], [6], 100)
+    (rest,) = continuations(server, [whole.prompt + whole.tokens[:3]], [3], 100)
+    assert rest.tokens == whole.tokens[3:]
+    assert len(rest.logprobs[2]) == 20
+    assert rest.logprobs[2] == pytest.approx(whole.logprobs[5], abs=0.01)

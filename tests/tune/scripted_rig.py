@@ -7,6 +7,7 @@ from pathlib import Path
 from perwatt.knobs.families import restart_key, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.errors import Crashed, OutOfTime
+from perwatt.records.fidelity import Continuation
 from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
 from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
@@ -42,7 +43,7 @@ class ScriptedRig:
 
     Its keys: `energy`, `throughput`, `[class.]ttft|tpot|e2e`; `failed` and `hung`, counts of each class's requests;
     `refuses` and `dies`, a crash's cause at the start and under load; `start_s`; `text`, every reply to the
-    gate; `later_text`, those after the first turn; `garbage`, every measured reply.
+    gate; `later_text`, those after the first turn; `garbage`, every measured reply; `kl`, the divergence.
     """
 
     def __init__(self, truth, *, noise=0.0, start_noise=0.0, start_s=120.0, seed=0, facts=FACTS, requests=20):
@@ -104,6 +105,14 @@ class ScriptedRig:
         text = truth.get("text") or (truth.get("later_text") if len(conversations[0]) > 1 else None)
         # A prompt that is sent back holds whatever it asked to have recalled.
         return [text or (PROSE if "ignore_eos" in fields else chat[-1]["content"]) for chat in conversations]
+
+    def continuations(self, prompts, tokens):
+        """Each token has two outcomes, whose chances `kl` moves apart by that much. With None it gives none."""
+        if (kl := self.truth(self.settings).get("kl", 0.0)) is None:
+            return None
+        chance = 0.5 + math.sqrt(1 - math.exp(-2 * kl)) / 2
+        logprobs = {1: math.log(chance), 2: math.log(1 - chance)}
+        return [Continuation([0], [1] * count, [logprobs] * count) for count in tokens]
 
     def now_s(self):
         return self.clock_s

@@ -7,8 +7,6 @@ from perwatt.records.study import Study, Target
 from perwatt.tune.gate import gate_notes, sample_output
 from tests.analysis.texts import LOOP, prose
 
-SPECULATION = {"engine.speculative-config": {"method": "ngram"}}
-
 
 class Writer:
     """A rig whose model writes a word a token, stops by itself after 50, and sees only its last `memory` words."""
@@ -60,13 +58,7 @@ def test_the_users_own_prompts_are_written_on_for_a_thousand_tokens(tmp_path):
     assert not any(prompt.startswith("word") for prompt, _ in rig.asked)
 
 
-def test_speculation_on_synthetic_prompts_carries_a_warning():
-    facts = RigFacts(engine="vllm")
-    assert gate_notes(study(), SPECULATION, facts)[0].code == "speculation-on-synthetic"
-    assert gate_notes(study(prompts="p.txt"), SPECULATION, facts) == []
-    assert gate_notes(study(), {"gpu.clock": 900}, facts) == []
-
-
 def test_a_simulated_rig_says_that_no_text_was_checked():
     facts = RigFacts(engine="vllm", makes_text=False)
-    assert gate_notes(study(), {"engine.kv-cache-dtype": "fp8"}, facts)[0].code == "text-unchecked"
+    assert gate_notes({"engine.kv-cache-dtype": "fp8"}, facts)[0].code == "text-unchecked"
+    assert gate_notes({"gpu.clock": 900}, facts) == []

@@ -8,10 +8,11 @@ from pytest import approx
 from perwatt import api
 from perwatt.doctor.evidence import Launch
 from perwatt.records.rig_facts import RigFacts
+from perwatt.records.watch_status import Rates
 from perwatt.results.journal import stored_facts
 from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
-from perwatt.watch.proved import proved_in
+from perwatt.watch.proved import Proved, proved_in
 from perwatt.watch.watcher import Watcher
 from tests.watch.rounds import GPU, PERIOD_S, WINDOW_S, round_of, rounds_of, scrape
 
@@ -42,6 +43,17 @@ def serve(settings, minutes, seed=7, **traffic):
 def watched(proved, *runs):
     watcher = Watcher([gpu.info for gpu in runs[0].gpus], ["e"], PERIOD_S, WINDOW_S, proved)
     return [watcher.add(each) for each in rounds_of(runs)]
+
+
+@pytest.mark.parametrize(("accepted", "fell"), [(0.6, False), (0.56, False), (0.7, False), (0.45, True)])
+def test_fewer_accepted_drafts_are_drift(accepted, fell):
+    level = Rates(seconds=60, output_tokens_per_s=200, tokens_per_step=2.5)  # Three tokens in five are drafts.
+    watcher = Watcher([], ["e"], PERIOD_S, WINDOW_S, Proved(levels=[level]))
+    for t_s in range(5, 400, 5):
+        engine = scrape(200 * t_s, t_s, finished=t_s, accepted_tokens=accepted * 200 * t_s)
+        status = watcher.add(replace(round_of(t_s, {"e": engine}), gpus=[]))
+    assert drifted(status) == ({"acceptance"} if fell else set())
+    assert ("--prompts" in (status.advice or "")) == fell
 
 
 def drifted(status):

@@ -35,8 +35,13 @@ def from_share(metric: Metric, share: float) -> float:
     return -math.log(max(1 - share, _TINY)) if metric.lower_is_better else math.log(max(1 + share, _TINY))
 
 
-def to_gain(metric: Metric, gained: Interval, error: float = 1.0) -> Gain:
-    """`error` is the factor by which a simulated effect may be off. It takes no end of the interval across zero."""
-    ends = gained.estimate, min(gained.low * error, gained.low / error), max(gained.high * error, gained.high / error)
+def to_gain(metric: Metric, gained: Interval, error: float = 1.0, reach: tuple[float, float] = (0.0, 0.0)) -> Gain:
+    """`error` is the factor by which a simulated effect may be off. It takes no end of the interval across zero.
+
+    `reach` is how far an assumption may move the score down and up. It is independent of the rest.
+    """
+    middle = gained.estimate
+    least, most = min(gained.low * error, gained.low / error), max(gained.high * error, gained.high / error)
+    ends = middle, middle - math.hypot(middle - least, reach[0]), middle + math.hypot(most - middle, reach[1])
     estimate, low, high = (to_share(metric, end) for end in ends)
     return Gain(estimate=estimate, low=low, high=high)

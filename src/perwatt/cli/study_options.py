@@ -51,6 +51,9 @@ class StudyFlags:
     prompt_tokens: Values = _flag("--prompt-tokens", "N", "A length, or a distribution in YAML. [default: 256]")
     output_tokens: Values = _flag("--output-tokens", "N", "A length, or a distribution in YAML. [default: 128]")
     prompts: Values = _flag("--prompts", "FILE", "Real prompts: text, JSON Lines, ShareGPT or OpenAI Batch.")
+    text: Values = _flag(
+        "--text", "KIND", "Without --prompts: filler or natural. [default: natural where the engine speculates]"
+    )
     shared_prefix: Values = _flag("--shared-prefix", "N", "Tokens that all prompts start with.")
     turns: Values = _flag("--turns", "N", "Turns in each conversation.")
     acceptance: Values = _flag(

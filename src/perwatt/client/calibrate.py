@@ -13,15 +13,18 @@ from perwatt.client.server import Dialect, Scale, Server
 from perwatt.engines.known import spec_of
 from perwatt.net.http import ask
 from perwatt.records.load import RequestClass
+from perwatt.workload.natural import prose
 
 FEW_WORDS = 4
+PROSE_WORDS = 500
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")
 
 
 def calibrate(server: Server, request_class: RequestClass, timeout_s: float) -> tuple[Dialect, Scale]:
     """Generates text only if it must, since that adds to the server's counters. The run reports any failure."""
     fields = {name: value for name, value in request_class.fields.items() if name in _TEMPLATE_FIELDS}
-    key = request_class.api + msgspec.json.encode(fields).decode()
+    natural = request_class.text == "natural"
+    key = request_class.api + msgspec.json.encode([fields, natural]).decode()
     spec = spec_of(server.kind)
 
     def by_endpoint(messages: Messages) -> int | None:
@@ -41,21 +44,21 @@ def calibrate(server: Server, request_class: RequestClass, timeout_s: float) -> 
 
     def by_tokenizer() -> Scale | None:
         count = text_counter(server)
-        return count and _fit(lambda messages: count(messages[0]["content"]), server)
+        return count and _fit(lambda messages: count(messages[0]["content"]), server, natural)
 
     if key not in server.scales:
-        scale = _fit(by_endpoint, server)
+        scale = _fit(by_endpoint, server, natural)
         if scale and not server.kind and request_class.api not in server.dialects:
             by_usage(_message(WORDS[:FEW_WORDS]))  # to learn which fields it takes
-        if scale := scale or _fit(by_usage, server) or by_tokenizer():
+        if scale := scale or _fit(by_usage, server, natural) or by_tokenizer():
             server.scales[key] = scale
     return server.dialects.get(request_class.api, Dialect()), server.scales.get(key, Scale(known=False))
 
 
-def _fit(count: Callable[[Messages], int | None], server: Server) -> Scale | None:
+def _fit(count: Callable[[Messages], int | None], server: Server, natural: bool) -> Scale | None:
     """Two prompts that differ by each word once give the mean cost of a word, and what is added around them."""
     shuffled = secrets.SystemRandom().sample(WORDS, len(WORDS))
-    more = shuffled[: (server.context_tokens or 1 << 30) // 4]
+    more = (prose(secrets.token_hex(), PROSE_WORDS) if natural else shuffled)[: (server.context_tokens or 1 << 30) // 4]
     start = [WORDS[0], *shuffled[1 - FEW_WORDS :]]  # with no space before it, a longer word may cost two tokens
     short = count(_message(start))
     long = short and count(_message(start + more))

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from perwatt.client.filler import words
 from perwatt.client.server import Dialect, Scale, Server
 from perwatt.records.load import Load, RequestClass
+from perwatt.workload.natural import follow_up, prose, task
 from perwatt.workload.prompts import text_of
 from perwatt.workload.request import Request
 
@@ -80,6 +81,7 @@ class Composer:
         if request.turn + 1 < request.turns:
             self._histories[request.conversation] = messages
         hold = not (prompt and prompt.stops_itself) or bool(request_class.output_tokens or request_class.trace)
+        hold = hold and request_class.text != "natural"
         body = body_for(
             plan.server.model, request_class.api, plan.dialects[name], messages, request.output_tokens, hold=hold
         )
@@ -102,12 +104,33 @@ class Composer:
             tagged = [{"type": "text", "text": tag}, *content] if isinstance(content, list) else tag + text_of(first)
             return [first | {"content": tagged}, *rest]
         text: list[str] = []
+        ending = self._task(request)
         tokens = -scale.template_tokens
         own = request.prompt_tokens - sum(size for _, size in request.blocks)
         for block, size in (*request.blocks, (f"own/{request.conversation}", own)):
             tokens += size
-            text += words(f"{salt}/{block}", max(round(tokens / scale.tokens_per_word) - len(text), 0))
+            text += self._words(request, block, max(round(tokens / scale.tokens_per_word) - len(text), 0))
+        # A task takes the place of the request's own last words, and never of shared ones.
+        text[len(text) - min(len(ending), max(0, int(own / scale.tokens_per_word) - TAG_WORDS), len(text)) :] = ending
         return [{"role": "user", "content": " ".join(text or words(f"{salt}/own/{request.conversation}", 1))}]
+
+    def _is_natural(self, request: Request) -> bool:
+        return self._plan.load.classes[request.class_name].text == "natural"
+
+    def _words(self, request: Request, block: str, count: int) -> list[str]:
+        """Natural text is the same in each run of one seed, but for a tag that keeps it out of the prefix cache."""
+        salted = f"{self._plan.salt}/{block}"
+        if not self._is_natural(request):
+            return words(salted, count)
+        return [*words(salted, min(count, TAG_WORDS)), *prose(block, max(0, count - TAG_WORDS))]
+
+    def _task(self, request: Request) -> list[str]:
+        """The words that end a natural prompt."""
+        if not self._is_natural(request):
+            return []
+        name = f"{self._plan.load.seed}/{request.conversation}/{request.turn}"
+        asked = follow_up(name) if request.turn else task(name)
+        return f"\n\n{asked} Use at least {request.output_tokens} words.".split(" ")
 
     def _later_turn(self, request: Request) -> Messages:
         if request.prompt:
@@ -115,7 +138,8 @@ class Composer:
         else:
             scale, (block, size) = self._plan.scales[request.class_name], request.blocks[-1]
             count = round((size - min(scale.template_tokens, TURN_TEMPLATE_TOKENS)) / scale.tokens_per_word)
-            text = " ".join(words(f"{self._plan.salt}/{block}", max(count, 1)))
+            ending = self._task(request)
+            text = " ".join([*self._words(request, block, max(count - len(ending), 0 if ending else 1)), *ending])
         return [*self._histories.pop(request.conversation), {"role": "user", "content": text}]
 
 

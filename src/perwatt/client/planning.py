@@ -52,7 +52,14 @@ def notes_on(plan: Plan, ok: int, ended_early: int, ended_late: int) -> list[Not
                 "There was no way to count a prompt's tokens, so each synthetic prompt has a word for a token.",
             )
         )
-    if ended_early > NOTABLE_SHARE * ok and all(kind.fields.get("ignore_eos", True) for kind in classes.values()):
+    if any(kind.text == "natural" for kind in classes.values()):
+        if ended_early > ok / 2:
+            text = (
+                f"{ended_early:,} of {ok:,} replies ended before the workload's length, since natural text is not "
+                "forced past its end. The figures count the tokens that came."
+            )
+            notes.append(Note("replies-end-early", "advice", text))
+    elif ended_early > NOTABLE_SHARE * ok and all(kind.fields.get("ignore_eos", True) for kind in classes.values()):
         notes.append(
             Note(
                 "replies-short",

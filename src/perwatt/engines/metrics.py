@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from perwatt.engines.known import ENGINES
-from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS
+from perwatt.engines.sglang import ENDED_TOKENS, LIVE_TOKENS, VERIFIED_STEPS
 from perwatt.net.prometheus import pattern_of, series_in
 from perwatt.pace.metrics import ENABLED_METRIC, OFF_METRIC, PACE_METRIC, PAUSED_METRIC, STEPPING_METRIC
 from perwatt.records.engine import EngineSample
@@ -39,6 +39,9 @@ def parse_metrics(text: str, t_s: float) -> dict[str, EngineSample]:
         # A scrape can have both the old and the new name of a series, so they are not added up.
         if not (name == ENDED_TOKENS and has_live_tokens):
             ranks[rank][_FIELDS[name]] = _total(_FIELDS[name], series)
+    for rank, fields in ranks.items():
+        if (rank, VERIFIED_STEPS) in found and (steps := fields.pop("accepted_tokens")) and has_live_tokens:
+            fields["accepted_tokens"] = max(0, fields.get("output_tokens", 0) - steps)
     for fields in ranks.values() if has_live_tokens else ():  # A first token comes from the prefill, not a decode.
         fields["output_tokens"] = fields.get("output_tokens", 0) + fields.get("first_tokens", 0)
         fields["gauges_lag"] = True

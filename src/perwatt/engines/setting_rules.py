@@ -74,6 +74,11 @@ def speculates(settings: Settings, facts: RigFacts) -> bool:
     return any(flag.startswith(SPECULATION_FLAGS) for flag in changed_flags(settings, facts))
 
 
+def runs_speculation(settings: Settings, facts: RigFacts) -> bool:
+    """By these settings, or by the command's own flags."""
+    return any(flag.startswith(SPECULATION_FLAGS) for flag in flags_under(settings, facts))
+
+
 def heeds_priority(flags: Mapping[str, Any]) -> bool:
     return flags.get("scheduling-policy") == "priority" or bool(flags.get("enable-priority-scheduling"))
 

@@ -6,6 +6,7 @@ from perwatt.records.errors import InputError
 
 # ENDED_TOKENS grows only when a request ends, so it is used only with versions that lack LIVE_TOKENS.
 LIVE_TOKENS, ENDED_TOKENS = "sglang:realtime_tokens_total", "sglang:generation_tokens_total"
+VERIFIED_STEPS = "sglang:realtime_spec_verify_calls_total"  # Every decoded token beyond these is an accepted draft.
 
 
 def _cookbook_warning(command: CommandFacts, version: str | None) -> str | None:
@@ -78,5 +79,6 @@ SGLANG = EngineSpec(
         "sglang:num_requests_total": "finished",
         "sglang:num_retracted_requests_total": "preemptions",
         "sglang:cached_tokens_total": "cache_hits",
+        VERIFIED_STEPS: "accepted_tokens",
     },
 )

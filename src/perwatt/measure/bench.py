@@ -9,6 +9,7 @@ from perwatt.analysis.export import requests_csv
 from perwatt.analysis.settling import needed_duration_s
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.engines.setting_rules import runs_speculation
 from perwatt.host.files import write_file, write_json
 from perwatt.host.secrets import without_secrets
 from perwatt.measure.steady import settled_run
@@ -22,7 +23,9 @@ from perwatt.records.study import Study
 from perwatt.results.study_folder import IDENTITY, identity
 from perwatt.rigs.protocol import Rig
 from perwatt.study.goal import resolve_goal
+from perwatt.wording.speculation import speculation_note
 from perwatt.wording.traffic import traffic_notes
+from perwatt.workload.natural import with_natural_text
 from perwatt.workload.saturate import saturating
 from perwatt.workload.timing import timing_of, with_enough_arrivals, with_timing
 
@@ -31,6 +34,8 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
     live.step("Starting the engine" if study.engine.command and not study.engine.simulate else "Preparing")
     rig.apply(settings)
     goal, load, how = resolve_goal(study, rig.facts.measures_energy), with_enough_arrivals(study, study.load), None
+    if rig.facts.makes_text and runs_speculation(settings, rig.facts):
+        load = with_natural_text(load)
     searches_rate = any(kind.rate == "auto" for kind in load.classes.values())
 
     earlier: Timing | None = None  # A search for a rate begins each run with what the one before needed.
@@ -81,7 +86,9 @@ def measure(study: Study, settings: Settings, rig: Rig, folder: Path, live: List
         profile_grade=facts.profile_grade,
         highest_rate_per_s=rate,
     )
-    notes = [goal.note, how, *traffic_notes(study), *facts.notes, *run.notes]
+    speculated = summary.tokens_per_step or runs_speculation(settings, facts)
+    on_text = speculation_note(run.load, summary.tokens_per_step, simulated=facts.simulated) if speculated else None
+    notes = [goal.note, how, on_text, *traffic_notes(study), *facts.notes, *run.notes]
     result: BenchResult = without_secrets(with_notes(measured, notes))
     write_json(folder / "study.json", study)
     if any(kind.trace or kind.prompts for kind in study.workload.values()):

@@ -72,6 +72,8 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_tokens: Tokens | Distribution | None = None  # the whole prompt as the server counts it, template included
     output_tokens: Tokens | Distribution | None = None
     prompts: str | None = None
+    # What stands in for `prompts`. With `natural` no reply is forced past its end. None is that under speculation.
+    text: Literal["filler", "natural"] | None = None
     shared_prefix: Tokens | None = None  # how many of `prompt_tokens` a prefix group has in common
     prefix_groups: Count = 1
     turns: Annotated[int, Meta(ge=1, le=1000)] = 1
@@ -82,7 +84,7 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     headers: dict[str, str] = {}
     tenant: str | None = None
     slo: dict[LatencyFigure, SecondsOrNone] = {}  # None frees a metric from the tolerance
-    acceptance: Share | None = None  # simulated rigs only: the share of speculative tokens that is accepted
+    acceptance: Share | None = None  # simulated rigs only: the mean chance that a draft token is kept
 
     @property
     def limits(self) -> dict[LatencyFigure, float]:

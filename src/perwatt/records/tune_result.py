@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from perwatt.records.bench_result import FORMAT
 from perwatt.records.day import Timeline
+from perwatt.records.fidelity import Fidelity
 from perwatt.records.finding import Finding
 from perwatt.records.note import Note
 from perwatt.records.summary import Summary
@@ -29,6 +30,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     summary: Summary | None
     runs: list[str] = []  # files, relative to the result folder
     node: str | None = None  # where several nodes searched side by side
+    fidelity: Fidelity | None = None  # where the settings change the arithmetic, and that was measured
 
 
 class Part(Struct, frozen=True, kw_only=True):

@@ -42,6 +42,7 @@ class Rates(Struct, frozen=True, kw_only=True):
     ttft_s: float | None = None
     tpot_s: float | None = None
     joules_per_output_token: float | None = None
+    tokens_per_step: float | None = None  # where the engines speculate
 
 
 class Drift(Struct, frozen=True, kw_only=True):

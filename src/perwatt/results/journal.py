@@ -11,6 +11,7 @@ from perwatt.analysis.output_checks import OutputSample
 from perwatt.host.files import read_json, write_json
 from perwatt.records.day import Day
 from perwatt.records.errors import InputError
+from perwatt.records.fidelity import Fidelity
 from perwatt.records.load import Timing
 from perwatt.records.plan import Plan
 from perwatt.records.reasons import Cut, Reason
@@ -74,6 +75,7 @@ class Crash(Event, frozen=True, kw_only=True):
 class Gated(Event, frozen=True, kw_only=True):
     settings: dict[str, Any]  # only those that can change the text
     sample: OutputSample
+    fidelity: Fidelity | None = None  # None for the baseline, and where the engine gave no logprobs
 
 
 class Look(Event, frozen=True, kw_only=True):

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from perwatt.client.driver import run_load
+from perwatt.client.logprobs import continuations
 from perwatt.client.once import generate, try_request
 from perwatt.deploy.deployment import Deployment, deployment_of
 from perwatt.engines.command import Command, command_of
@@ -25,6 +26,7 @@ from perwatt.knobs.requests import with_client_settings
 from perwatt.knobs.values import pace_value
 from perwatt.records.errors import Crashed, InputError, OutOfTime, PerwattError
 from perwatt.records.failure import Failure
+from perwatt.records.fidelity import Continuation, TokenPrompt
 from perwatt.records.load import Load
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
@@ -214,6 +216,11 @@ class LocalRig:
         timeout_s = min(GENERATE_TIMEOUT_S, self._fleet.left_s)
         with self._stopping_on_failure(), self._blaming_a_dead_engine():
             return generate(self._fleet.front, conversations, fields, timeout_s, self._fleet.api)
+
+    def continuations(self, prompts: Sequence[TokenPrompt], tokens: Sequence[int]) -> list[Continuation] | None:
+        timeout_s = min(GENERATE_TIMEOUT_S, self._fleet.left_s)
+        with self._stopping_on_failure(), self._blaming_a_dead_engine():
+            return continuations(self._fleet.replicas[0], prompts, tokens, timeout_s)
 
     @contextmanager
     def _blaming_a_dead_engine(self) -> Iterator[None]:

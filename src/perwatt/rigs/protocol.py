@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from perwatt.records.fidelity import Continuation, TokenPrompt
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
@@ -35,6 +36,9 @@ class Rig(Protocol):
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         """Greedy replies to these chat messages, with these request fields. Only where `facts.makes_text`."""
+
+    def continuations(self, prompts: Sequence[TokenPrompt], tokens: Sequence[int]) -> list[Continuation] | None:
+        """Greedy replies of at most so many tokens each, with their logprobs. None where the engine gives none."""
 
     def rest(self) -> None:
         """Stop the engine and put the GPUs back as they were found, until the next `apply`."""

@@ -38,6 +38,7 @@ from perwatt.pace.options import PACE_VARIABLE, UNSTREAMED_VARIABLE
 from perwatt.pace.rule import period_of
 from perwatt.pace.support import Setup, obstacle
 from perwatt.records.errors import Crashed, InputError, OutOfTime, did_you_mean
+from perwatt.records.fidelity import Continuation, TokenPrompt
 from perwatt.records.load import Load
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
@@ -157,6 +158,14 @@ class SimulatedRig:
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         raise InputError("The simulator makes no text.")
+
+    def continuations(self, prompts: Sequence[TokenPrompt], tokens: Sequence[int]) -> list[Continuation] | None:
+        return None
+
+    @property
+    def speculation(self) -> str | None:
+        """The kind of drafter of the engine that is running, as `sim.acceptance` names it."""
+        return self._started[1].method if self._started else None
 
     def rest(self) -> None:
         self._started = None

@@ -1,17 +1,24 @@
 """The output gate: it has the rig write, so that a setting that breaks the text is caught before it is recommended."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from perwatt.analysis.output_checks import OutputSample, Recall
 from perwatt.analysis.output_probes import FOLLOW_UPS, LONG_PROMPTS, needles
-from perwatt.engines.setting_rules import changes_text, speculates
+from perwatt.engines.setting_rules import changes_text, runs_speculation, speculates
+from perwatt.records.load import Load
 from perwatt.records.note import Note
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings
 from perwatt.records.study import Study
+from perwatt.records.tune_result import Trial
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.catalogue.choose_knobs import traffic_of
+from perwatt.tune.fidelity import CLOSE_KL, excess_kl, fidelity_text
+from perwatt.wording.speculation import speculation_note
 from perwatt.workload.lengths import conversations
 from perwatt.workload.prompts import read_prompts
 from perwatt.workload.request import Prompt
@@ -66,10 +73,12 @@ def _turns(study: Study, name: str) -> int:
     return max(map(len, islice(conversations(name, study.workload[name], study.seed), 100)))
 
 
-def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[Note]:
+def gate_notes(settings: Settings, facts: RigFacts) -> list[Note]:
     """What a reader must know of how far these settings' text was checked."""
     notes = []
     risky = ", ".join(changes_text(settings, facts))
+    if facts.simulated and speculates(settings, facts):
+        return []  # `recipe_notes` says it, in one line with the acceptance.
     if risky and not facts.makes_text:
         notes.append(
             Note(
@@ -86,16 +95,29 @@ def gate_notes(study: Study, settings: Settings, facts: RigFacts) -> list[Note]:
                 f"The context of {facts.context_tokens} tokens left no room to check {risky} on 1,000 tokens.",
             )
         )
-    synthetic = [name for name, kind in study.workload.items() if not kind.prompts]
-    if speculates(settings, facts) and synthetic:
+    return notes
+
+
+def recipe_notes(load: Load, best: Trial, trials: Iterable[Trial], facts: RigFacts) -> list[Note]:
+    """What the recipe's fidelity was, and on which text speculation was judged."""
+    notes = []
+    if (found := best.fidelity) and excess_kl(found) > CLOSE_KL:
+        text = f"The recipe's output moved: {fidelity_text(found)}. Evaluate it on your own tasks before you deploy it."
+        notes.append(Note("fidelity-doubtful", "warning", text))
+    elif found:
         notes.append(
-            Note(
-                "speculation-on-synthetic",
-                "warning",
-                f"Speculation was judged on synthetic prompts ({', '.join(synthetic)}), whose replies can be far "
-                "easier to guess than real ones. Measure it again with --prompts before relying on it.",
-            )
+            Note("fidelity-close", "advice", f"The output stayed close to the baseline's: {fidelity_text(found)}.")
         )
+    elif facts.makes_text and changes_text(best.settings, facts):
+        text = "The engine gave no logprobs, so the recipe's text was checked for plain faults only."
+        notes.append(Note("fidelity-unmeasured", "advice", text))
+    tried = [trial for trial in trials if trial.summary and runs_speculation(trial.settings, facts)]
+    tokens = best.summary.tokens_per_step if best.summary else None
+    if tokens or runs_speculation(best.settings, facts):
+        notes.append(speculation_note(load, tokens, simulated=facts.simulated))
+    elif tried:  # It was left out, so nothing rests on it.
+        most = max((trial.summary.tokens_per_step or 0 for trial in tried if trial.summary), default=0)
+        notes.append(replace(speculation_note(load, most, simulated=facts.simulated), importance="advice"))
     return notes
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from perwatt.engines.setting_rules import needs_gate
 from perwatt.records.day import Day
+from perwatt.records.fidelity import Fidelity
 from perwatt.records.load import Load
 from perwatt.records.metric import Metric
 from perwatt.records.plan import Plan
@@ -103,6 +104,10 @@ class History:
     def text_settings(self, settings: Settings) -> dict[str, Any]:
         """The part of these settings that can change the generated text."""
         return {knob: settings[knob] for knob in needs_gate(settings, self.facts)} if self.facts.makes_text else {}
+
+    def fidelity_of(self, settings: Settings) -> Fidelity | None:
+        key = settings_key(self.text_settings(settings))
+        return next((gated.fidelity for gated in self.all(Gated) if settings_key(gated.settings) == key), None)
 
     def has_text_sample(self, settings: Settings) -> bool:
         key = settings_key(self.text_settings(settings))

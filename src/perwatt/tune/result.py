@@ -28,7 +28,7 @@ from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
 from perwatt.tune.day import usual_only
 from perwatt.tune.flat.offers import speedup_offers
-from perwatt.tune.gate import gate_notes
+from perwatt.tune.gate import gate_notes, recipe_notes
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.offers import gain_of, offers_of
@@ -120,7 +120,8 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         *_unpaced(history),
         *_unknown_version(facts, recipe),
         *_never_started(history.space, {**other_trials, **searched}),
-        *(note for one in changes for note in gate_notes(history.study, one, facts)),
+        *recipe_notes(history.load, best, trials.values(), facts),
+        *(note for one in changes for note in gate_notes(one, facts)),
         *notes,
         *traffic_notes(history.study),
     ]

@@ -35,6 +35,7 @@ from perwatt.tune.day import (
     merged_metrics,
     merged_summary,
 )
+from perwatt.tune.fidelity import Reference, compare, write_reference
 from perwatt.tune.gate import sample_output
 from perwatt.tune.history import History
 from perwatt.tune.limits import latency_bounds
@@ -76,6 +77,8 @@ class TrialRunner:
         self._repeats = 0  # of the baseline, for longer
         self._running: EngineKey | None = None
         self._start = max((run.start for run in history.runs), default=0)  # the number of the latest start
+        self._reference: Reference | None = None
+        self._asked_for_reference = False
         rig.set_deadline(self._deadline_s)
 
     @property
@@ -196,6 +199,8 @@ class TrialRunner:
         """Sample the text for the output gate, unless these settings can't change it or that has been done."""
         if self._history.text_settings(settings):
             self._sample_text(settings)
+        elif not settings and self._rig.facts.gpus and self.budget.is_up({}) and self._may_need_reference():
+            self._take_reference()  # It takes seconds now, and two restarts later.
         samples = self._history.all(Gated)
         # The baseline's own faults matter only once a trial shows some, and sampling them costs a restart.
         if all(gated.settings for gated in samples) and any(judge_output(None, gated.sample) for gated in samples):
@@ -258,12 +263,30 @@ class TrialRunner:
     def _sample_text(self, settings: Settings) -> None:
         if self._history.has_text_sample(settings):
             return
+        if settings:
+            self._take_reference()
         try:
             self._apply(settings, f"Checking the text: {format_settings(settings)}")
             sample = sample_output(self._rig, self._history.study)
-            self.record(Gated(settings=self._history.text_settings(settings), sample=sample))
+            fidelity = compare(self._rig, self._reference) if settings and self._reference else None
+            self.record(Gated(settings=self._history.text_settings(settings), sample=sample, fidelity=fidelity))
         except Crashed as crash:
             self._crashed(settings, crash)
+
+    def _may_need_reference(self) -> bool:
+        plan = self._history.plan
+        return any(self._history.text_settings({each.knob: value}) for each in plan.knobs for value in each.values)
+
+    def _take_reference(self) -> None:
+        """The baseline's replies with their logprobs, for the fidelity gate. They are asked for once."""
+        if self._asked_for_reference:
+            return
+        try:
+            self._apply({}, "Checking the text: the baseline's logprobs")
+            self._reference = write_reference(self._rig, self._history.study)
+        except Crashed:  # A server may well serve, and yet die of a request for logprobs.
+            self._running = None
+        self._asked_for_reference = True
 
     def _apply(
         self, settings: Settings, step: str, fresh_start: bool = False, *, deployed: bool = False

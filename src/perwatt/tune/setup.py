@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from perwatt.analysis.settling import longer_timing
+from perwatt.engines.setting_rules import runs_speculation
 from perwatt.host.secrets import without_secrets
 from perwatt.records.day import Day
 from perwatt.records.errors import InputError
@@ -22,6 +23,7 @@ from perwatt.tune.paces import has_pace, with_first_paces
 from perwatt.tune.space import Space
 from perwatt.tune.timing import is_counted, paced_load, paced_timing
 from perwatt.workload.levels import find_day, load_at
+from perwatt.workload.natural import with_natural_text
 from perwatt.workload.saturate import saturating
 from perwatt.workload.timing import with_enough_arrivals, with_timing
 
@@ -45,6 +47,9 @@ def open_history(study: Study, facts: RigFacts, journal: Journal) -> tuple[Histo
         day = day if began else _day_for(study, load, day)
     if goal.metric == THROUGHPUT:
         load, saturated = saturating(load, facts, {proposal.knob: proposal.values for proposal in plan.knobs})
+    changes = [{proposal.knob: value} for proposal in plan.knobs for value in proposal.values]
+    if facts.makes_text and any(runs_speculation(settings, facts) for settings in [{}, *changes]):
+        load = with_natural_text(load)
     space = Space(plan, began.facts if began else facts, study.workload)
     space = space.including(event.settings for event in journal.events if isinstance(event, Measured | Crash))
     history = History(study, goal.metric, facts, load, day, plan, space, tuple(journal.events), journal.run)

@@ -30,7 +30,14 @@ def trials_of(surrogate: Surrogate) -> dict[str, Trial]:
         summary = _summary(history, runs)
         status, reason = _status(surrogate, settings, summary, baseline)
         files, text = [run.file for run in runs], reason_text(reason) if reason else None
-        trials[key] = Trial(settings=settings, status=status, reason=text, summary=summary, runs=files)
+        trials[key] = Trial(
+            settings=settings,
+            status=status,
+            reason=text,
+            summary=summary,
+            runs=files,
+            fidelity=history.fidelity_of(settings),
+        )
     return trials
 
 

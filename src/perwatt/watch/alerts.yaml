@@ -10,7 +10,7 @@ groups:
           summary: "What runs differs from the recipe in {{ $labels.figure }}."
           description: Deploy the recipe again, or tune what runs now.
       - alert: PerwattWorseThanProved
-        expr: perwatt_drift{figure=~"ttft|tpot|joules_per_output_token"} == 1
+        expr: perwatt_drift{figure=~"ttft|tpot|joules_per_output_token|acceptance"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -21,6 +21,8 @@ FEWEST_REQUESTS = 20
 # How far each figure may stray, as a factor. A study's runs are short, and an engine times itself without the network.
 ALLOWED = {"load": 1.4, "prompt_tokens": 1.5, "output_tokens": 1.5, "ttft": 1.5, "tpot": 1.3, "energy": 1.2}
 CHANCE = 4  # standard errors, since a day holds hundreds of comparisons. Lengths vary by about their mean
+# Fewer tokens a step, as a factor, that undo much of a flat-latency saving; and how much requests differ in them.
+FEWER_TOKENS_PER_STEP, STEP_SPREAD = 1.15, 0.2
 FELT_TTFT_S = 0.05
 UNPACED = 0.75  # of the proved time a token
 # They say how the server is reached or paced, and not how it serves.
@@ -78,6 +80,11 @@ def traffic_drift(proved: Proved, now: Rates) -> Iterator[Drift]:
             slower = seconds > then * ALLOWED[figure] and (figure == "tpot" or seconds > then * chance + FELT_TTFT_S)
             text = f"Mean {figure.upper()} is {format_seconds(seconds)}, against {format_seconds(then)} at like load."
             yield _drift(figure, seconds / then, slower, text)
+    if now.tokens_per_step and (proved_steps := column(levels, "tokens_per_step")):
+        then = expected(levels, "tokens_per_step", load) or min(proved_steps)
+        fell = then / now.tokens_per_step > max(FEWER_TOKENS_PER_STEP, chance**STEP_SPREAD)
+        text = f"Fewer drafts are accepted: a step gives {now.tokens_per_step:.2f} tokens, against {then:.2f}."
+        yield _drift("acceptance", now.tokens_per_step / then, fell, text)
     alike = expected(levels, "power_w", load) is not None
     if now.power_w and alike and (watts := expected(levels, "power_w", load, proved.idle_w)):
         ratio = now.power_w / watts
@@ -148,6 +155,8 @@ def advice_on(drift: Sequence[Drift]) -> str | None:
         return "The recipe is not what runs. Deploy it again, or tune what runs now."
     if "engine_version" in figures:
         return "Run `perwatt check` on the new version, and tune again if it says `worse`."
+    if "acceptance" in figures:
+        return "The text has become harder to draft, so the pace saves less. Tune again with today's --prompts."
     if figures & {"load", "prompt_tokens", "output_tokens"}:
         return "If this traffic is here to stay, tune again on it: `perwatt tune --traffic-of URL -- COMMAND`."
     return "The same traffic costs more than was proved. Look at the findings, then tune again." if figures else None

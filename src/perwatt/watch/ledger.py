@@ -6,11 +6,20 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perwatt.analysis.speculation import step_yield
 from perwatt.records.engine import EngineSample
 from perwatt.records.gpu import GpuSample
 from perwatt.records.watch_status import Rates
 
-COUNTERS = ("prompt_tokens", "output_tokens", "finished", "first_tokens", "ttft_total_s", "decode_total_s")
+COUNTERS = (
+    "prompt_tokens",
+    "output_tokens",
+    "finished",
+    "first_tokens",
+    "ttft_total_s",
+    "decode_total_s",
+    "accepted_tokens",
+)
 SEVERAL_SERVERS = "several servers answer at this address, so their counters can't be added up: give each its own --url"
 STEADY_SCRAPES = 12  # An address is taken for one server once the same process has answered this many in a row.
 MOST_TOKENS_PER_S = 100_000  # No data-parallel rank generates faster, so a larger jump is another process's counter.
@@ -80,7 +89,8 @@ class EngineTotals:
 
 def counters_fell(last: Scrape, scrape: Scrape) -> bool:
     pairs = [(last.ranks[rank], sample) for rank, sample in scrape.ranks.items() if rank in last.ranks]
-    return any((getattr(now, c) or 0) < (getattr(before, c) or 0) for before, now in pairs for c in COUNTERS)
+    growing = COUNTERS[:-1]  # SGLang's accepted tokens are a difference of two counters, which a scrape can split.
+    return any((getattr(now, c) or 0) < (getattr(before, c) or 0) for before, now in pairs for c in growing)
 
 
 def _is_other_process(last: Scrape, scrape: Scrape) -> bool:
@@ -183,7 +193,7 @@ def _rates(then: _Mark, now: _Mark) -> Rates:
     seconds = now.t_s - then.t_s
     joules = None if now.joules is None else now.joules - (then.joules or 0)
     grown = {counter: total - (then.counts or {}).get(counter, 0) for counter, total in (now.counts or {}).items()}
-    prompt, output, finished, first, ttft_s, decode_s = map(grown.get, COUNTERS)
+    prompt, output, finished, first, ttft_s, decode_s, accepted = map(grown.get, COUNTERS)
     return Rates(
         seconds=seconds,
         power_w=_per(joules, seconds),
@@ -195,6 +205,7 @@ def _rates(then: _Mark, now: _Mark) -> Rates:
         ttft_s=_per(ttft_s, first),
         tpot_s=_per(decode_s, output and output - (first or 0)) or None,
         joules_per_output_token=_per(joules, output),
+        tokens_per_step=None if accepted is None else step_yield((output or 0) - (first or 0), accepted),
     )
 
 

@@ -97,4 +97,5 @@ def _rates(summary: Summary) -> Rates:
         output_tokens=summary.output_tokens / requests if summary.output_tokens and requests else None,
         ttft_s=summary.ttft_s.mean,
         tpot_s=summary.tpot_s.mean,
+        tokens_per_step=summary.tokens_per_step,
     )

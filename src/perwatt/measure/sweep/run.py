@@ -8,6 +8,7 @@ from perwatt.analysis.capacity import FEWEST_REQUESTS, bracket_rate, falls_short
 from perwatt.analysis.settling import needed_duration_s
 from perwatt.analysis.summary import summarize, window_totals
 from perwatt.doctor.after_run import diagnose_run
+from perwatt.engines.setting_rules import runs_speculation
 from perwatt.host.files import write_json
 from perwatt.host.secrets import without_secrets
 from perwatt.host.signals import uninterrupted
@@ -29,6 +30,7 @@ from perwatt.rigs.protocol import Rig
 from perwatt.wording.runs import why_none_succeeded
 from perwatt.wording.traffic import traffic_notes
 from perwatt.workload.check import check_load
+from perwatt.workload.natural import with_natural_text
 from perwatt.workload.scale import at_rate
 from perwatt.workload.timing import timing_of, with_enough_arrivals, with_timing
 
@@ -60,6 +62,8 @@ def sweep(study: Study, rates: Sequence[float], rig: Rig, folder: Path, listener
         listener.say(f"Resuming with the points at {', '.join(f'{rate:g}' for rate in kept.by_rate)} requests/s.")
     listener.step("Starting the engine" if study.engine.command and not study.engine.simulate else "Preparing")
     rig.apply(study.settings)
+    if rig.facts.makes_text and runs_speculation(study.settings, rig.facts):
+        load = with_natural_text(load)
 
     def write(notes: list[Note]) -> SweepResult:
         found = _result(kept, study.settings, rig, peak_rate(study, load), [*notes, *traffic_notes(study)])

@@ -16,6 +16,7 @@ from perwatt.engines.spec import gpus_each
 from perwatt.host.files import hand_over, make_folder
 from perwatt.host.signals import uninterrupted
 from perwatt.records.errors import Crashed, InputError, NodeLost
+from perwatt.records.fidelity import Continuation, TokenPrompt
 from perwatt.records.load import Load
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Progress, Run
@@ -59,6 +60,10 @@ class RemoteRig:
 
     def generate(self, conversations: Sequence[list[dict[str, Any]]], fields: dict[str, Any]) -> list[str]:
         return list(self._call("generate", conversations, fields))
+
+    def continuations(self, prompts: Sequence[TokenPrompt], tokens: Sequence[int]) -> list[Continuation] | None:
+        found: list[Continuation] | None = self._call("continuations", prompts, tokens)
+        return found
 
     def rest(self) -> None:
         self._call("rest")

@@ -9,6 +9,7 @@ from perwatt.analysis.output_checks import judge_output
 from perwatt.knobs.families import restart_key, restart_part, short_name
 from perwatt.records.settings import Settings, settings_key
 from perwatt.results.journal import Crash, Gated
+from perwatt.tune.fidelity import judge_fidelity
 from perwatt.tune.history import History
 from perwatt.tune.losses import losses
 from perwatt.tune.space import Floats, Points
@@ -25,7 +26,16 @@ class Faults:
         self._crashes = history.all(Crash)
         samples = history.all(Gated)
         baseline = next((gated.sample for gated in samples if not gated.settings), None)
-        judged = [(gated.settings, judge_output(baseline, gated.sample)) for gated in samples if gated.settings]
+        named = bool(history.study.knobs) and not history.study.quantize
+        judged = [
+            (
+                gated.settings,
+                judge_output(baseline, gated.sample)
+                or judge_fidelity(gated.fidelity, gated.settings, history.facts, named=named),
+            )
+            for gated in samples
+            if gated.settings
+        ]
         self._bad_text = [(part, fault) for part, fault in judged if fault]
         # Measured replies count too, since the gate only samples an idle engine, and only for knobs known to be risky.
         self._bad_text += [

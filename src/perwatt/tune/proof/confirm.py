@@ -28,6 +28,7 @@ from perwatt.tune.limits import Limit
 from perwatt.tune.losses import losses
 from perwatt.tune.model.faults import Faults
 from perwatt.tune.model.surrogate import Surrogate
+from perwatt.tune.proof.assumed_acceptance import acceptance_reach
 from perwatt.tune.proof.sizing import (
     MIN_PAIRS,
     first_pairs,
@@ -211,7 +212,7 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     if not complete:
         return "no-gain", Missed("behind", goal.name, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
-    on_goal = Gained(goal.name, _gain(history, test, gained))
+    on_goal = Gained(goal.name, _gain(history, test, pairs, gained))
     if not baseline_breaches:
         return "improved" if shown else "unsure", on_goal
     # Two equal settings may fall on either side of an SLO by chance, so the recipe must be shown to differ.
@@ -219,11 +220,10 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(baseline_breaches[0], on_goal)
 
 
-def _gain(history: History, test: Look, gained: Interval) -> Gain:
+def _gain(history: History, test: Look, pairs: list[Pair], gained: Interval) -> Gain:
     errors = history.facts.gain_errors
-    return to_gain(
-        history.goal, gained, max((errors.get(family_of(knob).name, 1) for knob in test.settings), default=1)
-    )
+    error = max((errors.get(family_of(knob).name, 1) for knob in test.settings), default=1)
+    return to_gain(history.goal, gained, error, acceptance_reach(history, pairs[0][1].file))
 
 
 def _judged(history: History, test: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> Judged:
@@ -240,7 +240,7 @@ def _judged(history: History, test: Look, pairs: list[Pair], outcome: Outcome, r
         reason=reason,
         pairs=len(pairs),
         budget_s=history.budget_s,
-        gain=_gain(history, test, gained) if gained else None,
+        gain=_gain(history, test, pairs, gained) if gained else None,
         effect=effect,
         pair_sd=pair_sd,
     )
