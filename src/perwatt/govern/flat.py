@@ -6,7 +6,8 @@ from perwatt.govern.limits import Limits
 from perwatt.govern.reference import Latency, latency_of
 from perwatt.govern.traffic import Traffic
 
-AIM = 0.75  # of the tolerance. The rest is for noise, and for load that moves.
+# A mean may use this share of the tolerance, less so many of its standard errors, and always half of it.
+AIM, MEAN_ERRORS = 0.9, 1.25
 NEWEST_WEIGHT = 0.12  # of a window, in the running means
 # How much the logarithm of a latency grows with a whole level. It is not known, so a step towards more saving assumes
 # much, and a step back assumes little.
@@ -36,7 +37,7 @@ class _RunningMean:
 class FlatLatency:
     def __init__(self, limits: Limits) -> None:
         self._figures = limits.flat
-        self._limit, self._aim = math.log1p(limits.tolerance), math.log1p(AIM * limits.tolerance)
+        self._limit = math.log1p(limits.tolerance)
         self._level = _RunningMean()
         self._excess: dict[str, _RunningMean] = {}
 
@@ -51,8 +52,8 @@ class FlatLatency:
             if figure in self._figures:
                 excess = self._excess.setdefault(name, _RunningMean())
                 excess.add(math.log(seen[name] / expected[name]))
-                own = self._limit + TAIL_ERRORS * excess.error if is_tail else self._aim
-                room = min(room, own - excess.mean)
+                aim = max(self._limit / 2, AIM * self._limit - MEAN_ERRORS * excess.error)
+                room = min(room, (self._limit + TAIL_ERRORS * excess.error if is_tail else aim) - excess.mean)
         return self._level.mean + room / (STEEPEST if room > 0 else FLATTEST) if room < math.inf else level
 
 

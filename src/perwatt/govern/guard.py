@@ -26,8 +26,7 @@ RESTORE_AFTER_S = (0.0, 0.2, 1.0, 4.0)
 class Guard:
     """The governor's end."""
 
-    def __init__(self, silence_s: float = SILENCE_S) -> None:
-        self._silence_s = silence_s
+    def __init__(self) -> None:
         self._process = self._start()
         self._beaten_s = time.monotonic()
 
@@ -41,7 +40,7 @@ class Guard:
             self._process = self._start()
             self._write(line)
         last_s, self._beaten_s = self._beaten_s, time.monotonic()
-        return self._beaten_s - last_s > self._silence_s / 2
+        return self._beaten_s - last_s > SILENCE_S / 2
 
     def close(self) -> None:
         with suppress(subprocess.TimeoutExpired):
@@ -55,7 +54,7 @@ class Guard:
         # In a session of its own, it outlives a signal to the governor's process group. -P keeps root from importing
         # what lies in the current folder.
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(self._silence_s)],
+            [sys.executable, "-P", "-m", __name__, str(SILENCE_S)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -18,6 +18,7 @@ MIXTURE_PAIRS = (
 )
 FEWEST_PAIRS = 4
 PAIRS_PER_TERM = 4
+RIDGE = 0.002  # Without it, the first busy pair after a quiet night is fitted exactly, and its noise goes unseen.
 
 
 def paired_difference(differences: np.ndarray, covariates: np.ndarray | None = None) -> Estimate | None:
@@ -28,14 +29,17 @@ def paired_difference(differences: np.ndarray, covariates: np.ndarray | None = N
     terms = np.ones((pairs, 1))
     if covariates is not None:
         terms = np.column_stack([terms, covariates[:, : (pairs - 2) // PAIRS_PER_TERM]])
-    solver = np.linalg.pinv(terms, rcond=1e-8)
+    squares = terms.T @ terms
+    ridge = RIDGE * squares.diagonal() + 1e-12
+    ridge[0] = 0.0
+    solver = np.linalg.solve(squares + np.diag(ridge), terms.T)
     fitted = solver @ differences
     residuals = differences - terms @ fitted
     freedom = pairs - terms.shape[1]
     leverage = np.einsum("ij,ji->i", terms, solver)
-    # The usual variance fails where noise grows with load, and the robust one (HC2) where pairs are few.
+    # The usual variance fails where noise grows with load. The robust one (HC3) fits each pair from the rest.
     usual = (solver[0] ** 2).sum() * (residuals**2).sum() / freedom
-    robust = (solver[0] ** 2 * residuals**2 / np.maximum(1 - leverage, 1e-6)).sum()
+    robust = ((solver[0] * residuals / (1 - leverage)) ** 2).sum()
     reach = _critical_t(pairs, freedom) * math.sqrt(max(usual, robust))
     return Estimate(float(fitted[0]), float(fitted[0] - reach), float(fitted[0] + reach))
 

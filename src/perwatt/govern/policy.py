@@ -21,6 +21,7 @@ from perwatt.pace.rule import SLOWEST_S
 CLOCK_FLOOR = 0.55
 CLOCK_STEP_MHZ = 15
 PACE_AIM = {"tpot": 0.95, "e2e": 0.9}  # of an SLO
+FLAT_PACE_RANGE = 0.2
 SMALLEST_PACE_CHANGE = 0.015  # Each change restarts the schedules of the streams.
 PACE_CLIMB, CLOCK_CLIMB = 0.2, 0.06  # levels in one window
 WINDOW_REQUESTS, FEWEST_REQUESTS, LONGEST_WINDOWS = 20, 5, 4
@@ -175,7 +176,10 @@ class Policy:
             return OWN
         pace_s = None
         if self._paces and self._can_pace and self._slowest_pace_s is not None:
-            pace_s = min(1.0, self._level) * self._slowest_pace_s
+            share = min(1.0, self._level)
+            if self._flat_decoding and share:  # Only a pace near the server's own speed changes anything.
+                share = 1 - FLAT_PACE_RANGE * (1 - share)
+            pace_s = share * self._slowest_pace_s
             if self._pace_s and 0 <= pace_s / self._pace_s - 1 < SMALLEST_PACE_CHANGE:
                 pace_s = self._pace_s
         self._pace_s = pace_s

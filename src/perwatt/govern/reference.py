@@ -16,8 +16,10 @@ MEANS, TAILS = ("ttft", "tpot"), ("ttft_p95", "tpot_p95")
 KEPT_WINDOWS = 1500
 # Two windows are alike within about these factors, as logarithms: in requests, prompt length and output tokens.
 LIKE_LOAD = np.array([0.35, 0.3, 0.4])
-FEWEST_LIKE_WINDOWS = 2.0  # each weighted by its likeness
-RIDGE = 0.05  # It keeps a slope near zero where the windows don't show one.
+FEWEST_LIKE_WINDOWS = 3.0  # each weighted by its likeness
+# Where the windows show no slope, the ridge keeps it near this guess: TTFT grows almost as the prompts do.
+RIDGE = 0.05
+GUESSED_SLOPES = np.array([[0, 0, 0, 0], [0.85, 0, 0.3, 0], [0, 0, 0, 0]]) * LIKE_LOAD[:, None]
 PAST_THE_STUDY = 1.15  # A study's heaviest load stands for loads up to this many times as heavy.
 
 Latency = dict[str, float]  # seconds, by the names in MEANS and TAILS
@@ -62,7 +64,8 @@ class Learned:
         terms = np.column_stack([np.ones(len(apart)), apart])
         weighted = terms.T * weights
         ridge = np.diag([0.0, *[RIDGE] * len(LIKE_LOAD)])
-        logs = np.linalg.solve(weighted @ terms + ridge, weighted @ self._logs[: self._seen])[0]
+        unexplained = self._logs[: self._seen] - apart @ GUESSED_SLOPES
+        logs = np.linalg.solve(weighted @ terms + ridge, weighted @ unexplained)[0]
         return {name: math.exp(log) for name, log in zip(MEANS + TAILS, logs, strict=True) if math.isfinite(log)}
 
 
