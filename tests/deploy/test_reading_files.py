@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perwatt import api
 from perwatt.deploy.read.find import definition_at, definitions_in, notes_for_trials
 from perwatt.records.errors import InputError
 from tests.deploy import files
@@ -164,3 +165,15 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, text, data):
         assert read(tmp_path_factory.getbasetemp(), damaged).line
     except InputError as error:
         assert "chat." in str(error)
+
+
+def test_a_client_with_the_engines_name_in_its_image_is_passed_over(tmp_path):
+    (path := tmp_path / "c.yaml").write_text(service("command: M") + "  app: {image: chat-for-vllm}\n")
+    assert "app shows no command" in definition_at(str(path)).notes[0]
+    assert [found.name for found in definitions_in(path.read_text(), path)] == ["llm"]
+
+
+def test_doctor_checks_every_engine_of_a_file_that_has_several(tmp_path):
+    other = "  other: {image: 'vllm/vllm-openai:v0.30.0', command: M --swap-space 4}\n"
+    (path := tmp_path / "c.yaml").write_text(service("command: M") + other)
+    assert [finding.code for finding in api.doctor(file=str(path)).findings] == ["stale-flag"]

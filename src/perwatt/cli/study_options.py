@@ -31,7 +31,7 @@ class StudyFlags:
     # Typer adds the outer brackets.
     file: str | None = typer.Argument(None, metavar="STUDY] [-- COMMAND...", hidden=True)
     url: Values = _flag("--url", "URL", "A server that is running, with or without /v1.")
-    from_: Values = _flag("--from", "FILE[:NAME]", "A Compose file, Kubernetes manifest, Helm values or systemd unit.")
+    from_: Values = _flag("--from", "FILE[:NAME]", "A Compose file, manifest, Helm values, unit or start script.")
     simulate: Values = _flag("--simulate", "GPU[:COUNT]", "Simulate vLLM on these GPUs, such as h100-sxm or a10:2.")
     nodes: Values = _flag("--nodes", "N", "One engine spans this many hosts: simulated, or with --ray.")
     model: Values = _flag("--model", "NAME", "The model to simulate (a name or a config.json), or to ask a server for.")

@@ -49,7 +49,8 @@ class Question(Struct, frozen=True, kw_only=True):
 def gather(question: Question, say: Callable[[str], None], gpus: "Gpus | None" = None) -> Reading:
     """`gpus` are those of a Ray cluster."""
     launch = _launch(question)
-    reading = read_paths(question.paths)
+    # With nothing else to go by, every engine of a file that has several is checked.
+    reading = read_paths([Path(question.file)] if question.file and not launch else question.paths)
     live = question.is_live or gpus
     if not (live or reading.machines or launch) and (question.paths or not question.card):
         raise InputError("\n".join([*reading.unreadable, "None of the files could be used."]))
@@ -83,9 +84,14 @@ def _launch(question: Question) -> Launch | None:
         return None if question.command is None else launch_of_text(question.command, "--command", here=True)
     if question.command is not None:
         raise InputError("--from and --command both give the engine's command. Keep one.")
-    from perwatt.deploy.read.find import definition_at
+    from perwatt.deploy.read.find import SeveralEngines, definition_at
 
-    found = definition_at(question.file)
+    try:
+        found = definition_at(question.file)
+    except SeveralEngines:
+        if question.paths or question.is_live or not Path(question.file).is_file():
+            raise
+        return None
     return launch_of(found.line, here=False, secrets=found.secrets)
 
 

@@ -27,6 +27,10 @@ FORMATS: tuple[type[Definition], ...] = (
 MOST_BLOCKS = 50
 
 
+class SeveralEngines(InputError):
+    """The file starts several, and no name picks one."""
+
+
 class _Candidate(NamedTuple):
     form: type[Definition]
     text: str  # the file's, or that of a block within it
@@ -54,8 +58,14 @@ def definition_in(text: str, path: Path, name: str, kind: EngineKind | None) -> 
         first = next(iter(found.values()))
         if issubclass(first.form, SystemdUnit) and name:  # The name is that of any instance.
             found = {name: first}
-        picked = _pick({key: one.is_engine for key, one in found.items()}, name, first.form.noun, path)
-    return _read(found[picked], path, picked, kind)
+        names, unread = {key: one.is_engine for key, one in found.items()}, list[str]()
+        if not name and sum(names.values()) > 1 and (readable := _readable(found, path, kind)):
+            unread = [key for key in names if names[key] and key not in readable]
+            names = {key: key in readable for key in names}
+        picked = _pick(names, name, first.form.noun, path)
+    definition = _read(found[picked], path, picked, kind)
+    definition.notes += [f"{picked} is taken for the engine: {', '.join(unread)} shows no command."] if unread else []
+    return definition
 
 
 def definitions_in(text: str, path: Path) -> list[Definition]:
@@ -65,7 +75,17 @@ def definitions_in(text: str, path: Path) -> list[Definition]:
             found = _candidates(plain_text(text), path)
     except InputError:
         return []
-    return [_read(one, path, name, None) for name, one in found.items() if one.is_engine]
+    likely = (name for name, one in found.items() if one.is_engine)
+    return [*_readable(found, path, None).values()] or [_read(found[name], path, name, None) for name in likely]
+
+
+def _readable(found: dict[str, _Candidate], path: Path, kind: EngineKind | None) -> dict[str, Definition]:
+    """A client or a worker may have an engine's name in its image, and no command of that engine."""
+    readable = {}
+    for name, one in found.items():
+        with suppress(InputError):
+            readable |= {name: _read(one, path, name, kind)} if one.is_engine else {}
+    return readable
 
 
 def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
@@ -127,7 +147,7 @@ def _pick(names: dict[str, bool], given: str, noun: str, path: Path) -> str:
     if len(likely) == 1:
         return likely[0]
     if likely:
-        raise InputError(f"{', '.join(likely)} could each be the engine. Pick one, as in --from {path}:{likely[0]}")
+        raise SeveralEngines(f"{', '.join(likely)} could each be the engine. Pick one, as in --from {path}:{likely[0]}")
     missing = f'has no {noun} "{given}"' if given and not named else "shows no vLLM, SGLang or llama.cpp"
     raise InputError(f"it {missing}. Name one of {', '.join(names) or 'none'}, as FILE:NAME")
 
@@ -147,7 +167,9 @@ def _reading(where: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{where}: {str(error).removesuffix('.')}.") from None
+        raise (SeveralEngines if isinstance(error, SeveralEngines) else InputError)(
+            f"{where}: {str(error).removesuffix('.')}."
+        ) from None
     except KeyError as error:
         raise InputError(f"{where}: the key {error} is missing.") from None
     except (TypeError, AttributeError, ValueError, IndexError):

@@ -50,6 +50,7 @@ class KubernetesContainer(pod.PodDefinition):
         self._pod: Place = self.place[:-2] if "containers" in self.place[-2:-1] else self.place
         in_workload = (at for at in containers.values() if at[: len(self._workload)] == self._workload)
         self._engines = sum(_is_engine(file.get(at)) for at in in_workload if at[:-2] != self.place[:-2])
+        self.obstacles += ["it runs in several pods"] if self._engines else []
         if not (image := image_of(container)) and (self.kind or _is_engine(container)):
             named = (spec for spec in ENGINES.values() if re.search(spec.image, str(container)))
             image = (ENGINES[self.kind] if self.kind else next(named, DEFAULT_ENGINE)).official_image.format(
