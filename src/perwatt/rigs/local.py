@@ -89,8 +89,8 @@ class LocalRig:
         own = ("engine.*", "env.*", "layout.*") if command else ()
         client = ("client.*",) if priorities else ("client.*.concurrency",)
         router = () if router_refusal(self._study.engine.url) else ("router.*",)
-        version = server.version if server else command.docker.engine_version if command and command.docker else None
-        no_pace = why_not_paceable(command, version=version or self._installed_version, has_experts=self._has_experts)
+        version = (server.version if server else None) or self._installed_version
+        no_pace = why_not_paceable(command, version=version, has_experts=self._has_experts)
         pace = ("pace.*",) if command and not no_pace else ()
         return RigFacts(
             secrets=self._fleet.secrets,
