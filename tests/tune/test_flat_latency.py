@@ -13,8 +13,8 @@ from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of, tune
 
 pytestmark = pytest.mark.slow
 PACE, DRAFTS, FP8, CLOCK = "pace.tpot", "engine.speculative-config", "engine.quantization", "gpu.clock"
-NO_ROOT = replace(FACTS, model="Qwen/Qwen3-8B", permitted=(DRAFTS, FP8, "engine.max-num-seqs", "pace.*", "client.*"))
-SPEED_BY_LENGTH = {0: 1.0, 1: 1.5, 2: 2.4, 3: 2.0, 4: 1.7, 6: 1.2}
+NO_ROOT = replace(FACTS, model="Qwen/Qwen3-8B", permitted=(DRAFTS, FP8, "pace.*", "client.*"))
+SPEED_BY_LENGTH = {0: 1.0, 1: 1.5, 2: 2.4, 3: 2.0, 4: 1.7, 6: 1.2, 8: 1.0}
 
 
 def engine(settings, speeds=SPEED_BY_LENGTH):
@@ -26,7 +26,7 @@ def engine(settings, speeds=SPEED_BY_LENGTH):
 
 
 def study(knobs=None, slo=None, **fields):
-    return study_of(knobs or {}, workload={"main": RequestClass(rate=1, slo=slo or {})}, **fields)
+    return study_of(knobs or {}, workload={"main": RequestClass(rate=1, slo=slo or {})}, budget_s=3600, **fields)
 
 
 def rig(truth=engine, facts=NO_ROOT):

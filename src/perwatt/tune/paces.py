@@ -21,6 +21,7 @@ from perwatt.tune.limits import Limit
 
 OFFER_RATIO = 1.2  # A pace is tried for an offer only if it is this many times slower than the limits allow.
 UNLIMITED_S, SLOWEST_S = 0.05, 0.1  # the pace without a limit, and its ceiling. Slower ones save little more.
+SLOW_SERVER_RATIO = 1.25  # The ceiling is at least this many times the baseline's median TPOT.
 OWN_PACE_RATIO = 1.5  # A class that may go this many times slower than the others is worth a pace of its own.
 
 
@@ -44,7 +45,9 @@ def with_first_paces(plan: Plan, limits: Sequence[Limit], baseline: Sequence[Run
         return Plan(knobs=others, companions=companions, left_out=[*plan.left_out, why])
     # A server that is slower than the ceiling is still paced back to the speed that it had.
     allowed = {
-        name: min(max(SLOWEST_S, fastest_s), each_s) if each_s < math.inf else max(UNLIMITED_S, fastest_s)
+        name: min(max(SLOWEST_S, SLOW_SERVER_RATIO * fastest_s), each_s, LONGEST_PACE_S)
+        if each_s < math.inf
+        else max(UNLIMITED_S, fastest_s)
         for name, each_s in allowed.items()
     }
     shared_s, named = min(allowed.values()), {proposal.knob for proposal in others}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from perwatt.knobs.families import CLIENT, PACE_TPOT
+from perwatt.pace.rule import SLOWEST_S as LONGEST_PACE_S
 from perwatt.records.settings import Settings
 from perwatt.records.units import parse_seconds
 from perwatt.tune.flat.outcome import Outcome
@@ -56,21 +57,24 @@ def _too_slow(outcome: Outcome, knob: str) -> list[Limit]:
 def _next_pace_s(tried: dict[float, Outcome], knob: str) -> float | None:
     safe_s = max((pace_s for pace_s, outcome in tried.items() if not _too_slow(outcome, knob)), default=0)
     unsafe = sorted(pace_s for pace_s in tried if pace_s > safe_s)
-    if safe_s:
-        outcome = tried[safe_s]
-        rooms = [outcome.room(limit) for limit in outcome.slack if sets_latency(knob, outcome.settings, limit)]
-        if not rooms or min(rooms) < CLOSE or safe_s >= SLOWEST_S * math.exp(-CLOSE):
-            return None
-        allowed_s = min(safe_s * math.exp(min(rooms)), SLOWEST_S)
-        if not unsafe:
-            return allowed_s
-        return min(allowed_s, math.sqrt(safe_s * unsafe[0])) if math.log(unsafe[0] / safe_s) > 2 * CLOSE else None
-    outcome = tried[unsafe[0]]
+    if not safe_s:
+        return _faster_s([(pace_s, tried[pace_s]) for pace_s in unsafe], knob)
+    outcome = tried[safe_s]
+    rooms = [outcome.room(limit) for limit in outcome.slack if sets_latency(knob, outcome.settings, limit)]
+    bounds_s = [safe_s * math.exp(room) for room in rooms] + [math.sqrt(safe_s * pace_s) for pace_s in unsafe[:1]]
+    ceiling_s = SLOWEST_S if safe_s <= SLOWEST_S else LONGEST_PACE_S  # Only a slow server starts above SLOWEST_S.
+    next_s = min(*bounds_s, ceiling_s) if bounds_s else safe_s
+    return next_s if next_s > safe_s * math.exp(CLOSE) else None
+
+
+def _faster_s(tried: list[tuple[float, Outcome]], knob: str) -> float | None:
+    """Every pace so far was too slow. They are given with the fastest first."""
+    pace_s, outcome = tried[0]
     tightest = min(_too_slow(outcome, knob), key=outcome.room)
-    if len(unsafe) > 1:
-        response = outcome.slack[tightest] - tried[unsafe[1]].slack.get(tightest, math.inf)
-        if response < MIN_RESPONSE * math.log(unsafe[1] / unsafe[0]):
+    if not sets_latency(knob, outcome.settings, tightest):
+        return pace_s * BLIND_STEP if outcome.gain > 0 else None
+    for slower_s, slower in tried[1:2]:
+        response = outcome.slack[tightest] - slower.slack.get(tightest, -math.inf)
+        if response < MIN_RESPONSE * math.log(slower_s / pace_s):
             return None
-    if sets_latency(knob, outcome.settings, tightest):
-        return faster_pace_s(unsafe[0], outcome.room(tightest))
-    return unsafe[0] * BLIND_STEP
+    return faster_pace_s(pace_s, outcome.room(tightest))

@@ -12,6 +12,7 @@ from perwatt.tune.budget import TIME_MARGIN
 from perwatt.tune.flat.descent import Descent
 from perwatt.tune.flat.outcome import Outcome, distinct_limits, margin
 from perwatt.tune.flat.pace_fit import Measure, faster_pace_s, fit_pace, sets_latency
+from perwatt.tune.model.surrogate import FAR_PAST_LIMIT
 from perwatt.tune.paces import rounded_pace
 from perwatt.tune.proof.headroom import headroom_s, likely_short_of_headroom
 from perwatt.tune.proof.sizing import proof_s
@@ -58,9 +59,12 @@ def _outcome(state: SearchState, within_s: float, settings: Settings) -> Outcome
             raise _Missing(settings)
         return None
     gain = lead(history.goal, history.baseline, runs[0].summary)
-    if gain is None or runs[0].cut or faults.banned(settings) or settings_key(settings) in faults.lossy:
+    if gain is None or faults.banned(settings) or settings_key(settings) in faults.lossy:
         return None
     limits = distinct_limits(history.searched_limits, history.study.workload)
+    if cut := runs[0].cut:  # Its figures are of part of a run, but a faster pace may cure the limit that ended it.
+        broken = {limit: -FAR_PAST_LIMIT for limit in limits if limit.metric.name == cut.metric}
+        return Outcome(settings, gain, broken, history.facts.simulated) if broken else None
     slack = {limit: each for limit in limits if (each := limit.slack(runs[0].summary, history.baseline)) is not None}
     return Outcome(settings, gain, slack, history.facts.simulated)
 
