@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from perwatt import api
 from perwatt.analysis.summary import summarize
 from perwatt.doctor.after_run import diagnose_run, what_limited
 from perwatt.records.engine import EngineHistory, EngineSample
@@ -10,6 +11,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 from tests.doctor.pastes import ask, codes
+from tests.standins.server import scripted
 
 MIXED = {
     "chat": RequestClass(rate=0.3, prompt_tokens=200, output_tokens=100),
@@ -134,3 +136,16 @@ def test_requests_that_wait_in_the_api_server_are_a_problem_though_the_gpus_look
     found, problems = judged(rig.run(study.load), rig.facts, {})
     assert problems == ["frontend-bound"]
     assert "The client had 512 open" in found["frontend-bound"].evidence
+
+
+@pytest.mark.parametrize(("prompt_tokens", "cut"), [(150, False), (500, True)])
+def test_prompts_that_the_server_cuts_without_an_error_are_a_problem(tmp_path, prompt_tokens, cut):
+    def keep_200_tokens(seen):
+        seen.prompt_tokens = min(seen.prompt_tokens, 200)
+
+    with scripted(owned_by="library", script=keep_200_tokens) as server:
+        load = {"main": {"concurrency": 1, "prompt_tokens": prompt_tokens, "output_tokens": 2}}
+        study = {"engine": {"url": server.url}, "workload": load, "requests": 3, "warmup": 0, "gpus": ["none"]}
+        result = api.bench(study, out=tmp_path)
+    assert result.prompt_tokens == 3 * min(prompt_tokens, 200)
+    assert ("prompts-cut" in [finding.code for finding in result.findings]) == cut

@@ -68,7 +68,7 @@ def test_removed_conflicting_and_redundant_flags(flags, severity, words):
 )
 def test_an_engine_whose_metrics_are_opt_in(command, flag):
     assert flag in finding(ask(command=command), "stats-disabled").advice
-    assert ask(command=f"{command} {flag}").findings == []
+    assert "stats-disabled" not in [each.code for each in ask(command=f"{command} {flag}").findings]
 
 
 def test_a_log_of_a_failed_start_names_the_flags(tmp_path):

@@ -1,12 +1,15 @@
 """On a real Ray cluster of two nodes, with stand-in engines and GPUs."""
 
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
+from perwatt.records.errors import InputError
+from perwatt.rigs.ray.cluster import connected
 from tests.standins.cluster import ADDRESSES, ray_cluster
 from tests.standins.engine import starts
 from tests.standins.nvml import StandIn
@@ -32,6 +35,7 @@ def gpus(nvml, tmp_path):
 def cluster(standins, gpus, tmp_path):
     """The second node's engines are half as fast."""
     envs = [{"STANDIN_NVML": str(tmp_path / address), "SLOWER": str(i + 1)} for i, address in enumerate(ADDRESSES)]
+    envs[0]["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
     with ray_cluster(gpus=1, envs=envs) as cluster:
         yield cluster
 
@@ -58,7 +62,8 @@ def test_a_study_outlives_a_node_that_is_killed_in_a_trial(cluster, standins, tm
     assert "crashed" not in {trial["status"] for trial in result["trials"]}
     value = lost["args"][lost["args"].index("--max-num-seqs") + 1]
     assert any(value in start["args"] for start in starts_on(standins, ADDRESSES[0]))
-    assert any("was lost" in note for note in result["notes"])
+    assert any("was lost. Ray says: " in note for note in result["notes"])
+    assert {start["env"].get("OMP_NUM_THREADS") for start in starts(standins)} == {os.environ.get("OMP_NUM_THREADS")}
     wait_until(lambda: all(gone(start["pid"]) and gone(start["child"]) for start in starts(standins)))
 
 
@@ -73,12 +78,19 @@ def test_a_killed_driver_leaves_no_engine_and_no_changed_gpu_and_the_study_resum
     with tuning(cluster, tmp_path, *study) as process:
         result = json.loads(process.communicate(timeout=300)[0])
     assert {path: path.read_bytes() for path in kept} == kept
+    assert all(start["env"].get("CUDA_VISIBLE_DEVICES") for start in starts(standins))
     # The first node's trials are twice as fast as the second's baseline, and that is no gain.
     assert result["verdict"] == "no-change"
     assert Counter(trial["settings"].get("gpu.power-limit") for trial in result["trials"])[None] == 2
     assert {trial["settings"].get("gpu.power-limit") for trial in result["trials"]} == {None, 100, 105, 110, 115}
     assert all(gpu["host"] in trial["node"] for trial in result["trials"] for gpu in trial["summary"]["gpus"])
     assert [gpu.state for gpu in gpus] == [(140, 0), (140, 0)]
+
+
+def test_auto_never_starts_a_cluster_whatever_ray_address_says(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(InputError, match="RAY_ADDRESS"), connected("auto"):
+        pass
 
 
 def test_one_engine_across_nodes_has_every_nodes_gpus_metered_and_capped(cluster, gpus, perwatt):

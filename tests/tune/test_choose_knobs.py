@@ -200,3 +200,17 @@ def test_whatever_is_proposed_is_permitted_new_and_valid(command, gpus, goal, le
 def test_larger_cuda_graphs_are_proposed_where_steps_lie_just_above_the_largest(flags, prompt_tokens, sizes):
     plan = plan_for(rig(f"vllm serve qwen3-8b {flags}", [H100]), "energy", concurrency=8, prompt_tokens=prompt_tokens)
     assert {one.knob: one.values for one in plan.knobs}.get("engine.max-cudagraph-capture-size") == sizes
+
+
+@pytest.mark.parametrize(
+    ("gpu", "version", "knobs"),
+    [
+        ("NVIDIA B200", "0.30.0", []),
+        ("NVIDIA B200", "0.27.0", ["engine.max-cudagraph-capture-size"]),
+        ("NVIDIA H100", "0.35.0", ["engine.compilation-config.max_prefill_cudagraph_capture_tokens"]),
+    ],
+)
+def test_the_graph_knob_suits_the_gpu_and_the_version(gpu, version, knobs):
+    facts = rig("vllm serve qwen3-8b", [H100 | {"name": gpu}], version=version)
+    plan = plan_for(facts, "energy", concurrency=8, prompt_tokens=1500)
+    assert [one.knob for one in plan.knobs if "cudagraph" in one.knob] == knobs

@@ -17,6 +17,7 @@ from perwatt.workload.natural import prose
 
 FEW_WORDS = 4
 PROSE_WORDS = 500
+UNCUT_WORDS = 100  # Any context holds this many.
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "documents")
 
 
@@ -58,11 +59,17 @@ def calibrate(server: Server, request_class: RequestClass, timeout_s: float) -> 
 def _fit(count: Callable[[Messages], int | None], server: Server, natural: bool) -> Scale | None:
     """Two prompts that differ by each word once give the mean cost of a word, and what is added around them."""
     shuffled = secrets.SystemRandom().sample(WORDS, len(WORDS))
-    more = (prose(secrets.token_hex(), PROSE_WORDS) if natural else shuffled)[: (server.context_tokens or 1 << 30) // 4]
+    text = (prose(secrets.token_hex(), PROSE_WORDS) if natural else shuffled)[: (server.context_tokens or 1 << 30) // 4]
     start = [WORDS[0], *shuffled[1 - FEW_WORDS :]]  # with no space before it, a longer word may cost two tokens
-    short = count(_message(start))
-    long = short and count(_message(start + more))
-    if not short or not long or not 0.5 < (per_word := (long - short) / max(len(more), 1)) < 16:
+    if not (short := count(_message(start))):
+        return None
+    for more in (text, text[:UNCUT_WORDS]):
+        if not (long := count(_message(start + more))):
+            return None
+        # No word costs less than a token. A server that says so has cut the prompt, as Ollama does.
+        if (per_word := (long - short) / max(len(more), 1)) > 0.98:
+            break
+    if not 0.5 < per_word < 16:
         return None
     return Scale(template_tokens=max(round(short - FEW_WORDS * per_word), 0), tokens_per_word=per_word)
 

@@ -14,6 +14,7 @@ from perwatt.records.run import RequestRecord, TokenSource
 from perwatt.workload.request import Request
 
 MAX_TOKENIZED = 1000  # replies of one run; the rest are scaled by them
+CUT_SLACK_TOKENS = 16
 GAP_DECIMALS = 4  # Gaps are counted by the tenth of a millisecond, so a run's record does not grow with its tokens.
 
 
@@ -43,6 +44,7 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
         ended_s=now_s,
         measured=request.measured,
         prompt_tokens=None if reply.failure and not reply.count else prompt_tokens,
+        uncut_prompt_tokens=request.prompt_tokens if _was_cut(request, usage.prompt_tokens) else None,
         cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
         shared_tokens=(prompt_tokens or 0) if request.prompt else shared + scale.template_tokens,
         output_tokens=reply.count,
@@ -62,6 +64,12 @@ def outcome_of(request: Request, reply: Reply, scale: Scale, sent_s: float, now_
     elif not reply.failure:
         outcome.text = whole_text(reply.texts)
     return outcome
+
+
+def _was_cut(request: Request, counted: int | None) -> bool:
+    """The length of a real prompt is only an estimate, and a later turn's depends on the replies before it."""
+    least = (0.4 if request.prompt else 0.9) * request.prompt_tokens - CUT_SLACK_TOKENS
+    return not request.turn and 0 < (counted or 0) < least
 
 
 def recount(outcome: Outcome, tokens: int, source: TokenSource) -> None:

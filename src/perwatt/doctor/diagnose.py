@@ -11,13 +11,12 @@ from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
 # Causes come before their symptoms: a measurement that is wrong, then the hardware, then what feeds the engine.
 # A code that is not listed comes last.
 ORDER = """
-    gpu-fault
-    out-of-memory engine-crashed requests-failed bad-output client-bound too-short cpu-offload
-    power-brake thermal-throttle
+    gpu-fault repeated-entry-point workers-stalled out-of-memory engine-crashed requests-failed bad-output prompts-cut
+    client-bound too-short cpu-offload slow-setting power-brake thermal-throttle
     stuck-clock power-capped node-imbalance connection-limit frontend-bound replica-imbalance link-bound kv-pressure
     cache-missed priority-ignored head-of-line overloaded underfed standing-queue pace-off paced could-pace
     stats-disabled stale-flag not-capped memory-bound compute-bound busy-wait idle-draw tokens-estimated cache-warm
-    few-samples sensor-missing tokens-disagree sensors-disagree thermal-drift lock-not-held
+    few-samples sensor-missing tokens-disagree sensors-disagree thermal-drift lock-not-held ollama-settings
 """.split()  # noqa: SIM905
 # Where one of its causes is a problem, a finding is only a symptom.
 CAUSES = {

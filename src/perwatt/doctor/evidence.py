@@ -1,6 +1,7 @@
 """All that was seen of one machine. It holds no prompts, so it can be shared."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,6 +22,13 @@ from perwatt.records.study import EngineKind
 from perwatt.records.summary import Summary
 from perwatt.records.units import parse_seconds
 
+# What one line of a log gave away.
+Sign = Literal["forced-kernel", "no-native-fp8", "mamba-cache", "cut-prompt", "stalled-workers"]
+# The only variables that are kept. None of them can hold a secret.
+_TELLING_VARIABLES = re.compile(
+    r"CUDA_LAUNCH_BLOCKING|VLLM_(?:TRACE_FUNCTION|USE_RUST_FRONTEND|SLEEP_WHEN_IDLE)|OLLAMA_(?:NUM_PARALLEL|CONTEXT_LENGTH)"
+)
+
 
 class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How an engine is started."""
@@ -34,6 +42,16 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     started: bool = False  # the engine is known to have accepted these flags
     paced: bool | None = None  # by its command or its log
     pace_obstacle: str | None = None  # why its command can't be paced, as a sentence
+    variables: dict[str, str] = {}
+    unversioned_image: bool = False  # Its tag pins a version of the engine, but does not say which.
+    repeats_entry_point: str | None = None  # the start of its arguments, if the image's entry point already says that
+    is_ollama: bool = False
+
+    @staticmethod
+    def telling(variables: Mapping[str, str]) -> dict[str, str]:
+        """Those of an engine's variables that a rule reads."""
+        plain = {name: value for name, value in variables.items() if re.fullmatch(r"\w{1,9}", value)}
+        return {name: value for name, value in plain.items() if _TELLING_VARIABLES.fullmatch(name)}
 
     def updated(self, other: "Launch") -> "Launch":
         """What `other` knows comes first, but the version of an engine that ran outranks a guess."""
@@ -41,7 +59,13 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
         version = (self.version if self.started else None) or other.version or self.version
         paced = self.paced if other.paced is None or (self.started and self.paced is not None) else other.paced
         return replace(
-            flagged, engine=other.engine or self.engine, version=version, model=other.model or self.model, paced=paced
+            flagged,
+            engine=other.engine or self.engine,
+            version=version,
+            model=other.model or self.model,
+            paced=paced,
+            variables=self.variables | other.variables,
+            is_ollama=self.is_ollama or other.is_ollama,
         )
 
     def number(self, flag: str | None) -> float | None:
@@ -51,9 +75,18 @@ class Launch(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def has(self, flag: str) -> bool:
         return (self.flags or {}).get(flag, False) is not False
 
+    def is_on(self, variable: str) -> bool:
+        return self.variables.get(variable, "").lower() in ("1", "true")
+
+    @property
+    def slots_flag(self) -> str:
+        """The flag that limits how many requests run at once. From vLLM 0.31, a second one may admit fewer."""
+        usual, active = ENGINES[self.engine or "vllm"].slots_flag, "max-num-active-seqs"
+        return active if 0 < (self.number(active) or 0) < (self.number(usual) or 1e12) else usual
+
     @property
     def slots(self) -> float | None:
-        return self.number(ENGINES[self.engine or "vllm"].slots_flag)
+        return self.number(self.slots_flag)
 
     @property
     def tensor_parallel(self) -> float | None:
@@ -105,6 +138,7 @@ class Evidence(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True)
     crashes: list[Crash] = []
     gpu_faults: list[str] = []  # what nvidia-smi says is broken, in our words
     offloads: list[Offload] = []
+    signs: dict[Sign, str] = {}  # each with the name or the number that its line gave
     responses: dict[int, int] = {}  # how many of each HTTP status the server gave
     error_lines: int = 0  # in its log, and of no kind that we know
     metrics_hidden: bool = False  # the server answered, without the engine's own series

@@ -16,6 +16,7 @@ from perwatt.doctor.parsers.bench_serve import BenchSummary
 from perwatt.doctor.parsers.documents import MOST_CHARACTERS, Documents
 from perwatt.doctor.parsers.failures import Failures
 from perwatt.doctor.parsers.gathered import Gathered, Reader
+from perwatt.doctor.parsers.known_lines import KnownLines
 from perwatt.doctor.parsers.loose_lines import LooseLines
 from perwatt.doctor.parsers.pasted_command import PastedCommand, read_deployment
 from perwatt.doctor.parsers.rocm_smi import RocmSmi
@@ -121,7 +122,8 @@ def _read_lines(lines: Iterable[str], path: Path, gathered: Gathered) -> list[st
     readers: list[Reader] = [
         Documents(gathered, path), PastedCommand(gathered), QueryXml(gathered), SmiTable(gathered),
         DcgmScrapes(gathered), Scrapes(gathered), VllmLog(gathered), BenchSummary(gathered), QueryText(gathered),
-        SglangLog(gathered), RocmSmi(gathered), Rows(gathered), LooseLines(gathered), Failures(gathered),
+        SglangLog(gathered), RocmSmi(gathered), Rows(gathered), LooseLines(gathered), KnownLines(gathered),
+        Failures(gathered),
     ]  # fmt: skip
     used: dict[Reader, None] = {}
     current = readers[0]

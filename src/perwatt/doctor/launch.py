@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from perwatt.doctor.evidence import Launch
-from perwatt.engines.command import parse_command
+from perwatt.engines.command import Command, parse_command
 from perwatt.engines.pacing import is_paced, server_obstacle
 from perwatt.engines.version import engine_version
 from perwatt.host.secrets import Redactor
@@ -14,6 +14,7 @@ from perwatt.records.secret import Secret
 from perwatt.records.study import EngineKind
 
 MOST_CHARACTERS = 30_000
+_PINNED = re.compile(r":(?!latest|nightly|main|dev)[\w.-]+$")  # an image's tag or digest
 # What follows the engine's own command in a line of a start script.
 _SHELL_TAIL = re.compile(r"""\s(?:[\d&]?>|\||&\s*$)[^'"]*$""")
 
@@ -30,6 +31,7 @@ def launch_of(
     words: Sequence[str], *, here: bool, kind: EngineKind | None = None, secrets: Sequence[Secret] = ()
 ) -> Launch:
     command = parse_command(words, kind)
+    docker = command.docker
     values: dict[str, set[tuple[str, ...]]] = {}
     for flag in command.args[1:]:
         values.setdefault(flag.name.removeprefix("no-"), set()).add((str(flag.name.startswith("no-")), *flag.values))
@@ -42,5 +44,16 @@ def launch_of(
         model=command.model and Redactor(secrets).command([command.model])[0],
         flags=Redactor(secrets).data(command.flags, "flags"),
         paced=is_paced(command) or None,
+        variables=Launch.telling(command.variables),
+        unversioned_image=bool(docker and not docker.engine_version and _PINNED.search(docker.image)),
+        repeats_entry_point=_repeated_entry_point(command),
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
+
+
+def _repeated_entry_point(command: Command) -> str | None:
+    """vLLM's own serving image starts the server itself, and takes whatever follows it for the server's arguments."""
+    docker = command.docker
+    if docker and re.search(r"(?:^|/)vllm/vllm-openai(?:[:@]|$)", docker.image) and not docker.values("entrypoint"):
+        return " ".join(command.program)[:100] or None
+    return None

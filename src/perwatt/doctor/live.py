@@ -12,6 +12,7 @@ from perwatt.client.metrics import MetricsSampler
 from perwatt.client.server import probe
 from perwatt.doctor.diagnose import diagnose
 from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.ollama import with_ollama
 from perwatt.doctor.parsers.gathered import recent_counts
 from perwatt.doctor.parsers.scrapes import engine_in, ttft_counts
 from perwatt.doctor.probe import probe_order
@@ -88,6 +89,8 @@ def watch(urls: Sequence[str], duration_s: float, gpus: Gpus, *, probing: bool =
         ttft_counts=recent_counts(counts) if counts and all(counts) else [],
         same_time=True,
     )
+    if first and urls and not histories:
+        evidence = with_ollama(evidence, first, key)
     if stale := [gpu.info.label for gpu in meter.histories() if not gpu.samples]:
         notes.append(f"No fresh reading came from {', '.join(stale)}. dcgm-exporter's default period is 30 s.")
     return _with_probe(evidence, urls[0], gpus) if probing else evidence, gpus.notes + notes

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from perwatt.analysis.gpu_series import within
 from perwatt.doctor.evidence import Evidence, Launch, Request
+from perwatt.engines.command import parsed_once
 from perwatt.engines.defaults import flags_under
-from perwatt.knobs.families import ROUTER
+from perwatt.knobs.families import ENV, ROUTER
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.errors import InputError
 from perwatt.records.rig_facts import RigFacts
@@ -68,7 +69,15 @@ def benchmark_of(summary: Summary) -> Benchmark:
 
 def _launch(facts: RigFacts, settings: Settings) -> Launch:
     flags = flags_under(settings, facts) if facts.engine and (facts.command or facts.simulated) else None
-    return Launch(engine=facts.engine, version=facts.version, model=facts.model, flags=flags, started=True)
+    command = (
+        parsed_once(facts.command, facts.engine).with_settings(ENV.part(settings))
+        if facts.command and facts.engine
+        else None
+    )
+    variables = Launch.telling(command.variables) if command else {}
+    return Launch(
+        engine=facts.engine, version=facts.version, model=facts.model, flags=flags, variables=variables, started=True
+    )
 
 
 def _request(record: RequestRecord, run: Run, facts: RigFacts, settings: Settings) -> Request:

@@ -32,8 +32,21 @@ def engines_among(processes: Iterable[psutil.Process]) -> list[Engine]:
     for process in processes:
         with suppress(psutil.Error, InputError):
             if _is_engine(words := process.cmdline()):
-                found.append(Engine(process, replace(launch_of(words, here=False), started=True)))
+                found.append(
+                    Engine(
+                        process,
+                        replace(launch_of(words, here=False), started=True, variables=variables_of(process.pid)),
+                    )
+                )
     return found
+
+
+def variables_of(pid: int) -> dict[str, str]:
+    """Those that a rule reads. Another user's process shows none."""
+    try:
+        return Launch.telling(psutil.Process(pid).environ())
+    except psutil.Error:
+        return {}
 
 
 def _is_engine(words: Sequence[str]) -> bool:

@@ -8,7 +8,15 @@ from perwatt.records.finding import Finding, RuledOut
 
 TOO_LITTLE = "too-little-evidence"
 # Even as notes, these say that something may be wrong.
-_DOUBTS = ("requests-failed", "power-brake", "thermal-throttle", "stuck-clock", "standing-queue", "cpu-offload")
+_DOUBTS = (
+    "requests-failed",
+    "power-brake",
+    "thermal-throttle",
+    "stuck-clock",
+    "standing-queue",
+    "cpu-offload",
+    "workers-stalled",
+)
 _CEILINGS = {"memory-bound": "memory bandwidth", "compute-bound": "compute", "link-bound": "the link between the GPUs"}
 
 
@@ -24,6 +32,8 @@ def too_little_evidence(machines: Sequence[Evidence], unread_files: int, *, aske
     if not gaps:
         return None
     gather = f"Under load, run `{WATCH}`, or `{THROTTLES}`."
+    if any(machine.launch.is_ollama for machine in blind):
+        gather = f"Under load, on Ollama's machine, run `{THROTTLES}`. `perwatt bench --url URL` measures its latency."
     advice = gather if blind else "Read those errors first." if errors else "The reason for each is given above."
     return Finding(code=TOO_LITTLE, severity="note", evidence=" ".join(gaps), advice=advice)
 
@@ -39,6 +49,8 @@ def verdict(
         return f"One problem: {problems[0]}."
     if doubts := [code for code in codes if code in _DOUBTS]:
         return f"No problem is certain, but there are signs of {', '.join(doubts)}."
+    if "slow-setting" in codes:
+        return "No fault was found, but the engine is started with a setting that slows it."
     if TOO_LITTLE in codes:
         return "Can't tell: no fault was found, but too little could be read to rule one out."
     if any(machine.probed for machine in machines) and {"priority-ignored", "head-of-line"} & set(codes):
@@ -47,13 +59,7 @@ def verdict(
     idle += [machine.engine.is_idle for machine in machines if machine.engine]
     measured = any(machine.benchmark or machine.requests for machine in machines)
     if not idle and not measured:
-        if ceiling := next((_CEILINGS[code] for code in codes if code in _CEILINGS), None):
-            return f"At this token rate, {ceiling} is the nearest limit. That is arithmetic: no reading was given."
-        if any(each.code == "memory-bound" for each in ruled_out):
-            return "At this token rate, neither memory bandwidth, compute nor the link is near its limit."
-        if any(map(_is_command, machines)):
-            return "All is well with the command. Nothing else can be told without a GPU's or an engine's readings."
-        return "Nothing can be told: neither a GPU nor an engine's metrics could be read."
+        return _without_readings(codes, ruled_out, machines)
     if idle and all(idle) and not any(machine.benchmark for machine in machines):
         return "All is well at rest. Nothing was running, and most faults show only under load."
     has_gpus, has_engine = any(machine.gpu_states for machine in machines), any(machine.engine for machine in machines)
@@ -61,6 +67,16 @@ def verdict(
         unseen = "The engine was" if has_gpus else "The GPUs were" if has_engine else "The GPUs and the engine were"
         return f"All is well, as far as this evidence goes. {unseen} not seen."
     return "All is well, as far as this evidence goes." if open_questions else "All is well."
+
+
+def _without_readings(codes: Sequence[str], ruled_out: Sequence[RuledOut], machines: Sequence[Evidence]) -> str:
+    if ceiling := next((_CEILINGS[code] for code in codes if code in _CEILINGS), None):
+        return f"At this token rate, {ceiling} is the nearest limit. That is arithmetic: no reading was given."
+    if any(each.code == "memory-bound" for each in ruled_out):
+        return "At this token rate, neither memory bandwidth, compute nor the link is near its limit."
+    if any(map(_is_command, machines)):
+        return "All is well with the command. Nothing else can be told without a GPU's or an engine's readings."
+    return "Nothing can be told: neither a GPU nor an engine's metrics could be read."
 
 
 def _was_seen(machine: Evidence) -> bool:

@@ -30,7 +30,8 @@ _KEEPS_TEXT = {
     "vllm": """api-server-count async-scheduling block-size data-parallel-size disable-log-stats enable-chunked-prefill
         enable-log-requests enable-prefix-caching enforce-eager gpu-memory-utilization kv-cache-memory-bytes
         long-prefill-token-threshold max-cudagraph-capture-size max-model-len max-num-batched-tokens max-num-seqs
-        performance-mode pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size""",
+        performance-mode pipeline-parallel-size scheduling-policy stream-interval tensor-parallel-size
+        compilation-config.max_prefill_cudagraph_capture_tokens""",
     "sglang": """attn-dp-size chunked-prefill-size cuda-graph-max-bs cuda-graph-max-bs-decode
         disable-overlap-schedule disable-radix-cache dp-size
         enable-mixed-chunk enable-priority-scheduling max-prefill-tokens max-running-requests mem-fraction-static
@@ -39,7 +40,8 @@ _KEEPS_TEXT = {
         poll threads threads-batch threads-http ubatch-size""",
 }
 _OTHER_KERNELS = """attn-dp-size block-size data-parallel-size disable-radix-cache dp-size enable-prefix-caching
-    enforce-eager gpu-layers max-cudagraph-capture-size pipeline-parallel-size tensor-parallel-size tp-size"""
+    enforce-eager gpu-layers max-cudagraph-capture-size pipeline-parallel-size tensor-parallel-size tp-size
+    compilation-config.max_prefill_cudagraph_capture_tokens"""
 # These flags are in no `compute_hash` of vLLM 0.30's config, so changing them reuses the compiled graphs.
 _KEEPS_GRAPHS = """api-server-count async-scheduling disable-log-stats enable-chunked-prefill enable-log-requests
     enable-prefix-caching gpu-memory-utilization kv-cache-memory-bytes long-prefill-token-threshold scheduling-policy

@@ -27,6 +27,7 @@ class GpuSample(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False)
     power_w: float | None = None
     energy_j: float | None = None  # the GPU's counter: only its growth means anything
     sm_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None  # only from rocm-smi, which has no memory utilisation
     temperature_c: float | None = None
     utilization_pct: float | None = None
     memory_utilization_pct: float | None = None

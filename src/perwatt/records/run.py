@@ -24,6 +24,7 @@ class RequestRecord(Struct, kw_only=True, omit_defaults=True, gc=False):
     ended_s: float
     measured: bool = True  # false for warm-up: it adds no latency, but its tokens inside the window count
     prompt_tokens: int | None = None
+    uncut_prompt_tokens: int | None = None  # about how many were sent, where the server read clearly fewer
     cached_tokens: int | None = None
     shared_tokens: int = 0  # of the prompt, those that a cache may rightly hold: the template and intended prefixes
     output_tokens: int = 0

@@ -217,7 +217,7 @@ class SimulatedRig:
         return setup_of(command, has_experts=bool(self._model.experts))
 
     def _models(self, flag: str) -> bool:
-        return flag.partition(".")[0] in self._readers
+        return flag in self._readers or flag.partition(".")[0] in self._readers
 
     def _facts(self, target: Target, model: str, flags: dict[str, Any]) -> RigFacts:
         profile, gpus, command = self._machine.gpu, gpus_of(self._machine), self._command

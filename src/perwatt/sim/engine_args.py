@@ -65,11 +65,14 @@ class EngineArgs(Struct, frozen=True, kw_only=True):
     high_priority_first: bool = False
 
 
+PREFILL_GRAPH = "compilation-config.max_prefill_cudagraph_capture_tokens"  # the newer name of the largest graph
+
+
 def read_args(flags: Mapping[str, Any]) -> EngineArgs:
     """`flags` are by long name. Those that are not modelled are passed over."""
     joined: dict[str, Any] = {}
     for flag, value in flags.items():
-        name, _, key = flag.partition(".")
+        name, _, key = ("max-cudagraph-capture-size" if flag == PREFILL_GRAPH else flag).partition(".")
         if name in FLAGS:  # `--speculative-config.method mtp` is one key of that flag's JSON.
             joined[name] = _object(joined.get(name)) | {key.replace("-", "_"): value} if key else value
     return EngineArgs(**{flag.replace("-", "_"): read_flag(flag, value, FLAGS) for flag, value in joined.items()})
@@ -132,6 +135,7 @@ def _object(value: Any) -> dict[str, Any]:
 FLAGS: dict[str, Callable[[Any], Any]] = {
     "api-server-count": whole(1, MAX_PROCESSES),
     "async-scheduling": switch,
+    PREFILL_GRAPH: whole(1),
     "data-parallel-size": whole(1, MAX_PROCESSES),
     "enable-chunked-prefill": switch,
     "enable-expert-parallel": switch,

@@ -150,7 +150,7 @@ and at 09:30:20
 def test_a_clock_that_falls_as_load_begins_is_stuck_without_a_header(tmp_path, row):
     readings = [(1800, 0)] * 3 + [(810, 98)] * 6
     diagnosis = ask_about(tmp_path, "\n".join(row.format(t, *each) for t, each in enumerate(readings)))
-    assert problems(diagnosis) == ["stuck-clock"] and diagnosis.gpus[0].sm_clock_mhz == approx(1140)
+    assert problems(diagnosis) == ["stuck-clock"] and diagnosis.gpus[0].sm_clock_mhz == approx(810)
 
 
 @pytest.mark.parametrize("wrap", [lambda line: json.dumps({"log": line + "\n", "stream": "stdout"}), "web-1  | {}".format, "Mar 02 10:00:00 box vllm[7]: {}".format])  # fmt: skip

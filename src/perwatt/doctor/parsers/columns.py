@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from perwatt.doctor.parsers.readings import MIB, SCALES, number
 from perwatt.doctor.parsers.smi_query import bus_id, event_named, is_active
+from perwatt.gpu.dcgm_series import READING_OF
 from perwatt.gpu.nvml import event_names
 
 READINGS = (
@@ -39,8 +40,8 @@ _NAMES = [
     ("sm_clock_mhz", "clocks (?:current )?gr(?:aphics)?"),
     ("sm_clock_mhz", "(?:(?:gpu|core|graphics|gfx|gr) )?(?:clock|clk|freq(?:uency)?|mhz)"),
     ("max_sm_clock_mhz", "clocks max (?:sm|gr(?:aphics)?)|max (?:sm )?clock"),
-    ("temperature_c", f"{_GPU}temp(?:erature)?(?: gpu)?|gtemp"),
-    ("utilization_pct", f"{_GPU}(?:util(?:i[sz]ation)?|usage|load)(?: gpu)?|gpu pct|sm(?: util)?"),
+    ("temperature_c", f"{_GPU}temp(?:erature)?(?: gpu)?|gtemp|gpu t"),
+    ("utilization_pct", f"{_GPU}(?:util(?:i[sz]ation)?|usage|load)(?: gpu)?|(?:gpu|gfx) pct|gfx util|sm(?: util)?"),
     ("memory_utilization_pct", "utilization memory|mem(?:ory)? util(?:i[sz]ation)?|mem"),
     ("memory_used_bytes", "(?:mem(?:ory)?|vram|fb) used|fb|vram|mem(?:ory)? [mg]i?b"),
     ("memory_bytes", "(?:mem(?:ory)?|vram) total"),
@@ -53,6 +54,7 @@ _UNITS = {"w", "mw", "kw", "watts", "mhz", "ghz", "c", "degc", "celsius", "pct",
 _UNITS |= {"s", "sec", "seconds", "ms", "us"}
 # A log of several GPUs or machines side by side: gpu0_power, gpu1_power, or head_w, worker_w.
 _OWNER = re.compile(r"\b(?:gpu ?(\d{1,3})|(head|worker(?: ?\d+)?|(?:node|spark|host) ?\d+))\b")
+_FIELD_OF_UNIT = {"W": "power_w", "Hz": "sm_clock_mhz", "°C": "temperature_c", "%": "utilization_pct"}
 
 
 class Column(NamedTuple):
@@ -78,6 +80,27 @@ def column_named(name: str) -> Column | None:
             if pattern.fullmatch(candidate):
                 return Column(field, rank, unit if unit in _UNITS else "", owner)
     return None
+
+
+def panel_columns(names: list[str], first_row: list[str]) -> list[tuple[int, Column]]:
+    """The columns of a table with the time first, and then one quantity for each GPU. Empty if that is not clear."""
+    fields = {_panel_field(name, cell) for name, cell in zip(names[1:], first_row[1:], strict=True) if cell.strip()}
+    if len(fields) != 1 or (field := fields.pop()) is None:
+        return []
+    numbers = [int(found[1]) for name in names[1:] if (found := re.search(r"gpu\W{0,3}(\d{1,3})\b", name, re.I))]
+    if field != "power_w" and len(numbers) < len(names) - 1:  # Many things have a percentage or a temperature.
+        return []
+    indexes = numbers if len(set(numbers)) == len(names) - 1 else range(len(names) - 1)
+    gpus = [(place, Column(field, 0, owner=("index", index))) for place, index in enumerate(indexes, 1)]
+    return [(0, Column("time", 0)), *gpus]
+
+
+def _panel_field(name: str, cell: str) -> str | None:
+    if (series := re.match(r"DCGM_FI_\w+", name)) and series[0] in READING_OF:
+        field, factor = READING_OF[series[0]]
+        return field if factor == 1 and field in READINGS else None
+    unit = re.fullmatch(r"[\d.,]+ ?(k?W|[MG]Hz|°C|%)", cell.strip())
+    return _FIELD_OF_UNIT[unit[1].lstrip("kMG")] if unit else None
 
 
 def cell_reader(column: Column, comma_separated: bool) -> Callable[[str], Any]:

@@ -1,10 +1,11 @@
-"""JSON among pasted lines: a benchmark's result, perwatt's own, or saved evidence."""
+"""JSON among pasted lines: a benchmark's result, perwatt's own, an answer of Prometheus, or saved evidence."""
 
 import json
 from pathlib import Path
 
 from perwatt.doctor.parsers.bench_serve import benchmark_in
 from perwatt.doctor.parsers.gathered import Gathered, Reader
+from perwatt.doctor.parsers.prometheus_query import is_query_answer, read_query_answer
 from perwatt.doctor.parsers.rocm_smi import add_json_gpus
 from perwatt.doctor.results import result_evidence
 from perwatt.doctor.saved import MARK, load_evidence
@@ -48,6 +49,9 @@ class Documents(Reader):
         elif "format" in document and document.keys() & {"baseline", "requests", "points"}:
             self.kind = "perwatt result"
             self.gathered.whole.append(result_evidence(document, self._path))
+        elif is_query_answer(document):
+            self.kind = "Prometheus query"
+            read_query_answer(document, self.gathered)
         elif result := benchmark_in(document):
             self.kind = "vllm bench serve"
             self.gathered.benchmarks.append(result)

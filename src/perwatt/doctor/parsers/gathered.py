@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 
-from perwatt.doctor.evidence import Crash, Evidence, Launch, Offload
+from perwatt.doctor.evidence import Crash, Evidence, Launch, Offload, Sign
 from perwatt.doctor.parsers.host_gpus import HostGpus
 from perwatt.records.diagnosis import Benchmark
 from perwatt.records.engine import EngineHistory, EngineSample
@@ -23,6 +23,7 @@ class Gathered:
         self.crashes: list[Crash] = []
         self.gpu_faults: list[str] = []
         self.offloads: list[Offload] = []
+        self.signs: dict[Sign, str] = {}
         self.responses: Counter[int] = Counter()
         self.error_lines = 0
         self.broken: str | None = None  # why the present file, whose format is known, could not be read
@@ -39,6 +40,7 @@ class Gathered:
             + len(self.crashes)
             + len(self.gpu_faults)
             + len(self.offloads)
+            + len(self.signs)
             + self.responses.total()
             + self.error_lines
         )
@@ -75,6 +77,7 @@ class Gathered:
             crashes=self.crashes,
             gpu_faults=list(dict.fromkeys(self.gpu_faults)),
             offloads=self.offloads,
+            signs=self.signs,
             responses=dict(self.responses),
             error_lines=self.error_lines,
             metrics_hidden=self.metrics_hidden,

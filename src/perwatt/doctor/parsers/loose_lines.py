@@ -1,10 +1,12 @@
 """Readings without a header, known by their labels or units: `12:00:01 power=47.1W util=96%`, or `0, 47.12 W, 96 %`."""
 
 import re
+from collections import defaultdict
 from typing import Any
 
 from perwatt.doctor.parsers.columns import READINGS, Column, cell_reader, column_named
-from perwatt.doctor.parsers.gathered import Reader
+from perwatt.doctor.parsers.gathered import Gathered, Reader
+from perwatt.doctor.parsers.host_gpus import Slot
 from perwatt.doctor.parsers.readings import moment
 from perwatt.inputs.times import on_nearest_day
 from perwatt.records.gpu import GpuSample
@@ -26,13 +28,18 @@ _BY_UNIT = {
     "mib": ("memory_used_bytes", "memory_bytes"),
 }
 _GPU_NAME = re.compile(r"(?:NVIDIA|Tesla) [\w -]{2,40}")
-_INDEX = re.compile(r"^[ ,]*(\d{1,2}),|\bgpu ?(\d{1,2})\b(?! ?%)", re.I)
+_INDEX = re.compile(r"^[ ,]*(\d{1,2})(?:,|(?= +[\d.]+ ?W\b))|\bgpu ?(\d{1,2})\b(?! ?%)", re.I)
 MOST_OTHER_WORDS = 3
+OVERSHOOT = 1.03  # A GPU draws this much over its limit only for moments.
 
 
 class LooseLines(Reader):
     kind = "power log"
-    _t_s = 0.0
+
+    def __init__(self, gathered: Gathered) -> None:
+        super().__init__(gathered)
+        self._t_s = 0.0
+        self._second_watts: defaultdict[Slot, set[float]] = defaultdict(set)
 
     def take(self, line: str) -> bool:
         if len(line) > 300 or line.startswith(("|", "<")) or " : " in line or not _TELLING.search(line):
@@ -52,8 +59,18 @@ class LooseLines(Reader):
         facts = {"name": name and name[0].strip(), "index": index and int(index[1] or index[2])}
         facts |= {field: values[field] for field in ("index", "power_limit_w", "memory_bytes") if field in values}
         readings = {field: value for field, value in values.items() if field in READINGS}
-        self.gpus.add(self.gpus.slot(facts), GpuSample(t_s=self._t_s if time else 0.0, **readings))
+        slot = self.gpus.slot(facts)
+        self.gpus.add(slot, GpuSample(t_s=self._t_s if time else 0.0, **readings))
+        if "power_limit_w" in values and not re.search(r"/|limit|cap", rest, re.I):
+            self._second_watts[slot].add(values["power_limit_w"])
         return True
+
+    def close(self) -> None:
+        """A second figure in watts is the limit only if it behaves like one. It may be another GPU's draw."""
+        for slot, watts in self._second_watts.items():
+            if len(watts) > 1 or min(watts) % 5 or all((s.power_w or 0) > OVERSHOOT * min(watts) for s in slot.samples):
+                slot.facts.pop("power_limit_w", None)
+                self.gpus.notes.append("Lines without a header have a second figure in watts, which was left out.")
 
 
 def _figures(text: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from perwatt.records.gpu import GpuSample
 AMD = "AMD"  # begins the name of each GPU, since the table gives none
 # Its columns differ from version to version, but not the order of the readings, which all have units.
 _ROW = re.compile(
-    r"(\d{1,3})\s.*?(?:(\d+\.\d+) ?°?C|N/A)\s+(?:(\d+\.\d+) ?W|N/A)\s.*?(?:(\d+)Mhz|N/A|None)\s+(?:\d+Mhz|N/A|None)\s"
+    r"(\d{1,3})\s.*?(?:(\d+\.\d+) ?°?C|N/A)\s+(?:(\d+\.\d+) ?W|N/A)\s.*?(?:(\d+)Mhz|N/A|None)\s+(?:(\d+)Mhz|N/A|None)\s"
     r".*?\s(?:(\d+\.\d+) ?W|N/A|Unsupported)\s+(?:\d+%|N/A)\s+(?:(\d+)%|N/A)",
     re.I,
 )
@@ -26,6 +26,7 @@ _LABELS = {
     "utilization_pct": "gpu use",
     "temperature_c": "temperature",
     "sm_clock_mhz": "sclk clock",
+    "memory_clock_mhz": "mclk clock",
     "name": "card series",
 }
 _CLOCK = re.compile(r"\((\d+)Mhz\)", re.I)
@@ -60,12 +61,17 @@ class RocmSmi(Reader):
             add_gpu(self.gpus, int(gpu[1]), zip(self._header, line.split(","), strict=False), self._next_s)
             return True
         if len(line) < LONGEST_ROW and "%" in line and (row := _ROW.match(line)):
-            temperature, power, clock, limit, busy = (number(cell or "") for cell in row.groups()[1:])
+            temperature, power, clock, memory_clock, limit, busy = (number(cell or "") for cell in row.groups()[1:])
             slot = self.gpus.slot({"index": int(row[1]), "name": AMD, "power_limit_w": limit or None})
             self.gpus.add(
                 slot,
                 GpuSample(
-                    t_s=self._next_s, power_w=power, sm_clock_mhz=clock, temperature_c=temperature, utilization_pct=busy
+                    t_s=self._next_s,
+                    power_w=power,
+                    sm_clock_mhz=clock,
+                    memory_clock_mhz=memory_clock,
+                    temperature_c=temperature,
+                    utilization_pct=busy,
                 ),
             )
             return True
@@ -90,7 +96,7 @@ def add_gpu(gpus: HostGpus, index: int, figures: Iterable[tuple[str, Any]], t_s:
         field, text = _field_of(label), str(value).strip()
         if field == "name":
             values[field] = f"{AMD} {text.removeprefix(AMD).strip()}"
-        elif field == "sm_clock_mhz":
+        elif field in ("sm_clock_mhz", "memory_clock_mhz"):
             text = clock[1] if (clock := _CLOCK.search(text)) else ""
         if field and field != "name" and (figure := number(text)) is not None:
             values[field] = max(figure, values.get(field, 0))  # of several temperatures, the hottest

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from perwatt.doctor.parsers.columns import READINGS, Column, column_named
+from perwatt.doctor.parsers.columns import READINGS, Column, column_named, panel_columns
 from perwatt.doctor.parsers.gathered import Gathered, Reader
 from perwatt.doctor.parsers.host_gpus import Slot
 from perwatt.doctor.parsers.readings import moment
@@ -18,15 +18,17 @@ from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
+_PANEL_HEADER = re.compile(r'"?time"?[,;\t]', re.I)
 DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
 _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
+_DETACHED_UNIT = re.compile(r"(?<=\d) (?=(?:W|°?C|MHz|%|[MG]i?B|Mb/s)(?:\s|$))")  # as amd-smi writes `741 W`
 _DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]", re.I)
 
 
 class Rows(Reader):
     def __init__(self, gathered: Gathered) -> None:
         super().__init__(gathered)
-        self.kind, self._header = "power log", ""
+        self.kind, self._header, self._panel_header = "power log", "", ""
         self._layouts: list[RowLayout] = []
         self._separator: str | None = None
         self._width = 0
@@ -39,13 +41,32 @@ class Rows(Reader):
             return bool(self._layouts)
         if self._layouts and (cells := self._cells(line)) and self._take_row(cells):
             return True
-        return self._take_header(line)
+        return self._take_header(line) or self._take_panel(line)
+
+    def _take_panel(self, line: str) -> bool:
+        """A dashboard's export names a GPU above each column, so only the first row's units say what it holds."""
+        header, self._panel_header = self._panel_header, line if _PANEL_HEADER.match(line) else ""
+        if not header:
+            return False
+        separator = max(SEPARATORS, key=header.count)
+        try:
+            names, cells = split_line(header, separator), split_line(line, separator)
+        except csv.Error:
+            return False
+        if len(names) != len(cells) or not (found := panel_columns(names, cells)):
+            return False
+        self.close()
+        self.kind, self._header, self._width, self._separator = "dashboard export", header, len(names), separator
+        self._lay_out(found)
+        return self._take_row(cells)
 
     def _cells(self, line: str) -> list[str] | None:
         try:
             cells = split_line(line, self._separator) if self._separator else line.split()
         except csv.Error:
             return None
+        if self._separator is None and len(cells) > self._width:
+            cells = _DETACHED_UNIT.sub("", line).split()
         if self._separator is None and len(cells) == self._width + 1 and len(self._time) == 1:
             place = self._time[0]  # a date and a time under one name
             cells[place : place + 2] = [" ".join(cells[place : place + 2])]

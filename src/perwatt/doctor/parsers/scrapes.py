@@ -77,10 +77,10 @@ class Scrapes(ScrapeReader):
     def series_of(self, line: str) -> str | None:
         return found[1] if (found := _SERIES.match(line)) else None
 
-    def read(self, text: str, t_s: float) -> None:
+    def read(self, text: str, t_s: float, server: str = "") -> None:
         gathered, text = self.gathered, with_own_names(text)
         # The process's start time tells two servers from two readings of one.
-        server = started[1] if (started := _STARTED.search(text)) else ""
+        server = server or (started[1] if (started := _STARTED.search(text)) else "")
         samples = parse_metrics(text, t_s)
         for rank, sample in samples.items():
             gathered.scraped[server, rank].append(sample)

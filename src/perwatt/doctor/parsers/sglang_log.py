@@ -11,8 +11,9 @@ from perwatt.doctor.parsers.readings import moment
 from perwatt.doctor.parsers.vllm_log import flags_in
 from perwatt.records.engine import EngineSample
 
+MAMBA_FULL = 0.9
 _BATCH = re.compile(r"\b(Decode|Prefill) batch\b")
-_FIGURE = re.compile(r"(#[a-z-]+|token usage|gen throughput \(token/s\)): (\d{1,12}(?:\.\d+)?)")
+_FIGURE = re.compile(r"(#[a-z-]+|token usage|mamba usage|gen throughput \(token/s\)): (\d{1,12}(?:\.\d+)?)")
 _RETRACTED = re.compile(r"#retracted_reqs: (\d{1,9})")
 _TIME = re.compile(r"\[((?:\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d(?:\.\d+)?)")
 _DP, _TP = re.compile(r"\bDP(\d+)"), re.compile(r"(?:\bPP\d+ |\bTP\d+)+")
@@ -56,6 +57,8 @@ class SglangLog(Reader):
         figures, before, samples = dict(found), self._totals[rank], self._samples[phase][rank]
         if "#running-req" not in figures:
             return False
+        if figures.get("mamba usage", 0) >= MAMBA_FULL and figures.get("#queue-req"):
+            self.gathered.signs.setdefault("mamba-cache", f"{figures['#running-req']:.0f}")
         t_s = (moment(time[1]) if (time := _TIME.search(line)) else None) or 0.0
         # The rate is over the time since the last such line, however long that was.
         made = figures.get("gen throughput (token/s)", 0) * max(0, t_s - samples[-1].t_s) if samples else 0

@@ -18,6 +18,11 @@ MAKE_ROOM = {
     "`--mem-fraction-static` or `--chunked-prefill-size`.",
 }
 SMALLER = "Use a shorter context, fewer parallel requests or smaller weights, and see what else holds the memory."
+SMALLER_IN_OLLAMA = (
+    "Lower `OLLAMA_CONTEXT_LENGTH` or `OLLAMA_NUM_PARALLEL`, set `OLLAMA_FLASH_ATTENTION=1` with "
+    "`OLLAMA_KV_CACHE_TYPE=q8_0`, or use smaller weights."
+)
+COMPILING_MINUTES = 10  # A worker that compiles or loads may be silent for about this long.
 
 
 def gpu_fault(evidence: Evidence) -> Iterator[Outcome]:
@@ -37,7 +42,9 @@ def engine_crashed(evidence: Evidence) -> Iterator[Outcome]:
             code="out-of-memory",
             severity="problem",
             evidence=f"Memory ran out: {short[-1].cause.rstrip('.')}.",
-            advice=MAKE_ROOM.get(evidence.launch.engine or "", SMALLER),
+            advice=SMALLER_IN_OLLAMA
+            if evidence.launch.is_ollama
+            else MAKE_ROOM.get(evidence.launch.engine or "", SMALLER),
         )
     if deaths := [crash for crash in evidence.crashes if crash.died]:
         last, times = deaths[-1], f" {len(deaths)} times" if len(deaths) > 1 else ""
@@ -62,6 +69,22 @@ def engine_crashed(evidence: Evidence) -> Iterator[Outcome]:
         )
 
 
+def workers_stalled(evidence: Evidence) -> Iterator[Outcome]:
+    if not (minutes := int(evidence.signs.get("stalled-workers", 0))) or any(c.died for c in evidence.crashes):
+        return
+    hung = minutes >= COMPILING_MINUTES
+    yield Finding(
+        code="workers-stalled",
+        severity="problem" if hung else "note",
+        confidence="likely" if hung else "possible",
+        evidence=f"The log ends in {format_seconds(60 * minutes)} of waiting for the workers. "
+        + ("They have hung." if hung else "They may only be compiling, which can take some minutes."),
+        advice="With several GPUs, the usual cause is peer-to-peer traffic that ACS or the IOMMU blocks. "
+        "Start once with `NCCL_P2P_DISABLE=1` and `--disable-custom-all-reduce`: if that works, turn ACS off or boot "
+        "with `iommu=pt`. `py-spy dump --pid PID` on a worker shows where it waits.",
+    )
+
+
 def _hung_s(replica: EngineHistory) -> float:
     if not replica.samples:
         return 0
@@ -76,10 +99,9 @@ def _hung_s(replica: EngineHistory) -> float:
 
 
 def cpu_offload(evidence: Evidence) -> Iterator[Outcome]:
-    advice = (
-        "Each token then waits for the CPU's memory, which is many times slower, while the GPU idles. Use smaller "
-        "weights, a shorter context or fewer parallel requests until all of it fits, or check that the GPU is found."
-    )
+    advice = "Each token then waits for the CPU's memory, which is many times slower, while the GPU idles. "
+    advice += SMALLER_IN_OLLAMA if evidence.launch.is_ollama else SMALLER
+    advice += " If none of it is on the GPU, check that the GPU is found."
     if offloads := sorted(evidence.offloads, key=lambda offload: offload.gpu_share):
         if offloads[0].gpu_share < 1:
             text = f"{offloads[0].text}, and the rest runs on the CPU."
@@ -94,5 +116,6 @@ def cpu_offload(evidence: Evidence) -> Iterator[Outcome]:
 RULES = [
     Rule(gpu_fault, ("gpu-fault",), "machine"),
     Rule(engine_crashed, ("engine-crashed", "out-of-memory"), "machine"),
+    Rule(workers_stalled, ("workers-stalled",), "machine"),
     Rule(cpu_offload, ("cpu-offload",), "machine", checks_commands=True),
 ]

@@ -19,9 +19,15 @@ def frontend_share(evidence: Evidence) -> float | None:
     return max(shares, default=None)
 
 
+def _has_rust_frontend(evidence: Evidence) -> bool:
+    """It uses as many cores as it needs, and ignores `--api-server-count`."""
+    running = any(process.name.startswith("vllm-rs") for process in evidence.processes)
+    return running or evidence.launch.is_on("VLLM_USE_RUST_FRONTEND")
+
+
 def frontend_bound(evidence: Evidence) -> Iterator[Outcome]:
     engine, share, utilization = evidence.engine, frontend_share(evidence), evidence.working_utilization_pct
-    if engine and engine.is_idle:
+    if (engine and engine.is_idle) or _has_rust_frontend(evidence):
         return
     if share is None:
         if utilization and utilization < BUSY_PCT and (engine or evidence.launch.engine) and not evidence.own_load:

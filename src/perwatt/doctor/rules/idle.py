@@ -1,20 +1,24 @@
 """What doing nothing costs: a GPU or a core that spins, and the draw of a GPU that waits."""
 
+import math
 from collections.abc import Iterator
 from itertools import groupby
 from statistics import median
 
 from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, IDLE_PCT, GpuState, is_working, listed
 from perwatt.analysis.series import FEWEST_READINGS, NEARLY_ALL, column, mean
-from perwatt.doctor.evidence import Evidence
+from perwatt.doctor.evidence import Evidence, Launch
 from perwatt.doctor.rule import Rule
+from perwatt.engines.defaults import since
 from perwatt.records.finding import Finding, Outcome, RuledOut
 from perwatt.records.gpu import GpuSample
+from perwatt.records.rig_facts import RigFacts
 
 SPINNING_CORE = 0.8
 NO_WORK = 0.4  # of the limit: a GPU that only polls draws less
 # A GB10 idles at about 15 W, and draws 33 W or more when it decodes.
 GB10_NO_WORK_W = 25
+SLEEPING_MEMORY_MHZ = 200  # An AMD GPU that reads any weights raises its memory clock far above this.
 SETTLED_S = 3  # or readings, where they have no times
 HIGH_SHARE_OF_LIMIT = 0.25
 HIGH_SHARE_OF_DRAW = 0.6
@@ -23,7 +27,19 @@ KWH_A_DAY_PER_W = 0.024
 
 def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
     no_traffic = evidence.engine is not None and evidence.engine.is_idle
-    polling = [sentence for gpu in evidence.gpu_states if (sentence := _polling(gpu, evidence, no_traffic))]
+    stuck = [gpu for gpu in evidence.gpu_states if memory_asleep(gpu)]
+    if stuck:
+        sentences = [f"{_busy_text(gpu, gpu.busy)} with its memory at {_memory_mhz(gpu):.0f} MHz." for gpu in stuck]
+        yield Finding(
+            code="busy-wait",
+            severity="problem",
+            confidence="likely",
+            evidence=f"{listed(sentences)} No model is being read at that clock, so it is spinning with no work.",
+            advice="ROCm can stay busy while a process holds several queues open. Start the engine with "
+            "`GPU_MAX_HW_QUEUES=1`, or upgrade the driver and its firmware.",
+        )
+    others = [gpu for gpu in evidence.gpu_states if not memory_asleep(gpu)]
+    polling = [sentence for gpu in others if (sentence := _polling(gpu, evidence, no_traffic))]
     if polling:
         yield Finding(
             code="busy-wait",
@@ -41,17 +57,39 @@ def busy_wait(evidence: Evidence) -> Iterator[Outcome]:
             severity="note",
             confidence="likely",
             evidence=f"With no request in the engine, its processes kept a core busy: {names}. That is a polling loop.",
-            advice="Add `--sleep-on-idle` to the command. It saves the CPU's power at no cost in latency."
-            if evidence.launch.engine == "sglang"
-            else "It costs CPU power only. `py-spy dump --pid PID` shows where it spins.",
+            advice=_switch_to_sleep(evidence.launch)
+            or "It costs CPU power only. `py-spy dump --pid PID` shows where it spins.",
         )
-    if no_traffic and not polling and not spinning and (evidence.processes or evidence.gpu_states):
+    elif not (evidence.launch.started or evidence.processes) and (switch := _switch_to_sleep(evidence.launch)):
+        text = "With this command, each GPU's worker keeps a CPU core busy even when there is no request."
+        yield Finding(code="busy-wait", severity="note", confidence="likely", evidence=text, advice=switch)
+    if no_traffic and not (stuck or polling or spinning) and (evidence.processes or evidence.gpu_states):
         yield RuledOut(code="busy-wait", evidence="With no traffic, nothing is spinning.")
+
+
+def _switch_to_sleep(launch: Launch) -> str | None:
+    if launch.engine == "sglang" and not launch.has("sleep-on-idle"):
+        return "Add `--sleep-on-idle` to the command. It saves the CPU's power at no cost in latency."
+    facts = RigFacts(engine=launch.engine, version=launch.version)
+    polls = launch.engine == "vllm" and (launch.tensor_parallel or 1) > 1 and not since(facts, 0, 17)
+    if polls and since(facts, 0, 9, 2) and not launch.is_on("VLLM_SLEEP_WHEN_IDLE"):
+        return "Set `VLLM_SLEEP_WHEN_IDLE=1`, which delays the first request after a pause by up to 0.1 s."
+    return None
+
+
+def _memory_mhz(gpu: GpuState) -> float:
+    return mean(column(gpu.busy, "memory_clock_mhz")) or math.inf
+
+
+def memory_asleep(gpu: GpuState) -> bool:
+    return _memory_mhz(gpu) < SLEEPING_MEMORY_MHZ
 
 
 def workless(gpu: GpuState) -> list[GpuSample]:
     """Readings in which the GPU is busy at full clock, yet shows none of the signs of work."""
     limit = gpu.info.power_limit_w
+    if memory_asleep(gpu):
+        return gpu.busy
     if gpu.is_gb10 or not gpu.info.name:
         return [
             s
@@ -130,4 +168,4 @@ def _idle_sentence(gpu: GpuState) -> str | None:
     return f"{text}, {idle / limit:.0%} of {limit:.0f} W." if limit and idle >= HIGH_SHARE_OF_LIMIT * limit else None
 
 
-RULES = [Rule(busy_wait, ("busy-wait",)), Rule(idle_draw, ("idle-draw",))]
+RULES = [Rule(busy_wait, ("busy-wait",), checks_commands=True), Rule(idle_draw, ("idle-draw",))]

@@ -11,6 +11,7 @@ from perwatt.analysis.series import MOSTLY, growth
 from perwatt.doctor.commands import THROTTLES
 from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rule import Rule
+from perwatt.doctor.rules.idle import memory_asleep
 from perwatt.doctor.rules.slow_clock import is_slow, too_hot
 from perwatt.knobs.families import GPU, POWER_LIMIT
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
@@ -110,7 +111,7 @@ def _not_capped(evidence: Evidence) -> Iterator[Outcome]:
     text = listed([f"{label} is not capped: {reason}." for label, reason in reasons.items()])
     # After a run, it is worth a finding only where the power is low enough to puzzle.
     expected = evidence.own_load and not _puzzling(evidence, gpus)
-    if expected or any(is_slow(c) or too_hot(c) or c.braked for c in gpus):
+    if expected or any(is_slow(c) or too_hot(c) or c.braked or memory_asleep(c) for c in gpus):
         yield RuledOut(code="power-capped", evidence=text)
         return
     spark = " A DGX Spark that decodes at 35 to 50 W and about 2,500 MHz is healthy."

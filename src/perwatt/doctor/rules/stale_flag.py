@@ -44,7 +44,11 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
     name = "vLLM" if launch.engine == "vllm" else launch.engine
     version = f"{name} {launch.version}" if launch.version else f"the newest {name}"
     fatal = {} if launch.started else _removed(launch, facts)
-    if fatal:
+    if fatal and launch.unversioned_image and not (launch.version or launch.refused):
+        text = f"The image's tag does not say which {name} it holds. {' '.join(fatal.values())}"
+        advice = f"Remove {_listed(fatal)} before you move to a newer image."
+        yield Finding(code="stale-flag", severity="note", evidence=text, advice=advice)
+    elif fatal:
         yield Finding(
             code="stale-flag",
             severity="problem",
@@ -70,6 +74,17 @@ def stale_flag(evidence: Evidence) -> Iterator[Outcome]:
     if not (fatal or conflict or percent or idle):
         yield RuledOut(
             code="stale-flag", evidence=f"No flag is known to be removed, redundant or in conflict on {version}."
+        )
+
+
+def repeated_entry_point(evidence: Evidence) -> Iterator[Outcome]:
+    if (words := evidence.launch.repeats_entry_point) and not evidence.launch.started:
+        yield Finding(
+            code="repeated-entry-point",
+            severity="problem",
+            evidence=f"The image's entry point already starts the server, so vLLM takes `{words}` for arguments and "
+            "will not start.",
+            advice=f"Remove `{words}`, so that the arguments begin with the model.",
         )
 
 
@@ -116,4 +131,7 @@ def _needless(launch: Launch, facts: RigFacts) -> Iterator[tuple[str, str]]:
         yield "cudagraph-capture-sizes", "`--enforce-eager` turns CUDA graphs off, whatever sizes are given."
 
 
-RULES = [Rule(stale_flag, ("stale-flag",), checks_commands=True)]
+RULES = [
+    Rule(stale_flag, ("stale-flag",), checks_commands=True),
+    Rule(repeated_entry_point, ("repeated-entry-point",), checks_commands=True),
+]

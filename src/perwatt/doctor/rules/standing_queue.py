@@ -7,10 +7,9 @@ from statistics import fmean
 from perwatt.analysis.engine_state import EngineState, has_queue
 from perwatt.analysis.series import FEWEST_READINGS, MOSTLY, NEARLY_ALL, column, span_s
 from perwatt.doctor.commands import WATCH
-from perwatt.doctor.evidence import Evidence, Launch
+from perwatt.doctor.evidence import Evidence
 from perwatt.doctor.rule import Rule
 from perwatt.doctor.rules.kv_pressure import cache_is_full
-from perwatt.engines.known import ENGINES
 from perwatt.records.engine import EngineSample
 from perwatt.records.finding import Finding, Outcome, RuledOut
 
@@ -32,7 +31,7 @@ def standing_queue(evidence: Evidence) -> Iterator[Outcome]:
     # One reading may have caught a burst, unless the queue is long.
     long = waiting >= SHORT * max(1, running) or waiting >= max(LONG, running / 2)
     serious = long or (repeated and waiting >= min(SHORT, running))
-    limit, advice = _limit(queued, evidence.launch)
+    limit, advice = _limit(queued, evidence)
     seen = f"In {len(queued):,} readings" if len(queued) > 1 else "In the one reading"
     yield Finding(
         code="standing-queue",
@@ -57,10 +56,15 @@ def _stands(stretch: list[EngineSample], latest: EngineSample) -> bool:
     return len(stretch) >= FEWEST_READINGS and lasted_s >= (GROWS_S if growing else STANDS_S)
 
 
-def _limit(queued: list[EngineSample], launch: Launch) -> tuple[str, str]:
+def _limit(queued: list[EngineSample], evidence: Evidence) -> tuple[str, str]:
     """The limit that binds, and what to do."""
-    flag, running = ENGINES[launch.engine or "vllm"].slots_flag, column(queued, "running")
-    most = max(running, default=0)
+    launch, running = evidence.launch, column(queued, "running")
+    flag, most = launch.slots_flag, max(running, default=0)
+    if (held := evidence.signs.get("mamba-cache")) and most >= NEARLY_ALL * int(held):
+        return (
+            f"The Mamba state cache is the limit: it holds {held} requests, whatever `--{flag}` says.",
+            "Raise `--max-mamba-cache-size`, or give that cache more of the memory with `--mamba-full-memory-ratio`.",
+        )
     if sum(map(cache_is_full, queued)) >= MOSTLY * len(queued):
         return (
             "The KV cache is the limit: it has no room for one more request like those that run.",

@@ -59,6 +59,10 @@ def _gpu_text(evidence: Evidence) -> str:
 
 
 def _from_gpus(evidence: Evidence) -> Outcome:
+    if evidence.launch.is_ollama:
+        text = f"{_gpu_text(evidence)} Ollama leaves a GPU waiting unless several requests run at once."
+        advice = "If requests wait, raise `OLLAMA_NUM_PARALLEL`. `ollama ps` must say 100% GPU."
+        return Finding(code="underfed", severity="note", confidence="possible", evidence=text, advice=advice)
     known_server = evidence.launch.engine is not None or evidence.metrics_hidden
     steady = [c for c in evidence.gpu_states if len(c.working) >= max(FEWEST_READINGS, STEADY * len(c.samples))]
     if not (known_server or steady):
@@ -95,7 +99,9 @@ def _with_a_queue(evidence: Evidence, engine: EngineState, starved: bool) -> Out
         confidence="likely",
         evidence=f"{_gpu_text(evidence)} The engine ran at most {slots:,.0f} requests while others queued "
         f"({engine.load_text()}), so its own limit starves it.",
-        advice=f"Let more run at once. On vLLM: `--max-num-seqs {4 * each:.0f}`.",
+        advice="Let more run at once: give the Mamba state cache more room."
+        if "mamba-cache" in evidence.signs
+        else f"Let more run at once: `--{evidence.launch.slots_flag} {4 * each:.0f}`.",
     )
 
 

@@ -42,6 +42,8 @@ def connected(address: str) -> Iterator[list[Node]]:
         import ray
     except ImportError:
         raise InputError("--ray needs Ray. In perwatt's folder, run: pip install '.[ray]'") from None
+    if address == "auto" and (named := os.environ.get("RAY_ADDRESS")):  # Ray would start a cluster for `local`.
+        address = named
     _check_reachable(address)
     handlers = {number: signal.getsignal(number) for number in ENDING}
     try:
@@ -64,7 +66,9 @@ def _check_reachable(address: str) -> None:
         return
     url = parse_url(address)
     if "/" in address or not url or not url.parts.port:
-        raise InputError(f'--ray takes the head\'s HOST:PORT, such as 10.0.0.1:6379, or auto; not "{address}".')
+        raise InputError(
+            f'--ray and RAY_ADDRESS take the head\'s HOST:PORT, such as 10.0.0.1:6379, or auto; not "{address}".'
+        )
     try:
         socket.create_connection((url.host, url.port), timeout=10).close()
     except OSError as error:
@@ -87,6 +91,15 @@ def _nodes() -> list[Node]:
         if node["Alive"]
     ]
     return sorted(nodes, key=lambda node: node.address)
+
+
+def _cause(failure: Exception) -> str:
+    import ray
+
+    if isinstance(failure, ray.exceptions.OutOfMemoryError):
+        return "Ray ended its trial because the host's memory was nearly full: see RAY_memory_usage_threshold."
+    lines = [line.strip() for line in str(failure).splitlines() if line.strip()] or [type(failure).__name__]
+    return f"Ray says: {lines[-1][:300]}"
 
 
 class Remote:
@@ -125,8 +138,10 @@ class Remote:
             result, error, said = ray.get(pending)
         except ray.exceptions.RayTaskError:
             raise
-        except ray.exceptions.RayError:
-            raise NodeLost(f"The node {self.node.address} was lost.") from None
+        except ray.exceptions.RayError as failure:
+            # The actor may be alive, with an engine and a clock lock. Its watchdog undoes both once it is killed.
+            ray.kill(self._actor)
+            raise NodeLost(f"The node {self.node.address} was lost. {_cause(failure)}") from None
         if self._closing:  # We were stopping its engine, so its result means nothing.
             raise NodeLost(f"The node {self.node.address} was let go.")
         for line in said:

@@ -4,8 +4,10 @@ import os
 import shutil
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from msgspec.structs import replace
 
 from perwatt.engines.address import without_port
@@ -22,14 +24,33 @@ from perwatt.rigs.local import LocalRig
 from perwatt.rigs.protocol import Say
 
 
+def _reserved_gpus() -> str:
+    """By NVML's indexes or by UUID. Ray can be told to leave CUDA_VISIBLE_DEVICES alone, so it is asked instead."""
+    import ray
+
+    return ",".join(ray.get_runtime_context().get_accelerator_ids().get("GPU", []))
+
+
+def _undo_rays_thread_limit() -> None:
+    """Ray gives an actor OMP_NUM_THREADS=1, unless the node has its own value. The user's server has no such limit."""
+    with suppress(psutil.Error):
+        if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
+            os.environ.pop("OMP_NUM_THREADS", None)
+
+
 class NodeRig(LocalRig):
     def __init__(self, study: Study, files: dict[str, bytes], tuning: bool, key: str, say: Say):
         os.environ.update({"OPENAI_API_KEY": key} if key else {})
         command = command_of(study.engine)
         assert command  # A study with a URL runs on the local rig.
         self._users = command
-        # Ray names the GPUs that it reserved for us by NVML's indexes.
-        reserved = choose.visible(os.environ.get(choose.VISIBLE, ""), [device.info for device in devices()])
+        _undo_rays_thread_limit()
+        if niceness := os.nice(0):
+            say(
+                f"Ray runs trials at niceness {niceness}, so other work on this host slows them more than it would "
+                "your server. To avoid that, start Ray with RAY_worker_niceness=0."
+            )
+        reserved = choose.visible(_reserved_gpus(), [device.info for device in devices()])
         if reserved:
             command = on_gpus(command, reserved)
         self._folder = Path(tempfile.mkdtemp(prefix="perwatt-"))

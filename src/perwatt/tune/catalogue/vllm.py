@@ -1,5 +1,6 @@
 """vLLM's tips."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -22,6 +23,8 @@ STEP = "engine.max-num-batched-tokens"
 SLOTS = "engine.max-num-seqs"
 THRESHOLD = "engine.long-prefill-token-threshold"
 GRAPH = "engine.max-cudagraph-capture-size"
+PREFILL_GRAPH = "engine.compilation-config.max_prefill_cudagraph_capture_tokens"
+_BLACKWELL = re.compile(r"\bG?B[123]00\b")  # compute capability 10.x
 SPECULATION = "engine.speculative-config"
 # In a larger batch, checking drafts takes compute that other requests need, so speculation would cost capacity.
 SPARE_COMPUTE_BATCH = 128
@@ -100,6 +103,17 @@ def _graph_size(situation: Situation, step: int) -> Iterator[Advice]:
     largest = situation.flag_number(
         "max-cudagraph-capture-size", min(USUAL_GRAPH, 2 * situation.flag_number("max-num-seqs", USUAL_GRAPH))
     )
+    facts = situation.facts
+    if any(_BLACKWELL.search(gpu.name) for gpu in facts.gpus) and since(facts, 0, 28):
+        yield LeftOut(
+            GRAPH, "On this GPU vLLM captures larger graphs by itself, and setting the size would shrink them."
+        )
+        return
+    if any(flag.startswith("compilation-config.") for flag in facts.flags):
+        return
+    # From 0.34 the older flag is deprecated, and discards vLLM's other defaults. Every version still takes it.
+    recent = facts.version and since(facts, 0, 34) and "max-cudagraph-capture-size" not in facts.flags
+    knob = PREFILL_GRAPH if recent else GRAPH
     # A step holds a prompt beside the streams that are decoding.
     values = within(GRAPH_SIZES, largest + 1, min(step, 2 * (situation.long_prompt + situation.streams) - 1))
     if (
@@ -114,8 +128,8 @@ def _graph_size(situation: Situation, step: int) -> Iterator[Advice]:
         "graphs take memory and slow the start."
     )
     payoff = situation.payoff(energy=40, throughput=50, ttft=65, tpot=60)
-    yield from Tip(GRAPH, values[::-1], premise, payoff).with_first_trial()
-    yield Lever([{GRAPH: values[-1]}], speeds_up=True)
+    yield from Tip(knob, values[::-1], premise, payoff).with_first_trial()
+    yield Lever([{knob: values[-1]}], speeds_up=True)
 
 
 def _frontend(situation: Situation) -> Iterator[Advice]:
