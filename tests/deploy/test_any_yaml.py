@@ -1,65 +1,14 @@
 """An engine is found wherever a YAML file has it."""
 
-import textwrap
-
 import pytest
 import yaml
 
 from perwatt.deploy.read.find import definition_at, notes_for_trials
 from perwatt.records.errors import InputError
-from tests.deploy import files
 from tests.deploy.diffs import patch, recipe_at
+from tests.deploy.yaml_shapes import PATCH, RAY, WITH_DIFF, WITHOUT_DIFF
 
 WINNER = {"engine.max-num-seqs": 8, "pace.tpot": "25ms"}
-CONTAINER = "{name: llm, image: 'vllm/vllm-openai:v0.30.0', args: [org/M, --max-num-seqs=64]}"
-
-
-def of_kind(kind, spec):
-    return f"apiVersion: example.org/v1\nkind: {kind}\nmetadata: {{name: chat}}\nspec:\n{textwrap.indent(spec, '  ')}\n"
-
-
-PATCH = of_kind(
-    "Deployment", "template:\n  spec:\n    containers:\n    - {name: vllm, args: [org/M, --max-num-seqs=64]}"
-)
-WITH_DIFF = [
-    of_kind("LeaderWorkerSet", f"group:\n  workerTemplate:\n    spec:\n      containers:\n      - {CONTAINER}"),
-    of_kind("InferenceService", f"predictor:\n  containers:\n  - {CONTAINER}"),
-    of_kind("HelmRelease", "values:\n" + textwrap.indent(files.HELM.replace(": M", ": org/M"), "  ")),
-    PATCH,
-]
-RAY = """\
-applications:
-- import_path: ray.serve.llm:build_openai_app
-  args:
-    llm_configs:
-    - model_loading_config: {model_id: chat, model_source: org/M}
-      engine_kwargs: {max_num_seqs: 64, enforce_eager: False}
-"""
-WITHOUT_DIFF = [
-    RAY,
-    of_kind("RayService", "serveConfigV2: |\n" + textwrap.indent(RAY, "  ")),
-    of_kind("Application", "helm:\n  values: |\n" + textwrap.indent(files.HELM.replace(": M", ": org/M"), "    ")),
-    of_kind("Model", "url: hf://org/M\nengine: VLLM\nargs: [--max-num-seqs=64]"),
-    of_kind(
-        "InferenceService",
-        "predictor:\n  model:\n    modelFormat: {name: huggingface}\n"
-        "    args: [--model_name=chat, --model_id=org/M, --max-num-seqs=64]",
-    ),
-    of_kind(
-        "ServingRuntime",
-        "containers:\n- {image: a/vllm, command: [vllm, serve], args: [--model=/mnt/models, --max-num-seqs=64]}",
-    )
-    + "---\n"
-    + of_kind(
-        "InferenceService", "predictor:\n  model: {runtime: chat, modelFormat: {name: vLLM}, storageUri: 'hf://org/M'}"
-    ),
-    "image: {repository: vllm/vllm-openai, tag: v0.30.0}\nmodel: {name: org/M}\nvllm: {maxNumSeqs: 64}\n",
-    "image: {repository: vllm/vllm-openai, tag: v0.30.0}\ncommand: [vllm, serve, org/M, --max-num-seqs, '64']\n",
-    "modelArtifacts: {uri: 'hf://org/M'}\ndecode:\n  containers:\n"
-    "  - {name: vllm, image: a/b, modelCommand: vllmServe, args: [--max-num-seqs=64]}\n",
-    of_kind("LeaderWorkerSet", f"leaderTemplate: {{spec: {{containers: [{CONTAINER}]}}}}\n")
-    + f"  workerTemplate: {{spec: {{containers: [{CONTAINER.replace('64', '64, --headless')}]}}}}\n",
-]
 
 
 def saved(folder, text):

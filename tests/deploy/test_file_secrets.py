@@ -21,6 +21,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from perwatt.study.deployment_file import with_command_of_file
 from tests.deploy import files
+from tests.deploy.yaml_shapes import AUTOSCALED, WITH_DIFF, WITHOUT_DIFF
 
 WINNER = {"engine.max-num-seqs": 8}
 COMPOSE = "services:\n  llm:\n    image: vllm/vllm-openai\n    command: [M, --max-num-seqs, '64']\n"
@@ -115,16 +116,17 @@ def filled(template, marker):
     return template.replace(place, spellings[place]) + "\n"
 
 
-def outputs(folder, text):
+def outputs(folder, text, **settings):
     """What is stored or shown of this file, by name. None where it is refused."""
+    given = files.saved(folder, text)
     try:
-        target = with_command_of_file(Target(file=files.saved(folder, text)), "")
+        target = with_command_of_file(Target(file=given if "other:" in text else given.removesuffix(":llm")), "")
     except InputError:
         return None
     study, launch = Study(engine=target, workload={}), launch_of(target.command, here=False, secrets=target.secrets)
     flags = definition_at(target.file).command.flags
     facts = RigFacts(engine="vllm", command=target.command, flags=flags, secrets=target.secrets, gpus=files.GPUS)
-    changed = changed_file(study, facts, WINNER)
+    changed = changed_file(study, facts, WINNER | settings)
     stored = to_json([without_secrets(study), without_secrets(facts), without_secrets(launch)]).decode()
     scripts = serve_sh(deployment_of(target, facts, WINNER), target)
     return {"stored": stored, "notes": str([changed.notes, changed.steps]), **scripts, **changed.files}
@@ -160,12 +162,16 @@ def values_in(node):
     return [span for item in items for span in values_in(item)]
 
 
-@pytest.mark.parametrize("text", [files.COMPOSE_LIST, files.COMPOSE_ANCHOR, files.DEPLOYMENT, files.HELM])
+@pytest.mark.parametrize(
+    "text", [files.COMPOSE_LIST, files.COMPOSE_ANCHOR, files.HELM, AUTOSCALED, *WITH_DIFF, *WITHOUT_DIFF]
+)
 def test_a_key_in_place_of_any_value_is_in_no_output(text, tmp_path):
     draw = random.Random(0)
+    settings = {"layout.replicas": 2} if text == AUTOSCALED else {}
+    assert outputs(tmp_path, text)
     for start, end in {span for root in yaml.compose_all(text) for span in values_in(root)}:
         marked = text[:start] + json.dumps(punctuated(draw, "zebra7Kq", "quilt41X")) + text[end:]
-        assert "zebra" not in str(outputs(tmp_path, marked)), marked
+        assert "zebra" not in str(outputs(tmp_path, marked, **settings)), marked
 
 
 @pytest.mark.parametrize("text", files.ALL)

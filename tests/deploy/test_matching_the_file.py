@@ -10,6 +10,7 @@ from perwatt.records.errors import InputError
 from tests.deploy import files
 from tests.deploy.diffs import patch, recipe, recipe_at
 from tests.deploy.files import changed, read
+from tests.deploy.yaml_shapes import AUTOSCALED
 
 COMPOSE = "services:\n  llm:\n    image: vllm/vllm-openai\n    command: M --max-num-seqs 64\n"
 POD = files.DEPLOYMENT.replace("nvidia.com/gpu: 2", "LIMITS")
@@ -138,14 +139,7 @@ def test_replicas_under_keda_are_a_step_and_not_an_edit_that_does_nothing(tmp_pa
 
 @pytest.mark.slow
 def test_the_recipe_names_an_autoscaler_that_a_pace_would_mislead_and_has_a_way_back(tmp_path):
-    name = list(yaml.safe_load_all(files.DEPLOYMENT))[-1]["metadata"]["name"]
-    scaler = (
-        "---\n{apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler, metadata: {name: NAME}, spec: "
-        "{scaleTargetRef: {name: TARGET}, metrics: [{pods: {metric: {name: vllm_num_requests_running}}}]}}\n"
-    )
-    text = files.DEPLOYMENT + "".join(
-        scaler.replace("NAME", own).replace("TARGET", target) for own, target in (("ours", name), ("theirs", "x"))
-    )
+    text = AUTOSCALED + AUTOSCALED.removeprefix(files.DEPLOYMENT).replace("ours", "theirs").replace("chat", "other")
     path, made = recipe(tmp_path, text, {"pace.tpot": "25ms"})
     assert "HorizontalPodAutoscaler ours" in made.steps[0] and made.steps[0] in made.notes
     assert "theirs" not in str(made.steps) and "patch -R" in made.steps[-1]

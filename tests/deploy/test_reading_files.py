@@ -47,7 +47,7 @@ def test_a_trial_has_the_services_gpus_ports_and_volumes_but_not_its_name(tmp_pa
 
 def test_the_environment_outranks_dot_env_which_outranks_a_default(tmp_path, monkeypatch):
     (tmp_path / ".env").write_text("# ours\nexport MODEL='a b'\nSEQS=8 # low\nEMPTY=\nBOTH=\"${SEQS}k\"\n")
-    (tmp_path / "engine.env").write_text("VLLM_A=${BOTH}\nVLLM_B=1\n")
+    (tmp_path / "engine.env").write_text("VLLM_A=${BOTH}\rVLLM_B=1\r")
     monkeypatch.setenv("SEQS", "9")
     command = "command: ['${MODEL:-x}', '--a=$SEQS', '--b=${EMPTY:-${NO:-d}}', '--c=${EMPTY-e}', '--d=$$SEQS']"
     found = read(tmp_path, service(command, "env_file: engine.env", "environment: {VLLM_B: 2}")).command

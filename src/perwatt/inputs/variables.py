@@ -86,9 +86,13 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} is not text in UTF-8. Save it in that encoding.") from None
 
 
+def plain_text(text: str) -> str:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
 def read_variables(path: Path, known: Mapping[str, str] | None) -> dict[str, str]:
     """A file of `NAME=value` lines. Compose's can refer to `known` variables and end in a comment; systemd's can't."""
-    text, found = read_text(path).removeprefix("\ufeff").replace("\r\n", "\n"), dict[str, str]()
+    text, found = plain_text(read_text(path)), dict[str, str]()
     variables = Variables(known or {}).with_values(found, outranking=False)
     for name, written in _ASSIGNMENT.findall(text.replace("\\\n", "") if known is None else text):
         if re.fullmatch(r"'.*'", written, re.S):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.text.yaml_file import YamlFile, yaml_file
-from perwatt.inputs.variables import read_text
+from perwatt.inputs.variables import plain_text, read_text
 from perwatt.inputs.yaml_nodes import MAX_DEPTH
 from perwatt.records.errors import InputError
 
@@ -32,7 +32,7 @@ def layers_of(text: str, path: Path) -> dict[Path, YamlFile]:
 
 def _other(path: Path) -> YamlFile:
     try:
-        return yaml_file(read_text(path).removeprefix("\ufeff"))
+        return yaml_file(plain_text(read_text(path)))
     except InputError as error:
         raise InputError(f"Compose also reads {path.name}: {error}") from None
 

@@ -18,7 +18,7 @@ from perwatt.engines.address import why_not_routable
 from perwatt.engines.command import Command, parsed_once
 from perwatt.host.command_secrets import is_safe
 from perwatt.host.secret_shapes import has_secret_shape
-from perwatt.inputs.variables import read_text
+from perwatt.inputs.variables import plain_text, read_text
 from perwatt.inputs.words import Span, Word, fixed_word, values_of
 from perwatt.records.errors import InputError
 from perwatt.records.secret import Secret
@@ -86,7 +86,7 @@ class Definition(ABC):
                 text = found if isinstance(found, str) else read_text(found) if found.is_file() else ""
             if names_engine(text) and not re.match(r"#!.*python", text):
                 self.obstacles.append(f"it starts the engine through {PurePath(values[at]).name}")
-                shell = map(fixed_word, ("sh", "-c", text.replace("\r\n", "\n"), "sh"))
+                shell = map(fixed_word, ("sh", "-c", plain_text(text), "sh"))
                 return self.take(replace(launch_in([*shell, *words[at + 1 :]], env), wrapper=()))
         launch = launch_in(words, env)
         if launch.nested:

@@ -17,7 +17,7 @@ from perwatt.deploy.read.quadlet import Quadlet
 from perwatt.deploy.read.shell_script import ShellScript
 from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.text.yaml_file import yaml_file
-from perwatt.inputs.variables import read_text
+from perwatt.inputs.variables import plain_text, read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
 
@@ -113,10 +113,6 @@ def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
         )
     one = f"{found.path.name} has {found.replicas} replicas, and a trial runs one: give the load that one of them gets."
     return [*notes, one] if found.replicas > 1 else notes
-
-
-def plain_text(text: str) -> str:
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _candidates(text: str, path: Path, levels: int = 2) -> dict[str, _Candidate]:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from perwatt.deploy.deployment import Deployment
-from perwatt.host.secrets import redact
+from perwatt.deploy.read.safe_values import is_plain_prose
 from perwatt.records.units import format_seconds
 
 _RAISED_BY_A_PACE = re.compile(
@@ -15,7 +15,7 @@ _LOWERED_BY_A_PACE = re.compile(r"GPU_UTIL|POWER_USAGE")
 
 def autoscaler_steps(name: str, settings: Any, deployment: Deployment) -> list[str]:
     """`settings` are those of the autoscaler called `name`."""
-    steps, name = [], redact(name)
+    steps, name = [], name if is_plain_prose(name) else "An autoscaler"
     if deployment.pace_s is not None:
         if metric := _RAISED_BY_A_PACE.search(str(settings)):
             steps.append(

@@ -18,7 +18,7 @@ from perwatt.deploy.text.script import names_engine, unseen_flags
 from perwatt.engines.address import on_loopback
 from perwatt.engines.docker import split_docker
 from perwatt.inputs.quoting import SYSTEMD, split
-from perwatt.inputs.variables import NAME, Variables, read_text, read_variables
+from perwatt.inputs.variables import NAME, Variables, plain_text, read_text, read_variables
 from perwatt.inputs.words import (
     Span,
     Text,
@@ -84,9 +84,7 @@ class SystemdUnit(HostDefinition):
             self.notes.append("A trial does not run the unit's ExecStartPre.")
 
     def _read_drop_ins(self) -> None:
-        texts = (
-            read_text(path).removeprefix("\ufeff").replace("\r\n", "\n") for path in drop_ins(self.path, self.name)
-        )
+        texts = (plain_text(read_text(path)) for path in drop_ins(self.path, self.name))
         self._whole = "\n".join([self.text, *texts])
 
     def _values(self, key: str, section: str | None = None) -> list[Text]:

@@ -11,7 +11,7 @@ from perwatt.deploy.places import router_file
 from perwatt.deploy.read.compose import ComposeService
 from perwatt.deploy.read.definition import CannotChange, Definition
 from perwatt.deploy.read.edits import rewritten
-from perwatt.deploy.read.find import definition_in, plain_text, split_name
+from perwatt.deploy.read.find import definition_in, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
 from perwatt.deploy.read.safe_values import secret_parts
 from perwatt.deploy.read.systemd import SystemdUnit
@@ -21,7 +21,7 @@ from perwatt.deploy.write.diff import diff_of, masked_lines
 from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
 from perwatt.host.secrets import Redactor, redact
-from perwatt.inputs.variables import read_text
+from perwatt.inputs.variables import plain_text, read_text
 from perwatt.pace.file import MODULE, plugin_files
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError, did_you_mean
