@@ -26,6 +26,12 @@ def test_less_tensor_parallelism_is_proposed_as_far_as_the_model_fits():
     assert guesses(rig("vllm serve Qwen/Qwen3-32B --tensor-parallel-size 8", [A10] * 8))[0] == {WIDTH: 4}
 
 
+def test_a_hybrid_model_gets_a_batch_that_its_cache_holds_on_fewer_gpus():
+    command = "vllm serve Qwen/Qwen3.5-27B --tensor-parallel-size 2"
+    assert guesses(rig(command, [H100] * 2))[0] == {WIDTH: 1, "engine.max-num-seqs": 256}
+    assert guesses(rig(f"{command} --max-num-seqs 64", [H100] * 2))[0] == {WIDTH: 1}
+
+
 def test_gpus_are_not_taken_from_a_closed_loop_or_from_another_goal():
     facts = rig("vllm serve Qwen/Qwen3-8B --data-parallel-size 4", [H100] * 4)
     assert not any(RANKS in guess for guess in [*guesses(facts, concurrency=64), *guesses(facts, "ttft_p95")])

@@ -13,7 +13,7 @@ from perwatt.records.errors import InputError, did_you_mean
 
 FOLDER = Path(__file__).parent / "profiles"
 MAX_GPUS = 512
-BATCH_SIZE_ERROR = 2.43  # of the effect of a batch size, on H100 and B200 runs that were left out of the fit
+BATCH_SIZE_ERROR = 2.24  # of the effect of a batch size, on H100 and B200 runs that were left out of the fit
 
 Positive = Annotated[float, Meta(ge=0.001, le=1e6)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e6)]

@@ -102,5 +102,6 @@ def _model(study: Study, facts: RigFacts) -> Model | None:
                     widths=tuple(filter(shape.splits_over, range(1, 65))),
                     has_mtp=shape.mtp_layers > 0,
                     quantized=shape.precision != "bf16",
+                    state_block_bytes=min(shape.kv_layers, shape.recurrent_layers) * shape.state_layer_bytes(),
                 )
     return None

@@ -12,6 +12,8 @@ from perwatt.records.settings import Settings
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip, within
 
 RANK_FLAGS = ("data-parallel-size", "dp-size")
+SEQUENCES = ENGINE.knob("max-num-seqs")
+CACHE_AND_WEIGHTS = 0.85  # the share of a GPU's memory that vLLM leaves for them, at the least
 PAYOFF = 85  # It is above most flags, because none saves as much as a GPU that stops.
 
 
@@ -51,11 +53,24 @@ def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Adv
     if not (widths := [width for width in range(1, now) if now % width == 0 and fits(width, now)]):
         return
     yield Tip(TENSOR_PARALLEL, widths, premise, PAYOFF)
-    yield Combination({TENSOR_PARALLEL: widths[0]}, PAYOFF)
-    yield Lever([{TENSOR_PARALLEL: width} for width in reversed(widths)], first=len(widths) - 1)
+    narrower = {width: {TENSOR_PARALLEL: width} | _smaller_batch(situation, width) for width in widths}
+    if batches := [settings[SEQUENCES] for settings in narrower.values() if SEQUENCES in settings]:
+        yield Tip(SEQUENCES, batches, "On fewer GPUs, a hybrid model starts only with a smaller batch.", PAYOFF)
+    yield Combination(narrower[widths[0]], PAYOFF)
+    yield Lever([narrower[width] for width in reversed(widths)], first=len(widths) - 1)
     if not flag and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
         yield Tip(REPLICAS, counts, premise, PAYOFF)
-        yield Combination({TENSOR_PARALLEL: widths[0], REPLICAS: counts[0]}, PAYOFF)
+        yield Combination(narrower[widths[0]] | {REPLICAS: counts[0]}, PAYOFF)
+
+
+def _smaller_batch(situation: Situation, width: int) -> dict[str, int]:
+    """The max-num-seqs that a hybrid model needs at this width, where the one in force is too large."""
+    model, facts = situation.model, situation.facts
+    memory = min((gpu.memory_bytes for gpu in facts.gpus if gpu.memory_bytes), default=0)
+    if not model or not model.state_block_bytes or not memory or facts.engine != "vllm":
+        return {}
+    most = int((CACHE_AND_WEIGHTS * memory * width - model.weight_bytes) / model.state_block_bytes)
+    return {SEQUENCES: 1 << most.bit_length() - 1} if 0 < most < situation.flag_number("max-num-seqs", 1024) else {}
 
 
 def _fewer(count: int) -> list[int]:

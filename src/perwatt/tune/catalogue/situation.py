@@ -41,6 +41,7 @@ class Model(Struct, frozen=True, kw_only=True):
     widths: tuple[int, ...]  # the degrees of tensor parallelism that its heads allow
     has_mtp: bool = False
     quantized: bool = False
+    state_block_bytes: float = 0.0  # of a hybrid model: vLLM starts only if its cache has one for each of max-num-seqs
 
 
 class Situation(Struct, frozen=True, kw_only=True):
