@@ -7,13 +7,13 @@ import pytest
 import typer
 from hypothesis import given
 from hypothesis import strategies as st
-from perwatt.cli.study_flags import study_from
 from typer.testing import CliRunner
 
 from perwatt.cli.study_options import TuneCommand, given_study
 from perwatt.inputs.yaml_values import convert, parse_yaml
 from perwatt.records.errors import InputError
 from perwatt.records.study import Study
+from perwatt.study.flags import study_from
 from perwatt.study.goal import resolve_goal
 
 STUDY = """
