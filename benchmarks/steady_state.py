@@ -5,7 +5,7 @@
 A study has replies of 50 to 10,000 tokens, one to three classes, a load from light to near saturation, and each GPU
 profile in turn. It gives no duration and no warm-up. After `improved`, both sides are replayed with a new seed for 20
 times the longest reply. The verdict holds if the replay's gain is at least the low end of the interval, and if no limit
-is broken beyond the 95% intervals of the replay's percentiles.
+is broken beyond the replay's own sampling noise.
 """
 
 import argparse
@@ -16,10 +16,11 @@ import time
 import traceback
 from collections import Counter
 
+import numpy as np
 from msgspec.structs import replace
 
 from perwatt import api
-from perwatt.analysis.latency import latency_interval
+from perwatt.analysis.latency import SHARES, latencies, latency_s, measured
 from perwatt.analysis.score import lead, to_share
 from perwatt.analysis.summary import summarize
 from perwatt.hardware.gpus import find_profile, profile_names
@@ -30,6 +31,7 @@ from perwatt.tune.limits import limits_of
 
 SHORTEST_REPLY, LONGEST_REPLY = 50, 10_000
 REPLAY_REPLIES, REPLAY_WARMUP_REPLIES, SHORTEST_REPLAY_S = 20, 3, 600
+BLOCKS, RESAMPLES = 10, 400
 REPLAY_SEED = 10_000  # beyond any that a proof uses
 
 
@@ -101,35 +103,44 @@ def replayed(study, result):
             return runs
 
 
-def faults(study, result):
-    """The replay's gain, and what it shows to be wrong with `improved`."""
+def clearly_broken(limit, before, after):
+    """Whether a latency is past its limit in 97.5% of resamples. Neighbours share a queue, so blocks are drawn."""
+    metric, rng, sides = limit.metric, np.random.default_rng(0), []
+    for run in (before, after):
+        requests = [r for r in measured(run, metric.request_class) if latency_s(r, metric.quantity) is not None]
+        block_of = np.array([(r.scheduled_s - run.window_start_s) * BLOCKS // run.load.duration_s for r in requests])
+        values = latencies(requests, metric.quantity)
+        sides.append([values[block_of == block] for block in range(BLOCKS)])
+    past = 0
+    for drawn in rng.integers(BLOCKS, size=(RESAMPLES, BLOCKS)):
+        base, own = (np.quantile(np.concatenate([side[n] for n in drawn]), SHARES[metric.statistic]) for side in sides)
+        past += own > (limit.slo_s or (1 + limit.tolerance) * base)
+    return past >= 0.975 * RESAMPLES
+
+
+def judged(study, result):
+    """`holds`, `holds within noise` or `wrong`, and what the replay showed."""
     before, after = replayed(study, result)
-    summaries, goal, found = (summarize(before), summarize(after)), Metric.parse(result.goal), []
+    summaries, goal = (summarize(before), summarize(after)), Metric.parse(result.goal)
     gain = to_share(goal, lead(goal, *summaries))
-    if result.gain and gain < result.gain.low:
-        found.append(f"the gain is {gain:.1%}, below {result.gain.low:.1%}")
-    for limit in limits_of(study):
-        if not limit.broken(summaries[1], summaries[0]):
-            continue
-        if limit.metric.is_latency:
-            allowed_s = limit.slo_s or (1 + limit.tolerance) * latency_interval(before, limit.metric)[1]
-            if latency_interval(after, limit.metric)[0] <= allowed_s:
-                continue
+    lines = [f"{result.gain.estimate:.1%} (at least {result.gain.low:.1%}) in the proof, {gain:.1%} in the replay"]
+    broken = [limit for limit in limits_of(study) if limit.broken(summaries[1], summaries[0])]
+    for limit in broken:
         values = " -> ".join(f"{limit.metric.value(summary):.3g}" for summary in summaries)
-        found.append(f"{limit.metric} {values}, limit {limit.slo_s or f'+{limit.tolerance:.0%}'}")
-    return gain, found
+        lines.append(f"{limit.metric} {values}, limit {limit.slo_s or f'{limit.tolerance:.0%}'}")
+    wrong = any(not limit.metric.is_latency or clearly_broken(limit, before, after) for limit in broken)
+    return "wrong" if wrong or gain < result.gain.low else "holds within noise" if broken else "holds", "; ".join(lines)
 
 
 def outcome(seed, catalogue=False):
-    """`holds` or `wrong` after `improved`, and otherwise the verdict. Then a line on it."""
+    """What the replay makes of `improved`, or else the verdict. Then a line on it."""
     given = generated(seed, catalogue)
     with tempfile.TemporaryDirectory() as folder:
         result = api.tune(given, out=folder)
     if result.verdict != "improved":
         return result.verdict, result.reason
-    gain, found = faults(study_of(given), result)
-    seen = f"{result.best.settings}: {result.gain.estimate:.1%} in the proof, {gain:.1%} in the replay"
-    return "wrong" if found else "holds", "; ".join([seen, *found])
+    verdict, line = judged(study_of(given), result)
+    return verdict, f"{result.best.settings}: {line}"
 
 
 def main():
@@ -146,8 +157,8 @@ def main():
             verdict, line = "traceback", traceback.format_exc()
         counts[verdict] += 1
         print(f"{seed} {verdict} ({time.process_time() - began_s:.1f} CPU-s): {line}", flush=True)
-    improved = counts["holds"] + counts["wrong"]
-    print(f"{dict(counts)}. {counts['holds']} of {improved} `improved` hold (target 95%, and no traceback).")
+    held = counts["holds"] + counts["holds within noise"]
+    print(f"{dict(counts)}. {held} of {held + counts['wrong']} `improved` hold (target 95%, and no traceback).")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Which requests of a run count, and the latency of each."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +65,8 @@ def latencies(requests: Iterable[RequestRecord], quantity: str) -> Samples:
         values[bounded] = np.maximum(values[bounded], known[(longer_from + known.size - 1) // 2])
     if quantity == "e2e" and bounded.any():
         _project(requests, values)
+    if bounded.any():
+        _project_unstreamed(requests, values)
     return values
 
 
@@ -85,6 +87,26 @@ def _project(requests: list[RequestRecord], e2e_s: Samples) -> None:
         tpot_s = done * (latency_s(request, "tpot") or usual_s) + (1 - done) * usual_s
         so_far_s = max(request.ended_s - request.scheduled_s, ttft_s[place])
         e2e_s[place] = so_far_s + max(asked - max(request.output_tokens, 1), 0) * tpot_s
+
+
+def _project_unstreamed(requests: list[RequestRecord], latency: Samples) -> None:
+    """A reply that arrives whole shows no progress, so only its length says how long it will take."""
+    token_s = unstreamed_token_s(requests)
+    for place, request in enumerate(requests if token_s else ()):
+        if request.status == "unfinished" and request.asked_tokens and request.class_name in token_s:
+            so_far_s = request.ended_s - request.scheduled_s
+            latency[place] = max(so_far_s, request.asked_tokens * token_s[request.class_name])
+
+
+def unstreamed_token_s(requests: Sequence[RequestRecord]) -> dict[str, float]:
+    """The seconds that a token takes, for each class whose finished replies all arrived whole."""
+    streamed = {r.class_name for r in requests if r.first_token_s != r.last_token_s}
+    whole = [r for r in requests if r.status == "ok" and r.output_tokens > 1 and r.class_name not in streamed]
+    return {
+        name: sum(r.ended_s - r.scheduled_s for r in whole if r.class_name == name)
+        / sum(r.output_tokens for r in whole if r.class_name == name)
+        for name in {r.class_name for r in whole}
+    }
 
 
 def _mean_tpot_s(requests: list[RequestRecord]) -> dict[str, float]:

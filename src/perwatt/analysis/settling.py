@@ -113,8 +113,9 @@ def _ended_by_time(run: Run) -> bool:
 
 
 def _made_tokens(run: Run) -> bool:
-    """A server that answers nothing would answer no more in a longer run."""
-    return any(request.output_tokens and request.status != "failed" for request in run.requests)
+    """A silent server would say no more in a longer run, unless its replies are not streamed."""
+    served = (request for request in run.requests if request.status != "failed")
+    return any(request.output_tokens or not run.load.classes[request.class_name].stream for request in served)
 
 
 def _needs(run: Run) -> _Needs:
@@ -132,6 +133,8 @@ def _needs_of_class(run: Run, request_class: RequestClass, requests: list[Reques
     # The quickest first tokens had no queue before them.
     unqueued_s = np.percentile(started_s, 10) if started_s.size else first_s.max()
     replies_s = np.maximum(whole_s - first_s, 0) + np.minimum(first_s, unqueued_s)
+    if not request_class.stream:
+        replies_s = whole_s
     # A file's conversations may have fewer turns than the class allows.
     later_turns = 0 if request_class.prompts or not _is_open(request_class) else request_class.turns - 1
     stays_s = replies_s + later_turns * (replies_s.mean() + request_class.think_time_s)

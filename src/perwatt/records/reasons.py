@@ -59,6 +59,12 @@ class Rescued(Struct, frozen=True, tag=True):
     gained: Gained | None = None  # what the recipe does to the goal. Earlier releases did not store it.
 
 
+class Erratic(Struct, frozen=True, tag=True):
+    """A latency kept its limit, but varies too much between runs for that to be trusted."""
+
+    metric: str
+
+
 class TooShort(Struct, frozen=True, tag=True):
     """The runs of these settings did not reach a steady state."""
 
@@ -67,7 +73,7 @@ class TooShort(Struct, frozen=True, tag=True):
 
 
 # Text is an engine's own words, or a sentence that an earlier release wrote into a journal.
-Reason = str | Breach | Loss | Starved | Cut | Gained | Missed | Rescued | TooShort
+Reason = str | Breach | Loss | Starved | Cut | Gained | Missed | Rescued | Erratic | TooShort
 
 
 class Proved(Struct, frozen=True):

@@ -38,6 +38,7 @@ from perwatt.tune.proof.sizing import (
     proof_restarts,
     tail_of_test,
 )
+from perwatt.tune.proof.tails import erratic_tail
 from perwatt.tune.proof.too_short import too_short_side
 
 Pair = tuple[Measured, Measured]  # the baseline's run, and the recipe's
@@ -212,6 +213,8 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     if not complete:
         return "no-gain", Missed("behind", goal.name, study.min_gain)
     shown = gained.low > 0 and gained.estimate >= min_gain
+    if erratic := erratic_tail(history, pairs, before, after):
+        return "unsure", erratic
     on_goal = Gained(goal.name, _gain(history, test, pairs, gained))
     if not baseline_breaches:
         return "improved" if shown else "unsure", on_goal

@@ -47,6 +47,8 @@ def reason_text(reason: Reason) -> str:
         case reasons.Rescued(breach, gained):
             text = f"The recipe meets every SLO. Under the baseline, {reason_text(breach)}."
             return f"{text} {reason_text(gained)}" if gained else text
+        case reasons.Erratic(figure):
+            return f"{goal_figure(figure)} varies too much from run to run to show that it keeps its limit"
         case reasons.TooShort(_, needs_s):
             return f"its runs were too short to reach a steady state, and need {duration_flag(needs_s)}"
     assert_never(reason)
