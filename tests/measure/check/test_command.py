@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from typer.testing import CliRunner
 
 from perwatt import api
 from perwatt.cli.app import app
+from perwatt.engines.address import free_port
 from perwatt.host.secrets import without_secrets
 from perwatt.measure.check.target import settings_to_apply
 from perwatt.records.check_result import CheckResult
@@ -118,3 +121,86 @@ def test_a_sweep_of_traffic_without_a_rate_stores_none_that_was_made_up(tmp_path
     api.sweep(STUDY | {"workload": {"main": {"traffic_of": [scrape]}}}, rates=[2], out=tmp_path / "swept")
     assert read_folder(tmp_path / "swept").study.workload["main"].rate == "auto"
     assert document(tmp_path / "swept")[1]["verdict"] == "same"
+
+
+def test_inconclusive_fails_unless_it_is_allowed(tmp_path):
+    api.bench(STUDY | {"duration": "1s"}, out=tmp_path / "short")
+    assert check(tmp_path / "short").exit_code == 4
+    allowed = check(tmp_path / "short", "--allow-inconclusive")
+    assert allowed.exit_code == 0 and "--duration" in allowed.stdout
+
+
+@pytest.mark.parametrize(
+    ("fault", "load"),
+    [
+        (standin.Fault(status=500), {"requests": 30}),
+        (standin.Fault(stall_after=0), {"duration": "3s"}),
+    ],
+    ids=["failed", "hung"],
+)
+def test_one_lost_request_in_many_is_worse(fault, load, tmp_path):
+    with standin.scripted() as server:
+        workload = {"main": {"concurrency": 2, "output_tokens": 3}}
+        server.options.ttft_s = 0.02
+        api.bench({"engine": {"url": server.url}, "workload": workload, "warmup": 0, **load}, out=tmp_path / "o")
+        asked = itertools.count(1)
+        server.options.script = lambda seen: fault if seen.path in standin.GENERATING and next(asked) == 12 else None
+        result = api.check(tmp_path / "o", tolerance="100000%")
+    assert result.verdict == "worse" and result.reason.startswith("1 of ")
+
+
+def test_an_slo_that_is_missed_now_is_worse_inside_the_tolerance(tmp_path):
+    tpot_s = api.bench(STUDY, out=tmp_path / "plain").tpot_s.p95
+    workload = {"main": {"rate": 4, "slo": {"tpot_p95": f"{1.01 * tpot_s:.6f}s"}}}
+    api.bench(STUDY | {"workload": workload}, out=tmp_path / "o")
+    assert api.check(tmp_path / "o").verdict == "same"
+    done = check(tmp_path / "o", "--simulate", "h100-pcie", "--tolerance", "900%")
+    assert done.exit_code == 3 and "past the SLO" in " ".join(done.stdout.split())
+
+
+def test_a_deployment_file_is_checked_as_it_is_written(tmp_path):
+    def write(name, slots):
+        command = f"--model Qwen/Qwen3-8B --max-num-seqs {slots}"
+        service = {"image": "vllm/vllm-openai:v0.30.0", "command": command}
+        (tmp_path / name).write_text(json.dumps({"services": {"chat": service}}))
+        return str(tmp_path / name)
+
+    study = {"engine": {"from": write("a.yaml", 4), "simulate": "h200"}, "workload": {"main": {"concurrency": 12}}}
+    api.bench(study | {"duration": "10s"}, settings={"engine.max-num-seqs": 16}, out=tmp_path / "o")
+    same = api.check(tmp_path / "o")
+    assert same.verdict == "same" and "--max-num-seqs 16 replaced the command's own 4" in same.notes[0]
+    assert api.check(tmp_path / "o", from_=write("b.yaml", 16), simulate="h200").notes == []
+    undone = api.check(tmp_path / "o", from_=write("b.yaml", 4), simulate="h200")
+    assert undone.verdict == "worse" and "without engine.max-num-seqs=16" in undone.notes[0]
+    write("a.yaml", 3)
+    assert api.check(tmp_path / "o").verdict == "worse"
+
+
+@pytest.mark.parametrize("command", [api.bench, partial(api.sweep, rates=[2])], ids=["bench", "sweep"])
+def test_a_trace_that_has_changed_is_refused(command, tmp_path):
+    def write(name, tokens):
+        rows = [f"{n * 0.37:.2f},200,{tokens}" for n in range(40)]
+        (tmp_path / name).write_text("\n".join(["timestamp,prompt_tokens,output_tokens", *rows]))
+        return tmp_path / name
+
+    command(STUDY | {"workload": {"main": {"trace": write("t.csv", 60)}}}, out=tmp_path / "o")
+    write("t.csv", 6)
+    with pytest.raises(api.Error, match="has changed") as refused:
+        api.check(tmp_path / "o")
+    assert refused.value.exit_status == 2
+    assert api.check(tmp_path / "o", trace=write("original.csv", 60)).verdict == "same"
+
+
+def test_a_stored_command_is_shown_first_and_the_log_of_its_failure_is_kept(tmp_path, perwatt):
+    api.bench(STUDY, out=tmp_path / "o")
+    study = json.loads((tmp_path / "o/study.json").read_text())
+    engine = {"command": ["false", "--port", str(free_port())], "kind": "vllm"}
+    (tmp_path / "o/study.json").write_text(json.dumps(study | {"engine": engine, "gpus": ["none"]}))
+    done = perwatt("check", "o", env={"TMPDIR": str(tmp_path)})
+    assert done.returncode == 1 and done.stderr.startswith("Starting the stored command: false --port")
+    assert Path(done.stderr.rpartition("Full log: ")[2].strip()).is_file()
+
+
+def test_a_keyword_that_would_change_the_load_is_refused(stored):
+    with pytest.raises(api.Error, match='no keyword "rate"'):
+        api.check(stored, rate=9)

@@ -61,3 +61,30 @@ def test_a_far_noisier_machine_widens_the_intervals():
 def test_worse_needs_both_the_tolerance_and_the_interval(figure, now, verdict):
     ((found,), _) = judged({(None, figure): Readings([1.0], 1, [now] * 3)}, 0.1)
     assert (found.verdict, found.now) == (verdict, now and pytest.approx(now))
+
+
+@pytest.mark.parametrize(
+    ("stored", "now", "verdict"),
+    [
+        (0.96, [1.03, 1.035, 1.03], "worse"),
+        (0.96, [1.03, 1.03], "inconclusive"),
+        (0.96, [0.98, 1.05, 1.0], "inconclusive"),
+        (0.96, [0.99, 0.99, 0.99], "same"),
+        (1.02, [1.03, 1.035, 1.03], "same"),
+    ],
+)
+def test_an_slo_that_was_met_and_is_clearly_missed_is_worse_inside_the_tolerance(stored, now, verdict):
+    ((found,), _) = judged({(None, "main.tpot_p95"): Readings([stored], 1, now, slo_s=1.0)}, 0.1)
+    assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("now", "figure", "whole"),
+    [
+        ([0.4, 2.5, 0.6, 1.8, 0.5, 1.9], "inconclusive", "inconclusive"),
+        ([0.45, 0.8, 0.4, 0.75, 0.45, 0.65], "no-worse", "same"),
+    ],
+)
+def test_a_noisy_figure_is_never_called_the_same(now, figure, whole):
+    figures, _ = judged({(None, "energy"): Readings([1.0], 1, now)}, 0.1)
+    assert (figures[0].verdict, overall(figures)) == (figure, whole)

@@ -7,8 +7,10 @@ import pytest
 from perwatt import api
 from perwatt.measure.sweep.loads import busiest, load_at
 from perwatt.measure.sweep.run import sweep
+from perwatt.records.errors import Outage
 from perwatt.records.listener import Listener
 from perwatt.records.run import RequestRecord, Run
+from perwatt.rigs.simulated import SimulatedRig
 from perwatt.study.file import study_of
 from perwatt.workload.arrivals import arrivals
 from tests.standins.server import scripted
@@ -135,3 +137,56 @@ def test_bad_rates_are_refused_before_anything_starts(rates, cause, tmp_path):
     with pytest.raises(api.Error, match=cause):
         api.sweep({"engine": {"command": "vllm serve m"}}, rates=rates, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def breaking(monkeypatch):
+    """Makes the simulated rig raise errors, by the number of its run. Returns the loads of the runs that it began."""
+
+    def install(errors):
+        loads = []
+
+        def run(rig, load, watch=None):
+            loads.append(load)
+            if error := errors.get(len(loads)):
+                raise error
+            return simulate(rig, load, watch)
+
+        monkeypatch.setattr(SimulatedRig, "run", run)
+        return loads
+
+    simulate = SimulatedRig.run
+    return install
+
+
+SMALL = {
+    "engine": {"simulate": "l4", "command": "vllm serve Qwen/Qwen3-4B --max-model-len 4096 --max-num-seqs 4"},
+    "workload": {"main": {"output_tokens": 20}},
+    "duration": "20s",
+}
+
+
+@pytest.mark.parametrize("rates", [(), (1, 2, 4, 16)])
+def test_a_sweep_that_was_stopped_keeps_its_points_and_resumes(rates, breaking, tmp_path):
+    all_runs = breaking({})
+    whole = api.sweep(SMALL, rates=rates, out=tmp_path / "whole")
+    breaking({4: KeyboardInterrupt()})
+    with pytest.raises(KeyboardInterrupt):
+        api.sweep(SMALL, rates=rates, out=tmp_path / "o")
+    stopped = api.load(tmp_path / "o")
+    assert len(stopped.points) == (3 if rates else 2) and "stopped early" in stopped.notes[0]
+    with pytest.raises(api.Error, match="differs in seed"):
+        api.sweep(SMALL | {"seed": 1}, rates=rates, out=tmp_path / "o")
+    with pytest.raises(api.Error, match="no study to resume"):
+        api.tune(SMALL, out=tmp_path / "o")
+    later_runs = breaking({})
+    assert api.sweep(SMALL, rates=rates, out=tmp_path / "o") == whole
+    assert later_runs == all_runs[3:]
+    with pytest.raises(api.Error, match="nothing is overwritten"):
+        api.sweep(SMALL, rates=rates, out=tmp_path / "o")
+
+
+def test_a_run_that_met_an_outage_is_repeated(breaking, tmp_path):
+    loads = breaking({2: Outage("can't connect")})
+    assert len(api.sweep(SMALL, rates=[1, 2, 4], out=tmp_path).points) == 3
+    assert loads[1] == loads[2]

@@ -32,7 +32,7 @@ class StoredRun(Struct, frozen=True):
 
 def stored_runs(saved: Saved, study: Study) -> dict[str | None, list[StoredRun]]:
     """By level. Of a day's levels, the usual one and the peak: all of them would take as long as the proof did."""
-    if not (saved.summary and saved.summary.requests.ok):
+    if not (saved.summary and (saved.summary.requests.ok or saved.summary.requests.unfinished)):
         raise InputError(f"{saved.folder} holds no figures to check against: none of its requests succeeded.")
     found = {level: [_stored(run, study) for run in runs if run] for level, runs in _raw_runs(saved).items()}
     if all(found.values()):
