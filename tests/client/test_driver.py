@@ -320,3 +320,10 @@ def test_https_works_with_a_trusted_certificate_only(tmp_path, monkeypatch):
     tls.cache_clear()
     assert "certificate verify failed" in errors[0]
     assert errors[1] is None
+
+
+def test_a_reply_that_is_cut_off_keeps_the_length_that_was_asked_for(monkeypatch):
+    monkeypatch.setattr(driver, "MAX_OVERTIME_S", 0)
+    with scripted(token_s=0.1) as server:
+        run = run_load(probe(server.url), load_of(duration_s=0.2, concurrency=2, output_tokens=500))
+    assert [(request.status, request.asked_tokens) for request in run.requests] == [("unfinished", 500)] * 2

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -79,6 +80,8 @@ class _Driver:
         self.cut_short = False
         self.window = (0.0, 0.0)
         self.ok = self.ended_early = 0
+        self._tokens_asked: Counter[str] = Counter()  # by class, of the finished replies that the server counted
+        self._tokens_made: Counter[str] = Counter()
         self._plan = plan
         self._senders: list[Sender | Worker] = []
         self._in_flight: dict[int, Request] = {}
@@ -107,11 +110,13 @@ class _Driver:
                 sender.close()
 
     def asked_tokens(self, unfinished: Outcome) -> int | None:
-        """The length that the reply was going to reach, unless the model decides that."""
+        """The length that the reply was going to reach. Where replies end early, it is scaled as theirs were."""
         request = self._in_flight.get(unfinished.conversation)
-        if request is None or (request.prompt and request.prompt.stops_itself) or 2 * self.ended_early > self.ok:
+        if request is None or (request.prompt and request.prompt.stops_itself):
             return None
-        return request.output_tokens
+        name = request.class_name
+        share = min(self._tokens_made[name] / self._tokens_asked[name], 1.0) if self._tokens_asked[name] else 1.0
+        return max(round(share * request.output_tokens), unfinished.record.output_tokens)
 
     async def _wait(self, watch: Watch | None) -> None:
         while True:
@@ -171,6 +176,8 @@ class _Driver:
                 self._window_tokens += record.window_tokens
                 held = record.token_source == "usage" and not (request.prompt and request.prompt.stops_itself)
                 self.ended_early += held and record.output_tokens < SHORT_SHARE * request.output_tokens
+                self._tokens_asked[record.class_name] += held * request.output_tokens
+                self._tokens_made[record.class_name] += held * record.output_tokens
         if record.measured and record.status == "ok" and record.first_token_s is not None:
             self._ttft_s[record.class_name].append(record.first_token_s - record.scheduled_s)
         self._source.ended(request, record.ended_s, ok=record.status == "ok", last_token_s=record.last_token_s)
