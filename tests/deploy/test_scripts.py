@@ -168,3 +168,11 @@ def test_a_damaged_script_is_read_or_refused_with_its_cause(tmp_path):
             assert definition_at(script(tmp_path, damaged)).line
         except InputError as error:
             assert "wrong kind of value" not in str(error), damaged
+
+
+def test_a_units_script_is_found_beside_it_and_sees_its_variables(tmp_path):
+    script(tmp_path, 'exec vllm serve M --enforce-eager --max-num-seqs "${SEQS:-1}"')
+    (path := tmp_path / "llm.service").write_text("[Service]\nEnvironment=SEQS=64\nExecStart=/not/here/run.sh\n")
+    found = definition_at(str(path))
+    assert (found.command.model, found.command.flags) == WANTED
+    assert found.obstacles and "beside llm.service" in found.notes[0]

@@ -6,6 +6,8 @@ import subprocess
 import pytest
 
 from perwatt import api
+from perwatt.records.study import Study, Target
+from perwatt.rigs.simulated import SimulatedRig
 
 COMPOSE = """services:
   llm:
@@ -39,3 +41,18 @@ def test_serve_sh_takes_a_variable_that_had_no_value_from_its_own_environment(tm
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "MY_HUB_TOKEN": "a b"}
     words = subprocess.run(["sh", tmp_path / "out/recipe/serve.sh"], env=env, capture_output=True, text=True).stdout
     assert {"HF_TOKEN=a b", "${KEPT}"} <= set(words.splitlines())
+
+
+def simulated(tag, *words):
+    command = ("docker", "run", f"vllm/vllm-openai:{tag}", *words)
+    return SimulatedRig(Study(engine=Target(command=command, simulate="h200"), workload={}))
+
+
+def test_a_command_that_would_not_start_is_not_simulated_as_if_it_did():
+    with pytest.raises(api.Error, match="entry point"):
+        simulated("v0.30.0", "serve", "Qwen/Qwen3-8B")
+    with pytest.raises(api.Error, match="--swap-space"):
+        simulated("v0.30.0", "Qwen/Qwen3-8B", "--swap-space", "4")
+    for tag, warned in (("latest", True), ("v0.9.2", False)):
+        notes = simulated(tag, "Qwen/Qwen3-8B", "--swap-space", "4").facts.notes
+        assert any(note.code == "removed-flag" for note in notes) == warned

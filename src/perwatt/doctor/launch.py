@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 
 from perwatt.doctor.evidence import Launch
-from perwatt.engines.command import Command, parse_command
+from perwatt.engines.command import parse_command
 from perwatt.engines.pacing import is_paced, server_obstacle
+from perwatt.engines.refusals import repeated_entry_point
 from perwatt.engines.version import engine_version
 from perwatt.host.secrets import Redactor
 from perwatt.inputs.quoting import split_command
@@ -46,14 +47,6 @@ def launch_of(
         paced=is_paced(command) or None,
         variables=Launch.telling(command.variables),
         unversioned_image=bool(docker and not docker.engine_version and _PINNED.search(docker.image)),
-        repeats_entry_point=_repeated_entry_point(command),
+        repeats_entry_point=repeated_entry_point(command),
         repeated=[name for name, given in values.items() if len(given) > 1 and command.spec.kind == "vllm"],
     )
-
-
-def _repeated_entry_point(command: Command) -> str | None:
-    """vLLM's own serving image starts the server itself, and takes whatever follows it for the server's arguments."""
-    docker = command.docker
-    if docker and re.search(r"(?:^|/)vllm/vllm-openai(?:[:@]|$)", docker.image) and not docker.values("entrypoint"):
-        return " ".join(command.program)[:100] or None
-    return None

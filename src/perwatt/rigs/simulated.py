@@ -1,6 +1,7 @@
 """A rig of simulated GPUs under a simulated engine, on a virtual clock."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from perwatt.engines.defaults import flags_under
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import SIMULATED_ENGINE, spec_of
 from perwatt.engines.pacing import is_paced, pace_field_of, pacing_obstacle, setup_of
+from perwatt.engines.refusals import check_starts
 from perwatt.engines.spec import EngineSpec
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.gpus import GainError, find_gpus
@@ -75,7 +77,7 @@ class SimulatedRig:
         if self._spec.kind not in _MODELLED:
             raise InputError(f"The simulator takes vLLM's and SGLang's commands, not those of {self._spec.name}.")
         self._readers = _MODELLED[self._spec.kind]
-        config_notes = _check_config(command) if command else []
+        config_notes = _check_config(command) + check_starts(command) if command else []
         name = _model_name(target, command)
         self._model = find_model(name)
         self._no_pace = command and pacing_obstacle(command, has_experts=bool(self._model.experts))
@@ -301,6 +303,8 @@ def _model_name(target: Target, command: Command | None) -> str:
             raise InputError(f"The simulator does not model --{flag}. Try --tensor-parallel-size.")
     if not (name := target.model or (command and command.model)):
         raise InputError("The simulator needs a model: give --model with a name such as qwen3-8b, or a config.json.")
+    if unset := re.fullmatch(r"\$\{(\w+)\}", name):
+        raise InputError(f"The model is ${unset[1]}, which is not set. Export {unset[1]}, or give --model.")
     return name
 
 

@@ -1,5 +1,6 @@
 """One engine as a deployment file defines it: what a trial runs, and the edits that each format must offer."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -80,18 +81,27 @@ class Definition(ABC):
 
     def launch_of(self, words: Sequence[Word], env: Mapping[str, str]) -> Launch:
         """The engine's command in these words, or in the script that they start."""
-        values, text = values_of(words), ""
-        if not self.kind and (at := script_position(values)) is not None and (found := self.file_at(values[at])):
-            with suppress(InputError):
-                text = found if isinstance(found, str) else read_text(found) if found.is_file() else ""
-            if names_engine(text) and not re.match(r"#!.*python", text):
-                self.obstacles.append(f"it starts the engine through {PurePath(values[at]).name}")
-                shell = map(fixed_word, ("sh", "-c", plain_text(text), "sh"))
-                return self.take(replace(launch_in([*shell, *words[at + 1 :]], env), wrapper=()))
+        values = values_of(words)
+        if not self.kind and (at := script_position(values)) is not None and (text := self._script(values[at])):
+            self.obstacles.append(f"it starts the engine through {PurePath(values[at]).name}")
+            shell = map(fixed_word, ("sh", "-c", text, "sh"))
+            return self.take(replace(launch_in([*shell, *words[at + 1 :]], env), wrapper=()))
         launch = launch_in(words, env)
         if launch.nested:
             self.obstacles.append("its shell block starts the engine inside a condition, a loop or a function")
         return self.take(launch)
+
+    def _script(self, path: str) -> str | None:
+        """The text of a shell script that starts an engine. A repository keeps it beside the file that runs it."""
+        found, beside = self.file_at(path), self.path.with_name(PurePath(path).name or ".sh")
+        is_there = isinstance(found, str) or (found and os.access(found, os.R_OK))
+        with suppress(InputError):
+            source = found if found and is_there else beside
+            text = source if isinstance(source, str) else plain_text(read_text(source)) if source.is_file() else ""
+            if names_engine(text) and not re.match(r"#!.*python", text):
+                self.notes += [] if is_there else [f"{path} is taken to be the {beside.name} beside {self.path.name}."]
+                return text
+        return None
 
     def take(self, launch: Launch) -> Launch:
         self.words = launch.words

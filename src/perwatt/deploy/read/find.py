@@ -81,7 +81,7 @@ def definitions_in(text: str, path: Path) -> list[Definition]:
 
 def _readable(found: dict[str, _Candidate], path: Path, kind: EngineKind | None) -> dict[str, Definition]:
     """A client or a worker may have an engine's name in its image, and no command of that engine."""
-    readable = {}
+    readable: dict[str, Definition] = {}
     for name, one in found.items():
         with suppress(InputError):
             readable |= {name: _read(one, path, name, kind)} if one.is_engine else {}

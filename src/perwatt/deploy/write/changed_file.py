@@ -13,7 +13,7 @@ from perwatt.deploy.read.definition import CannotChange, Definition
 from perwatt.deploy.read.edits import rewritten
 from perwatt.deploy.read.find import definition_in, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
-from perwatt.deploy.read.safe_values import secret_parts
+from perwatt.deploy.read.safe_values import is_plain_prose, secret_parts
 from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.write import fresh
 from perwatt.deploy.write.by_hand import changes_by_hand
@@ -74,7 +74,7 @@ def _by_hand(found: Definition, deployment: Deployment, why: str) -> Changed:
     secrets = Redactor(found.secrets, map(format_value, deployment.changes.values()))
     if not (steps := changes_by_hand(found.command, deployment, secrets)):
         return Changed()
-    name = found.path.name
+    name, why = found.path.name, why if is_plain_prose(why) else "it can't hold one of the changes"  # It may quote one.
     note = f"recipe/ has no changed {name}: {secrets.text(why)}. README.md lists the changes to make."
     return Changed(steps=[*steps, f"To go back, deploy {name} as it is now. Keep a copy."], notes=[note])
 
