@@ -9,7 +9,7 @@ from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.proof.sizing import proof_s
-from perwatt.tune.proof.unproved import SAME_SCORE, is_worse
+from perwatt.tune.proof.unproved import SAME_SCORE, is_worse, makes_room
 
 WORTH_KEEPING = 0.5  # of min_gain: a change that buys less is dropped
 SIGNIFICANT_SDS = 2  # What a change buys counts only beyond this many standard deviations.
@@ -49,7 +49,7 @@ def pruning_repeat(surrogate: Surrogate, budget: Budget, recipe: Settings, knobs
 def pruned(surrogate: Surrogate, leader: Settings, recipe: dict[str, Any], knobs: list[str]) -> dict[str, Any]:
     """The recipe without these knobs if that was measured and is as good, and otherwise the recipe unchanged."""
     history, undone = surrogate.history, surrogate.space.undo(recipe, *knobs)
-    if settings_key(undone) not in map(settings_key, surrogate.candidates):
+    if settings_key(undone) not in map(settings_key, surrogate.candidates) or makes_room(history, recipe, undone):
         return recipe
     idle_cap = knobs == [POWER_LIMIT] and history.cap_is_idle(recipe)
     as_good = idle_cap or _buys_nothing(surrogate, leader, recipe, undone) or _same_results(history, recipe, undone)

@@ -4,7 +4,7 @@ from functools import partial
 
 from perwatt.analysis.score import from_share, lead, score
 from perwatt.records.metric import Metric
-from perwatt.records.reasons import Breach
+from perwatt.records.reasons import Breach, Cut
 from perwatt.records.settings import Settings, settings_key, without_defaults
 from perwatt.records.units import parse_seconds
 from perwatt.results.journal import Judged
@@ -63,7 +63,9 @@ def _outcome(state: SearchState, within_s: float, settings: Settings) -> Outcome
         return None
     limits = distinct_limits(history.searched_limits, history.study.workload)
     if cut := runs[0].cut:  # Its figures are of part of a run, but a faster pace may cure the limit that ended it.
-        broken = {limit: -FAR_PAST_LIMIT for limit in limits if limit.metric.name == cut.metric}
+        broken = {
+            limit: -FAR_PAST_LIMIT for limit in limits if isinstance(cut, Cut) and limit.metric.name == cut.metric
+        }
         return Outcome(settings, gain, broken, history.facts.simulated) if broken else None
     slack = {limit: each for limit in limits if (each := limit.slack(runs[0].summary, history.baseline)) is not None}
     return Outcome(settings, gain, slack, history.facts.simulated)
