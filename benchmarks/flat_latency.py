@@ -6,8 +6,10 @@
 
 `day` tunes the demo's Compose file and day on an H200: with the same weights, with --quantize, and with root as well.
 With --replay it then plays all 24 hours under the baseline and under each recipe. `models` tunes other models and GPUs
-at a steady rate. `noisy` charges the study as a real rig would: 120 s a start, and 3% of noise on every figure of every
-run. The simulator does not guide that search. What the folder already holds is not made again.
+at a steady rate. `noisy` charges the study as a real rig would: 120 s a start, the time of the output gate, and 3%
+of noise on every figure of every run. The simulator does not guide that search.
+
+What the folder already holds is not made again.
 """
 
 import argparse
@@ -25,6 +27,7 @@ from perwatt import api
 from perwatt.analysis.latency import latencies, measured
 from perwatt.analysis.summary import summarize
 from perwatt.records.errors import OutOfTime
+from perwatt.records.fidelity import Continuation
 from perwatt.records.settings import format_settings
 from perwatt.results.journal import Began, Journal
 from perwatt.rigs.simulated import SimulatedRig
@@ -32,6 +35,7 @@ from perwatt.study.file import study_of
 from perwatt.tune.catalogue.draft_heads import known_head
 from perwatt.tune.tuner import Tuner
 from perwatt.workload.levels import stretched
+from tests.tune.scripted_rig import PROSE
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONSENTS = {"same-weights": {}, "quantize": {"quantize": True}, "root": {"quantize": True, "gpu_control": True}}
@@ -115,13 +119,14 @@ def models(args):
 
 
 class NoisyRig(SimulatedRig):
-    """It passes for a real rig, with a GPU that the simulator has no profile of."""
+    """It passes for a real rig, with a GPU that the simulator has no profile of. Its text is always sound."""
 
     def __init__(self, study, seed):
         super().__init__(study)
         self._random, self._waited_s, self._until_s = random.Random(seed), 0.0, math.inf
         gpus = [replace(gpu, name="Unknown") for gpu in self.facts.gpus]
-        self.facts = replace(self.facts, simulated=False, gpus=gpus, gain_errors={}, restart_s=START_S)
+        self.facts = replace(self.facts, simulated=False, makes_text=True, gpus=gpus, gain_errors={}, restart_s=START_S)
+        self._tpot_s = 0.0
 
     def now_s(self):
         return super().now_s() + self._waited_s
@@ -134,13 +139,25 @@ class NoisyRig(SimulatedRig):
         began_s = self.now_s()
         super().apply(settings, **how)
         if took_s := self.now_s() - began_s:
-            self._waited_s += START_S - took_s
-            self.set_deadline(self._until_s)
-            if self.now_s() > self._until_s:
-                raise OutOfTime
+            self._wait(START_S - took_s)
+
+    def generate(self, conversations, fields):
+        self._wait(fields["max_tokens"] * self._tpot_s)
+        return [PROSE if "ignore_eos" in fields else chat[-1]["content"] for chat in conversations]
+
+    def continuations(self, prompts, tokens):
+        self._wait(max(tokens) * self._tpot_s)
+        return [Continuation([0], [1] * count, [{1: math.log(0.5), 2: math.log(0.5)}] * count) for count in tokens]
+
+    def _wait(self, seconds):
+        self._waited_s += seconds
+        self.set_deadline(self._until_s)
+        if self.now_s() > self._until_s:
+            raise OutOfTime
 
     def run(self, load, watch=None):
         run = super().run(load, watch)
+        self._tpot_s = self._tpot_s or 2 * summarize(run).tpot_s.p50  # The gate sends large batches.
         ttft, tpot, power = (self._random.lognormvariate(0, NOISE) for _ in range(3))
         for request in run.requests:
             if request.status == "ok":

@@ -30,3 +30,8 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     gain_errors: dict[str, float] = {}  # by family of knob: the factor by which a simulated effect may be off
     restart_s: float = 120.0  # a guess, for planning before the first start has been timed
     notes: list[Note] = []
+
+    @property
+    def on_gpu(self) -> bool:
+        """A CPU build of an engine computes on the CPU, even on a machine whose GPUs are metered."""
+        return bool(self.gpus) and not (self.version or "").endswith("+cpu")

@@ -38,7 +38,7 @@ class Reference(NamedTuple):
 
 def write_reference(rig: Rig, study: Study) -> Reference | None:
     """With the baseline in force. None where the engine gives no logprobs."""
-    count, tokens = GPU_REPLIES if rig.facts.gpus else CPU_REPLIES
+    count, tokens = GPU_REPLIES if rig.facts.on_gpu else CPU_REPLIES
     context = rig.facts.context_tokens or math.inf
     tokens = int(min(tokens, context / 2))
     room = min(LONGEST_PROMPT, (context - tokens) / 2)  # A prompt's count is a guess.

@@ -41,7 +41,7 @@ def sample_output(rig: Rig, study: Study) -> OutputSample:
     long_tokens = max(16, min(LONG_TOKENS, context - TEMPLATE_TOKENS)) if context else LONG_TOKENS
     own = _own_prompts(study, context - long_tokens - TEMPLATE_TOKENS if context else None)
     # Without a GPU a batch costs as much as its parts, and each long text takes a minute or more.
-    stock = [_asking(prompt) for prompt in LONG_PROMPTS[: None if rig.facts.gpus else 2]]
+    stock = [_asking(prompt) for prompt in LONG_PROMPTS[: None if rig.facts.on_gpu else 2]]
     # A reply that is forced past its natural end tends to loop, so half of the long ones always get a roomy subject.
     long = [*own[: len(stock) // 2], *stock][: len(stock)]
     forced = {"max_tokens": long_tokens, "min_tokens": long_tokens, "ignore_eos": True}
@@ -141,5 +141,5 @@ def _haystack_tokens(study: Study, facts: RigFacts) -> int:
     if not (context := facts.context_tokens):
         return max(SHORTEST_HAYSTACK, longest)
     # The probe stays a third below the length that it is given, to fit under any tokenizer.
-    wanted = max(USUAL_HAYSTACK if facts.gpus else SHORTEST_HAYSTACK, longest * 3 // 2)
+    wanted = max(USUAL_HAYSTACK if facts.on_gpu else SHORTEST_HAYSTACK, longest * 3 // 2)
     return min(wanted, context - min(RECALL_TOKENS + TEMPLATE_TOKENS, context // 2))

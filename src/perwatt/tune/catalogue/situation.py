@@ -60,11 +60,6 @@ class Situation(Struct, frozen=True, kw_only=True):
         return sum(request_class.peak_concurrency for request_class in self.classes)
 
     @property
-    def on_gpu(self) -> bool:
-        """A CPU build of an engine computes on the CPU, even on a machine whose GPUs are metered."""
-        return bool(self.facts.gpus) and not (self.facts.version or "").endswith("+cpu")
-
-    @property
     def one_at_a_time(self) -> bool:
         return self.streams == 1 and all(request_class.closed for request_class in self.classes)
 

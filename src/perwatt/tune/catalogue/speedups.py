@@ -52,7 +52,7 @@ def speculation(situation: Situation, knob: str, spelling: Spelling) -> Iterator
 
 
 def eight_bit_weights(situation: Situation, knob: str, value: str) -> Iterator[Advice]:
-    if not situation.on_gpu or "quantization" in situation.facts.flags:
+    if not situation.facts.on_gpu or "quantization" in situation.facts.flags:
         return
     if situation.model and situation.model.quantized:
         yield LeftOut(knob, "The weights are quantized already.")
@@ -67,7 +67,7 @@ def eight_bit_weights(situation: Situation, knob: str, value: str) -> Iterator[A
 def eight_bit_cache(situation: Situation, settings: dict[str, Any]) -> Iterator[Advice]:
     name = " and ".join(settings)
     context = max(request_class.typical + request_class.output for request_class in situation.classes)
-    if not situation.on_gpu:
+    if not situation.facts.on_gpu:
         yield LeftOut(name, "An 8-bit KV cache pays on a GPU, and none is in use.")
     elif context * situation.streams < 8 * LONG_CONTEXT and context < LONG_CONTEXT:
         yield LeftOut(name, "An 8-bit KV cache pays only with long contexts or many streams.")

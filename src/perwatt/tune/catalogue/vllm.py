@@ -35,7 +35,7 @@ GRAPH_SIZES = (1024, 2048)  # A larger step keeps the GPU busy for longer than i
 def tips(situation: Situation) -> Iterator[Advice]:
     step, slots = (
         situation.flag_number("max-num-batched-tokens", 2048),
-        situation.flag_number("max-num-seqs", 256 if situation.on_gpu else 128),
+        situation.flag_number("max-num-seqs", 256 if situation.facts.on_gpu else 128),
     )
     # A step may not be smaller than a number of sequences that the command gives.
     small = max(scheduling.small_step(situation, step), slots if "max-num-seqs" in situation.facts.flags else 0)
@@ -64,7 +64,7 @@ def _speculation(situation: Situation, slots: int, method: str, length: int) -> 
     config: dict[str, Any] = {"method": method, "num_speculative_tokens": length}
     if method == "ngram":
         # The lookup on the GPU keeps asynchronous scheduling, which the one on the CPU turns off.
-        on_gpu = situation.on_gpu and since(facts, 0, 18)
+        on_gpu = situation.facts.on_gpu and since(facts, 0, 18)
         return {SPECULATION: config | {"method": "ngram_gpu" if on_gpu else "ngram", "prompt_lookup_max": 4}}
     if method != "mtp":
         config["model"] = situation.draft
@@ -88,7 +88,7 @@ def _threshold(situation: Situation, step: int) -> Iterator[Advice]:
         request_class.peak_concurrency for request_class in situation.classes if request_class.long >= LONG_PROMPT
     )
     first = max(
-        128 if situation.on_gpu else 32,
+        128 if situation.facts.on_gpu else 32,
         min(power_of_two(situation.long_prompt / 16), power_of_two(step / (3 * long_in_flight)), 512),
     )
     values = within([first, first * 2, first // 2, first * 4], 32, min(step, situation.long_prompt) - 1)
@@ -98,7 +98,7 @@ def _threshold(situation: Situation, step: int) -> Iterator[Advice]:
 
 
 def _graph_size(situation: Situation, step: int) -> Iterator[Advice]:
-    if not situation.on_gpu or situation.flag("enforce-eager") or "compilation-config" in situation.facts.flags:
+    if not situation.facts.on_gpu or situation.flag("enforce-eager") or "compilation-config" in situation.facts.flags:
         return
     largest = situation.flag_number(
         "max-cudagraph-capture-size", min(USUAL_GRAPH, 2 * situation.flag_number("max-num-seqs", USUAL_GRAPH))
@@ -157,7 +157,7 @@ def _switched_off(situation: Situation) -> Iterator[Advice]:
         yield Lever([{"engine.async-scheduling": True}])
     else:
         yield LeftOut("engine.async-scheduling", "It is on by default since 0.14, and absent before 0.10.")
-    if flags.get("enforce-eager") is True and situation.on_gpu:
+    if flags.get("enforce-eager") is True and situation.facts.on_gpu:
         premise = "CUDA graphs shorten every decode step, and cost some memory and a slower start."
         yield from lever_advice(Lever([{"engine.enforce-eager": "unset"}], speeds_up=True), premise, 88)
     if flags.get("enable-prefix-caching") is False and any(
