@@ -46,7 +46,7 @@ _OTHER_KERNELS = """attn-dp-size block-size data-parallel-size disable-radix-cac
 _KEEPS_GRAPHS = """api-server-count async-scheduling disable-log-stats enable-chunked-prefill enable-log-requests
     enable-prefix-caching gpu-memory-utilization kv-cache-memory-bytes long-prefill-token-threshold scheduling-policy
     stream-interval"""
-_HARMLESS_VARIABLES = ("OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGING_LEVEL")
+_HARMLESS_VARIABLES = ("CUDA_DISABLE_PERF_BOOST", "OMP_NUM_THREADS", "VLLM_CPU_KVCACHE_SPACE", "VLLM_LOGGING_LEVEL")
 
 
 def changes_text(settings: Settings, facts: RigFacts) -> list[str]:

@@ -90,6 +90,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     power_limit_w: Positive
     min_power_limit_w: Positive | None = None  # None where the limit can't be set
     idle_w: NonNegative  # with a model loaded
+    # Where these two are None, they follow from `fit`. They are never taken from the profile that this one is like.
+    lowest_clock_idle_w: NonNegative | None = None  # with the clock locked at its lowest
+    parked_w: NonNegative | None = None  # at rest under CUDA_DISABLE_PERF_BOOST, which lowers the memory's clock too
+    wake_ms: NonNegative = 140  # what the first request after such a rest waits longer
     min_clock_mhz: Positive = 210
     max_clock_mhz: Positive  # the highest that it holds under load
     link_gbs: Positive = 25  # to a GPU in the same host, each way, in GB/s
@@ -166,5 +170,6 @@ def _with_inherited(data: Any, path: Path) -> Any:
     base = _with_inherited(read_yaml(FOLDER / f"{like}.yaml"), path)
     if isinstance(own.get("fit"), dict):
         own["fit"] = base.get("fit", {}) | {plain_key(key): value for key, value in own["fit"].items()}
-    base.pop("gain_error", None)
+    for key in ("gain_error", "lowest_clock_idle_w", "parked_w"):
+        base.pop(key, None)
     return base | {"grade": "datasheet", "basis": f"coefficients borrowed from {like}", "pattern": None} | own

@@ -57,6 +57,8 @@ FAMILIES = {family.name: family for family in (ENGINE, ENV, LAYOUT, GPU, ROUTER,
 
 POWER_LIMIT, CLOCK = GPU.knob("power-limit"), GPU.knob("clock")
 PACE_TPOT, PACE_UNSTREAMED = PACE.knob("tpot"), PACE.knob("unstreamed")
+IDLE_VARIABLE = "CUDA_DISABLE_PERF_BOOST"
+IDLE_SWITCH = ENV.knob(IDLE_VARIABLE)
 TENSOR_PARALLEL, REPLICAS = LAYOUT.knob("tensor-parallel"), LAYOUT.knob("replicas")
 
 

@@ -24,6 +24,8 @@ from perwatt.knobs.families import (
     CLOCK,
     ENGINE,
     FAMILIES,
+    IDLE_SWITCH,
+    IDLE_VARIABLE,
     LAYOUT,
     PACE_TPOT,
     POWER_LIMIT,
@@ -109,7 +111,7 @@ class SimulatedRig:
         elif family is LAYOUT and name in LAYOUT.knobs:
             if not all(type(value) is int and 1 <= value <= MAX_PROCESSES for value in values):
                 raise InputError(f"{knob} takes whole numbers from 1 to {MAX_PROCESSES}.")
-        elif family.acts_on == "engine":
+        elif family.acts_on == "engine" and knob != IDLE_SWITCH:
             modelled = list(map(ENGINE.knob, self._readers))
             near = did_you_mean(knob, modelled) if family is ENGINE else f"Its engine knobs are {', '.join(modelled)}."
             raise InputError(f"The simulator does not model {knob}: measure it on a real engine. {near}")
@@ -209,7 +211,9 @@ class SimulatedRig:
         cluster = start_up(self._machine, self._model, args, replicas, (is_vllm and self.facts.version) or VERSION)
         setup = self._pacing_setup(settings)
         scheduler = replace(cluster.scheduler, admission_limit=setup.admission_limit)
-        return replace(cluster, scheduler=scheduler, can_pace=not obstacle(setup))
+        own = self._command and self._command.variables.get(IDLE_VARIABLE)
+        idle_switch = str(without_defaults(settings).get(IDLE_SWITCH, own)) == "1"
+        return replace(cluster, scheduler=scheduler, can_pace=not obstacle(setup), idle_switch=idle_switch)
 
     def _pacing_setup(self, settings: Settings) -> Setup:
         """What the engine would find out about itself at its start, since a setting can stand in the way of a pace."""
@@ -246,7 +250,7 @@ class SimulatedRig:
             text = f"{self._spec.name}'s main flags are simulated, but the scheduler and the speeds are vLLM's."
             notes.append(Note("scheduler-borrowed", "advice", text))
         gpu = () if self._gpu_control is False else gpu_knobs.supported(gpus)
-        modelled = (*map(ENGINE.knob, self._readers), *LAYOUT.checks(), *gpu, *ROUTER.checks())
+        modelled = (*map(ENGINE.knob, self._readers), *LAYOUT.checks(), *gpu, *ROUTER.checks(), IDLE_SWITCH)
         # A GPU's own errors were measured almost wholly on large dense models.
         fitted = own_scheduler and not self._model.experts and self._model.parameters >= SMALLEST_FITTED
         errors = profile.gain_error if fitted else GainError()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from perwatt.records.engine import EngineHistory
 from perwatt.records.gpu import Gpu, GpuHistory, GpuSample
-from perwatt.sim.engine import GAP_SIZES, Device, Engine
+from perwatt.sim.engine import GAP_SIZES, Device, Engine, Parking
 from perwatt.sim.frontend import Frontend
 from perwatt.sim.scheduler import Scheduler
 from perwatt.sim.startup import ClusterConfig, Machine
@@ -38,12 +38,21 @@ def gpus_of(machine: Machine) -> list[Gpu]:
     ]
 
 
+def _parking(config: ClusterConfig) -> Parking | None:
+    """A clock that is locked does not drop."""
+    gpu = config.step.gpu
+    if not config.idle_switch or config.step.clock_mhz:
+        return None
+    watts = gpu.idle_w * gpu.fit.idle_floor if gpu.parked_w is None else gpu.parked_w
+    return Parking(min(watts, gpu.idle_w), gpu.min_clock_mhz, gpu.wake_ms / 1000)
+
+
 class Cluster:
     def __init__(self, config: ClusterConfig, seed: int = 0) -> None:
         self._config, step = config, config.step
         model = StepModel(step)
         used = 1 + max(map(max, config.places))
-        self._devices = [Device(model.idle_w, model.idle_clock_mhz) for _ in range(used)]
+        self._devices = [Device(model.idle_w, model.idle_clock_mhz, _parking(config)) for _ in range(used)]
         self._device_of = [min(i // step.tensor_parallel, used) for i in range(config.machine.count)]
         # A GPU that holds no model rests at its lowest clock, and is metered all the same.
         self._idle_w = [model.idle_w] * used + [step.gpu.idle_w * step.gpu.fit.idle_floor]

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from perwatt.pace.rule import Stream
 from perwatt.records.engine import EngineSample
@@ -19,7 +20,16 @@ from perwatt.sim.step import Cost, StepModel
 
 ROUNDING_S = 1e-9  # times that differ by less are the same instant
 GAP_SIZES = 200  # histogram buckets per factor of e, so each is half a percent wide
+PARKS_AFTER_S = 2.0
 SHORTEST_MEAN_S = 1e-6  # a mean over less would be all rounding error
+
+
+class Parking(NamedTuple):
+    """The state that a GPU drops to after PARKS_AFTER_S with no work, under CUDA_DISABLE_PERF_BOOST."""
+
+    watts: float
+    clock_mhz: float
+    wake_s: float
 
 
 class Engine:
@@ -69,7 +79,7 @@ class Engine:
         self.load += 1
         if sequence.period_s:
             self._start_pacing()
-        heapq.heappush(self._inbox, (at_s, sequence.number, sequence))
+        heapq.heappush(self._inbox, (self._device.ready_s(at_s), sequence.number, sequence))
         if self._inbox[0][2] is sequence:
             self._set_wake()
 
@@ -235,7 +245,8 @@ class Engine:
 class Device:
     """The GPUs of one tensor-parallel group, which all do alike. Engines that share them take turns."""
 
-    def __init__(self, idle_w: float, idle_clock_mhz: float) -> None:
+    def __init__(self, idle_w: float, idle_clock_mhz: float, parking: Parking | None = None) -> None:
+        self._parking, self._parks_s, self._awake_s = parking, PARKS_AFTER_S, 0.0
         self.engines: list[Engine] = []
         self.joules = 0.0  # of one GPU
         self._idle_w, self._idle_mhz = idle_w, idle_clock_mhz
@@ -250,6 +261,8 @@ class Device:
         demand = 0.0
         for engine in self.engines:
             demand += engine.cost.busy if engine.cost else 0.0
+        if self._parking and (demand or self._parks_s == math.inf):
+            self._parks_s = math.inf if demand else now_s + PARKS_AFTER_S
         speed = 1 / demand if demand > 1 else 1.0
         self._watts, self._mhz, self._busy, self._capped = self._idle_w, self._idle_mhz, demand * speed, 0.0
         for engine in self.engines:
@@ -258,6 +271,13 @@ class Device:
                 self._mhz += (cost.clock_mhz - self._idle_mhz) * cost.busy / demand
                 self._capped += engine.stepping_share * cost.busy / demand if cost.capped else 0.0
             engine.set_speed(now_s, speed)
+
+    def ready_s(self, at_s: float) -> float:
+        """When work that arrives then can begin."""
+        if self._parking and at_s > self._parks_s:
+            self._meter(at_s)
+            self._parks_s, self._awake_s = math.inf, at_s + self._parking.wake_s
+        return max(at_s, self._awake_s)
 
     def set_idle(self, now_s: float, idle_w: float, idle_clock_mhz: float) -> None:
         """The clock has changed."""
@@ -297,6 +317,9 @@ class Device:
 
     def _meter(self, now_s: float) -> None:
         elapsed_s, self._at_s = now_s - self._at_s, now_s
+        if self._parking and (parked_s := min(elapsed_s, now_s - self._parks_s)) > 0:
+            self.joules -= max(0.0, self._idle_w - self._parking.watts) * parked_s
+            self._cycles -= (self._idle_mhz - self._parking.clock_mhz) * parked_s
         self.joules += self._watts * elapsed_s
         self._cycles += self._mhz * elapsed_s
         self._busy_s += self._busy * elapsed_s

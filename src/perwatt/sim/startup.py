@@ -43,6 +43,7 @@ class ClusterConfig(Struct, frozen=True, kw_only=True):
     can_pace: bool = True
     high_priority_first: bool = False  # Otherwise the lowest number is served first.
     pace_s: float | None = None  # the server's own, for requests that ask for none; 0 is full speed
+    idle_switch: bool = False  # CUDA_DISABLE_PERF_BOOST is set.
     paces_unstreamed: bool = False  # The server's pace is also for unstreamed requests, and those that offer tools.
 
 

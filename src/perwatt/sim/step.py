@@ -74,6 +74,8 @@ class StepModel:
         self._by_drafts = {config.draft_tokens: self}
         self._levels = _levels(gpu, min(config.clock_mhz or gpu.max_clock_mhz, gpu.max_clock_mhz))
         self.idle_w, self.idle_clock_mhz = self._levels[-1].idle_w, self._levels[-1].clock_mhz
+        if self.idle_clock_mhz <= gpu.min_clock_mhz and gpu.lowest_clock_idle_w is not None:
+            self.idle_w = min(self.idle_w, gpu.lowest_clock_idle_w)
         self._limit_w = config.power_limit_w or gpu.power_limit_w
         self._bandwidth, self._flops = gpu.bytes_per_s, gpu.tflops * 1e12
 

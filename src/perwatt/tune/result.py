@@ -26,6 +26,7 @@ from perwatt.results.journal import Began, Spared
 from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
+from perwatt.tune.catalogue.idle_switch import idle_switch_notes
 from perwatt.tune.day import usual_only
 from perwatt.tune.flat.offers import speedup_offers
 from perwatt.tune.gate import gate_notes, recipe_notes
@@ -118,6 +119,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         *([unproved_note(recipe, unproved)] if unproved else []),
         *_doubts(surrogate, budget, all_lanes, recipe),
         *_unpaced(history),
+        *idle_switch_notes(recipe),
         *_unknown_version(facts, recipe),
         *_never_started(history.space, {**other_trials, **searched}),
         *recipe_notes(history.load, best, trials.values(), facts),

@@ -39,7 +39,7 @@ def open_history(study: Study, facts: RigFacts, journal: Journal) -> tuple[Histo
         load = paced_load(study, load) if began.paced else load
     else:
         day = None if goal.metric == THROUGHPUT else find_day(load, study.peak_rate)
-        plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load)
+        plan = choose_knobs(study, facts, goal.metric, load_at(load, day.levels[-1]) if day else load, day)
         load = paced_load(study, load) if has_pace(plan) else load
         timing = paced_timing(study, load) if has_pace(plan) else None
     if timing:

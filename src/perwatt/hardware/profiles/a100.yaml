@@ -9,6 +9,9 @@ tflops: 312
 power_limit_w: 400
 min_power_limit_w: 100
 idle_w: 80
+lowest_clock_idle_w: 64
+parked_w: 64
+wake_ms: 209
 max_clock_mhz: 1410
 link_gbs: 300
 fp8: false

@@ -9,6 +9,8 @@ tflops: 2250
 power_limit_w: 1000
 min_power_limit_w: 300 # the driver allows 200, which is under the idle draw
 idle_w: 235 # what is left of its least busy run
+lowest_clock_idle_w: 182
+parked_w: 182
 max_clock_mhz: 1965
 link_gbs: 900
 graph_tokens: 1024

@@ -9,6 +9,9 @@ fp8: true
 power_limit_w: 700
 min_power_limit_w: 200
 idle_w: 115
+lowest_clock_idle_w: 73 # published, as are the next two: see docs/simulator.md
+parked_w: 73
+wake_ms: 137
 min_clock_mhz: 345
 max_clock_mhz: 1980
 link_gbs: 450

@@ -7,5 +7,7 @@ tflops: 362
 power_limit_w: 350
 min_power_limit_w: 100
 idle_w: 85
+lowest_clock_idle_w: 61
+parked_w: 37
 max_clock_mhz: 2520
 link_gbs: 20

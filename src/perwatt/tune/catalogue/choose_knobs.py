@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from perwatt.engines.setting_rules import gpus_needed, inert
 from perwatt.hardware.models import known_model
+from perwatt.records.day import Day
 from perwatt.records.errors import InputError
 from perwatt.records.load import Load
 from perwatt.records.metric import THROUGHPUT, Metric
@@ -15,6 +16,7 @@ from perwatt.records.plan import LeftOut, Plan
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study
 from perwatt.tune.catalogue.draft_heads import is_at_hand, known_head
+from perwatt.tune.catalogue.idle_switch import resting_share
 from perwatt.tune.catalogue.propose import arrange, propose
 from perwatt.tune.catalogue.situation import Model, Situation, Traffic
 from perwatt.workload.arrivals import arrivals
@@ -25,7 +27,7 @@ from perwatt.workload.source import count_of, streams_of
 SAMPLED_REQUESTS = 2000
 
 
-def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None = None) -> Plan:
+def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None = None, day: Day | None = None) -> Plan:
     """The study's own knobs where it names any, else the catalogue's."""
     load = saturating(study.load, facts, study.knobs)[0] if goal == THROUGHPUT else peak or study.load
     classes = [traffic_of(load, name) for name in load.classes]
@@ -39,6 +41,7 @@ def choose_knobs(study: Study, facts: RigFacts, goal: Metric, peak: Load | None 
         published_head=head,
         draft=study.draft or (head if head and not study.knobs and is_at_hand(head, facts) else None),
         quantize=study.quantize,
+        resting_share=resting_share(study.load, day),
     )
     if not study.knobs:
         return propose(situation)

@@ -14,7 +14,7 @@ from perwatt.knobs.values import AUTO
 from perwatt.records.plan import LeftOut, Lever, Plan, Proposal
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import DEFAULT, format_value, settings_key
-from perwatt.tune.catalogue import llama_cpp, machine, pacing, sglang, vllm
+from perwatt.tune.catalogue import idle_switch, llama_cpp, machine, pacing, sglang, vllm
 from perwatt.tune.catalogue.situation import Advice, Combination, Situation, Tip
 
 ENGINE_TIPS = {"vllm": vllm.tips, "sglang": sglang.tips, "llama.cpp": llama_cpp.tips}
@@ -96,6 +96,7 @@ def _levers(advice: Iterable[Advice], tips: Iterable[Tip]) -> list[Lever]:
 def _advice(situation: Situation) -> list[Advice]:
     engine = situation.facts.engine
     advice = [*(ENGINE_TIPS[engine](situation) if engine else ()), *machine.tips(situation), *pacing.tips(situation)]
+    advice += idle_switch.tips(situation)
     # Several tips for one knob are merged, with the values of the highest payoff first.
     tips: dict[str, Tip] = {}
     for tip in (item for item in advice if isinstance(item, Tip)):

@@ -53,6 +53,7 @@ class Situation(Struct, frozen=True, kw_only=True):
     published_head: str | None = None
     draft: str | None = None  # the head that may be used: the user's, or the published one if it is at hand
     quantize: bool = False
+    resting_share: float = 0.0  # of the time, in which the GPU has had no work for seconds
 
     @property
     def streams(self) -> int:

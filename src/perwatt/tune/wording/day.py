@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from perwatt.knobs.families import IDLE_SWITCH
 from perwatt.records.day import Day
 from perwatt.records.finding import Finding
 from perwatt.records.note import Note
@@ -55,8 +56,9 @@ def mostly_idle_note(bill: PerDay) -> Note:
     return Note(
         "mostly-idle",
         "warning",
-        f"Idle draw is {percent(share)} of this day's energy, and no engine setting removes it. What would help most: "
-        "stop the engine when nobody needs it, share the GPU with other work, or use a GPU that idles lower.",
+        f"Idle draw is {percent(share)} of this day's energy, and {IDLE_SWITCH}=1 removes only a part of it. "
+        "What would help most: stop the engine when nobody needs it, share the GPU with other work, or use a GPU that "
+        "idles lower.",
     )
 
 
