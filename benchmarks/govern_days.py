@@ -7,6 +7,8 @@ holdout. Replays and rivals that the folder already holds are not run again. Eac
 """
 
 import argparse
+import functools
+import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -14,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.whole_day import DAY_S, DAYS, STRETCH_S, study_for
+from benchmarks.whole_day import CLOCKS, DAY_S, DAYS, STRETCH_S, study_for
 from perwatt import api
 from perwatt.govern.options import Options
 from perwatt.govern.simulated import SimulatedGovernor
@@ -24,7 +26,7 @@ from perwatt.workload.levels import stretched
 from perwatt.workload.trace import read_trace
 
 FIGURES, TOLERANCE = ("ttft_p95", "tpot_p95", "e2e_p95"), 0.1
-CLOCKS = range(1935, 1200, -45)
+FINE_MHZ = 60
 FEWEST_REQUESTS = 20  # in a stretch that has a p95
 
 
@@ -83,10 +85,11 @@ def overruns(study, p95s, baseline):
     return ratios
 
 
-def best_fixed_clock(study, baseline):
-    """The lowest that keeps latency flat, in hindsight, in one stretch in twelve and in the one that uses most."""
+def best_fixed_clocks(study, baseline):
+    """The lowest that keep latency flat in one stretch in twelve and in the busiest: of `whole_day`'s, and of any."""
     sampled = range(6, 144, 12)
 
+    @functools.cache
     def tried(clock):
         runs = {}
         for first in (int(np.argmax(baseline["joules"])), *sampled):
@@ -95,19 +98,19 @@ def best_fixed_clock(study, baseline):
                 return None
         return 1 - sum(runs[first]["joules"][0] for first in sampled) / sum(baseline["joules"][at] for at in sampled)
 
-    low, high, best = 0, len(CLOCKS), ["the top clock", 0.0]
-    while low < high:
-        middle = (low + high) // 2
-        if (saving := tried(CLOCKS[middle])) is None:
-            high = middle
-        else:
-            low, best = middle + 1, [f"{CLOCKS[middle]} MHz", saving]
-    return best
+    def lowest(clocks):
+        passing = list(itertools.takewhile(tried, clocks))
+        return passing[-1] if passing else None
+
+    coarse = CLOCKS[2] if tried(CLOCKS[2]) else lowest(CLOCKS[1:2])
+    coarse = lowest(CLOCKS[3:]) or coarse if coarse == CLOCKS[2] else coarse
+    fine = lowest(range((coarse or CLOCKS[0]) - FINE_MHZ, (coarse or CLOCKS[0]) + CLOCKS.step, -FINE_MHZ)) or coarse
+    return [[f"a fixed {clock} MHz", tried(clock)] for clock in (coarse, fine) if clock]
 
 
 def tuned_pace(study, folder):
     result = api.tune(replace(study, knobs={"pace.tpot": ["auto"]}), out=folder)
-    return [f"tune's pace of {result.best.settings.get('pace.tpot')}", result.gain.estimate if result.gain else 0.0]
+    return [[f"tune's pace of {result.best.settings.get('pace.tpot')}", result.gain.estimate if result.gain else 0.0]]
 
 
 def governed(study, baseline, holdout):
@@ -147,11 +150,11 @@ def main():
             line = f"{name}, {mode}: {governed(study, baseline, args.holdout)}"
             rivals = {
                 "slo": lambda study=study, out=folder / f"{name}-pace": tuned_pace(study, out),
-                "flat": lambda study=study, baseline=baseline: best_fixed_clock(study, baseline),
+                "flat": lambda study=study, baseline=baseline: best_fixed_clocks(study, baseline),
             }
             if mode in rivals and not args.no_rivals:
-                rival, saving = cached(folder / f"{name}-{mode}-rival.json", rivals[mode])
-                line += f"; {rival} saves {saving:.1%}"
+                for rival, saving in cached(folder / f"{name}-{mode}-rival.json", rivals[mode]):
+                    line += f"; {rival} saves {saving:.1%}"
             print(line, flush=True)
 
 

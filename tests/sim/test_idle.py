@@ -1,6 +1,6 @@
-
 import pytest
 
+from perwatt import api
 from perwatt.analysis.summary import summarize
 from perwatt.records.metric import ENERGY
 from perwatt.rigs.simulated import SimulatedRig
@@ -38,3 +38,16 @@ def test_it_does_nothing_under_steady_traffic_or_a_locked_clock(rate, beside):
 def test_tune_tries_it_only_where_the_gpu_rests(rate, is_tried):
     plan = choose_knobs(study(rate), SimulatedRig(study(rate)).facts, ENERGY)
     assert (SWITCH in [proposal.knob for proposal in plan.knobs]) == is_tried
+
+
+@pytest.mark.slow
+def test_on_a_day_with_empty_hours_tune_proves_the_switch_and_names_its_cost(tmp_path):
+    times = [t_s for t_s in range(7200) if t_s % 2400 < 400 or t_s > 7100]
+    (trace := tmp_path / "day.csv").write_text("timestamp,input_tokens,output_tokens\n")
+    trace.write_text(trace.read_text() + "".join(f"{t_s},200,20\n" for t_s in times))
+    workload = {"main": {"trace": str(trace), "slo": {"ttft_p95": "1s", "e2e_p95": "5s"}}}
+    engine = {"simulate": "h100-sxm", "model": "qwen3-8b"}
+    result = api.tune({"engine": engine, "workload": workload, "knobs": {SWITCH: [1]}}, out=tmp_path / "out")
+    assert (result.verdict, result.best.settings) == ("improved", {SWITCH: 1})
+    assert result.levels[0].best.energy.mean_power_w == pytest.approx(73, abs=1)
+    assert "idle-switch" in [note.code for note in result.note_details]

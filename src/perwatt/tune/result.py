@@ -13,7 +13,7 @@ from perwatt.doctor.after_run import diagnose_run, findings_after_study
 from perwatt.engines.command import parse_command
 from perwatt.engines.known import spec_of
 from perwatt.hardware.gpus import BATCH_SIZE_ERROR
-from perwatt.knobs.families import GPU, POWER_LIMIT, is_pace
+from perwatt.knobs.families import GPU, IDLE_SWITCH, POWER_LIMIT, is_pace
 from perwatt.knobs.requests import contract
 from perwatt.pace.support import needed_releases
 from perwatt.records.finding import Finding
@@ -36,6 +36,7 @@ from perwatt.tune.offers import gain_of, offers_of
 from perwatt.tune.proof import parts
 from perwatt.tune.proof.confirm import pairs_of, pooled
 from perwatt.tune.proof.headroom import headroom
+from perwatt.tune.proof.idle_switch import saved_at_rest
 from perwatt.tune.proof.sizing import MIN_PAIRS, search_time_s
 from perwatt.tune.proof.unproved import unproved_changes
 from perwatt.tune.proof.verdict import conclude, passed_over, untried
@@ -96,6 +97,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     gain = partial(gain_of, history, baseline=unchanged)
     contrasts = parts.contrasts(surrogate, searched, baseline, best)
     unproved, settled = unproved_changes(surrogate, recipe), verdict != "inconclusive"
+    unproved = [knob for knob in unproved if knob != IDLE_SWITCH or not saved_at_rest(history, recipe)]
     knobs = [knob_verdict(each, history.goal.name, recipe, unproved, settled=settled) for each in contrasts]
     offers, on_offers = offers_of(surrogate, at_levels, recipe)
     with_consent, asking = speedup_offers(history, recipe, won.gain.estimate if won and won.gain else 0.0)

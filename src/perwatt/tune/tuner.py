@@ -33,6 +33,7 @@ from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.open_budget import grown_budget_s, opening_budget_s
 from perwatt.tune.proof.confirm import judge, next_proof_run, open_test, plan_interim_test, shortened_test
 from perwatt.tune.proof.headroom import Probe, headroom_probe, next_probe
+from perwatt.tune.proof.idle_switch import with_idle_switch
 from perwatt.tune.proof.parts import next_part
 from perwatt.tune.proof.prune import pruned, pruning_repeat, pruning_trial, removal_order
 from perwatt.tune.proof.sizing import next_to_prove, proof_s
@@ -172,7 +173,8 @@ class Tuner:
 
     def _plan_next_test(self, other_lanes: OtherLanes) -> Look | None:
         last = self.history.last(Judged)
-        recipe = last.settings if last and last.outcome == "unsure" else self._find_recipe(other_lanes)
+        unsure = last.settings if last and last.outcome == "unsure" else None
+        recipe = unsure or self._add_idle_switch(self._find_recipe(other_lanes))
         if recipe is None or (test := plan_interim_test(self.history, self.budget, recipe)) is None:
             return None
         self._runner.record(test)
@@ -195,6 +197,16 @@ class Tuner:
                 return None
             if not Faults(self.history).banned(recipe) and self._has_headroom(surrogate, recipe):
                 return recipe
+
+    def _add_idle_switch(self, recipe: Choice) -> Choice:
+        if (self.history.winner and not recipe) or not (switched := with_idle_switch(self.history, recipe or {})):
+            return recipe
+        if not self.history.runs_of(switched):
+            spare_s = self.budget.left_s - proof_s(Surrogate(self.history), self.budget, switched)
+            if not self.budget.fits(switched, spare_s) or not self._runner.measure(switched, "prune"):
+                return recipe
+            self._runner.check_text(switched)
+        return with_idle_switch(self.history, recipe or {}) or recipe
 
     def _has_headroom(self, surrogate: Surrogate, recipe: Settings) -> bool:
         """One run tells, so it comes before the proof. If only the proof fits the budget, it is left until after."""
