@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from perwatt.records.settings import settings_key
-from perwatt.results.journal import Look, Measured
+from perwatt.results.journal import InterimTest, Measured
 from perwatt.tune.budget import Budget
 from perwatt.tune.proof.confirm import judge, next_proof_run
 from perwatt.tune.propose import propose
@@ -63,7 +63,7 @@ def test_nothing_is_proposed_that_does_not_fit_or_that_another_lane_has(tmp_path
 def test_a_proof_can_be_replayed_from_its_history_alone(tmp_path):
     study = study_of({CLOCK: [1200]})
     (tuner := Tuner(study, ScriptedRig(truth, noise=0.01), tmp_path)).run()
-    whole, (test,) = tuner.history, tuner.history.all(Look)
+    whole, (test,) = tuner.history, tuner.history.all(InterimTest)
     proof = [n for n, event in enumerate(whole.events) if isinstance(event, Measured) and event.stage == "confirm"]
     asked = [next_proof_run(dataclasses.replace(whole, events=whole.events[:n]), test) for n in proof]
     assert [run[:2] for run in asked] == [(whole.events[n].settings, whole.events[n].seed) for n in proof] != []

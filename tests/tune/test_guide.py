@@ -100,14 +100,6 @@ def test_there_is_no_guide_for_a_rig_that_the_simulator_does_not_know_or_cannot_
     assert fit_simulator(begun(study, Disguised(study, **keys), tmp_path).history) is None
 
 
-def test_every_knob_that_needs_no_restart_is_tried_on_the_baselines_engine(tmp_path):
-    live = {"router.max-in-flight": [4, 8], "client.main.concurrency": [4, 16], "gpu.clock": [900, 1200]}
-    tuner = begun(study_of(FLAT | {SEQS: [4, 8]} | live), rig := ScriptedRig(lambda settings: {}), tmp_path)
-    while not restart_part(settings := tuner.next_trial()):
-        tuner.try_out(settings)
-    assert ({knob for settings, _, _ in rig.runs for knob in settings}, len(rig.starts)) == (set(live), 1)
-
-
 def test_a_start_is_planned_as_quick_where_its_graphs_have_been_compiled(tmp_path):
     seen = []
 

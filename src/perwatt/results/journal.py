@@ -78,8 +78,8 @@ class Gated(Event, frozen=True, kw_only=True):
     fidelity: Fidelity | None = None  # None for the baseline, and where the engine gave no logprobs
 
 
-class Look(Event, frozen=True, kw_only=True):
-    """The promise, made before its runs, to test a recipe once it has so many pairs."""
+class InterimTest(Event, frozen=True, kw_only=True, tag="Look"):
+    """The plan, written before its runs, to test a recipe once it has this many pairs."""
 
     settings: dict[str, Any]
     pairs: int
@@ -88,7 +88,7 @@ class Look(Event, frozen=True, kw_only=True):
 
 
 class Judged(Event, frozen=True, kw_only=True):
-    """The end of a look. After `unsure` and `near-limit` there may be another."""
+    """The outcome of an interim test. After `unsure` and `near-limit` there may be another."""
 
     settings: dict[str, Any]
     outcome: Outcome
@@ -108,7 +108,7 @@ class Probed(Event, frozen=True, kw_only=True):
     held: bool
 
 
-class Spared(Event, frozen=True, kw_only=True):
+class Skipped(Event, frozen=True, kw_only=True, tag="Spared"):
     """The search stopped with these knobs untried, since the simulator sees no gain in them."""
 
     knobs: list[str]
@@ -118,7 +118,7 @@ class Ended(Event, frozen=True, kw_only=True):
     budget_s: float
 
 
-AnyEvent = Began | Measured | Crash | Gated | Look | Judged | Probed | Spared | Ended
+AnyEvent = Began | Measured | Crash | Gated | InterimTest | Judged | Probed | Skipped | Ended
 E = TypeVar("E", bound=Event)
 
 
@@ -134,17 +134,17 @@ class Journal:
     def spent_s(self) -> float:
         return self.events[-1].spent_s if self.events else 0.0
 
-    def all(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if type(event) is kind]
+    def all(self, event_type: type[E]) -> list[E]:
+        return [event for event in self.events if type(event) is event_type]
 
     def attempts(self) -> list[Measured | Crash]:
         return [event for event in self.events if isinstance(event, Measured | Crash)]
 
-    def last(self, kind: type[E]) -> E | None:
-        return next(reversed(self.all(kind)), None)
+    def last(self, event_type: type[E]) -> E | None:
+        return next(reversed(self.all(event_type)), None)
 
     def add(self, event: Event) -> None:
-        write_json(self._events_folder / f"{self._next:06}-{type(event).__name__.lower()}.json", event)
+        write_json(self._events_folder / f"{self._next:06}-{str(event.__struct_config__.tag).lower()}.json", event)
         self.events.append(event)
         self._next += 1
 

@@ -42,7 +42,7 @@ def write_reference(rig: Rig, study: Study) -> Reference | None:
     context = rig.facts.context_tokens or math.inf
     tokens = int(min(tokens, context / 2))
     room = min(LONGEST_PROMPT, (context - tokens) / 2)  # A prompt's count is a guess.
-    files = [read_prompts(kind.prompts) for kind in study.workload.values() if kind.prompts]
+    files = [read_prompts(request_class.prompts) for request_class in study.workload.values() if request_class.prompts]
     prompts = [
         prompt.messages
         for file in files

@@ -128,8 +128,8 @@ def _asking(text: str) -> Messages:
 def _own_prompts(study: Study, room: int | None) -> list[Messages]:
     """Taken from each class in turn, and within one, those that ask for the longest replies first."""
     ranked: list[tuple[int, Prompt]] = []
-    for kind in study.workload.values():
-        prompts = read_prompts(kind.prompts) if kind.prompts else []
+    for request_class in study.workload.values():
+        prompts = read_prompts(request_class.prompts) if request_class.prompts else []
         fitting = [prompt for prompt in prompts if room is None or 2 * prompt.tokens <= room]  # the count is a guess
         ranked += enumerate(sorted(fitting, key=lambda prompt: -(prompt.output_tokens or 0))[:OWN_PROMPTS])
     return [prompt.messages for _, prompt in sorted(ranked, key=lambda pair: pair[0])[:OWN_PROMPTS]]

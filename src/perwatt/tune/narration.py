@@ -2,7 +2,7 @@
 
 from perwatt.analysis.score import lead
 from perwatt.records.settings import format_settings
-from perwatt.results.journal import Crash, Event, Judged, Look, Measured, Probed
+from perwatt.results.journal import Crash, Event, InterimTest, Judged, Measured, Probed
 from perwatt.tune.history import History
 from perwatt.tune.losses import losses
 from perwatt.tune.wording.reasons import IDLE_PACE, reason_text, trial_line
@@ -23,7 +23,7 @@ def line_for(event: Event, history: History) -> str | None:
             return f"{line} (simulated)" if history.facts.simulated else line
         case Crash():
             return f"{format_settings(event.settings)}: crashed. {event.reason}".partition("\n")[0]
-        case Look():
+        case InterimTest():
             recipe = format_settings(event.settings)
             return f"Confirming {recipe} against the baseline on {event.pairs} fresh pairs of runs."
         case Probed():

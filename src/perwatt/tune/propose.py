@@ -11,7 +11,7 @@ from perwatt.tune.search.explore import best_expected_improvement, leading_live_
 from perwatt.tune.search.flat import flat_latency_trial
 from perwatt.tune.search.grid import whole_grid
 from perwatt.tune.search.guided import best_forecast
-from perwatt.tune.search.planned import each_live_knob, named_values_after_a_win, planned_combinations, planned_paces
+from perwatt.tune.search.planned import named_values_after_a_win, planned_combinations, planned_paces
 from perwatt.tune.search.repeat import repeat_contender, repeat_when_time_is_short
 from perwatt.tune.search.screen import screen_flags
 from perwatt.tune.search.state import ALONE, Choice, OtherLanes, SearchState
@@ -25,7 +25,6 @@ STRATEGIES: list[Callable[[SearchState], Choice]] = [
     repeat_when_time_is_short,
     best_forecast,
     leading_live_knobs,
-    each_live_knob,
     planned_combinations,
     screen_flags,
     best_expected_improvement,

@@ -22,7 +22,7 @@ from perwatt.records.note import Note, with_notes
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Trial, TuneResult
-from perwatt.results.journal import Began, Spared
+from perwatt.results.journal import Began, Skipped
 from perwatt.tune.bill import freed_gpus, level_results, per_day
 from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import replicas_of
@@ -51,7 +51,7 @@ from perwatt.tune.wording.reasons import (
     budget_flag,
     conclusion_text,
     passed_over_note,
-    spared_note,
+    skipped_note,
     unproved_note,
     untried_note,
 )
@@ -62,7 +62,7 @@ MOSTLY_IDLE = 0.6  # of a day's energy
 
 
 def result_of(history: History, budget: Budget, notes: list[Note], other_trials: Mapping[str, Trial]) -> TuneResult:
-    facts, won, notes = _facts(history), history.winner, [*notes, *_spared(history), *history.facts.notes]
+    facts, won, notes = _facts(history), history.winner, [*notes, *_skipped(history), *history.facts.notes]
     result = partial(
         TuneResult,
         simulated=facts.simulated,
@@ -211,11 +211,11 @@ def _doubts(surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], r
     return notes
 
 
-def _spared(history: History) -> list[Note]:
+def _skipped(history: History) -> list[Note]:
     """The knobs that had no trial because the simulator sees no gain in them."""
-    spared = history.last(Spared)
-    knobs = [knob for knob in spared.knobs if knob in history.untried_knobs()] if spared else []
-    return [spared_note(knobs)] if knobs else []
+    skipped = history.last(Skipped)
+    knobs = [knob for knob in skipped.knobs if knob in history.untried_knobs()] if skipped else []
+    return [skipped_note(knobs)] if knobs else []
 
 
 def _unpaced(history: History) -> list[Note]:

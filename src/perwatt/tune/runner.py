@@ -26,7 +26,7 @@ from perwatt.records.run import Progress, Run
 from perwatt.records.settings import Settings, format_settings, settings_key, without_defaults
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.results.journal import Began, Crash, Event, Gated, Journal, Judged, LevelRun, Look, Measured, Stage
+from perwatt.results.journal import Began, Crash, Event, Gated, InterimTest, Journal, Judged, LevelRun, Measured, Stage
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.budget import Budget, EngineKey, engine_key, usable_s
 from perwatt.tune.day import (
@@ -113,7 +113,7 @@ class TrialRunner:
             history = dataclasses.replace(history, space=history.space.including([event.settings]))
         self._history = history
         if line := line_for(event, history):
-            (self._listener.stage if isinstance(event, Look | Judged) else self._listener.trial)(line)
+            (self._listener.stage if isinstance(event, InterimTest | Judged) else self._listener.trial)(line)
 
     def measure(
         self,

@@ -23,7 +23,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import TuneResult
-from perwatt.results.journal import Began, Crash, Journal, Look
+from perwatt.results.journal import Began, Crash, InterimTest, Journal
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
@@ -160,7 +160,7 @@ class SideBySide:
     def _final_lane(self) -> str:
         """A proof that was begun goes on where it is: its pairs are from those GPUs."""
         won = [name for name, tuner in self._lanes.items() if tuner.history.winner]
-        begun = [name for name in self._live if self._lanes[name].history.all(Look)]
+        begun = [name for name in self._live if self._lanes[name].history.all(InterimTest)]
         leading = [name for name, _ in self._leaders() if name in self._live]
         return [*won, *begun, *leading, *sorted(self._live, key=lambda name: not self._lanes[name].history.runs)][0]
 

@@ -22,7 +22,7 @@ from perwatt.records.settings import Settings, settings_key
 from perwatt.records.study import Study
 from perwatt.records.tune_result import Trial, TuneResult
 from perwatt.records.units import format_seconds
-from perwatt.results.journal import Ended, Journal, Judged, Look, Probed, Spared
+from perwatt.results.journal import Ended, InterimTest, Journal, Judged, Probed, Skipped
 from perwatt.rigs.protocol import Rig
 from perwatt.tune.budget import Budget
 from perwatt.tune.estimate import estimate
@@ -171,7 +171,7 @@ class Tuner:
         simulator = fit_simulator(self.history) if self.history.space.knobs else None
         return Guide(self.history, simulator, self._runner.now_s) if simulator else None
 
-    def _plan_next_test(self, other_lanes: OtherLanes) -> Look | None:
+    def _plan_next_test(self, other_lanes: OtherLanes) -> InterimTest | None:
         last = self.history.last(Judged)
         unsure = last.settings if last and last.outcome == "unsure" else None
         recipe = unsure or self._add_idle_switch(self._find_recipe(other_lanes))
@@ -223,8 +223,8 @@ class Tuner:
         while (settings := self.next_trial(other_lanes)) is not None:
             self.try_out(settings)
         skipped = skipped_on_forecast(self.history, self.budget, self._forecasts)
-        if skipped and skipped not in [spared.knobs for spared in self.history.all(Spared)]:
-            self._runner.record(Spared(knobs=skipped))
+        if skipped and skipped not in [earlier.knobs for earlier in self.history.all(Skipped)]:
+            self._runner.record(Skipped(knobs=skipped))
 
     def _prune(self, surrogate: Surrogate, leader: dict[str, Any]) -> dict[str, Any]:
         recipe = leader
@@ -242,7 +242,7 @@ class Tuner:
                 recipe = pruned(surrogate, leader, recipe, knobs)
         return recipe
 
-    def _run_interim_test(self, test: Look) -> None:
+    def _run_interim_test(self, test: InterimTest) -> None:
         try:
             while run := next_proof_run(self.history, test):
                 self._runner.measure(

@@ -51,11 +51,11 @@ def simulator_prior(space: Space, metric: Metric, forecasts: Forecasts, means: F
     # Two unlike values of a knob differ by a variance of 2 * weight * signal_sd**2, which is to be error_sd**2.
     signal_sd = float(error_sd.max())
     weights = (error_sd / signal_sd) ** 2 / 2
-    value_sds = simulator_value_sds(space, forecasts)
+    value_sds = _value_sds(space, forecasts)
     return Prior(space.kernels, value_sds, weights, signal_sd, _noise_sd(metric), lambda at: means[forecasts.rows(at)])
 
 
-def simulator_value_sds(space: Space, forecasts: Forecasts) -> list[Floats]:
+def _value_sds(space: Space, forecasts: Forecasts) -> list[Floats]:
     """For each knob, how far each value may be from its forecast. The default is what the others are measured from."""
     return [
         np.where(unmodelled, UNMODELLED_VALUE_SD, MODELLED_VALUE_SD * restarts) * (np.arange(len(unmodelled)) > 0)

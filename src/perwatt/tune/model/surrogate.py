@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -130,18 +130,15 @@ class Surrogate:
         tried = {run.key: run.settings for run in self._runs if run.settings and run.key not in out}
         return [s for s in tried.values() if not self.faults.banned(s) and self.space.active(s)]
 
-    def incumbent(self, chances: Sequence[float]) -> dict[str, Any] | None:
-        """The best measured setting, baseline included, that keeps the limits with the first chance that any has.
+    def incumbent(self, chance: float = 0.5) -> dict[str, Any] | None:
+        """The best measured setting, baseline included, that has at least this chance of keeping the limits.
 
         It is None where the baseline breaks an SLO, and so does everything else.
         """
         measured = [{}, *self.candidates]
         points = self.space.points(measured)
-        gain, feasibility = self.gain(points)[0], self.feasibility(points)
-        for chance in chances:
-            if (feasibility >= chance).any():
-                return measured[int(np.argmax(np.where(feasibility >= chance, gain, -np.inf)))]
-        return None
+        feasible = self.feasibility(points) >= chance
+        return measured[int(np.argmax(np.where(feasible, self.gain(points)[0], -np.inf)))] if feasible.any() else None
 
     def leader(self, *, safe: bool = False) -> dict[str, Any] | None:
         """The candidate with the highest expected gain, among those with a fair chance of passing a proof.

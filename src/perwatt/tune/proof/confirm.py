@@ -20,7 +20,7 @@ from perwatt.records.reasons import Gained, Missed, Reason, Rescued
 from perwatt.records.settings import Settings, settings_key
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Gain
-from perwatt.results.journal import Judged, Look, Measured, Outcome
+from perwatt.results.journal import InterimTest, Judged, Measured, Outcome
 from perwatt.tune.budget import Budget
 from perwatt.tune.day import merged_summary, weighted
 from perwatt.tune.history import History
@@ -52,13 +52,13 @@ class ProofRun(NamedTuple):
     fresh_start: bool
 
 
-def open_test(history: History) -> Look | None:
+def open_test(history: History) -> InterimTest | None:
     """The test that was planned and has not been judged, if there is one."""
-    tests = history.all(Look)
+    tests = history.all(InterimTest)
     return tests[-1] if len(tests) > len(history.all(Judged)) else None
 
 
-def plan_interim_test(history: History, budget: Budget, recipe: dict[str, Any]) -> Look | None:
+def plan_interim_test(history: History, budget: Budget, recipe: dict[str, Any]) -> InterimTest | None:
     """Fix the next test of this recipe, or return None where the budget has no room for one.
 
     Its size comes from the search and the budget, never from the pairs that it will test.
@@ -72,10 +72,10 @@ def plan_interim_test(history: History, budget: Budget, recipe: dict[str, Any]) 
     pairs = min(wanted, MAX_PAIRS, have + affordable)
     if pairs <= have or pairs < MIN_PAIRS:
         return None
-    return Look(settings=recipe, pairs=pairs, tail=next_tail(history), paired=pairs > (3 if large else 2))
+    return InterimTest(settings=recipe, pairs=pairs, tail=next_tail(history), paired=pairs > (3 if large else 2))
 
 
-def next_proof_run(history: History, test: Look) -> ProofRun | None:
+def next_proof_run(history: History, test: InterimTest) -> ProofRun | None:
     """The next run of this test, or None once it can be judged."""
     recipe = test.settings
     if not _needs_more_pairs(history, test) or Faults(history).banned(recipe):
@@ -88,7 +88,7 @@ def next_proof_run(history: History, test: Look) -> ProofRun | None:
     return ProofRun(side, seed, fresh_start=proof_restarts(recipe))
 
 
-def judge(history: History, test: Look) -> Judged:
+def judge(history: History, test: InterimTest) -> Judged:
     """The outcome of a test that has no further run. A test may fail early, but it never wins early."""
     pairs = pairs_of(history, test.settings)
     if _needs_more_pairs(history, test):
@@ -96,7 +96,7 @@ def judge(history: History, test: Look) -> Judged:
     return _judged(history, test, pairs, *_outcome(history, test, pairs))
 
 
-def shortened_test(history: History, test: Look) -> Look | None:
+def shortened_test(history: History, test: InterimTest) -> InterimTest | None:
     """The test on the pairs that there are, once the budget has run out. It is None if there are too few new ones.
 
     This is still a valid test, because the clock chose its size and the measurements did not.
@@ -134,7 +134,7 @@ def pooled(history: History, pairs: list[Pair]) -> tuple[Summary, Summary]:
 def pairs_to_settle(history: History, judged: Judged) -> int:
     """The total number of pairs at which a test would probably show the gain that has been seen so far."""
     gain = judged.effect
-    pairs, number = later_pairs(judged.pairs), len(history.all(Look)) + 1
+    pairs, number = later_pairs(judged.pairs), len(history.all(InterimTest)) + 1
     while pairs < MAX_PAIRS and not can_show(abs(gain), judged.pair_sd, pairs, tail_of_test(number), paired=True):
         pairs, number = later_pairs(pairs), number + 1
     return min(pairs, MAX_PAIRS)
@@ -145,7 +145,7 @@ def _runs_for(history: History, recipe: Settings) -> list[Measured]:
     return [run for run in history.runs if run.against is not None and settings_key(run.against) == key]
 
 
-def _needs_more_pairs(history: History, test: Look) -> bool:
+def _needs_more_pairs(history: History, test: InterimTest) -> bool:
     pairs = pairs_of(history, test.settings)
     return len(pairs) < test.pairs and not _futile(history, test, pairs)
 
@@ -175,7 +175,7 @@ def _wholly_past(limit: Limit, pairs: list[Pair]) -> bool:
     return len(after) >= MIN_PAIRS and mean_difference(floors, after, TAIL, paired=True).high < 0
 
 
-def _futile(history: History, test: Look, pairs: list[Pair]) -> bool:
+def _futile(history: History, test: InterimTest, pairs: list[Pair]) -> bool:
     gained = _gain_interval(history, pairs, history.goal, TAIL, True)
     if gained is None or len(pairs) < MIN_PAIRS_TO_GIVE_UP:
         return False
@@ -187,7 +187,7 @@ def _futile(history: History, test: Look, pairs: list[Pair]) -> bool:
     return (behind and not has_slo) or any(_wholly_past(limit, pairs) for limit in history.all_limits)
 
 
-def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, Reason]:
+def _outcome(history: History, test: InterimTest, pairs: list[Pair]) -> tuple[Outcome, Reason]:
     goal, study = history.goal, history.study
     before, after = pooled(history, pairs)
     if lost := losses([pair[1] for pair in pairs], [pair[0] for pair in pairs], study.tolerance):
@@ -223,13 +223,13 @@ def _outcome(history: History, test: Look, pairs: list[Pair]) -> tuple[Outcome, 
     return "improved" if shown or (better and better.low > 0) else "unsure", Rescued(baseline_breaches[0], on_goal)
 
 
-def _gain(history: History, test: Look, pairs: list[Pair], gained: Interval) -> Gain:
+def _gain(history: History, test: InterimTest, pairs: list[Pair], gained: Interval) -> Gain:
     errors = history.facts.gain_errors
     error = max((errors.get(family_of(knob).name, 1) for knob in test.settings), default=1)
     return to_gain(history.goal, gained, error, acceptance_reach(history, pairs[0][1].file))
 
 
-def _judged(history: History, test: Look, pairs: list[Pair], outcome: Outcome, reason: Reason) -> Judged:
+def _judged(history: History, test: InterimTest, pairs: list[Pair], outcome: Outcome, reason: Reason) -> Judged:
     gained = _gain_interval(history, pairs, history.goal, test.tail, test.paired)
     effect, pair_sd = _effect(history, pairs, history.goal)
     if isinstance(reason, Rescued):

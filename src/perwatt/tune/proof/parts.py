@@ -26,7 +26,7 @@ def without_priorities(recipe: Settings) -> dict[str, Any]:
     return without(recipe, *filter(is_client_priority, recipe))
 
 
-def moves(space: Space, recipe: Settings) -> list[dict[str, Any]]:
+def changes_of(space: Space, recipe: Settings) -> list[dict[str, Any]]:
     """The recipe's changes. Knobs that only work together count as one change, unless they are the whole recipe."""
     groups = [set(recipe) - set(space.undo(recipe, knob)) for knob in recipe]
     whole = {tuple(sorted(group)) for group in groups if not any(group < other for other in groups)}
@@ -40,7 +40,10 @@ def next_part(history: History, budget: Budget) -> dict[str, Any] | None:
     if history.winner is None:
         return None
     recipe, space, faults = history.winner.settings, history.space, Faults(history)
-    for parts in ([without_priorities(recipe), *moves(space, recipe)], [space.undo(recipe, knob) for knob in recipe]):
+    for parts in (
+        [without_priorities(recipe), *changes_of(space, recipe)],
+        [space.undo(recipe, knob) for knob in recipe],
+    ):
         if untried := list(filter(faults.open_to_try, parts)):
             cheapest = min(untried, key=budget.cost_s)
             return cheapest if budget.fits(cheapest, budget.left_s) else None
@@ -55,10 +58,10 @@ def combinations(surrogate: Surrogate, trials: Trials, recipe: Settings) -> Iter
             settings=dict(settings), status="ok", reason=None, summary=None
         )
 
-    if len(moves(surrogate.space, recipe)) > 1:
-        yield trial(recipe), list(map(trial, moves(surrogate.space, recipe)))
+    if len(changes_of(surrogate.space, recipe)) > 1:
+        yield trial(recipe), list(map(trial, changes_of(surrogate.space, recipe)))
     for companion in surrogate.history.plan.companions:
-        whole, parts = trial(companion), list(map(trial, moves(surrogate.space, companion)))
+        whole, parts = trial(companion), list(map(trial, changes_of(surrogate.space, companion)))
         if len(parts) > 1 and all(each.summary for each in (whole, *parts)) and companion != recipe:
             yield replace(whole, settings=companion), parts
 

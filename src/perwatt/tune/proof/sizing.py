@@ -7,7 +7,7 @@ from perwatt.analysis.intervals import can_show
 from perwatt.knobs.families import needs_restart, restart_part
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.settings import Settings, settings_key, without
-from perwatt.results.journal import Look
+from perwatt.results.journal import InterimTest
 from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.history import History
 from perwatt.tune.model.surrogate import Surrogate
@@ -32,7 +32,7 @@ def tail_of_test(number: int) -> float:
 
 
 def next_tail(history: History) -> float:
-    return tail_of_test(len(history.all(Look)) + 1)
+    return tail_of_test(len(history.all(InterimTest)) + 1)
 
 
 def proof_restarts(recipe: Settings) -> bool:
@@ -91,7 +91,7 @@ def search_time_s(surrogate: Surrogate, budget: Budget) -> tuple[float, float]:
     leader = surrogate.leader()
     spare_s = budget.left_s - reserve_s(surrogate, budget, leader)
     # While nothing could be proved, there is nothing to keep time for.
-    provable = leader is not None and budget.left_s >= MIN_PAIRS * pair_s(budget, leader)
+    provable = _is_provable(budget, leader) or _is_provable(budget, _fallback(surrogate, leader))
     return spare_s, spare_s if provable else budget.left_s
 
 
@@ -102,10 +102,16 @@ def next_to_prove(surrogate: Surrogate, budget: Budget) -> dict[str, Any] | None
         return leader
     if proof_s(surrogate, budget, leader) + _fallback_s(surrogate, budget, fallback) <= TIME_MARGIN**2 * budget.left_s:
         return leader
+    if not _is_provable(budget, leader):
+        return fallback
     points = surrogate.space.points([leader, fallback])
     # The chance is squared, because it covers one limit only and a failure would leave the study with nothing.
     bold, safe = surrogate.gain(points)[0] * surrogate.feasibility(points, in_proof=True) ** 2
     return leader if bold > safe and not surrogate.baseline_breaks_slo else fallback
+
+
+def _is_provable(budget: Budget, recipe: Settings | None) -> bool:
+    return recipe is not None and budget.left_s >= MIN_PAIRS * pair_s(budget, recipe)
 
 
 def _pairs_for(surrogate: Surrogate, gain: float, restarts: bool) -> int:

@@ -73,7 +73,7 @@ def _outcome(state: SearchState, within_s: float, settings: Settings) -> Outcome
 
 def _refit_incumbent(state: SearchState, measure: Measure) -> None:
     """A flag that another strategy has added may have made room for a slower pace."""
-    incumbent = state.surrogate.incumbent([0.5]) or {}
+    incumbent = state.surrogate.incumbent() or {}
     if incumbent and not state.history.all(Judged) and (outcome := measure(incumbent)):
         for knob in state.history.plan.paces:
             if knob in incumbent:

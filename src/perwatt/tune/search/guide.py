@@ -14,7 +14,6 @@ from perwatt.tune.model.gp import OWN_ERROR
 from perwatt.tune.model.prior import Forecasts
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.search.acquisition import constrained_improvement, needs_no_restart
-from perwatt.tune.search.guided import INCUMBENT_CHANCES
 from perwatt.tune.search.simulator import FittedSimulator
 from perwatt.tune.space import Floats
 
@@ -54,7 +53,7 @@ class Guide:
         """The best setting, the best without a restart, and the best that one more change might bring within limits."""
         known = [settings for settings, _ in self._known.values()]
         points = self._space.points(known)
-        improvement = constrained_improvement(surrogate, points, surrogate.incumbent(INCUMBENT_CHANCES))
+        improvement = constrained_improvement(surrogate, points, surrogate.incumbent())
         penalized = surrogate.gain(points)[0] - VIOLATION_PENALTY * surrogate.violation(points)
         scores = improvement, improvement * needs_no_restart(budget, points), penalized
         return [known[int(np.argmax(score))] for score in scores]

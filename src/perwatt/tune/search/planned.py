@@ -1,6 +1,6 @@
 """Trials that the plan or the user asks for, whatever the model expects of them."""
 
-from perwatt.knobs.families import GPU, is_pace, needs_restart, restart_part
+from perwatt.knobs.families import GPU, is_pace, restart_part
 from perwatt.records.settings import without
 from perwatt.tune.search.state import Choice, SearchState
 
@@ -25,14 +25,6 @@ def named_values_after_a_win(state: SearchState) -> Choice:
     return next(filter(state.can_try, additions), None)
 
 
-def each_live_knob(state: SearchState) -> Choice:
-    """Try each knob that needs no restart once, while the baseline's engine is still up."""
-    if state.has_restarted or not state.budget.is_up({}):
-        return None
-    live = [knob for knob in state.history.untried_knobs() if not needs_restart(knob)]
-    return next(filter(state.can_try, ({knob: state.history.space.values[knob][1]} for knob in live)), None)
-
-
 def planned_combinations(state: SearchState) -> Choice:
     """The plan's combinations. Their parts may be useless or harmful alone, so no model would lead to them.
 
@@ -42,6 +34,9 @@ def planned_combinations(state: SearchState) -> Choice:
     if state.simulator_suffices:
         return None
     for combination in history.plan.companions:
+        # Among the few knobs that a user names, trying a single change alone is slower than following the model.
+        if history.study.knobs and len(combination) == 1:
+            continue
         # A fitted pace belongs with the settings that made room for it, so those stay too.
         whole = bool(history.plan.paces)
         if any(
@@ -50,7 +45,7 @@ def planned_combinations(state: SearchState) -> Choice:
             for run in history.runs
         ):
             continue
-        bold = surrogate.incumbent([0.5 if whole else BOLD_CHANCE]) or {}
+        bold = surrogate.incumbent(0.5 if whole else BOLD_CHANCE) or {}
         settings = {knob: value for knob, value in bold.items() if whole or GPU.owns(knob) or is_pace(knob)}
         settings |= combination
         if state.can_try(settings) and surrogate.faults.risk(history.space.points([settings]))[0] < MAX_COMPANION_RISK:

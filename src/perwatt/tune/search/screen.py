@@ -12,7 +12,6 @@ from perwatt.tune.budget import TIME_MARGIN
 from perwatt.tune.model.prior import VALUE_SD
 from perwatt.tune.model.surrogate import Surrogate
 from perwatt.tune.search.acquisition import costs_s
-from perwatt.tune.search.explore import INCUMBENT_CHANCES
 from perwatt.tune.search.shortlist import shortlist
 from perwatt.tune.search.state import Choice, SearchState
 from perwatt.tune.space import Floats, Points
@@ -62,7 +61,7 @@ def _variance_reduction(done: Points, trials: Points, noise_sd: float) -> Floats
 
 def _clear_gains(surrogate: Surrogate) -> Points:
     """The incumbent's point, without the changes whose gain may be luck."""
-    incumbent = surrogate.incumbent(INCUMBENT_CHANCES) or {}
+    incumbent = surrogate.incumbent() or {}
     gains = {knob: surrogate.gain_of(incumbent, over=without(incumbent, knob)) for knob in incumbent}
     return surrogate.space.points([{knob: incumbent[knob] for knob, (mean, sd) in gains.items() if mean > 2 * sd}])
 

@@ -61,7 +61,7 @@ class SearchState:
 
     @cached_property
     def _incumbent(self) -> Settings:
-        return self.surrogate.incumbent([0.5]) or {}
+        return self.surrogate.incumbent() or {}
 
     def can_try(self, settings: Settings) -> bool:
         """Whether these settings are new, and there is time for them."""

@@ -28,7 +28,11 @@ def day_notes(study: Study, goal: str, day: Day | None) -> Iterator[Note]:
         yield Note("trace-levels", "detail", f"The trace's {span} are played as these levels: {', '.join(levels)}.")
     elif goal != "throughput" and long_traces(study.load):
         yield BEGUN_WITHOUT_LEVELS
-    elif study.requests and goal != "throughput" and any(kind.trace for kind in study.workload.values()):
+    elif (
+        study.requests
+        and goal != "throughput"
+        and any(request_class.trace for request_class in study.workload.values())
+    ):
         yield Note(
             "trace-cut",
             "warning",

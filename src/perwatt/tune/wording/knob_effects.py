@@ -14,7 +14,7 @@ from perwatt.records.units import format_seconds
 from perwatt.tune.wording.reasons import IDLE_CAP, reason_text
 from perwatt.wording.phrases import change, change_share, goal_figure, in_words, percent
 
-NOTABLE = 0.05  # a change in a class's figure that is worth a word
+NOTABLE = 0.05  # a change in a class's metric that is worth a word
 SLO_MARGIN = 1.01  # so that rounding never suggests an SLO below what was measured
 
 
@@ -32,10 +32,10 @@ def knob_verdict(
         return verdict(text=f"{name}: {trial.status}. {reason}".strip())
     classes = _class_changes(other.summary, trial.summary)
     notable = [
-        f"{goal_figure(f'{kind}.{figure}')} {change(1, 1 + share)}"
-        for kind, figures in classes.items()
-        for figure, share in figures.items()
-        if share and abs(share) >= NOTABLE and figure != "throughput" and f"{kind}.{figure}" != goal
+        f"{goal_figure(f'{request_class}.{metric}')} {change(1, 1 + share)}"
+        for request_class, changes in classes.items()
+        for metric, share in changes.items()
+        if share and abs(share) >= NOTABLE and metric != "throughput" and f"{request_class}.{metric}" != goal
     ]
     effect = f"{goal_figure(goal)} {in_words(goal, lead(Metric.parse(goal), other.summary, trial.summary))}"
     where = "in confirmation" if contrast.confirmed else "in the search"
@@ -52,7 +52,7 @@ def knob_verdict(
 
 
 def near_limit(breach: Breach) -> str:
-    """A figure beyond its limit by less than one short run can tell."""
+    """A metric beyond its limit by less than one short run can tell."""
     if breach.slo_s is None:
         seen, limit = in_words(breach.metric, breach.gained), f"a tolerance of {percent(breach.tolerance)}"
     else:

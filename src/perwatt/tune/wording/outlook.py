@@ -9,7 +9,7 @@ class Outlook(Struct, frozen=True, kw_only=True):
     simulated: bool
     budget_s: float
     spent_s: float
-    runs: int  # of earlier sittings
+    runs: int  # from before a resume
     run_s: float
     start_s: float  # 0 where no knob needs a restart
     settings: int

@@ -22,11 +22,11 @@ def reason_text(reason: Reason) -> str:
     match reason:
         case str():
             return reason
-        case reasons.Breach(figure, seen, gained, slo_s, tolerance):
+        case reasons.Breach(metric, seen, gained, slo_s, tolerance):
             if slo_s is not None:
-                return f"{goal_figure(figure)} is {format_seconds(seen)}, past its SLO of {format_seconds(slo_s)}"
-            worse = in_words(figure, gained)
-            return f"{goal_figure(figure)} is {worse} than the baseline's, past the tolerance of {percent(tolerance)}"
+                return f"{goal_figure(metric)} is {format_seconds(seen)}, past its SLO of {format_seconds(slo_s)}"
+            worse = in_words(metric, gained)
+            return f"{goal_figure(metric)} is {worse} than the baseline's, past the tolerance of {percent(tolerance)}"
         case reasons.Loss(name, lost, sent, usual):
             return f"{lost} of {sent} requests of {name} failed or hung, against {percent(usual)} in the baseline"
         case reasons.Starved(name, share):
@@ -96,7 +96,7 @@ UNCHECKED_CLOCKS = Note(
 )
 
 
-def spared_note(knobs: list[str]) -> Note:
+def skipped_note(knobs: list[str]) -> Note:
     return Note(
         "knobs-skipped",
         "advice",
