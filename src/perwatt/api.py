@@ -5,7 +5,7 @@ Each function imports what it needs, so that no command waits for another's libr
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -62,8 +62,9 @@ def bench(
     from perwatt.report.html import write_report
     from perwatt.rigs.choose import open_rig
 
-    study = _with_settings(_study(study, progress), settings or {})
-    with unused_folder(Path(out or new_folder("bench"))) as folder:
+    folder = Path(out or new_folder("bench"))
+    study = _with_settings(_study(study, folder, progress), settings or {})
+    with unused_folder(folder):
         with _listening(progress) as listener, open_rig(study, folder, tuning=False, say=listener.say) as rig:
             result = measure(study, study.settings, rig, folder, listener)
         write_report(folder)
@@ -79,7 +80,7 @@ def tune(study: AnyStudy, *, out: AnyPath | None = None, progress: bool = False)
     from perwatt.tune.side_by_side import tuner_for
 
     folder = Path(out or new_folder("tune"))
-    study = _study(study, progress, resumed=folder)
+    study = _study(study, folder, progress, resumes=True)
     if unlisted := study.settings.keys() - study.knobs.keys():
         raise InputError(f"`settings` are for bench. To tune, put {min(unlisted)} under `knobs`, or in the command.")
     say = _saying(progress)
@@ -117,7 +118,7 @@ def sweep(
     from perwatt.rigs.choose import open_rig
 
     folder = Path(out or new_folder("sweep"))
-    study = _with_settings(_study(study, progress, resumed=folder, needs_rate=False), settings or {})
+    study = _with_settings(_study(study, folder, progress, resumes=True, sweeps=True), settings or {})
     asked = run.checked_rates(rates if isinstance(rates, str) else _listed(rates), study)
     check_unfinished(folder)
     with claimed(folder, study, "sweep"):
@@ -162,8 +163,10 @@ def dry_run(study: Study) -> dict[str, Any]:
     from perwatt.rigs.choose import open_rigs
     from perwatt.tune.side_by_side import tuner_for
 
-    study = _study(study, progress=True)
-    with tempfile.TemporaryDirectory() as unused, open_rigs(study, Path(unused), tuning=True, say=_say) as rigs:
+    with ExitStack() as stack:
+        unused = stack.enter_context(tempfile.TemporaryDirectory())
+        study = _study(study, Path(unused), progress=True)
+        rigs = stack.enter_context(open_rigs(study, Path(unused), tuning=True, say=_say))
         tuner = tuner_for(study, rigs, Path(unused))
         history = tuner.history
         return {
@@ -243,15 +246,21 @@ def load(folder: AnyPath) -> BenchResult | TuneResult | SweepResult:
     return read_folder(Path(folder)).result
 
 
-def _study(given: AnyStudy, progress: bool, *, resumed: Path | None = None, needs_rate: bool = True) -> Study:
+def _study(given: AnyStudy, folder: Path, progress: bool, *, resumes: bool = False, sweeps: bool = False) -> Study:
+    """With its replicas and its traffic filled in. One that `resumes` in the folder keeps those that it began with."""
+    from perwatt.host.files import read_json
     from perwatt.study.file import study_of
-
-    study = study_of(given)
-    if not any(kind.traffic_of for kind in study.workload.values()):
-        return study
+    from perwatt.study.fleet import with_replicas
     from perwatt.study.traffic_study import with_traffic
 
-    return with_traffic(study, _saying(progress), resumed=resumed, needs_rate=needs_rate)
+    begun = read_json(folder / "study.json", Study) if resumes and (folder / "study.json").is_file() else None
+    say = _saying(progress)
+    study = with_traffic(with_replicas(study_of(given), begun, say), begun, say, needs_rate=not sweeps)
+    if not any(kind.prometheus for kind in study.workload.values()):
+        return study
+    from perwatt.audit.load import with_prometheus_load
+
+    return with_prometheus_load(study, begun, folder, say, sizes_fleet=sweeps)
 
 
 def _with_settings(study: Study, settings: Mapping[str, Any]) -> Study:

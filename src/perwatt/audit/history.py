@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -19,7 +18,7 @@ from perwatt.audit.selector import Matcher, format_matchers
 from perwatt.audit.series import Grid, Mask, Source, Values, fine_grid, grid_for
 from perwatt.audit.traffic import Sampled, sample_traffic
 from perwatt.host.files import expanded
-from perwatt.net.url import parse_url
+from perwatt.net.url import is_address
 from perwatt.records.errors import InputError
 from perwatt.records.note import Note
 from perwatt.records.units import format_seconds
@@ -109,16 +108,11 @@ def open_source(given: Sequence[str], since_s: float | None) -> Source:
     """One URL, or any number of saved replies."""
     if since_s is not None and not 0 < since_s <= LONGEST_SINCE_S:
         raise InputError(f"--since must be above 0, and at most {LONGEST_SINCE_S / 86400:.0f} days.")
-    if not (urls := [text for text in given if _is_url(text)]):
+    if not (urls := [text for text in given if is_address(text)]):
         return SavedReplies([expanded(text) for text in given], since_s)
     if len(given) > 1:
         raise InputError("--prometheus takes one URL, or any number of saved replies.")
     return Prometheus(urls[0], since_s or DEFAULT_SINCE_S)
-
-
-def _is_url(text: str) -> bool:
-    """An address may lack its scheme if it has a port."""
-    return "://" in text or bool((url := parse_url(text)) and url.parts.port and not Path(text).exists())
 
 
 def read_history(source: Source, only: Sequence[Matcher], *, with_gpus: bool = True) -> History:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from perwatt.analysis.capacity import MAX_RUNS, PRECISION, next_rate
 from perwatt.audit import measured
 from perwatt.audit.history import ModelHistory
+from perwatt.audit.load import BURSTS
 from perwatt.audit.question import Slo
 from perwatt.audit.series import Values
 from perwatt.audit.twin import Curve, Twin
@@ -30,7 +31,6 @@ from perwatt.tune.catalogue.pacing import READING_PACE_S
 from perwatt.tune.flat.simulated import flat_latency
 
 MOST_ERROR = 0.3  # of the simulated TPOT or power
-BURSTS = 1.2  # times the busiest minute: room for bursts that are too short for the scrapes to show
 HEADROOM = 1.25 * BURSTS  # A busy day brings about a quarter more than a usual one.
 SLOWER_WITHOUT_SLO = 1.5  # times today's latency at the peak
 START_AHEAD_S = 600  # A replica must be started this long before it is needed.

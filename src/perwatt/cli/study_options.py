@@ -46,6 +46,9 @@ class StudyFlags:
     traffic_of: Values = _flag(
         "--traffic-of", "URL|FILE...", "Send the lengths and the rate that a server's /metrics shows. It is only read."
     )
+    prometheus: Values = _flag("--prometheus", "URL|FILE", "Replay the busiest day that a Prometheus has of the model.")
+    since: Values = _flag("--since", "TIME", "How far back to read Prometheus. [default: 7d]")
+    match: Values = _flag("--match", "LABEL=VALUE,...", "Only the engines with these labels in Prometheus.")
     speedup: Values = _flag("--speedup", "X", "Play the trace this many times faster.")
     arrivals: Values = _flag("--arrivals", "KIND", "poisson, bursty or constant. [default: poisson]")
     prompt_tokens: Values = _flag("--prompt-tokens", "N", "A length, or a distribution in YAML. [default: 256]")

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 
 from perwatt.engines.address import LOOPBACK, public_address
 from perwatt.engines.command import Command, command_of, parse_command
+from perwatt.engines.defaults import replica_count
 from perwatt.engines.drain import drain_s, with_drain
 from perwatt.engines.known import SIMULATED_ENGINE
 from perwatt.engines.layout import replica_commands
 from perwatt.engines.pacing import CONTAINER_FOLDER, RECIPE_FOLDER, is_paced, with_pace
-from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, by_class, restart_part
+from perwatt.knobs.families import CLOCK, ENGINE, GPU, PACE, POWER_LIMIT, REPLICAS, by_class, restart_part
 from perwatt.knobs.pace import paces_unstreamed, server_pace_s
 from perwatt.knobs.requests import contract
 from perwatt.pace import file
@@ -42,6 +43,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     pace_s: float | None  # the server's own pace; None where the settings need no pacing file
     drain_s: int | None  # how long the engine may take to finish its replies; None leaves that as it is
     files: dict[str, str]  # by name: what the commands expect to find in their folder
+    new_count: int | None = None  # of a deployment file's replicas, where the study ran them all and chose another
 
 
 def deployment_of(
@@ -72,7 +74,8 @@ def deployment_of(
     own_gpus = [gpu for gpu in facts.gpus if facts.simulated or gpu.host == facts.gpus[0].host]
     host, port = public_address(command) if command else (LOOPBACK, None)
     # Simulated GPUs have no real UUIDs, so a recipe names them by index.
-    replicas = replica_commands(command, settings, own_gpus, by_index=facts.simulated) if command else []
+    layout = {**settings, REPLICAS: replica_count(settings, facts)}
+    replicas = replica_commands(command, layout, own_gpus, by_index=facts.simulated) if command else []
     router, gpu = router_settings(settings, classes), GPU.part(settings)
     return Deployment(
         engine=facts.engine,

@@ -64,7 +64,12 @@ def default_value(knob: str, facts: RigFacts) -> Any:
         return min((gpu.power_limit_w for gpu in facts.gpus if gpu.power_limit_w), default=None)
     if knob == CLOCK:
         return min((gpu.max_sm_clock_mhz for gpu in facts.gpus if gpu.max_sm_clock_mhz), default=None)
-    return 1 if knob == REPLICAS else None
+    return facts.replicas if knob == REPLICAS else None
+
+
+def replica_count(settings: Settings, facts: RigFacts) -> int:
+    """The engine processes that run, whatever ranks each has."""
+    return int(LAYOUT.part(settings).get(REPLICAS, facts.replicas))
 
 
 def is_default(knob: str, value: Any, facts: RigFacts) -> bool:

@@ -103,7 +103,7 @@ def inert(settings: Settings, facts: RigFacts, classes: Mapping[str, RequestClas
         idle.update(PRIORITY_SWITCHES)
     if chosen.get("router.policy", "length") != "length":
         idle.add("router.window")
-    if chosen.get("router.policy") in ("affinity", "gather") and chosen.get(REPLICAS, 1) == 1:
+    if chosen.get("router.policy") in ("affinity", "gather") and chosen.get(REPLICAS, facts.replicas) == 1:
         idle.add("router.policy")
     if PACE_TPOT not in chosen and not any("PERWATT_PACE" in word for word in facts.command):
         idle.add(PACE_UNSTREAMED)

@@ -229,7 +229,10 @@ def secrets_of_study(study: Study) -> tuple[Secret, ...]:
     target = study.engine
     secrets = [*target.secrets, *secrets_of_command(target.command), *secrets_within([target.url or "", *study.dcgm])]
     for request_class in study.workload.values():
-        secrets += [*secrets_within(request_class.traffic_of), *secrets_of_pairs(request_class.headers.items())]
+        secrets += [
+            *secrets_within([*request_class.traffic_of, *request_class.prometheus]),
+            *secrets_of_pairs(request_class.headers.items()),
+        ]
         secrets += secrets_of_command([format_value(request_class.fields)])
     return tuple(dict.fromkeys(secrets))
 

@@ -29,6 +29,11 @@ def with_scheme(text: str) -> str:
     return text if "://" in text else f"http://{text}"
 
 
+def is_address(text: str) -> bool:
+    """Where a file's name could stand too: a URL, or a host with a port."""
+    return "://" in text or bool(re.match(r"[\w.-]+:\d{1,5}(/|$)", text))
+
+
 def parse_url(text: str) -> Url | None:
     """None unless it is an HTTP or HTTPS URL with a host, and a port from 1 to 65535 or no port."""
     try:

@@ -64,6 +64,9 @@ class RequestClass(Struct, frozen=True, kw_only=True, omit_defaults=True):
     concurrency: Streams | None = None
     trace: str | None = None
     traffic_of: tuple[str, ...] = ()  # URLs or saved scrapes, which fill in the rate and the lengths that are not given
+    prometheus: tuple[str, ...] = ()  # a URL or saved replies, from which the `trace` is made
+    since_s: float | None = None  # how far back Prometheus is read
+    match: str | None = None  # label matchers that choose among its engines
     stretch: Stretch | None = None
     speedup: Positive = 1.0
     arrivals: Literal["poisson", "bursty", "constant"] = "poisson"

@@ -22,6 +22,7 @@ class RigFacts(Struct, frozen=True, kw_only=True):
     pace_field: str = "vllm_xargs"  # the object in a request's body that carries its pace
     pace_obstacle: str | None = None  # why the engine can't be paced, as a sentence
     gpus: list[Gpu] = field(default_factory=list, name="cards")
+    replicas: int = 1  # of the baseline; more only where a simulation runs all those of a deployment file
     measures_energy: bool = False
     permitted: tuple[str, ...] = ()  # patterns, such as `engine.*` and `gpu.power-limit`
     makes_text: bool = True

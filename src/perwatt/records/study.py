@@ -31,6 +31,8 @@ class Target(Struct, frozen=True, kw_only=True, omit_defaults=True):
     url: str | None = None
     simulate: str | None = None  # GPU[:COUNT], where GPU is a profile's name or file
     nodes: Annotated[int, Meta(ge=1, le=64)] = 1  # the hosts that one engine's GPUs are spread over
+    # Those that share the load in a simulation. None stands for all that `file` has, if the GPUs hold them, or else 1.
+    replicas: Annotated[int, Meta(ge=1, le=512)] | None = None
     model: str | None = None
     kind: EngineKind | None = None
     tokenizer: str | None = None

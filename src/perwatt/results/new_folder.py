@@ -13,7 +13,8 @@ from perwatt.host.files import make_folder
 from perwatt.host.undo import held
 from perwatt.records.errors import InputError, PerwattError
 
-BEFORE_ANY_RESULT = {"logs", "cards.json"}  # all that a failed start of the engine leaves behind
+PROMETHEUS_TRACES = "prometheus-traces"
+BEFORE_ANY_RESULT = {"logs", "cards.json", PROMETHEUS_TRACES}  # all that a failed start of the engine leaves behind
 
 
 def new_folder(command: str) -> Path:

@@ -37,7 +37,8 @@ def _checked_rigs(study: Study, folder: Path, tuning: bool, say: Say, most: int 
     for note in check_load(study.load, in_levels=tuning and bool(long_traces(study.load))):
         say(note)
     if (target := study.engine).file:
-        for note in notes_for_trials(definition_at(target.file, target.kind), simulated=bool(target.simulate)):
+        found, replicas = definition_at(target.file, target.kind), target.replicas if target.simulate else 1
+        for note in notes_for_trials(found, simulated=bool(target.simulate), replicas=replicas or 1):
             say(note)
     with ExitStack() as stack:
         rigs = _rigs_for(study, folder, tuning, say, most, stack)

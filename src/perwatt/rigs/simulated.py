@@ -9,12 +9,12 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from perwatt.engines.command import Command, command_of, parse_command
-from perwatt.engines.defaults import flags_under
+from perwatt.engines.defaults import flags_under, replica_count
 from perwatt.engines.flags import flag_name
 from perwatt.engines.known import SIMULATED_ENGINE, spec_of
 from perwatt.engines.pacing import is_paced, pace_field_of, pacing_obstacle, setup_of
 from perwatt.engines.refusals import check_starts
-from perwatt.engines.spec import EngineSpec
+from perwatt.engines.spec import EngineSpec, gpus_each
 from perwatt.gpu import knobs as gpu_knobs
 from perwatt.hardware.gpus import GainError, find_gpus
 from perwatt.hardware.models import find_model
@@ -205,7 +205,7 @@ class SimulatedRig:
         self._clock_s += seconds
 
     def _start_up(self, settings: Settings) -> ClusterConfig:
-        flags, replicas = flags_under(settings, self.facts), LAYOUT.values(settings).get("replicas", 1)
+        flags, replicas = flags_under(settings, self.facts), replica_count(settings, self.facts)
         is_vllm = self._spec is SIMULATED_ENGINE
         args = engine_args.read_args(flags) if is_vllm else sglang_args.read_args(flags, self._machine.gpu)
         cluster = start_up(self._machine, self._model, args, replicas, (is_vllm and self.facts.version) or VERSION)
@@ -266,6 +266,7 @@ class SimulatedRig:
             pace_field=pace_field_of(self._spec.kind),
             pace_obstacle=self._no_pace.text if self._no_pace else None,
             gpus=gpus,
+            replicas=target.replicas or 1,
             measures_energy=True,
             permitted=(*modelled, *paces, "client.*"),
             makes_text=False,
@@ -279,6 +280,8 @@ class SimulatedRig:
 
 def _machine(target: Target) -> Machine:
     gpu, count = find_gpus(target.simulate or "")
+    if (replicas := target.replicas or 1) > 1 and ":" not in (target.simulate or ""):
+        count = replicas * gpus_each(command.flags if (command := command_of(target)) else {})
     if count % target.nodes:
         raise InputError(f"engine.nodes: {count} GPUs can't be spread evenly over {target.nodes} nodes.")
     # A GB10 is a whole computer.

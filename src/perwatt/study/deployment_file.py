@@ -15,4 +15,5 @@ def with_command_of_file(target: Target, at: str) -> Target:
     from perwatt.deploy.read.find import definition_at
 
     found = definition_at(target.file, target.kind)
-    return replace(target, command=found.line, files=found.files, secrets=found.secrets)
+    replicas = found.replicas if (target.replicas or 1) > 1 and target.simulate else target.replicas
+    return replace(target, replicas=replicas, command=found.line, files=found.files, secrets=found.secrets)

@@ -15,7 +15,7 @@ from perwatt.inputs.yaml_values import convert, plain_data, plain_key, read_yaml
 from perwatt.knobs.families import PACE_TPOT
 from perwatt.knobs.parse import checked_knob
 from perwatt.knobs.values import AUTO
-from perwatt.net.url import parse_url, with_scheme
+from perwatt.net.url import is_address, parse_url, with_scheme
 from perwatt.records.errors import InputError
 from perwatt.records.load import DEFAULT_STREAMS, RequestClass
 from perwatt.records.settings import without_defaults
@@ -73,6 +73,7 @@ def _study_in(data: Any, where: str, folder: Path) -> Study:
             trace=file_in(folder, kind.trace),
             prompts=file_in(folder, kind.prompts),
             traffic_of=urls_or_files_in(folder, kind.traffic_of),
+            prometheus=prometheus_in(folder, kind.prometheus),
         )
         for name, kind in study.workload.items()
     }
@@ -114,6 +115,10 @@ def file_in(folder: Path, name: str | None) -> str | None:
 
 def urls_or_files_in(folder: Path, sources: Iterable[str]) -> tuple[str, ...]:
     return tuple(source if "://" in source else file_in(folder, source) or "" for source in sources)
+
+
+def prometheus_in(folder: Path, sources: Iterable[str]) -> tuple[str, ...]:
+    return urls_or_files_in(folder, (with_scheme(text) if is_address(text) else text for text in sources))
 
 
 def checked_study(study: Study, where: str, flag_knobs: dict[str, list[Any]] | None = None) -> Study:
@@ -170,6 +175,8 @@ def _checked_target(target: Target, at: str) -> Target:
         )
     if target.url and (target.command or target.simulate):
         raise InputError(f"{at}A url can't go with a command or a simulation. Give one engine.")
+    if (target.replicas or 1) > 1 and target.simulate and not target.command:
+        raise InputError(f"{at}engine.replicas needs the command of one replica, or a deployment file.")
     if not target.url:
         return target
     if parse_url(target.url) is None:
@@ -187,5 +194,9 @@ def _checked_class(name: str, kind: RequestClass, place: str) -> RequestClass:
         raise InputError(f"{place} takes its lengths from its trace. Leave out the prompt and output tokens.")
     if kind.traffic_of and (kind.trace or kind.prompts):
         raise InputError(f"{place} takes its lengths from --traffic-of, so it can't have a trace or prompts too.")
-    described = kind.rate or kind.concurrency or kind.trace or kind.traffic_of
+    if kind.prometheus and (kind.rate or kind.traffic_of or kind.prompt_tokens or kind.output_tokens):
+        raise InputError(f"{place} takes its rate and its lengths from --prometheus. To change the rate, use speedup.")
+    if not kind.prometheus and (kind.since_s or kind.match):
+        raise InputError(f"{place} has --since or --match, which go with --prometheus.")
+    described = kind.rate or kind.concurrency or kind.trace or kind.traffic_of or kind.prometheus
     return kind if described else replace(kind, concurrency=DEFAULT_STREAMS)

@@ -14,11 +14,11 @@ from perwatt.records.load import RequestClass
 from perwatt.records.settings import without
 from perwatt.records.study import Study, Target
 from perwatt.records.units import parse_pairs
-from perwatt.study.file import checked_study, file_in, read_study, urls_or_files_in
+from perwatt.study.file import checked_study, file_in, prometheus_in, read_study, urls_or_files_in
 
 # `requests` is a key of a class too, but its flag sets the study's.
 _PART_WITH = {field: part for part in (RequestClass, Target, Study) for field in part.__struct_fields__}
-_LISTS = ("--slo", "--dcgm", "--gpus")
+_LISTS = ("--slo", "--dcgm", "--gpus", "--match")
 _ONLY_ONE = {
     "--url": "A study takes one server, and `perwatt route` joins several.",
     "--trace": "Give each trace a class of its own in a study file, or join them.",
@@ -82,7 +82,7 @@ def target_flags(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _one_value(flag: str, given: Sequence[str] | bool) -> Sequence[str] | bool:
     """The last value of a repeated flag wins, unless that would silently drop a part of the study."""
-    if isinstance(given, bool) or flag == "--traffic-of":
+    if isinstance(given, bool) or flag in ("--traffic-of", "--prometheus"):
         return given if isinstance(given, bool) else list(given)
     if flag in _ONLY_ONE and len(set(given)) > 1:
         raise InputError(f"{flag} is given {len(given)} times. {_ONLY_ONE[flag]}")
@@ -94,6 +94,8 @@ def _plain(flag: str, value: Any) -> Any:
         return file_in(Path(), value)
     if flag == "--traffic-of":
         return urls_or_files_in(Path(), value)
+    if flag == "--prometheus":
+        return prometheus_in(Path(), value)
     if flag == "--dcgm":
         return value.split(",")
     if flag == "--slo":
@@ -121,9 +123,19 @@ def _workload(workload: dict[str, RequestClass], given: dict[str, Any]) -> dict[
         )
         raise InputError(f"{flag} describes one class, but the study has {len(workload)}. {way_out}")
     name, request_class = next(iter(workload.items()), ("main", RequestClass()))
-    if "traffic_of" in given:
+    if {"prometheus", "trace"} <= given.keys():
+        raise InputError("--prometheus and --trace both give the load. Keep one.")
+    if given.keys() & {"traffic_of", "rate", "trace"}:
+        request_class = replace(request_class, prometheus=(), since_s=None, match=None)
+    if given.keys() & {"traffic_of", "prometheus"}:
         request_class = replace(
-            request_class, rate=None, concurrency=None, trace=None, prompt_tokens=None, output_tokens=None
+            request_class,
+            rate=None,
+            concurrency=None,
+            trace=None,
+            traffic_of=(),
+            prompt_tokens=None,
+            output_tokens=None,
         )
     elif "rate" in given:
         request_class = replace(request_class, concurrency=None, trace=None)

@@ -1,21 +1,18 @@
 """A study whose classes name `traffic_of`, with their rates and lengths filled in."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.host.files import read_json
 from perwatt.records.errors import InputError
 from perwatt.records.load import RequestClass
 from perwatt.records.study import Study
 from perwatt.workload.metrics_traffic import Traffic, read_traffic
 
 
-def with_traffic(study: Study, say: Callable[[str], None], *, resumed: Path | None, needs_rate: bool) -> Study:
-    """A study that is `resumed` keeps the traffic that it began with, although the server's has moved on."""
-    begun = resumed and (resumed / "study.json").is_file()
-    earlier = read_json(resumed / "study.json", Study).workload if resumed and begun else {}
+def with_traffic(study: Study, begun: Study | None, say: Callable[[str], None], *, needs_rate: bool) -> Study:
+    """A study that has `begun` keeps the traffic that it began with, although the server's has moved on."""
+    earlier = begun.workload if begun else {}
     workload = dict(study.workload)
     for name, request_class in study.workload.items():
         if not request_class.traffic_of or (

@@ -7,9 +7,18 @@ from perwatt.records.note import Note
 from perwatt.records.study import Study
 from perwatt.workload.trace_notes import trace_notes
 
+FROM_PROMETHEUS = Note(
+    "traffic-from-prometheus",
+    "advice",
+    "The load is rebuilt from Prometheus, where bursts shorter than the scrape interval don't show. Without "
+    "--peak-rate, the peak is set above the busiest minute to leave room for them.",
+)
+
 
 def traffic_notes(study: Study) -> list[Note]:
     notes = [note for request_class in study.workload.values() for note in trace_notes(request_class)]
+    if any(request_class.prometheus for request_class in study.workload.values()):
+        notes.append(FROM_PROMETHEUS)
     return notes + [
         _note(name, request_class) for name, request_class in study.workload.items() if request_class.traffic_of
     ]

@@ -24,7 +24,9 @@ def saturating(load: Load, facts: RigFacts, knobs: Mapping[str, Sequence[Any]]) 
         return load, None
     baseline = _widest(_SLOT_FLAGS, facts, {}) or spec_of(facts.engine).usual_slots
     streams = max(baseline, _widest(_SLOT_FLAGS, facts, knobs))
-    streams *= max(_widest(_COPY_FLAGS, facts, knobs), 1) * max([1, *_whole(knobs.get("layout.replicas", ()))])
+    streams *= max(_widest(_COPY_FLAGS, facts, knobs), 1) * max(
+        [facts.replicas, *_whole(knobs.get("layout.replicas", ()))]
+    )
     streams += math.ceil(streams * QUEUED_SHARE)
     rates = {name: rate if isinstance(rate := load.classes[name].rate, float | int) else 1.0 for name in open_loops}
     shares = {name: max(1, round(streams * rate / sum(rates.values()))) for name, rate in rates.items()}

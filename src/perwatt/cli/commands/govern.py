@@ -101,7 +101,9 @@ def govern(
 
         if not flags.keys() & {"simulate", "file"} or not (study := given_study(context)).engine.simulate:
             raise InputError("Name the server with --url http://127.0.0.1:8000, or try it first with --simulate GPU.")
-        result = simulate(api._study(study, progress=True), options, lambda so_far: _say_progress(so_far, 12))
+        result = simulate(
+            api._study(study, options.out, progress=True), options, lambda so_far: _say_progress(so_far, 12)
+        )
     _write_page(result, options.out)
     if as_json:
         print_json(result)

@@ -166,6 +166,10 @@ class ComposeService(ContainerDefinition):
         place = (*self.place, *_DEVICES, 0, "count")
         return self.file.set(place, count).text if str(self.file.get(place)).isdecimal() else self.text
 
+    def with_replica_count(self, count: int) -> str:
+        key = ("scale",) if "scale" in self._service else ("deploy", "replicas")
+        return self.file.set((*self.place, *key), count).as_before_outside(self.place, self.file).text
+
     def with_layout(self, deployment: Deployment) -> Written:
         if self._service.get("network_mode") or self._service.get("extends"):
             raise CannotChange("a router can't be put before a service that has `network_mode` or `extends`")

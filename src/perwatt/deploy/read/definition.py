@@ -145,6 +145,9 @@ class Definition(ABC):
         """Raises CannotChange where an edit that reads back well would still not deploy the change."""
         return
 
+    def with_replica_count(self, count: int) -> str:
+        raise CannotChange("it has no number of replicas that perwatt can set")
+
     def with_own_words(self) -> str:
         """The text in which the command's words can be changed, if they came from elsewhere."""
         return self.text

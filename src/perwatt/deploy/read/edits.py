@@ -36,6 +36,8 @@ def rewritten(found: Definition, deployment: Deployment) -> Written:
         parts.append(edited.with_pace_files())
     if deployment.drain_s:
         parts.append(edited.reread(parts[-1].text).with_grace_period(deployment.drain_s + EXIT_S))
+    if deployment.new_count:
+        parts.append(Written(edited.reread(parts[-1].text).with_replica_count(deployment.new_count)))
     if deployment.router is not None:
         parts.append(edited.reread(parts[-1].text).with_layout(deployment))
     files = {name: text for part in parts for name, text in part.files.items()}

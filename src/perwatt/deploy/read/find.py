@@ -17,6 +17,7 @@ from perwatt.deploy.read.quadlet import Quadlet
 from perwatt.deploy.read.shell_script import ShellScript
 from perwatt.deploy.read.systemd import SystemdUnit
 from perwatt.deploy.text.yaml_file import yaml_file
+from perwatt.engines.spec import gpus_each
 from perwatt.inputs.variables import plain_text, read_text
 from perwatt.records.errors import InputError
 from perwatt.records.study import EngineKind
@@ -88,7 +89,7 @@ def _readable(found: dict[str, _Candidate], path: Path, kind: EngineKind | None)
     return readable
 
 
-def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
+def notes_for_trials(found: Definition, *, simulated: bool, replicas: int = 1) -> list[str]:
     """How a trial differs from the file. Raises InputError for what a real one lacks."""
     if found.obstacles and not simulated:
         raise InputError(
@@ -111,8 +112,13 @@ def notes_for_trials(found: Definition, *, simulated: bool) -> list[str]:
         notes.append(
             f"Only running its script would show {names}, so the default is taken. Export another value to change that."
         )
-    one = f"{found.path.name} has {found.replicas} replicas, and a trial runs one: give the load that one of them gets."
-    return [*notes, one] if found.replicas > 1 else notes
+    has = f"{found.path.name} has {found.replicas} replicas"
+    if replicas > 1:
+        notes.append(f"{has}. All are simulated, so the load is that of them all.")
+    elif found.replicas > 1:
+        more = f" To simulate all, give --simulate {found.replicas * gpus_each(found.command.flags)} GPUs." * simulated
+        notes.append(f"{has}, and a trial runs one: give the load that one of them gets.{more}")
+    return notes
 
 
 def _candidates(text: str, path: Path, levels: int = 2) -> dict[str, _Candidate]:

@@ -57,7 +57,7 @@ class HelmModel(pod.PodDefinition):
         ]
         entry, extra = [fixed_word(word) for word in (*words, *_flags(model))], (*self.place, *self.command_keys[0])
         self.start_pod(*_pod(model, engine), entry, file.words(extra) if file.get(extra) else [])
-        self.replicas = pod.count_of(model.get("replicaCount"))
+        self.replicas = max(pod.count_of(self.file.get(place)) for place in self._count_places())
 
     def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
         keda = self.file.get((*self.place, "keda")) or {}
@@ -100,6 +100,13 @@ class HelmModel(pod.PodDefinition):
     def with_gpu_count(self, count: int) -> str:
         limits = [(*self.place, "resources", key, pod.GPU) for key in ("requests", "limits")]
         return pod.with_gpu_counts(self.file, [(*self.place, "requestGPU"), *limits], count)
+
+    def _count_places(self) -> list[Place]:
+        scaled = self.file.get((*self.place, "keda", "enabled")) == "true"
+        return [(*self.place, "replicaCount"), *([(*self.place, "keda", "minReplicaCount")] if scaled else [])]
+
+    def with_replica_count(self, count: int) -> str:
+        return pod.with_replica_counts(self.file, self._count_places(), self.replicas, count)
 
     def with_layout(self, deployment: Deployment) -> Written:
         steps = [f"{pod.OWN_BALANCING} The chart has a router of its own."]

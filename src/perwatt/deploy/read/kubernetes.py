@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,7 @@ class KubernetesContainer(pod.PodDefinition):
             self.notes.append("The file names no image, so the engine is taken to be its latest release.")
         entry, args = (self._words(key) for key in ("command", "args"))
         self.start_pod(file.get(self._pod), container | {"image": image or container["image"]}, entry, args)
-        self.replicas = pod.count_of(file.get((*self._workload, "spec", "replicas")))
+        self.replicas = max(pod.count_of(file.get(place)) for place in self._count_places())
 
     def _words(self, key: str) -> list[Word]:
         if isinstance(value := self.file.get((*self.place, key)), str):  # Only a chart's values may have it so.
@@ -76,12 +77,27 @@ class KubernetesContainer(pod.PodDefinition):
         if self._engines:
             raise CannotChange("the engine runs in several pods, which must all be changed alike")
 
-    def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
-        name, steps = (self._metadata or {}).get("name"), []
+    def _autoscalers(self) -> Iterator[tuple[Place, dict[str, Any]]]:
+        """The spec of each HorizontalPodAutoscaler or KEDA ScaledObject that scales this workload."""
+        own = self._metadata or {}
         for place, spec in self.file.mappings():
-            if isinstance(target := spec.get("scaleTargetRef"), dict) and target.get("name") == name:
-                scaler = self.file.get(_object_around(self.file, place))
-                steps += autoscaler_steps(f"The {scaler['kind']} {scaler['metadata']['name']}", spec, deployment)
+            if isinstance(target := spec.get("scaleTargetRef"), dict) and target.get("name") == own.get("name"):
+                namespace = self.file.get((*place[:-1], "metadata", "namespace"))
+                if not namespace or own.get("namespace") in (None, namespace):
+                    yield place, spec
+
+    def _count_places(self) -> list[Place]:
+        minimums = [(*place, key) for place, _ in self._autoscalers() for key in ("minReplicas", "minReplicaCount")]
+        return [(*self._workload, "spec", "replicas"), *minimums]
+
+    def with_replica_count(self, count: int) -> str:
+        return pod.with_replica_counts(self.file, self._count_places(), self.replicas, count)
+
+    def cautions(self, deployment: Deployment, start_s: float) -> list[str]:
+        steps = []
+        for place, spec in self._autoscalers():
+            scaler = self.file.get(_object_around(self.file, place))
+            steps += autoscaler_steps(f"The {scaler['kind']} {scaler['metadata']['name']}", spec, deployment)
         steps += probe_steps(self.file.get(self.place), start_s) if deployment.changes else []
         if self._kind in ("Pod", "Job") and (deployment.changes or deployment.pace_s is not None):
             steps.append(f"A {self._kind} can't be changed in place. Deploy it with `kubectl replace --force -f FILE`.")

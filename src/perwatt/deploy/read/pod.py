@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from perwatt.deploy.read.command_scan import POD_REFERENCE
 from perwatt.deploy.read.container import ContainerDefinition, repeated
+from perwatt.deploy.read.definition import CannotChange
 from perwatt.deploy.read.yaml_scan import is_plain_file
 from perwatt.deploy.text.yaml_file import Place, YamlFile
 from perwatt.engines.address import LOOPBACK, engine_port
@@ -204,6 +205,17 @@ def with_pace_mount(file: YamlFile, mounts: Place) -> YamlFile:
 def count_of(written: object) -> int:
     """Of replicas. A template may hold a variable in its place."""
     return int(text) or 1 if (text := str(written)).isdecimal() else 1
+
+
+def with_replica_counts(file: YamlFile, places: list[Place], now: int, count: int) -> str:
+    """`places` hold a workload's replicas and its autoscalers' minimums. A minimum that allows fewer already stays."""
+    written = {place: int(text) for place in places if (text := str(file.get(place))).isdecimal()}
+    if now not in written.values():
+        raise CannotChange("its number of replicas is set elsewhere")
+    for place, before in written.items():
+        if before > count or before == now:
+            file = file.set(place, count)
+    return file.text
 
 
 def metadata(name: str, namespace: str | None) -> dict[str, str]:

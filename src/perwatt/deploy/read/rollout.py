@@ -27,6 +27,8 @@ def autoscaler_steps(name: str, settings: Any, deployment: Deployment) -> list[s
                 f"{name} scales on `{metric[0]}`, which a pace lowers, so it would take away replicas that you need. "
                 "Before the rollout, scale on waiting requests instead."
             )
+    if deployment.new_count:
+        steps.append(f"{name} will add replicas again unless its target allows the higher load that each now gets.")
     if (count := len(deployment.replicas)) > 1:
         steps.append(f"{name} decides the number of replicas. Multiply its minimum and its maximum by {count}.")
     return steps

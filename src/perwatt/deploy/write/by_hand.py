@@ -36,6 +36,8 @@ def changes_by_hand(old: Command, deployment: Deployment, redactor: Redactor) ->
         steps.append(f"Allow the engine {deployment.drain_s + EXIT_S} s between SIGTERM and SIGKILL.")
     if gpus_each(new.flags) != gpus_each(old.flags):
         steps.append(f"Change the number of GPUs of each replica to {gpus_each(new.flags)}.")
+    if deployment.new_count:
+        steps.append(f"Run {deployment.new_count} replicas in all.")
     if (count := len(deployment.replicas)) > 1:
         steps.append(f"Run {count} replicas in place of each that you have now.")
     if deployment.router is not None:

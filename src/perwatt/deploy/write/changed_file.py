@@ -22,11 +22,12 @@ from perwatt.deploy.write.gpu_script import GPU_UNIT, gpu_unit
 from perwatt.engines.command import Command
 from perwatt.host.secrets import Redactor, redact
 from perwatt.inputs.variables import plain_text, read_text
+from perwatt.knobs.families import REPLICAS
 from perwatt.pace.file import MODULE, plugin_files
 from perwatt.pace.file import NAME as PACE_FILE
 from perwatt.records.errors import InputError, did_you_mean
 from perwatt.records.rig_facts import RigFacts
-from perwatt.records.settings import Settings, format_value
+from perwatt.records.settings import Settings, format_value, without
 from perwatt.records.study import Study
 
 DIFF = "changes.diff"
@@ -163,7 +164,11 @@ def _deployment(
 ) -> Deployment:
     """From the file's own line: the rig's has the GPUs of its host in it."""
     target, facts = replace(study.engine, command=found.line, kind=found.kind), replace(facts, command=found.line)
-    return deployment_of(target, facts, settings, INSTALLED, study.workload.values(), longest_reply_s)
+    count = None
+    if facts.replicas > 1:  # The file describes one replica, and says how many there are.
+        count, settings, facts = settings.get(REPLICAS), without(settings, REPLICAS), replace(facts, replicas=1)
+    deployment = deployment_of(target, facts, settings, INSTALLED, study.workload.values(), longest_reply_s)
+    return replace(deployment, new_count=None if count == found.replicas else count)
 
 
 def _files_beside(found: Definition, deployment: Deployment) -> dict[str, str]:

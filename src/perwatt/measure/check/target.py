@@ -7,7 +7,7 @@ from perwatt.engines.command import command_of
 from perwatt.engines.defaults import changed_flags, is_default
 from perwatt.engines.pacing import is_paced
 from perwatt.host.secrets import without_secrets
-from perwatt.knobs.families import CLIENT, ENGINE, ENV, GPU, PACE_TPOT, TENSOR_PARALLEL
+from perwatt.knobs.families import CLIENT, ENGINE, ENV, GPU, PACE_TPOT, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.listener import Listener
 from perwatt.records.rig_facts import RigFacts
@@ -27,6 +27,7 @@ def settings_to_apply(saved: Saved, study: Study, *, file_given: bool = False) -
     # A deployment file is what gets deployed, so settings that were laid over it would hide a change to it.
     if study.engine.file and (file_given or _file_changed(saved, study)):
         settings = without(settings, *ENGINE.part(settings), *ENV.part(settings), TENSOR_PARALLEL, PACE_TPOT)
+        settings = without(settings, REPLICAS) if study.engine.replicas else settings
     if not (gpus := GPU.part(settings)) or study.gpu_control is False:
         return without(settings, *gpus)
     if saved.result.simulated and not study.engine.simulate and not study.gpu_control:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from perwatt.engines.defaults import default_value, given
+from perwatt.engines.defaults import default_value, given, replica_count
 from perwatt.engines.setting_rules import gpus_needed
 from perwatt.knobs.families import ENGINE, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.metric import ENERGY
@@ -20,11 +20,11 @@ PAYOFF = 85  # It is above most flags, because none saves as much as a GPU that 
 def replicas_of(settings: Settings, facts: RigFacts) -> int:
     """The number of engines that each hold the whole model, data-parallel ranks included."""
     ranks = [count for flag in RANK_FLAGS if isinstance(count := given(flag, settings, facts), int)]
-    return int(settings.get(REPLICAS, 1)) * max(ranks, default=1)
+    return replica_count(settings, facts) * max(ranks, default=1)
 
 
 def gpus_in_use(settings: Settings, facts: RigFacts) -> int:
-    return int(settings.get(REPLICAS, 1)) * gpus_needed(settings, facts)
+    return replica_count(settings, facts) * gpus_needed(settings, facts)
 
 
 def fewest_replicas(now: int) -> int:
@@ -41,6 +41,11 @@ def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Adv
     ):
         return
     premise = "Where the traffic fits fewer GPUs, the rest draw only their idle power, and can go to other work."
+    replicas = situation.facts.replicas
+    if counts := within([*_fewer(replicas), 2], fewest_replicas(replicas), replicas - 1):
+        yield Tip(REPLICAS, counts, premise, PAYOFF)
+        yield from (Combination({REPLICAS: count}, PAYOFF) for count in counts[:2])
+        yield Lever([{REPLICAS: count} for count in sorted(counts, reverse=True)])
     flag = next((flag for flag in RANK_FLAGS if situation.flag_number(flag, 1) > 1), None)
     if flag:
         fewer = _fewer(situation.flag_number(flag, 1))
@@ -58,7 +63,7 @@ def tips(situation: Situation, fits: Callable[[int, int], bool]) -> Iterator[Adv
         yield Tip(SEQUENCES, batches, "On fewer GPUs, a hybrid model starts only with a smaller batch.", PAYOFF)
     yield Combination(narrower[widths[0]], PAYOFF)
     yield Lever([narrower[width] for width in reversed(widths)], first=len(widths) - 1)
-    if not flag and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
+    if not flag and replicas == 1 and (counts := [count for count in _fewer(now // widths[0]) if count > 1]):
         yield Tip(REPLICAS, counts, premise, PAYOFF)
         yield Combination(narrower[widths[0]] | {REPLICAS: counts[0]}, PAYOFF)
 

@@ -59,6 +59,9 @@ def _power(situation: Situation) -> Iterator[Advice]:
 
 
 def _layout(situation: Situation) -> Iterator[Advice]:
+    if situation.facts.replicas > 1:
+        yield LeftOut("other layouts", "The file's replicas may be on different hosts, so only fewer GPUs are tried.")
+        return
     gpus, now = situation.gpus, default_value("layout.tensor-parallel", situation.facts)
     spread = [f for f in (*SPREADING_FLAGS, "nnodes", "attn-dp-size") if situation.flag_number(f, 1) > 1]
     if spread == ["data-parallel-size"] and isinstance(now, int) and now > 1 and _fits(situation, 1, now):

@@ -38,7 +38,8 @@ def day_notes(study: Study, goal: str, day: Day | None) -> Iterator[Note]:
             "warning",
             f"Only the trace's first {study.requests:,} rows are played. Without --requests, all of it counts.",
         )
-    if study.peak_rate and not (day and day.levels[-1].scaled):
+    is_given = study.peak_rate and not any(kind.prometheus for kind in study.workload.values())
+    if is_given and not (day and day.levels[-1].scaled):
         yield Note("peak-rate-unused", "advice", "--peak-rate adds nothing: the study's own load is as high.")
 
 
