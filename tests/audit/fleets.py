@@ -2,7 +2,6 @@
 
 import json
 import math
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -157,10 +156,6 @@ def _engine_series(run, times_s):
     ]:
         for bound in (*bounds, math.inf):
             yield f"{name}_bucket", {"le": str(float(bound)).replace("inf", "+Inf")}, total(last, seen <= bound)
-
-
-def last_hour_s():
-    return int(time.time()) // 3600 * 3600
 
 
 def save_reply(path, series, start_s):

@@ -53,7 +53,7 @@ def test_a_files_replicas_get_the_whole_load_and_a_sweep_sizes_for_the_whole_pea
 
 
 def test_a_study_resumes_with_its_first_trace_and_never_writes_into_another_result(reply, tmp_path):
-    study, out = study_with(reply, "vllm", "serve", MODEL, model="helper", budget="5m"), tmp_path / "out"
+    study, out = study_with(reply, "vllm", "serve", MODEL, model="helper", budget="20m"), tmp_path / "out"
     first = api.tune(study, out=out)
     trace = (out / "prometheus-traces/main.csv").read_bytes()
     reply.write_text("gone")

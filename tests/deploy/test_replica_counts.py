@@ -96,7 +96,9 @@ def test_a_study_that_began_with_one_replica_keeps_it_and_a_real_trial_gets_one_
 
 
 def test_a_tune_frees_the_replicas_that_a_light_load_does_not_need(tmp_path):
-    study = study_with(tmp_path, WORKLOAD + HPA, knobs={"layout.replicas": [2]}, duration="20s", price_per_gpu_hour=1)
+    workload = {"main": {"rate": 2, "slo": {"ttft_p95": "1s", "tpot_p95": "20ms"}}}
+    more = {"knobs": {"layout.replicas": [2]}, "workload": workload, "budget": "30m", "price_per_gpu_hour": 1}
+    study = study_with(tmp_path, WORKLOAD + HPA, **more)
     result = api.tune(study, out=tmp_path / "out")
     assert (result.verdict, result.per_day.baseline_cost, result.per_day.best_cost) == ("improved", 8 * 24, 4 * 24)
     workload, scaler = yaml.safe_load_all((tmp_path / "out/recipe/file.yaml").read_text())

@@ -114,7 +114,7 @@ def notes_for_trials(found: Definition, *, simulated: bool, replicas: int = 1) -
         )
     has = f"{found.path.name} has {found.replicas} replicas"
     if replicas > 1:
-        notes.append(f"{has}. All are simulated, so the load is that of them all.")
+        notes.append(f"{has}. All are simulated, behind a least-load balancer, so give the load of them all.")
     elif found.replicas > 1:
         more = f" To simulate all, give --simulate {found.replicas * gpus_each(found.command.flags)} GPUs." * simulated
         notes.append(f"{has}, and a trial runs one: give the load that one of them gets.{more}")
