@@ -24,6 +24,7 @@ RUNNABLE = [
     'CMD="vllm serve M --max-num-seqs $N"\nCMD+=" --enforce-eager"\necho "$CMD" >/dev/null\neval "$CMD"',
     "if [ 1 -gt 2 ]; then\n  vllm serve OTHER\nelif true; then\n  vllm serve M --max-num-seqs 64 --enforce-eager\n"
     "else\n  vllm serve THIRD\nfi",
+    'A=x/y/M; B=64.a.b; C=--enforce-eager.a\nvllm serve ${A##*/} --max-num-seqs "${B%%.*}" ${C%.a}',
 ]
 
 

@@ -46,7 +46,7 @@ class ShellScript(HostDefinition):
             self.obstacles.append(f"it starts the engine through `{self._launcher}`")
         self.line = (*(f"{name}={value}" for name, value in launch.env.items()), *values_of(self.words))
         self.notes.append(
-            "Only the engine's command and its variables are taken from the script. No other line is run."
+            "No other line of the script is run or simulated. For a real trial, activate its environment."
         )
 
     def with_own_variable(self, name: str, value: str | None) -> str:

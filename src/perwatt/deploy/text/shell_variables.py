@@ -17,6 +17,7 @@ MOST_ITEMS = 10_000  # of an array, or of one command
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 _WHOLE_ARRAY = re.compile(rf'"?\$(?:@|\{{@\}}|\{{({NAME})\[[@*]\](?::?[-+].*)?\}})"?')
 _ARRAY_IN_TEXT = re.compile(rf"\$(?:[@*#]|\{{[@*]\}}|\{{#?({NAME})\[[@*]\]\}})")
+_CUT = re.compile(rf"\$\{{{NAME}(##?|%%?)(\*?[\w./:-]{{1,40}}\*?)\}}")  # as in `${MODEL##*/}`
 _ARGUMENTS = "@"
 
 
@@ -92,6 +93,8 @@ class ShellVariables(Variables):
         if (is_open or name in self._guesses_in.get(name, ())) and name in os.environ:
             self.values[name], self._guesses_in[name], is_open = os.environ[name], set(), False
         self.guesses |= {name} if is_open else self._guesses_in.get(name, set())
+        if (cut := _CUT.fullmatch(reference)) and name in self.values:
+            return _without_part(self._expansion.counted(self.values[name]), cut[1], cut[2])
         try:
             value = super().value_of(reference, optional=optional)
         except InputError:
@@ -124,3 +127,11 @@ class ShellVariables(Variables):
         self.missing.add(name)
         self._computed.add(name)
         return f"${{{name}}}"
+
+
+def _without_part(value: str, sign: str, pattern: str) -> str:
+    """`#` cuts the start and `%` the end. A doubled sign cuts as much as the pattern can match."""
+    if sign[0] == "%":
+        return _without_part(value[::-1], "#" * len(sign), pattern[::-1])[::-1]
+    expression = re.escape(pattern).replace(r"\*", ".*" if sign == "##" else ".*?")
+    return value[found.end() :] if (found := re.match(expression, value, re.S)) else value
