@@ -181,6 +181,14 @@ def test_a_plain_file_is_copied_and_its_command_is_stored_whole(text, tmp_path):
     assert "<redacted>" not in str(made)
 
 
+@pytest.mark.parametrize("text", [files.COMPOSE_LIST, files.DEPLOYMENT, files.STATEFUL_SET, files.HELM, files.UNIT])
+def test_nothing_that_a_recipe_adds_is_taken_for_a_secret(text, tmp_path):
+    draft = {"method": "eagle3", "model": "RedHatAI/Qwen3-8B-speculator.eagle3", "num_speculative_tokens": 3}
+    settings = {"layout.replicas": 2, "router.policy": "length", "pace.tpot": "25ms", "pace.unstreamed": True}
+    made = outputs(tmp_path, text, **settings, **{"env.VLLM_NOTE": files.AWKWARD, "engine.speculative-config": draft})
+    assert made.keys() & {"chat.yaml", "chat.service"} and "<redacted>" not in made["changes.diff"]
+
+
 @pytest.mark.parametrize(
     "text", [COMPOSE + "    env_file: private.env\n", UNIT + "EnvironmentFile=FOLDER/private.env\n"]
 )

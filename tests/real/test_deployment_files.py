@@ -83,7 +83,7 @@ def test_compose_accepts_replicas_a_router_and_a_new_file(tmp_path):
     assert compose_services(fresh(tmp_path, "compose", "new.yaml"))["vllm"]["command"][:3] == ["M", "--api-key", "k"]
     shared = files.changed(files.read(tmp_path, files.COMPOSE_LIST), EVERYTHING, files.GPUS[:1])[1].text
     (path := tmp_path / "shared.yaml").write_text(f"name: shop\n{shared}")
-    assert compose_services(path)["llm-router"]["command"][-1] == "http://shop-llm-2:8000"
+    assert compose_services(path)["llm-router"]["command"][-1] == "http://llm-2:8000"
 
 
 def test_manifests_fit_the_kubernetes_schema(tmp_path):

@@ -125,7 +125,8 @@ class YamlScan:
         if any(isinstance(node, ScalarNode) for node in commands.values()):
             found = [(i, part) for i in range(len(values)) for part in self._in_string(values, i, engine=engine)]
         else:
-            has_program = not commands.keys() <= {"args", "extraArgs"}
+            is_router = (image or "").startswith("perwatt:")  # Its first argument is a command of ours.
+            has_program = is_router or not commands.keys() <= {"args", "extraArgs"}
             found = [(f.word, f.text) for f in self._words.in_words(values, engine=engine, has_program=has_program)]
         for index, part in found:
             try:

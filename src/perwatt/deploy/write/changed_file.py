@@ -1,5 +1,6 @@
 """The recipe's part for a study that came from a deployment file, and a new file for one that came from a command."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -148,7 +149,9 @@ def _present(path: Path) -> str | None:
 
 def _masked_lines(found: Definition, deployment: Deployment, texts: list[str]) -> dict[str, str]:
     """The lines of these texts that hold a secret, each with what may be shown of it."""
-    public = {*map(format_value, deployment.changes.values()), *plugin_files().values()}
+    values = {*map(format_value, deployment.changes.values())}
+    escaped = {re.sub(signs, r"\g<0>\g<0>", one) for one in values for signs in ("[$]", "%", "[$%]")}  # as written
+    public = {*values, *escaped, *plugin_files().values()}
     public |= {router_file(deployment)} if deployment.router is not None else set()
     public |= {model} if (model := found.command.model) and not secret_parts("model", model) else set()
     redactor, masked = Redactor(found.secrets), dict[str, str]()
