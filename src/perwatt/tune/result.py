@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.deploy.write.recipe import recipe_of
 from perwatt.deploy.write.recipe_folder import write_files
 from perwatt.doctor.after_run import diagnose_run, findings_after_study
+from perwatt.doctor.rules.power_limit import cap_not_binding
 from perwatt.engines.command import parse_command
 from perwatt.engines.known import spec_of
 from perwatt.hardware.gpus import BATCH_SIZE_ERROR

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from perwatt.analysis.capping import peak_under_unused_cap_w
 from perwatt.analysis.garbled import garbled_replies
-from perwatt.analysis.gpu_checks import cap_not_binding
 from perwatt.analysis.losses import lost_requests
 from perwatt.analysis.output_checks import judge_output
 from perwatt.analysis.pace_checks import pace_ignored
@@ -158,6 +158,7 @@ class TrialRunner:
             each for each in summaries.values() if any(paces[n] and c.requests.ok for n, c in each.classes.items())
         ]
         bounds = {level: latency_bounds(run, history.class_limits) for level, run in runs.items()}
+        cap_w = settings.get(POWER_LIMIT)
         with uninterrupted():
             kept = {level: LevelRun(self._journal.keep(run, level), summaries[level]) for level, run in runs.items()}
             measured = Measured(
@@ -176,7 +177,7 @@ class TrialRunner:
                 garbled=garbled_replies(runs[usual]),
                 cut=cut,
                 at_least={cut.metric: cut.seen} if cut and Metric.parse(cut.metric).quantity == "ttft" else {},
-                idle_cap=bool((cap_w := settings.get(POWER_LIMIT)) and cap_not_binding(list(runs.values()), cap_w)),
+                idle_cap=bool(cap_w and peak_under_unused_cap_w(list(runs.values()), cap_w) is not None),
                 idle_pace=bool(paced) and all(pace_ignored(summary, paces) for summary in paced),
                 needs_duration_s=max(filter(None, map(needed_duration_s, runs.values())), default=None),
                 against=against,

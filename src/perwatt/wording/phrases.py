@@ -118,6 +118,7 @@ def gain_line(gain: Gain, goal: str) -> str:
 
 
 def verdict_line(result: TuneResult) -> str:
+    """Where the baseline broke an SLO, earlier releases left the gain out of the reason."""
     if result.gain and result.verdict == "improved" and "interval" not in result.reason:
         return f"{result.reason} {gain_line(result.gain, result.goal)}"
     return result.reason

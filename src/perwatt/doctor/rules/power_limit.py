@@ -2,10 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from perwatt.analysis.capping import CAP, clock_cost, is_capped
-from perwatt.analysis.gpu_checks import cap_not_binding
+from perwatt.analysis.capping import CAP, clock_cost, is_capped, peak_under_unused_cap_w
 from perwatt.analysis.gpu_state import BUSY_PCT, GB10_HEALTHY_MHZ, GpuState, listed
 from perwatt.analysis.series import MOSTLY, growth
 from perwatt.doctor.commands import THROTTLES
@@ -15,6 +14,7 @@ from perwatt.doctor.rules.idle import memory_asleep
 from perwatt.doctor.rules.slow_clock import is_slow, too_hot
 from perwatt.knobs.families import GPU, POWER_LIMIT
 from perwatt.records.finding import Finding, Outcome, RuledOut, Undecided
+from perwatt.records.run import Run
 from perwatt.records.units import format_seconds
 
 FELT = 0.05  # of the clock
@@ -30,6 +30,20 @@ def power_limit(evidence: Evidence) -> Iterator[Outcome]:
     else:
         yield from _capped(evidence)
         yield from _not_capped(evidence)
+
+
+def cap_not_binding(runs: Sequence[Run], cap_w: float) -> Finding | None:
+    """A finding where the cap cost no GPU its clock in these runs, so that any gain under it is noise."""
+    if (highest := peak_under_unused_cap_w(runs, cap_w)) is None:
+        return None
+    reason = f"no GPU drew more than {highest:.0f} W under it" if highest < cap_w else "it cost no GPU its clock"
+    return Finding(
+        code="not-capped",
+        severity="note",
+        evidence=f"The {cap_w:g} W cap is not binding: {reason}.",
+        advice="It saves nothing on this traffic. "
+        f"Only a cap below {min(highest, cap_w):.0f} W, if the GPU takes one, or a lower gpu.clock would.",
+    )
 
 
 def _capped(evidence: Evidence) -> Iterator[Outcome]:
