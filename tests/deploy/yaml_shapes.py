@@ -19,6 +19,10 @@ WITH_DIFF = [
     of_kind("InferenceService", f"predictor:\n  containers:\n  - {CONTAINER}"),
     of_kind("HelmRelease", "values:\n" + textwrap.indent(files.HELM.replace(": M", ": org/M"), "  ")),
     PATCH,
+    "{apiVersion: v1, kind: ConfigMap, metadata: {name: vllm}, data: {MODEL: org/other}}\n---\n"
+    + of_kind("Client", "backend: vllm\nmodel: org/other")
+    + "---\n"
+    + of_kind("Pod", f"containers:\n- {CONTAINER}"),
 ]
 RAY = """\
 applications:
@@ -30,6 +34,11 @@ applications:
 """
 WITHOUT_DIFF = [
     RAY,
+    of_kind(
+        "LLMInferenceService",
+        "model: {uri: 'hf://org/M', name: chat}\ntemplate:\n  containers:\n"
+        "  - {name: main, env: [{name: VLLM_ADDITIONAL_ARGS, value: --max-num-seqs 64}]}",
+    ),
     of_kind("RayService", "serveConfigV2: |\n" + textwrap.indent(RAY, "  ")),
     of_kind("Application", "helm:\n  values: |\n" + textwrap.indent(files.HELM.replace(": M", ": org/M"), "    ")),
     of_kind("Model", "url: hf://org/M\nengine: VLLM\nargs: [--max-num-seqs=64]"),

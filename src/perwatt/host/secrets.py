@@ -35,6 +35,7 @@ from perwatt.records.study import Study
 
 # A shorter value, such as the customary key `EMPTY` or `x`, is hidden only beside its name: it may be a common word.
 MIN_LENGTH = 6
+_ERROR_FIELDS = ("error", "failure")
 _NAMED = re.compile(r"""(?<!\w)(\w++)["']?\s{0,3}[=:]\s{0,3}["']?""")
 
 
@@ -117,7 +118,7 @@ class Redactor:
                 if own := getattr(value, "secrets", None):
                     return Redactor([*self._secrets, *own], self._public).data(replace(value, secrets=()), name)
                 # Bulk samples are marked gc=False and hold numbers, and at most an error's text.
-                names = value.__struct_fields__ if value.__struct_config__.gc else ("error", "failure")
+                names = [n for n in value.__struct_fields__ if value.__struct_config__.gc or n in _ERROR_FIELDS]
                 changed = {n: self.data(v, n) for n in names if (v := getattr(value, n, None))}
                 return replace(value, **changed) if changed else value
             case dict() if name == "headers":

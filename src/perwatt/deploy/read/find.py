@@ -26,6 +26,7 @@ FORMATS: tuple[type[Definition], ...] = (
     ShellScript, Quadlet, SystemdUnit, ComposeService, HelmModel, ModelEntry, KubernetesContainer,
 )  # fmt: skip
 MOST_BLOCKS = 50
+MOST_ENGINES = 30  # that are read without a name
 
 
 class SeveralEngines(InputError):
@@ -60,7 +61,7 @@ def definition_in(text: str, path: Path, name: str, kind: EngineKind | None) -> 
         if issubclass(first.form, SystemdUnit) and name:  # The name is that of any instance.
             found = {name: first}
         names, unread = {key: one.is_engine for key, one in found.items()}, list[str]()
-        if not name and sum(names.values()) > 1 and (readable := _readable(found, path, kind)):
+        if not name and 1 < sum(names.values()) <= MOST_ENGINES and (readable := _readable(found, path, kind)):
             unread = [key for key in names if names[key] and key not in readable]
             names = {key: key in readable for key in names}
         picked = _pick(names, name, first.form.noun, path)
@@ -76,7 +77,10 @@ def definitions_in(text: str, path: Path) -> list[Definition]:
             found = _candidates(plain_text(text), path)
     except InputError:
         return []
-    likely = (name for name, one in found.items() if one.is_engine)
+    if len(likely := [name for name, one in found.items() if one.is_engine]) > MOST_ENGINES:
+        raise InputError(
+            f"{path} is past the limit of {MOST_ENGINES} engines. Pick one, as in --from {path}:{likely[0]}"
+        )
     return [*_readable(found, path, None).values()] or [_read(found[name], path, name, None) for name in likely]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from perwatt.deploy.read.container import image_of
-from perwatt.deploy.read.definition import Definition
+from perwatt.deploy.read.definition import Definition, looks_like_engine
 from perwatt.deploy.text.script import is_engine_image
 from perwatt.deploy.text.yaml_file import Place, YamlFile, yaml_file
 from perwatt.deploy.text.yaml_spelling import Plain
@@ -20,12 +20,15 @@ from perwatt.engines.known import DEFAULT_ENGINE, ENGINES
 from perwatt.host.secret_shapes import name_words
 from perwatt.inputs.quoting import split_command
 from perwatt.inputs.words import Span
+from perwatt.records.errors import InputError
 
+MOST_ENTRIES = 200
+_DATA = ("ConfigMap", "Secret")
 _ARGUMENTS = re.compile(r"(?:(?:extra|additional|engine|vllm|sglang|server) ){0,2}(?:args|arguments)|engine kwargs")
 _MODEL = re.compile(r"storage uri|model(?: (?:source|uri|url|path|id|name))?")
 _IN_MODEL = ("model source", "uri", "url", "repo", "repository", "id", "model id", "name", "path")  # best first
 _MODEL_FLAG = re.compile(r"--model(?:[-_](?:id|path))?(?:=|$)")
-_ENGINE_WORDS = re.compile(r"vllm|sglang|llm_configs|'name': 'huggingface'", re.I)
+_ENGINE_WORDS = re.compile(r"vllm|sglang|llm_configs|LLMInferenceService|'name': 'huggingface'", re.I)
 _SETTINGS = ("dtype", "quantization", "pipeline-parallel-size", *DEFAULT_ENGINE.often_tuned)
 
 
@@ -40,7 +43,7 @@ class ModelEntry(Definition):
         file = yaml_file(self.text)
         place = _entries(file, self.path)[self.name]
         entry, around = file.get(place), [*_around(file, place)]
-        runtime = _runtime(file, entry.get("runtime"))
+        runtime = _runtime(file, entry.get("runtime")) or file.get((*place, "template", "containers", 0)) or {}
         spec = ENGINES[self.kind or ("sglang" if "sglang" in str([entry, runtime]).lower() else "vllm")]
         words = [*_arguments(runtime), *_settings(entry, around), *_arguments(entry)]
         # KServe's own server calls the model `--model_id`, and the name that it is served under `--model_name`.
@@ -65,14 +68,16 @@ class ModelEntry(Definition):
 def _entries(file: YamlFile, path: Path) -> dict[str, Place]:
     """Those with arguments or, in a document that has none, those with a model."""
     places: list[Place] = []
+    spelt_out = {place[0] for place, one in file.mappings() if _spells_engine_out(one)}
     for number, document in enumerate(file.data):
-        if not _ENGINE_WORDS.search(str(document)):
+        if number in spelt_out or not _ENGINE_WORDS.search(str(document)) or file.get((number, "kind")) in _DATA:
             continue
         mappings = [(place, one) for place, one in file.mappings((number,)) if "metadata" not in place]
-        if any(one.get("command") and is_engine_image(image_of(one)) for _, one in mappings):
-            continue  # It spells its container out.
+        if len(places) + sum(bool(_model_in(one) or _argument_keys(one)) for _, one in mappings) > MOST_ENTRIES:
+            raise InputError(f"it is past the limit of {MOST_ENTRIES} models and lists of arguments. Give a part of it")
         with_arguments = [place for place, one in mappings if _has_arguments(file, place, one)]
-        with_model = [place for place, one in mappings if _model_in(one) and "containers" not in str(one)]
+        # Beside a container that is spelt out, a key such as `model` is more likely a client's or a label.
+        with_model = [place for place, one in mappings if _model_in(one) and (not spelt_out or one.get("runtime"))]
         inner = [place for place in with_model if not any(p[: len(place)] == place != p for p in with_model)]
         places += with_arguments or inner
     names: dict[str, Place] = {}
@@ -81,6 +86,12 @@ def _entries(file: YamlFile, path: Path) -> dict[str, Place]:
         shared = sum(other[0] == place[0] for other in places) > 1 or name in names
         names[f"{name}/{'.'.join(map(str, place[1:] or place))}" if shared else name] = place
     return names
+
+
+def _spells_engine_out(container: dict[str, Any]) -> bool:
+    words = [*(container.get("command") or []), *(container.get("args") or [])] if container.get("image") else []
+    has_model = words and (str(words[0])[:1] != "-" or any(re.match("--model|--config", str(word)) for word in words))
+    return bool(has_model) and looks_like_engine(image_of(container), str(words))
 
 
 def _has_arguments(file: YamlFile, place: Place, entry: dict[str, Any]) -> bool:
@@ -117,9 +128,14 @@ def _runtime(file: YamlFile, name: object) -> dict[str, Any]:
     return next(filter(None, (file.get((number, "spec", "containers", 0)) for number in numbers)), {})
 
 
+def _argument_keys(entry: dict[str, Any]) -> list[str]:
+    return [key for key, value in entry.items() if value and _ARGUMENTS.fullmatch(name_words(key))]
+
+
 def _arguments(entry: dict[str, Any]) -> list[str]:
     words: list[str] = []
-    for value in (value for key, value in entry.items() if value and _ARGUMENTS.fullmatch(name_words(key))):
+    in_variables = (value for name, value in _variables(entry).items() if name == "VLLM_ADDITIONAL_ARGS")
+    for value in (*(entry[key] for key in _argument_keys(entry)), *in_variables):
         if isinstance(value, dict):
             words += _flags(value) if "llm_configs" not in value else []
         elif isinstance(value, str):
@@ -156,7 +172,8 @@ def _typed(value: Any) -> Any:
 
 def _variables(entry: dict[str, Any]) -> dict[str, str]:
     given = entry.get("env") or (entry.get("runtime_env") or {}).get("env_vars") or {}
-    pairs = given.items() if isinstance(given, dict) else ((one.get("name"), one.get("value")) for one in given)
+    listed = [one for one in given if isinstance(one, dict)]
+    pairs = given.items() if isinstance(given, dict) else ((one.get("name") or "", one.get("value")) for one in listed)
     return {name: value for name, value in pairs if isinstance(value, str) and re.fullmatch(r"[A-Za-z_]\w*", name)}
 
 
