@@ -59,7 +59,7 @@ def test_the_command_gives_gpus_and_money_first_and_a_page_that_keeps_labels_as_
         H100,
         [],
     )
-    flat, quantized, reading, fewer = chat["options"]
+    flat, quantized, reading, fewer, _ = chat["options"]
     assert 0.1 < flat["gain"] < quantized["gain"] and max(flat["latency_change"].values()) < 0.15
     assert reading["latency_change"]["tpot_p95"] > 2 and reading["settings"] == {"pace.tpot": "25ms"}
     assert (fewer["gpus"], fewer["rent_per_day"], result["total"]["options"][-1]["gpus"]) == (2, 96, 3)
@@ -109,6 +109,19 @@ def test_replicas_follow_the_hours_with_headroom_and_never_fall_below_two(audit)
     )
     assert max(option(tight, "replicas-by-hour").replicas_by_hour) > max(table)
     assert "bursts-unseen" in codes(loose)
+
+
+def test_an_autoscaled_fleet_that_ends_at_its_low_is_still_sized_for_its_peak(audit):
+    busy = (12 * HOUR_S < DAY) & (DAY < 18 * HOUR_S)
+    series = pods(2, np.where(busy, 10, 0.5), np.where(busy, 560, 200), tpot_s=0.0078)
+    series += [each for number in range(6) for each in pod(f"more-{number}", DAY[busy], 10, 560, tpot_s=0.0078)]
+    result = audit(series, slo="ttft_p95=1s,tpot_p95=20ms")
+    assert result.models[0].replicas == 2 < option(result, "fewer-replicas").replicas < 8
+
+
+def test_a_model_that_generates_no_text_gets_no_options(audit):
+    series = [(name, *rest, 0 * values if "generation" in name else values) for name, *rest, values in pods(3)]
+    assert not audit(series).models[0].options
 
 
 def test_idle_draw_comes_first_where_it_is_most_of_the_energy(audit):

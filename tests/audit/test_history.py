@@ -127,6 +127,11 @@ def test_the_idle_share_is_of_all_replicas_time(tmp_path):
     assert measured.idle_share(history(tmp_path, series).models[0]) == approx(0.75, abs=0.01)
 
 
+def test_a_busy_model_whose_counters_were_dropped_is_not_taken_for_idle(tmp_path):
+    with pytest.raises(InputError, match="no counter of its tokens"):
+        history(tmp_path, [series for series in pod("a", SIX_HOURS) if "generation" not in series[0]])
+
+
 def test_gpu_metrics_alone_are_refused_in_one_sentence(tmp_path):
     with pytest.raises(InputError, match="no vLLM or SGLang metrics"):
         history(tmp_path, gpu("GPU-a", {}, SIX_HOURS))

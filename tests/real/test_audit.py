@@ -39,7 +39,7 @@ def test_replicas_gpus_energy_and_savings_are_those_of_the_true_fleet(fleet, tmp
         model, kwh = truth[found.model]
         assert found.kwh_per_day == approx(kwh, rel=0.03)
         assert found.mean_rate_per_s == approx(model.trace.shape[1] / LENGTH_S, rel=0.03)
-        flat, *_, fewer = found.options
+        flat, *_, fewer, _ = found.options
         replays = [model.runs(tmp_path, flat.settings), model.runs(tmp_path, pods=[Pod("a"), Pod("b")])]
         assert [flat.gain, fewer.gain] == approx([1 - model.kwh_per_day(runs) / kwh for runs in replays], abs=0.05)
 

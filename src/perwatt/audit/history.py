@@ -128,6 +128,7 @@ def read_history(source: Source, only: Sequence[Matcher], *, with_gpus: bool = T
     scraped = np.any([np.zeros(grid.count, bool), *(replica.present for replica in replicas)], axis=0)
     if np.count_nonzero(scraped) < LEAST_STEPS:
         raise InputError(f"{source.name} has too few scrapes of the engines to show a rate; let it collect for longer.")
+    _check_counters(source, replicas)
     joined = join_gpus(source, replicas, grid) if with_gpus else Joined(scraped, 0, 0)
     _mend(replicas, joined.reported, grid)
     covered = _covered(replicas, joined.reported)
@@ -138,6 +139,21 @@ def read_history(source: Source, only: Sequence[Matcher], *, with_gpus: bool = T
         for service, group in _groups(replicas, int(np.flatnonzero(covered)[-1]))
     ]
     return History(models, grid, covered, period.scrape_s, list(_notes(source, grid, covered, joined)))
+
+
+def _check_counters(source: Source, replicas: Sequence[Replica]) -> None:
+    """Without them a busy model would look idle. SGLang has none until its first request ends."""
+    for service in {replica.service for replica in replicas if np.count_nonzero(replica.running > 0) >= LEAST_STEPS}:
+        for counter, what in (
+            ("finished", "requests"),
+            ("prompt_tokens", "prompt tokens"),
+            ("output_tokens", "tokens"),
+        ):
+            if all(np.isnan(replica.rates[counter]).all() for replica in replicas if replica.service == service):
+                raise InputError(
+                    f"{source.name} shows requests running for {service.model}, but no counter of its {what}; "
+                    "check that no rule drops the engine's metrics."
+                )
 
 
 def _silences(present: Mask) -> Iterator[tuple[int, int]]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from perwatt.analysis.capacity import MAX_RUNS, PRECISION, next_rate
 from perwatt.audit import measured
 from perwatt.audit.history import ModelHistory
-from perwatt.audit.load import BURSTS
+from perwatt.audit.load import BURSTS, DAY_S
 from perwatt.audit.question import Slo
 from perwatt.audit.series import Values
 from perwatt.audit.twin import Curve, Twin
@@ -114,20 +114,22 @@ class Forecast:
 
     def _with_fewer_replicas(self, slo: Slo) -> Iterator[Outcome]:
         model = self._model
-        most = len(model.current) or int(model.counts.max())
+        last_day = model.counts[model.covered][-DAY_S // model.grid.step_s :]
+        # An autoscaler may be at its low when the period ends. A rollout's extra pods are too brief to count.
+        most = max(len(model.current), int(np.quantile(last_day, 0.98)))
         least, limits = fewest_replicas(most), self._limits(slo)
         if most == least:
             return
         capacity, tried = self._capacity(limits)
-        curve = self._twin.curve({}, tried)
-        needed = np.clip(np.ceil(HEADROOM * measured.peaks(model, model.demand) / capacity), least, most)
+        curve, wanted = self._twin.curve({}, tried), HEADROOM * measured.peaks(model, model.demand)
+        needed = np.clip(np.ceil(wanted / capacity), least, np.maximum(most, model.counts))
         if (count := int(needed.max())) < most:
             yield self._resized("fewer-replicas", np.minimum(model.counts, count), curve, limits)
         hours, sooner = measured.hours_of(model), measured.hours_of(model, START_AHEAD_S)
-        if len(set(hours[model.covered])) == measured.HOURS:
-            table = [int(needed[(hours == hour) | (sooner == hour)].max()) for hour in range(measured.HOURS)]
-            if min(table) < max(table):
-                yield self._resized("replicas-by-hour", np.array(table, float)[hours], curve, limits, table)
+        seen = set(hours[model.covered])  # An hour that was never seen gets as many as the peak.
+        table = [int(needed[(hours == h) | (sooner == h)].max()) if h in seen else count for h in range(measured.HOURS)]
+        if len(seen) > 2:
+            yield self._resized("replicas-by-hour", np.array(table, float)[hours], curve, limits, table)
 
     def _resized(
         self, name: OptionName, counts: Values, curve: Curve, limits: Slo, table: list[int] | None = None

@@ -245,7 +245,8 @@ def _scrape_s(counts: NDArray[np.floating], step_s: int) -> float:
     for row in counts:
         if len(scraped := np.flatnonzero(row)) > 2:
             if row.max() > 2:
-                intervals_s.append(step_s / float(np.median(row[scraped])))
+                whole = row[np.abs(row - np.median(row[scraped])) <= 1]  # steps with no gap in them
+                intervals_s.append(step_s / float(whole[whole > 0].mean() if whole.any() else row.max()))
             else:  # The steps are about as short as the interval, or shorter.
                 intervals_s.append(step_s * float(np.median(np.diff(scraped)) / row[scraped].mean()))
     return max(1, round(np.quantile(intervals_s, 0.9))) if intervals_s else max(1, round(step_s / float(counts.max())))

@@ -39,8 +39,10 @@ def audit(question: Question, say: Callable[[str], None]) -> AuditResult:
     say(f"Reading {source.name}. Nothing is changed.")
     history = read_history(source, question.only)
     notes = list(history.notes)
-    say(f"Simulating options for {len(history.models)} model{'s' * (len(history.models) > 1)}.")
-    audited = [_audit_model(model, question, notes.append) for model in history.models]
+    audited = []
+    for number, model in enumerate(history.models, 1):
+        say(f"Simulating the options of {model.service.model} ({number} of {len(history.models)}).")
+        audited.append(_audit_model(model, question, notes.append))
     audited.sort(key=lambda each: (-(each.result.gpus or 0), each.result.model))
     first_s, last_s = history.grid.ends_s[history.covered][[0, -1]] - [history.grid.step_s, 0]
     result = AuditResult(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
@@ -60,6 +60,10 @@ def hardware_of(model: ModelHistory, question: Question) -> Hardware:
 
 def twin_of(model: ModelHistory, question: Question) -> tuple[Twin, Hardware]:
     """Raises NoTwin."""
+    if model.demand.any() and model.mean_tokens("output_tokens") < 2:
+        raise NoTwin(
+            "it generates no text, as with embeddings or a prefill-only server, and the simulator models decoding."
+        )
     known, found = hardware_of(model, question), definition_of(model, question)
     name = _shape_name(model, question, found)
     twins, failure = [], ""
@@ -80,20 +84,27 @@ def _shape_name(model: ModelHistory, question: Question, found: Definition | Non
     served = model.service.model
     if served in question.models:
         return question.models[served]
-    for name in (found.command.model if found else None, served):
-        for spelling in _spellings(name or ""):
-            with suppress(InputError):
-                if known_model(spelling):
-                    return spelling
+    if found and (written := found.command.model):
+        if name := _known_spelling(written):
+            return name
+        with suppress(InputError):  # It may ask the Hub, as `tune` does. A name from the metrics is sent nowhere.
+            find_model(written)
+            return written
+    if name := _known_spelling(served):
+        return name
     if "" in question.models:
         return question.models[""]
     raise NoTwin("its name is no model that the simulator knows. Give its file with --from, or --model NAME=MODEL.")
 
 
-def _spellings(name: str) -> Iterator[str]:
+def _known_spelling(name: str) -> str | None:
     """A model is often served from a folder, such as /cache/models--Qwen--Qwen3-8B/snapshots/1a2b."""
-    yield name.lstrip("-")
-    yield from (part.removeprefix("models--").replace("--", "/").lstrip("-") for part in reversed(name.split("/")))
+    parts = (part.removeprefix("models--").replace("--", "/") for part in reversed(name.split("/")))
+    for spelling in (each.lstrip("-") for each in (name, *parts)):
+        with suppress(InputError):
+            if known_model(spelling):
+                return spelling
+    return None
 
 
 def _profiles(known: Hardware, question: Question) -> Sequence[str]:

@@ -79,6 +79,8 @@ def _today_line(result: AuditResult) -> str:
     period = (
         f"{result.duration_s / 86400:.3g} days" if result.duration_s > 2 * 86400 else format_seconds(result.duration_s)
     )
+    if total.kwh_per_day is not None and (lacking := sum(model.kwh_per_day is None for model in result.models)):
+        kwh += f" without {_counted(lacking, 'model')} whose energy is unknown"
     return f"Over {period}: {fleet}{f', {costs}' if costs else ''}, {kwh}{' (simulated)' * simulated}."
 
 
@@ -95,10 +97,9 @@ def _idle_lines(total: Total) -> list[str]:
 def _fewer_line(total: Total, option: Option | None) -> str | None:
     if not option:
         return None
-    if option.name == "fewer-replicas":
-        freed = f"Fewer replicas would free {_counted((total.gpus or 0) - (option.gpus or 0), 'GPU')}"
-    else:
-        freed = f"Replicas by hour would free {(total.mean_gpus or 0) - (option.mean_gpus or 0):.1f} GPUs on average"
+    gpus = round((total.mean_gpus or 0) - (option.mean_gpus or 0), 1)
+    freed = f"{option.name.replace('-', ' ').capitalize()} would free "
+    freed += _counted(int(gpus), "GPU") if gpus.is_integer() else f"{gpus} GPUs on average"
     worst = max(option.latency_change, key=option.latency_change.__getitem__, default=None)
     cost = f" At worst, {goal_figure(worst)} changes by {_change(option, worst)}." if worst else ""
     return f"{freed}{_saves(total, option)} (simulated).{cost}"
