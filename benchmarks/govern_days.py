@@ -52,13 +52,32 @@ class Tails:
         return {key: [len(table), *np.percentile(table, 95, axis=0)] for key, table in tables.items()}
 
 
+def rows_of(request_class):
+    return np.loadtxt(request_class.trace, delimiter=",", skiprows=1)
+
+
+def shortened(study, times):
+    """With only the first part of each stretch, so that the load has the same levels and moves faster."""
+    if times == 1:
+        return study
+    workload = {}
+    for name, each in study.workload.items():
+        rows, path = rows_of(each), Path(each.trace).with_suffix(f".{times}.csv")
+        rows = rows[rows[:, 0] % STRETCH_S < STRETCH_S / times]
+        rows[:, 0] = rows[:, 0] // STRETCH_S * STRETCH_S / times + rows[:, 0] % STRETCH_S
+        rows = np.vstack([rows, [DAY_S / times - 1, 100, 100]]) if name == "main" else rows
+        np.savetxt(path, rows, "%.3f,%d,%d", header="timestamp,prompt_tokens,output_tokens", comments="")
+        workload[name] = replace(each, trace=str(path))
+    return replace(study, workload=workload)
+
+
 def cached(path, make):
     if not path.exists():
         path.write_text(json.dumps(make()))
     return json.loads(path.read_text())
 
 
-def replay(study, settings, first=0, stretches=DAY_S // STRETCH_S):
+def replay(study, settings, first, stretches):
     early_s = 30 if first else 0
     start_s, length_s = first * STRETCH_S - early_s, stretches * STRETCH_S + early_s
     rig = SimulatedRig(study)
@@ -85,18 +104,20 @@ def overruns(study, p95s, baseline):
     return ratios
 
 
-def best_fixed_clocks(study, baseline):
+def best_fixed_clocks(study):
     """The lowest that keep latency flat in one stretch in twelve and in the busiest: of `whole_day`'s, and of any."""
     sampled = range(6, 144, 12)
+    busiest = np.bincount((rows_of(study.workload["main"])[:, 0] // STRETCH_S).astype(int)).argmax()
+    before = {first: replay(study, {}, first, 1) for first in (int(busiest), *sampled)}
 
     @functools.cache
     def tried(clock):
         runs = {}
-        for first in (int(np.argmax(baseline["joules"])), *sampled):
+        for first, baseline in before.items():
             runs[first] = replay(study, {"gpu.clock": clock}, first, 1)
             if max(overruns(study, runs[first]["p95s"], baseline).values(), default=0) > 1:
                 return None
-        return 1 - sum(runs[first]["joules"][0] for first in sampled) / sum(baseline["joules"][at] for at in sampled)
+        return 1 - sum(runs[at]["joules"][0] for at in sampled) / sum(before[at]["joules"][0] for at in sampled)
 
     def lowest(clocks):
         passing = list(itertools.takewhile(tried, clocks))
@@ -138,19 +159,21 @@ def main():
         "--mode", nargs="*", choices=["slo", "flat", "slo-root", "flat-no-root"], default=["slo", "flat"]
     )
     parser.add_argument("--holdout", type=float, default=0.1)
+    parser.add_argument("--shorten", type=int, choices=[1, 2, 4], default=1, help="play so many times less of a day")
     parser.add_argument("--no-rivals", action="store_true")
     args = parser.parse_args()
     (folder := args.folder.resolve()).mkdir(parents=True, exist_ok=True)
     lengths = read_trace(args.azure_trace)
     for name in args.only:
         plain = study_for(name, folder, lengths, slo=False, root=True)
-        baseline = cached(folder / f"{name}-replay.json", lambda study=plain: replay(study, {}))
+        played = functools.partial(replay, shortened(plain, args.shorten), {}, 0, DAY_S // STRETCH_S // args.shorten)
+        baseline = cached(folder / f"{name}-replay-{args.shorten}.json", played)
         for mode in args.mode:
             study = study_for(name, folder, lengths, slo="slo" in mode, root=mode in ("flat", "slo-root"))
-            line = f"{name}, {mode}: {governed(study, baseline, args.holdout)}"
+            line = f"{name}, {mode}: {governed(shortened(study, args.shorten), baseline, args.holdout)}"
             rivals = {
-                "slo": lambda study=study, out=folder / f"{name}-pace": tuned_pace(study, out),
-                "flat": lambda study=study, baseline=baseline: best_fixed_clocks(study, baseline),
+                "slo": functools.partial(tuned_pace, study, folder / f"{name}-pace"),
+                "flat": functools.partial(best_fixed_clocks, study),
             }
             if mode in rivals and not args.no_rivals:
                 for rival, saving in cached(folder / f"{name}-{mode}-rival.json", rivals[mode]):

@@ -24,6 +24,7 @@ from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from tests.deploy import files
 from tests.deploy.diffs import patch, recipe
+from tests.deploy.test_governor import governed
 from tests.real.installed import program
 from tests.waiting import wait_until
 
@@ -123,6 +124,17 @@ def test_systemd_accepts_the_units_of_replicas_the_router_and_the_gpus(tmp_path)
     units = sorted(tmp_path.glob("*.service"))
     assert len(units) == 4
     assert output("systemd-analyze", "verify", *units).stderr == ""
+
+
+@pytest.mark.parametrize("flags", [["--slo", "tpot_p95=50ms,e2e_p95=none", "--holdout", "20%"], ["--gpu-control"]])
+def test_each_tool_accepts_a_governor_beside_the_engine(flags, tmp_path):
+    paths = []
+    for text in (files.COMPOSE_LIST, files.DEPLOYMENT, files.UNIT):
+        (folder := tmp_path / str(len(paths))).mkdir()
+        paths.append(governed(folder, text, flags)[0])
+    assert set(flags) < set(compose_services(paths[0])["llm-govern"]["command"])
+    assert "WARN" not in output(program("kubernetes-validate", "kubernetes"), "--strict", paths[1]).stdout
+    assert output("systemd-analyze", "verify", *paths[2].parent.glob("*.service")).stderr == ""
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from perwatt.records.errors import InputError
 
 
 class GpuClocks:
-    def __init__(self, urls: Sequence[str], gpus: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
-        """`gpus` has what --gpus names for each server."""
+    def __init__(self, urls: Sequence[str | None], gpus: Sequence[Sequence[str]], say: Callable[[str], None]) -> None:
+        """`gpus` has what --gpus names for each server. A URL is None where it does not show that the host is ours."""
         owned = [_devices_of(url, names, several=len(urls) > 1) for url, names in zip(urls, gpus, strict=True)]
         self._devices = {device.info.uuid: device for devices in owned for device in devices}
         self._uuids = [[device.info.uuid for device in devices] for devices in owned]
@@ -61,13 +61,14 @@ class GpuClocks:
         return self._devices[uuid].info.locked_clock_mhz is not None
 
 
-def _devices_of(url: str, names: Sequence[str], *, several: bool) -> list[Device]:
+def _devices_of(url: str | None, names: Sequence[str], *, several: bool) -> list[Device]:
     metered = MeteredGpus(names, [], os.environ, url=url)
+    server = redact(url or "the server")
     if not metered.local:
-        raise InputError(f"--gpu-control: no GPU of this machine belongs to {redact(url)}. Run perwatt on its host.")
+        raise InputError(f"--gpu-control: no GPU of this machine belongs to {server}. Run perwatt on its host.")
     if metered.guessed and len(metered.local) > 1:
         raise InputError(
-            f"--gpu-control: {redact(url)} was not seen on any GPU, and another server's must not be slowed."
+            f"--gpu-control: {server} was not seen on any GPU, and another server's must not be slowed."
             " Name its GPUs with --gpus, once for each --url."
         )
     holding = [device for device in metered.holding(metered.pids) if device in metered.local]

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import math
 import random
 import signal
@@ -25,9 +26,10 @@ from perwatt.govern.proof import Block
 from perwatt.govern.readings import Reader
 from perwatt.govern.series import govern_series
 from perwatt.govern.traffic import Reading
+from perwatt.gpu.restore import restore_gpus
 from perwatt.gpu.server import local_server
 from perwatt.host import undo
-from perwatt.net.http import address_of
+from perwatt.net.http import address_of, fetch
 from perwatt.net.loop import run_to_end
 from perwatt.records.errors import InputError
 from perwatt.records.govern_result import GovernResult
@@ -35,10 +37,11 @@ from perwatt.records.watch_status import WatchStatus
 from perwatt.results.new_folder import locked_folder
 from perwatt.watch.series import series_of
 from perwatt.watch.serve import serving
-from perwatt.watch.sources import Sources
+from perwatt.watch.sources import PATIENCE_S, Sources
 from perwatt.watch.watcher import Round, Watcher
 
 WATCH_WINDOW_S = 30.0
+RETRY_S = 2.0
 WAKE_POLL_S = 0.1  # Reading a GPU's utilisation costs next to nothing, unlike a scrape.
 UNHEEDED_S = 10.0  # A server shows a new pace within a second.
 OUR_OWN_DOING = ("stuck-clock",)  # findings of the doctor about what the governor sets on purpose
@@ -50,6 +53,7 @@ class Servers(Struct, frozen=True, kw_only=True):
     gpus: list[list[str]] = []  # likewise
     dcgm: list[str] = []
     slo: SloOfClass = {}
+    same_host: bool = False  # They use this machine's GPUs, whatever their addresses say.
     host: str = "127.0.0.1"
     port: int = 9478
 
@@ -89,7 +93,12 @@ class _Live:
         self._setup, urls = setup_of(options, [servers.slo], simulated=False), servers.urls
         self._period_s = options.period_for(len(urls))
         named = list(dict.fromkeys(name for names in servers.gpus for name in names))
-        self._sources = sources = Sources(urls, named, servers.dcgm, round(WATCH_WINDOW_S / self._period_s))
+        if options.gpu_control:  # What a killed governor left must not wait for a server that is slow to answer.
+            for line in restore_gpus().done:
+                say(line)
+        run_to_end(_wait_for(urls, None if options.duration_s else say))
+        rounds = round(WATCH_WINDOW_S / self._period_s)
+        self._sources = sources = Sources(urls, named, servers.dcgm, rounds, same_host=servers.same_host)
         for url, name in zip(urls, sources.names, strict=True):
             stack.enter_context(undo.lock(_lock_name(url), f"Another perwatt govern holds {name}. End that one first."))
         paths = [path.absolute() for path in servers.controls] * (len(urls) if len(servers.controls) == 1 else 1)
@@ -100,7 +109,9 @@ class _Live:
         self._clocks: GpuClocks | None = None
         if options.gpu_control:
             each = servers.gpus if len(servers.gpus) == len(urls) else [named] * len(urls)
-            self._clocks = stack.enter_context(closing(GpuClocks(urls, each, say)))
+            self._clocks = stack.enter_context(
+                closing(GpuClocks([None if servers.same_host else u for u in urls], each, say))
+            )
         plan = Plan(
             seed=random.SystemRandom().randrange(2**32) if options.seed is None else options.seed,
             block_s=options.block_s,
@@ -223,6 +234,22 @@ class _Live:
         if note not in self._notes:
             self._notes.append(note)
             self._say(note)
+
+
+async def _wait_for(urls: list[str], say: Callable[[str], None] | None) -> None:
+    """A server that is still starting can't be seen on its GPUs. Without `say`, one that is not up is an error."""
+    for address in [address_of(url) for url in urls]:
+        for attempt in itertools.count():
+            try:
+                await fetch(address, "/metrics", timeout_s=PATIENCE_S)
+                break
+            except OSError as error:
+                silent = f"{address.headers['Host']} does not answer: {error.strerror or 'no reply came'}."
+                if say is None:
+                    raise InputError(f"{silent} Start the server first.") from None
+                if not attempt:
+                    say(f"{silent} The governor waits for it.")
+            await asyncio.sleep(RETRY_S)
 
 
 def _lock_name(url: str) -> str:

@@ -127,8 +127,10 @@ class MeteredGpus:
         return [device for gpu in gpus for device in self.present if device.info.uuid == gpu.uuid]
 
 
-def gpus_behind(urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str]) -> tuple[list[GpuReader], list[str]]:
-    """The sources that meter the servers' GPUs, each GPU once, and notes on the choice."""
+def gpus_behind(
+    urls: Sequence[str | None], gpus: Sequence[str], dcgm: Sequence[str]
+) -> tuple[list[GpuReader], list[str]]:
+    """The sources that meter the servers' GPUs, each GPU once, and notes on the choice. A URL of None is this host."""
     sources: dict[tuple[str, ...], GpuReader] = {}
     notes: list[str] = []
     for url in urls:

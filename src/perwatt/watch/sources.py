@@ -141,14 +141,22 @@ class _Engine:
 
 
 class Sources:
-    def __init__(self, urls: Sequence[str], gpus: Sequence[str], dcgm: Sequence[str], rounds_a_window: float) -> None:
+    def __init__(
+        self,
+        urls: Sequence[str],
+        gpus: Sequence[str],
+        dcgm: Sequence[str],
+        rounds_a_window: float,
+        *,
+        same_host: bool = False,
+    ) -> None:
         key = environment_key() or None
         self._origin = time.monotonic()
         self._engines = [_Engine(url, key, self._origin) for url in urls]
         self.names = [engine.name for engine in self._engines]
         if len(set(self.names)) < len(urls):
             raise InputError("--url names one server twice, and its tokens would count twice.")
-        self._readers, self.notes = gpus_behind(urls, gpus, dcgm)
+        self._readers, self.notes = gpus_behind([None] if same_host else urls, gpus, dcgm)
         self._devices = [reader for reader in self._readers if isinstance(reader, Device)]
         exporters = [reader for reader in self._readers if not isinstance(reader, Device)]
         self._spares_counters = len(self._devices) > FEW_GPUS and rounds_a_window >= MANY_ROUNDS

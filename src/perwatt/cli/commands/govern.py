@@ -58,6 +58,9 @@ def govern(
     period: Annotated[
         str | None, Option(metavar="TIME", help="Between readings. [default: 2s; 5s for over two servers]")
     ] = None,
+    same_host: Annotated[
+        bool, Option("--same-host", help="The servers use this host's GPUs, though their URLs name other containers.")
+    ] = False,
     port: Annotated[int, Option(metavar="N", help="Where to serve /metrics; 0 takes a free port.")] = 9478,
     host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 opens it to other machines.")] = "127.0.0.1",
     out: Out = None,
@@ -70,6 +73,7 @@ def govern(
     \b
     perwatt govern --url http://127.0.0.1:8000 --control /run/perwatt/pace.json --duration 24h
     perwatt govern --simulate h100-sxm --model qwen3-8b --trace requests.csv --gpu-control
+    perwatt govern --from compose.yaml > govern.diff
     """
     from perwatt import api
     from perwatt.govern.options import Options
@@ -92,10 +96,14 @@ def govern(
         gpu_control=gpu_control,
         against=against,
     )
+    if "from_" in flags and not flags.keys() & {"url", "simulate"}:
+        own = {"--holdout": holdout, "--block": None if block == "10m" else block, "--period": period}
+        unused = {"control": control, "against": against, "out": out, "json": as_json}
+        return _print_diff(flags | {name: [value] for name, value in unused.items() if value}, own, options)
     if is_live:
         if engine_command(context):
             raise InputError("govern starts no server. Start it with `perwatt pace`, and leave out the command here.")
-        result = _live(_servers(flags, control or [], host, port), options)
+        result = _live(_servers(flags, control or [], host, port, same_host=same_host), options)
     else:
         from perwatt.govern.simulated import simulate
 
@@ -116,23 +124,61 @@ def _study_value(flags: dict[str, Any], key: str, field: str = "") -> Any:
     from perwatt.inputs.yaml_values import convert_field
     from perwatt.records.study import Study
 
-    return convert_field(flags[key][-1], Study, field or key, f"--{key.replace('_', '-')}") if key in flags else None
+    return convert_field(flags[key][-1], Study, field or key, _flag_of(key)) if key in flags else None
 
 
-def _servers(flags: dict[str, Any], controls: list[Path], host: str, port: int) -> "Servers":
-    from perwatt.govern.live import Servers
+def _print_diff(flags: dict[str, Any], own: dict[str, str | None], options: "Options") -> None:
+    from perwatt.deploy.write.governor import governed_file
+    from perwatt.govern.options import setup_of
+    from perwatt.host.secrets import redact
+    from perwatt.report.terminal import say
+
+    passed_on = ("slo", "tolerance", "price_per_kwh", "gpus", "dcgm")
+    if unused := sorted(flags.keys() - {"from_", *passed_on}):
+        raise InputError(f"--from alone prints a diff that adds a governor, and has no use for {_flag_of(unused[0])}.")
+    notes = setup_of(options, [_slo(flags)], simulated=False).notes
+    words = [word for key in passed_on for value in flags.get(key, []) for word in (_flag_of(key), value)]
+    words += [word for flag, value in own.items() if value for word in (flag, value)]
+    if any(redact(word) != word or "$" in word for word in words):
+        raise InputError("A flag holds a password or a `$`, which is not written into a file. Add that flag by hand.")
+    diff, steps = governed_file(flags["from_"][-1], [*words, *["--gpu-control"] * options.gpu_control])
+    typer.echo(diff, nl=False)
+    for line in (*steps, *notes):
+        say(line, stderr=True)
+
+
+def _flag_of(key: str) -> str:
+    return "a study file" if key == "file" else f"--{key.strip('_').replace('_', '-')}"
+
+
+def _slo(flags: dict[str, Any]) -> Any:
     from perwatt.inputs.yaml_values import convert_field
     from perwatt.records.load import RequestClass
-    from perwatt.records.units import parse_list, parse_pairs
+    from perwatt.records.units import parse_pairs
+
+    return convert_field(parse_pairs(",".join(flags["slo"])), RequestClass, "slo", "--slo") if "slo" in flags else {}
+
+
+def _servers(flags: dict[str, Any], controls: list[Path], host: str, port: int, *, same_host: bool) -> "Servers":
+    from perwatt.govern.live import Servers
+    from perwatt.records.units import parse_list
 
     if "file" in flags:
         raise InputError(f'"{flags["file"]}" has no flag. Give each server its own --url, and a study with --against.')
     if unused := sorted(flags.keys() - _FOR_LIVE):
-        flag = f"--{unused[0].strip('_').replace('_', '-')}"
+        flag = _flag_of(unused[0])
         raise InputError(f"{flag} is for a simulation, and --url for a live server, which is sent no load. Keep one.")
-    slo = convert_field(parse_pairs(",".join(flags["slo"])), RequestClass, "slo", "--slo") if "slo" in flags else {}
     gpus, dcgm = [parse_list(each) for each in flags.get("gpus", [])], parse_list(*flags.get("dcgm", []))
-    return Servers(urls=list(flags["url"]), controls=controls, gpus=gpus, dcgm=dcgm, slo=slo, host=host, port=port)
+    return Servers(
+        urls=list(flags["url"]),
+        controls=controls,
+        gpus=gpus,
+        dcgm=dcgm,
+        slo=_slo(flags),
+        same_host=same_host,
+        host=host,
+        port=port,
+    )
 
 
 def _live(servers: "Servers", options: "Options") -> "GovernResult":

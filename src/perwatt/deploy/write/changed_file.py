@@ -1,8 +1,9 @@
 """The recipe's part for a study that came from a deployment file, and a new file for one that came from a command."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from perwatt.deploy.deployment import INSTALLED, Deployment, baseline_command, deployment_of
 from perwatt.deploy.places import router_file
 from perwatt.deploy.read.compose import ComposeService
-from perwatt.deploy.read.definition import CannotChange, Definition
+from perwatt.deploy.read.definition import CannotChange, Definition, Written
 from perwatt.deploy.read.edits import rewritten
 from perwatt.deploy.read.find import definition_in, split_name
 from perwatt.deploy.read.kubernetes import KubernetesContainer
@@ -81,8 +82,19 @@ def _by_hand(found: Definition, deployment: Deployment, why: str) -> Changed:
     return Changed(steps=[*steps, f"To go back, deploy {name} as it is now. Keep a copy."], notes=[note])
 
 
-def _with_diff(found: Definition, deployment: Deployment, original: str) -> Changed:
-    path, written = found.path, rewritten(found, deployment)
+class Diff(NamedTuple):
+    text: str
+    applies: bool  # It does not where a changed line holds a secret.
+    new_text: str  # of the user's file
+    secrets: dict[str, str]  # the lines that hold one
+    beside: Collection[str]  # the names of the other files in it
+
+
+def diff_to(
+    found: Definition, deployment: Deployment, original: str, written: Written, own_lines: Collection[str] = ()
+) -> Diff:
+    """`own_lines` are known to hold no secret."""
+    path = found.path
     if found.text != plain_text(original):
         raise CannotChange("the engine stands in a block of text within it")
     beside = {
@@ -91,7 +103,13 @@ def _with_diff(found: Definition, deployment: Deployment, original: str) -> Chan
     }
     text = original if written.text == found.text else _saved_like(original, written.text)
     secrets = _masked_lines(found, deployment, [found.text, written.text, *written.files.values()])
-    diff, applies = diff_of(path.name, original, text, beside, secrets)
+    secrets = {line: masked for line, masked in secrets.items() if line not in own_lines}
+    return Diff(*diff_of(path.name, original, text, beside, secrets), text, secrets, beside)
+
+
+def _with_diff(found: Definition, deployment: Deployment, original: str) -> Changed:
+    path, written = found.path, rewritten(found, deployment)
+    diff, applies, text, secrets, beside = diff_to(found, deployment, original, written)
     files = {name: body for name, body in written.files.items() if secrets.keys().isdisjoint(body.split("\n"))} | {
         DIFF: diff
     }
