@@ -59,6 +59,8 @@ def shortened(words):
     )
     if words[0] == "watch":
         return ["--port", "0", "--period", "0.1s", "--duration", "0.1s"]
+    if words[0] == "govern" and "--from" not in words:
+        return ["--duration", "1m"] if simulated else ["--port", "0", "--period", "0.1s", "--duration", "0.2s"]
     if words[0] == "pace":  # or the server would take this process's place
         return ["--dry-run"]
     if words[0] == "tune":
@@ -81,7 +83,7 @@ def run(words, engine_command):
     result = CliRunner().invoke(
         app, [*words, *shortened(words), *(["--", *engine_command] if engine_command else [])], catch_exceptions=False
     )
-    if not WHOLE & set(words) and words[0] not in ("pace", "watch"):
+    if not WHOLE & set(words) and words[0] not in ("pace", "watch") and words[:2] != ["govern", "--from"]:
         lines = result.stdout.splitlines()
         assert len(lines) <= LONGEST_ANSWER and max(map(len, lines), default=0) <= 100, result.stdout
     return result.exit_code == 0, result.output

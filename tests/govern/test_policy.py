@@ -112,7 +112,7 @@ def test_at_flat_latency_at_most_one_request_in_a_hundred_pays_for_a_wake():
         wakes += run(policy, plant, 130)[-1].asleep
         plant.rate = 1
         run(policy, plant, 4)
-    assert wakes in (2, 3)
+    assert wakes in (3, 4)  # The first is free.
 
 
 def test_a_study_gives_the_first_setting_and_the_latency_to_hold():

@@ -58,6 +58,16 @@ def test_a_saving_becomes_kwh_and_money():
     assert result.holdout.ttft_p95_s is None
 
 
+def test_replies_that_outlast_the_washout_prove_nothing():
+    tally = Tally(PLAN)
+    for number in range(12):
+        one = block(number, 300 if PLAN.is_governed(number) else 400)
+        one.traffic.latency["e2e"] = Histogram("e2e", {bucket_of("e2e", 180): 100}, 100, 18_000)
+        tally.add(one)
+    assert tally.result(None, []).verdict == "inconclusive"
+    assert "--block 30min" in tally.result(None, []).reason
+
+
 def test_more_work_in_the_holdout_is_not_taken_for_a_saving():
     draw = random.Random(1)
 

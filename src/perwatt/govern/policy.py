@@ -79,6 +79,7 @@ class Policy:
         """The setting for the next round. `reading` is None where the replica's metrics could not be read."""
         if reading is None or self._staleness.is_stale(reading):
             self._give_way(math.inf)
+            self._idling.wake()
             return self._put(OWN)
         self._can_pace = reading.can_pace
         self._hold_s -= reading.traffic.seconds
@@ -89,7 +90,7 @@ class Policy:
                 if step := late.step_back(reading.traffic):
                     self._give_way(step if step < 1 else math.inf)
         self._add_to_window(reading.traffic, governed=governed)
-        sleeps = self._idling.sleeps(reading, self._recent) if self._clocks and governed else False
+        sleeps = self._idling.sleeps(reading, self._recent, governed=governed) if self._clocks else False
         if not governed:
             return self._put(OWN)
         setting = self._on_the_ladder()

@@ -9,8 +9,10 @@ from perwatt.govern.plan import Plan
 from perwatt.govern.proof import NAMES, Block, Proof, misses
 from perwatt.govern.traffic import Traffic
 from perwatt.records.govern_result import Arm, Estimate, GovernResult, GovernVerdict, Period
+from perwatt.records.units import format_seconds
 
 SMALLEST_GAIN = 0.02  # as in `tune`
+LONGEST_REPLY_WASHOUTS = 1.5  # for the mean reply
 MOST_PERIODS = 400
 YEAR_S = 365 * 86400
 
@@ -130,8 +132,11 @@ class Tally:
         return "improved", "Governed blocks used less energy than the holdout at like load, and kept the limits."
 
     def _doubt(self) -> str | None:
-        """A limit that seems to be broken, though that is not proved."""
+        """A flaw in the design, or a limit that seems to be broken though that is not proved."""
         limits, (holdout, governed) = self.plan.limits, self._traffic
+        if (reply_s := governed.of("e2e").mean or 0) > LONGEST_REPLY_WASHOUTS * self.plan.washout_s:
+            block = format_seconds(10 * reply_s).replace(" ", "")
+            return f"replies run on into the next block, which flatters the saving. Start anew with --block {block}"
         for slo in limits.slos:
             if misses(governed, slo) and not misses(holdout, slo):
                 return f"the governed blocks missed the SLO for {slo.name}, which the holdout met"
