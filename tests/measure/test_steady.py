@@ -35,6 +35,10 @@ def test_bench_chooses_a_window_in_which_long_replies_settle(tmp_path):
     assert chosen.energy.joules_per_output_token == pytest.approx(lasting.energy.joules_per_output_token, rel=0.03)
 
 
+def test_sparse_traffic_gets_a_window_that_holds_some_requests(tmp_path):
+    assert api.bench(study({"rate": 0.001, "arrivals": "constant"}), out=tmp_path).requests.sent == 10
+
+
 def test_a_given_duration_is_kept_and_neither_bench_nor_check_trusts_it(tmp_path):
     short = api.bench(study(duration="50s"), out=tmp_path / "short")
     assert short.duration_s == 50 and short.e2e_s.p95 > 70

@@ -9,16 +9,18 @@ from perwatt.records.study import Study
 from perwatt.workload.levels import long_traces
 from perwatt.workload.scale import steady
 
-ARRIVALS_A_WINDOW = 10  # of the rarest class
-LONGEST_FOR_ARRIVALS_S = 600.0
+ARRIVALS_A_WINDOW = 10
+LONGEST_FOR_RAREST_S, LONGEST_FOR_ALL_S = 600.0, 4 * 3600.0  # A rare class beside a busy one makes every run longer.
 
 
 def with_enough_arrivals(study: Study, load: Load) -> Load:
-    """Unless the study gives the duration, the window is long enough for a rare class to show in it."""
+    """Unless the study gives the duration, the window is long enough for sparse traffic to show in it."""
     if study.duration_s or study.requests or not load.duration_s:
         return load
     rates = [each.rate for each in load.classes.values() if isinstance(each.rate, int | float)]
-    wanted_s = min(ARRIVALS_A_WINDOW / min(rates, default=math.inf), LONGEST_FOR_ARRIVALS_S)
+    wanted_s = min(ARRIVALS_A_WINDOW / min(rates, default=math.inf), LONGEST_FOR_RAREST_S)
+    if len(rates) == len(load.classes):
+        wanted_s = max(wanted_s, min(ARRIVALS_A_WINDOW / sum(rates), LONGEST_FOR_ALL_S))
     return replace(load, duration_s=max(load.duration_s, float(math.ceil(wanted_s))))
 
 
