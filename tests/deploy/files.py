@@ -202,6 +202,8 @@ servingEngineSpec:
     tag: v0.30.0
     modelURL: M
     replicaCount: 1
+    requestCPU: 4
+    requestMemory: 16Gi
     requestGPU: 2
     hf_token: {secretName: hub, secretKey: token}
     vllmConfig:

@@ -99,3 +99,9 @@ def test_a_new_compose_file_pins_the_measured_version_and_keeps_a_loopback_addre
 def test_with_no_change_no_note_sends_the_user_to_an_empty_diff(tmp_path):
     _, same = recipe(tmp_path, files.COMPOSE_LIST.replace("${HF_TOKEN}", "pw-4242-x"), {})
     assert same.files == {"changes.diff": ""} and not same.notes
+
+
+def test_a_new_deployment_can_be_updated_without_a_spare_gpu():
+    study = Study(engine=Target(command=("vllm", "serve", "M")), workload={})
+    deployment = next(yaml.safe_load_all(new_file("kubernetes", study, RigFacts(engine="vllm"), {})[0]))
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}

@@ -104,6 +104,7 @@ def test_an_amd_gpu_that_is_busy_with_its_memory_asleep_is_spinning(tmp_path, me
     "text",
     [
         '"Time","GPU 2","GPU 3"\n2026-03-02 10:00:00,200 W,250 W\n2026-03-02 10:01:00,220 W,270 W\n',
+        "GPU 0 ,Time ,GPU 1 ,Remarks\n200 W,2026-03-02 10:00:00,250 W,fine\n220 W,2026-03-02 10:01:00,270 W,\n",
         "sep=;\nTime;left;right\n2026-03-02 10:00:00;0,2 kW;250 W\n\n2026-03-02 10:01:00;220 W;270 W\n",
         'Time,"DCGM_FI_DEV_POWER_USAGE{gpu=""0""}","DCGM_FI_DEV_POWER_USAGE{gpu=""1""}"\n1772445600000,200,250\n1772445660000,220,270\n',
         "GPU  POWER  GPU_T  GFX_CLK  GFX%\n  0  210 W  50 °C  900 MHz  70 %\n  1  260 W  55 °C  950 MHz  80 %\n",

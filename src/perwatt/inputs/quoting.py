@@ -14,6 +14,7 @@ from perwatt.records.errors import InputError
 
 SPLIT = "\0"  # stands for a space in a variable that is not quoted; no argument can hold it
 _QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
+_PLAIN = re.compile(r"""[^\\$`'"]+""")  # means itself in every kind of quoting
 _OPERATOR = re.compile(r"[|;&]{1,2}|[\d&]?>.*|<.*")
 _C_ESCAPE = r"""\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-3][0-7]{2}|[abfnrtvs\\"'])"""
 
@@ -101,6 +102,10 @@ def unquoted(raw: Text, quoting: Quoting, run: int | None, variables: Variables 
     """One word as written. With `variables` it can turn out to be none, or several."""
     value, spans, quote, opened, at = "", list[Span](), "", "", 0
     while at < len(raw.value):
+        if plain := _PLAIN.match(raw.value, at):
+            value, at = value + plain[0], plain.end()
+            spans += raw.spans[plain.start() : at]
+            continue
         expands = variables.reference if variables and quote != "'" else "(?!)"
         match = re.compile(rf"({quoting.escapes.get(quote, '(?!)')})|({expands})|.", re.S).match(raw.value, at)
         assert match

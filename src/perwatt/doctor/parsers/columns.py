@@ -83,16 +83,19 @@ def column_named(name: str) -> Column | None:
 
 
 def panel_columns(names: list[str], first_row: list[str]) -> list[tuple[int, Column]]:
-    """The columns of a table with the time first, and then one quantity for each GPU. Empty if that is not clear."""
-    fields = {_panel_field(name, cell) for name, cell in zip(names[1:], first_row[1:], strict=True) if cell.strip()}
+    """The columns of a table with the time, and one quantity for each GPU. Empty if that is not clear."""
+    time = next((place for place, name in enumerate(names) if name.strip().lower() == "time"), 0)
+    remarks = {place for place, cell in enumerate(first_row) if cell.strip() and not re.search(r"\d", cell)}
+    places = [place for place, name in enumerate(names) if name.strip() and place != time and place not in remarks]
+    fields = {_panel_field(names[place], first_row[place]) for place in places if first_row[place].strip()}
     if len(fields) != 1 or (field := fields.pop()) is None:
         return []
-    numbers = [int(found[1]) for name in names[1:] if (found := re.search(r"gpu\W{0,3}(\d{1,3})\b", name, re.I))]
-    if field != "power_w" and len(numbers) < len(names) - 1:  # Many things have a percentage or a temperature.
+    numbers = [int(found[1]) for place in places if (found := re.search(r"gpu\W{0,3}(\d{1,3})\b", names[place], re.I))]
+    if field != "power_w" and len(numbers) < len(places):  # Many things have a percentage or a temperature.
         return []
-    indexes = numbers if len(set(numbers)) == len(names) - 1 else range(len(names) - 1)
-    gpus = [(place, Column(field, 0, owner=("index", index))) for place, index in enumerate(indexes, 1)]
-    return [(0, Column("time", 0)), *gpus]
+    indexes = numbers if len(set(numbers)) == len(places) else range(len(places))
+    gpus = [(place, Column(field, 0, owner=("index", index))) for place, index in zip(places, indexes, strict=True)]
+    return [(time, Column("time", 0)), *gpus]
 
 
 def _panel_field(name: str, cell: str) -> str | None:

@@ -18,7 +18,7 @@ from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
 _HEADER_WORD = re.compile(r"power|pwr|watt|util|clock|clk|mhz|temp|\bsm\b|[_(\[]w\b", re.I)
-_PANEL_HEADER = re.compile(r'"?time"?[,;\t]', re.I)
+_PANEL_HEADER = re.compile(r'"?time"? *[,;\t]|.{0,2000}[,;\t] *"?time"? *(?:[,;\t]|$)', re.I)
 DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
 _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
 _DETACHED_UNIT = re.compile(r"(?<=\d) (?=(?:W|°?C|MHz|%|[MG]i?B|Mb/s)(?:\s|$))")  # as amd-smi writes `741 W`
