@@ -82,9 +82,21 @@ def test_a_replica_and_a_gpu_that_two_jobs_scrape_count_once(tmp_path):
 
 
 def test_data_parallel_ranks_are_one_replica_with_the_load_of_all(tmp_path):
-    series = [each for rank in "01" for each in engine({"pod": "a", "engine": rank}, SIX_HOURS)]
+    series = [
+        each for rank in "01" for each in engine({"pod": "a", "instance": f"a:800{rank}", "engine": rank}, SIX_HOURS)
+    ]
     (model,) = history(tmp_path, series + gpu("GPU-a", {"pod": "a"}, SIX_HOURS)).models
     assert (*figures(model), len(model.latest.ranks)) == approx((1, 1, 2, 270, 2), rel=0.002)
+
+
+def test_the_gpus_of_a_leaders_workers_are_its_own(tmp_path):
+    others = [each for name in ("big-0-1", "big-1") for each in gpu(f"GPU-{name}", {"pod": name}, SIX_HOURS)]
+    assert figures(history(tmp_path, pod("big-0", SIX_HOURS) + others).models[0]) == approx((1, 2, 1, 540), rel=0.002)
+
+
+def test_gpus_that_match_no_replica_are_reported(tmp_path):
+    series = engine({"pod": "a"}, SIX_HOURS) + gpu("GPU-1", {"Hostname": "n1"}, SIX_HOURS)
+    assert [note.code for note in history(tmp_path, series).notes] == ["gpus-unmatched"]
 
 
 def test_engines_on_one_host_get_the_gpus_that_follow_their_load_and_no_empty_one(tmp_path):

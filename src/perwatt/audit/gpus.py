@@ -1,5 +1,6 @@
 """Which of dcgm-exporter's GPUs each replica ran on, and what they drew."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ LEAST_MODEL_BYTES = 1 << 30  # A GPU with less in use holds no model.
 # MIG slices, containers and scrape jobs each repeat a GPU's figure, so none of them may be summed over.
 _OF_GPU = (
     *(*names.UUID, *names.CLUSTER, *names.NAMESPACE, *names.POD, *names.HOST, *names.SCRAPER),
-    *("modelName", "instance", "GPU_I_ID", "container", "exported_container", "DCGM_FI_DRIVER_VERSION"),
+    *("modelName", *names.ADDRESS, "GPU_I_ID", "container", "exported_container", "DCGM_FI_DRIVER_VERSION"),
 )
 
 
@@ -45,7 +46,9 @@ class _Owners:
         """A GPU's series may carry the exporter's own namespace beside its workload's."""
         spellings = ["exported_namespace"] if labels.get("exported_namespace") else names.NAMESPACE
         namespaces = {labels[name] for name in spellings if labels.get(name)}
-        named = _in_cluster(self._by_name.get(_workload(labels), []), labels)
+        # A LeaderWorkerSet names its workers after their leader, which alone has the engine's metrics.
+        pod, leader = _workload(labels), re.sub(r"(?<=\d)-\d+$", "", _workload(labels))
+        named = _in_cluster(self._by_name.get(pod) or self._by_name.get(leader, []), labels)
         return [replica for replica in named if not namespaces or replica.service.namespace in ("", *namespaces)]
 
     def by_host(self, labels: Labels) -> list[Replica]:

@@ -261,5 +261,12 @@ def _notes(source: Source, grid: Grid, covered: Mask, joined: Joined) -> Iterato
             f"{joined.by_host} GPUs have no pod label of a replica, and were matched to replicas by host. Any other "
             "work on them is counted too.",
         )
-    if joined.others:
+    if joined.others and not joined.reported.any():
+        yield Note(
+            "gpus-unmatched",
+            "warning",
+            f"{source.name} has {joined.others} GPUs, but none has the pod or the host of a replica. Let dcgm-exporter "
+            "add pod labels with DCGM_EXPORTER_KUBERNETES=true, or give the engines' series a `node` label.",
+        )
+    elif joined.others:
         yield Note("other-gpus", "detail", f"{joined.others} more GPUs ran none of these replicas and are not counted.")

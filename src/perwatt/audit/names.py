@@ -15,14 +15,14 @@ CLUSTER = ("cluster", "k8s_cluster_name")
 NAMESPACE = ("exported_namespace", "namespace", "kubernetes_namespace", "k8s_namespace_name", "pod_namespace")
 POD = ("exported_pod", "pod", "kubernetes_pod_name", "k8s_pod_name", "pod_name")
 HOST = ("Hostname", "hostname", "node", "kubernetes_node", "k8s_node_name", "nodename", "node_name", "host")
-ADDRESS = ("ReplicaId", "instance")  # Ray Serve's replicas share their node's address.
+ADDRESS = ("ReplicaId", "exported_instance", "instance")  # Ray Serve's replicas share their node's address.
 RANK = ("engine", "dp_rank")
 UUID = ("UUID", "uuid")
 # Series that differ in these are one replica seen twice: by two jobs, or by a pair of Prometheus servers.
 SCRAPER = ("job", "service", "endpoint", "prometheus", "prometheus_replica", "replica")
 
 OF_MODEL = (*MODEL, *CLUSTER, *NAMESPACE)
-OF_REPLICA = (*OF_MODEL, *POD, *HOST, *ADDRESS, *SCRAPER)
+OF_RANK = (*OF_MODEL, *POD, *HOST, *ADDRESS, *SCRAPER, *RANK)
 
 _OTHER_METRICS = {
     "vllm:spec_decode_num_drafts_total": "drafts",
@@ -50,6 +50,6 @@ def label(labels: Labels, spellings: Sequence[str]) -> str:
 
 def hosts_in(labels: Labels) -> set[str]:
     """Every name that the labels give to the host, without its port."""
-    names: Iterable[str] = (*(labels.get(name, "") for name in HOST), labels.get("instance", ""))
+    names: Iterable[str] = (*(labels.get(name, "") for name in HOST), label(labels, ADDRESS[1:]))
     plain = (name.rpartition(":")[0] if name.rpartition(":")[2].isdecimal() else name for name in names)
     return {name.lower() for name in plain if name}

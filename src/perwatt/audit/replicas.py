@@ -1,5 +1,6 @@
 """Each replica that served in the period, with its load in each step."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from perwatt.audit import names
 from perwatt.audit.names import label, metrics_for
 from perwatt.audit.selector import Matcher
-from perwatt.audit.series import Grid, Labels, Mask, Source, Values
+from perwatt.audit.series import Grid, Labels, Mask, Source, Values, added
 from perwatt.records.study import EngineKind
 
 # The counters that are read for each replica. The rest are read for whole models, and only in samples.
@@ -55,7 +56,7 @@ def read_replicas(source: Source, only: Sequence[Matcher], grid: Grid) -> list[R
     found: dict[tuple[str, ...], Replica] = {}
     for spec in names.AUDITED_ENGINES:
         running = metrics_for("running", source.metrics, spec.kind)
-        for series in source.read("last", running, only, (*names.OF_REPLICA, *names.RANK), grid):
+        for series in source.read("last", running, only, names.OF_RANK, grid):
             if (key := _key(series.labels)) not in found:
                 found[key] = _new_replica(series.labels, spec.kind, grid)
             replica = found[key]
@@ -66,10 +67,15 @@ def read_replicas(source: Source, only: Sequence[Matcher], grid: Grid) -> list[R
         metrics = metrics_for(counter, source.metrics)
         if counter == "finished" and not metrics:
             metrics = metrics_for("first_tokens", source.metrics)
-        for series in source.read("rate", metrics, only, names.OF_REPLICA, grid):
+        # Ranks add up, even where each has a port of its own. Series of one rank are that rank, scraped twice.
+        of_ranks: defaultdict[tuple[tuple[str, ...], str], Values] = defaultdict(grid.blank)
+        for series in source.read("rate", metrics, only, names.OF_RANK, grid):
+            rank = _key(series.labels), label(series.labels, names.RANK)
+            of_ranks[rank] = np.fmax(of_ranks[rank], series.values)
+        for (key, _), values in of_ranks.items():
             # A pod that came and went inside one step is never seen running. Its traffic is too little to matter.
-            if owner := found.get(_key(series.labels)):
-                owner.rates[counter] = np.fmax(owner.rates[counter], series.values)
+            if owner := found.get(key):
+                owner.rates[counter] = added(owner.rates[counter], values)
     _add_cache_dtypes(source, list(found.values()))
     return list(found.values())
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from perwatt.audit.prometheus import Matrix, Reply
 from perwatt.audit.selector import Matcher
-from perwatt.audit.series import Grid, Labels, Period, Reading, Series, Values
+from perwatt.audit.series import Grid, Labels, Period, Reading, Series, Values, added
 from perwatt.net.http import as_object
 from perwatt.records.errors import InputError
 
@@ -76,8 +76,7 @@ class SavedReplies:
             sums: dict[Key, Values] = {}
             for labels, points in self._selected(name, only):
                 key = tuple((label, labels[label]) for label in by if label in labels)
-                values, earlier = self._on_grid(reading, points, grid), sums.get(key, grid.blank())
-                sums[key] = np.where(np.isnan(earlier), values, earlier + np.nan_to_num(values))
+                sums[key] = added(sums.get(key, grid.blank()), self._on_grid(reading, points, grid))
             for key, values in sums.items():
                 found[key] = np.where(np.isnan(found[key]), values, found[key]) if key in found else values
         return [Series(dict(key), values) for key, values in found.items() if not np.isnan(values).all()]

@@ -81,6 +81,11 @@ class Source(Protocol):
         """Sums over the series that agree in the labels `by`. Where two names have a value, the first counts."""
 
 
+def added(one: Values, other: Values) -> Values:
+    """NaN only where both are."""
+    return np.where(np.isnan(one), other, one + np.nan_to_num(other))
+
+
 def grid_for(period: Period) -> Grid:
     """Steps end at multiples of their length, since the caches of Thanos and Mimir move them there anyway."""
     length_s = period.end_s - period.start_s

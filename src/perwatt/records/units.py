@@ -18,6 +18,7 @@ _SECONDS_IN = {
         ("m min mins minute minutes", 60.0),
         ("h hr hrs hour hours", 3600.0),
         ("d day days", 86400.0),
+        ("w week weeks", 604800.0),
     ]
     for name in names.split()
 }
