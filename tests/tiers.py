@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 SLOW_FIXTURES = {"perwatt", "standins"}  # These start processes.
-SLOW_MARKERS = {"engines", "cluster", "gpu"}
+SLOW_MARKERS = {"engines", "containers", "cluster", "gpu"}
 # Folders and modules under tests/ in which most tests start processes, run whole studies or wait on servers.
 SLOW_PATHS = (
     "cli/",

@@ -64,3 +64,10 @@ jobs:
       - name: Allow the network namespaces that isolate engines
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test-engines
+      - name: Run trials and recipes in containers, which takes root
+        run: |
+          .ci/install-kubernetes ~/.cache/perwatt-engines/cluster
+          sudo -E env "PATH=$PATH" .ci/install-podman "$RUNNER_TEMP/podman"
+          ln -sfn "$RUNNER_TEMP/podman" ~/.cache/perwatt-engines/podman
+          sudo -E env "PATH=$PATH" make test-containers
+          rm ~/.cache/perwatt-engines/podman
