@@ -48,7 +48,7 @@ def measured(rig, load, pace, speculation):
 
     yield "stock", None, (stock := run({}))
     yield "paced", pace, run({"pace.tpot": pace})
-    faster, flat = {"engine.speculative-config": speculation}, pace_value(FLAT * stock.tpot_s.p95)
+    faster, flat = {"engine.speculative-config": speculation}, pace_value(round(FLAT * stock.tpot_s.p95, 4))
     yield "speculation", None, run(faster)
     yield "speculation, paced back", flat, run(faster | {"pace.tpot": flat})
 
