@@ -1,4 +1,4 @@
-# perwatt itself, for the router: docker build -t perwatt:0.1.0 .
+# perwatt itself, for the router: docker build -t perwatt:0.2.0 .
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

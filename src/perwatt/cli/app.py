@@ -6,9 +6,10 @@ import os
 import pkgutil
 import sys
 from contextlib import suppress
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from perwatt.cli import commands
 from perwatt.host.files import error_of
@@ -17,11 +18,28 @@ from perwatt.host.signals import interrupt_on_signals
 from perwatt.records.errors import PerwattError
 
 INTERRUPTED = 130
+STEPS = {
+    "Find what you would save": ("audit", "doctor", "bench", "sweep"),
+    "Prove which settings hold": ("tune", "govern", "report"),
+    "Run, and see that it still saves": ("pace", "watch", "check", "route", "feed", "restore"),
+}
+
+
+class InSteps(TyperGroup):
+    """Lists the commands in the order in which an operator meets them."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for step, names in STEPS.items():
+            with formatter.section(step):
+                formatter.write_dl([(name.ljust(width), self.commands[name].short_help) for name in names])
+
 
 app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    cls=InSteps,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 # Each module in `commands` has a function of its own name. One that takes shared flags names their class `Command`.
@@ -43,7 +61,7 @@ def _show_version(asked: bool) -> None:
 def perwatt(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Fewer joules per token from your LLM server, with tail latency flat."""
+    """Fewer joules per token from your LLM server, at the latency that it has now."""
 
 
 def main() -> None:
