@@ -7,7 +7,7 @@ from rich.console import Console
 
 from perwatt.records.plan import LeftOut, Plan, Proposal
 from perwatt.records.run import Progress
-from perwatt.records.tune_result import Gain
+from perwatt.records.tune_result import Capacity, Gain, PerDay
 from perwatt.report.progress import LiveProgress
 from perwatt.report.terminal import show_bench, show_plan
 from perwatt.report.tune_answer import show_tune
@@ -51,6 +51,15 @@ def test_a_tune_leads_with_its_verdict_and_sets_the_recipe_beside_the_baseline(c
     assert re.search(r"GPU energy per output token +2.00 J +1.50 J +-25%", out)
     assert re.search(r"TTFT p95 of chat +400 ms +100 ms +-75%", out)
     assert 'chat: {"priority":-1}' in out
+
+
+def test_a_tune_answers_a_managers_questions_before_the_recipe(capsys):
+    bill = PerDay(baseline_kwh=40, best_kwh=30, baseline_cost=108, best_cost=56, baseline_rent=100, best_rent=50)
+    show_tune(samples.tune(per_day=bill, capacity=Capacity(baseline_per_s=9.0, best_per_s=7.0, peak_per_s=4.0)))
+    out = " ".join(capsys.readouterr().out.split())
+    parts = ["10 kWh a day less", "GPUs: 1, as before", "electricity 8 -> 6; GPU rent 100 -> 50", "Replies: no slower"]
+    places = [out.index(part) for part in [*parts, "The peak is 4.00", "Problems: power-capped", "Recipe:"]]
+    assert places == sorted(places)
 
 
 def test_markup_and_escapes_in_a_models_text_stay_text(capsys):

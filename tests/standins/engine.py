@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-SEEN = ("CUDA_", "KNOB_", "RAY_NODE", "PERWATT_PACE")  # the variables that a start records
+SEEN = ("CUDA_", "OMP_", "KNOB_", "RAY_NODE", "PERWATT_PACE")  # the variables that a start records
 OWNED_BY = {"vllm": "vllm", "llama-server": "llamacpp", "sglang": "sglang"}
 
 

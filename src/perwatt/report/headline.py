@@ -14,6 +14,7 @@ from perwatt.wording.phrases import change, gain_change, number, seconds, size_o
 from perwatt.wording.table import Tone
 
 NEARLY_A_DAY_S = 22 * 3600
+HARDLY_SLOWER = 1.1  # the default tolerance
 LEADING_NOTE = "mostly-idle"  # It comes before the verdict's reason, since it changes what any saving is worth.
 
 
@@ -121,11 +122,13 @@ def _replies(result: TuneResult) -> Iterator[Headline]:
     ratio, where, old, new = max(cases, key=lambda case: case[0])
     tone = _tone(1, ratio)
     answer = f"{size_of(ratio)} {'slower' if ratio > 1 else 'faster'}" if tone else "no slower"
+    if tone and where:
+        answer = f"{'at most' if ratio > 1 else 'at least'} {answer}"
     detail = (
         f"{f'At worst ({where}), a' if where else 'A'} whole reply takes {seconds(old.e2e_s.p95)} -> "
         f"{seconds(new.e2e_s.p95)}, and its first token {seconds(old.ttft_s.p95)} -> {seconds(new.ttft_s.p95)} (p95)."
     )
-    yield Headline("Replies", answer, detail, tone)
+    yield Headline("Replies", answer, detail, "" if 1 < ratio <= HARDLY_SLOWER else tone)
 
 
 def _reply_cases(result: TuneResult) -> Iterator[tuple[float, str, ClassSummary, ClassSummary]]:
@@ -147,9 +150,10 @@ def _capacity(result: TuneResult) -> Iterator[Headline]:
 
 
 def _problems(result: TuneResult) -> Iterator[Headline]:
-    codes = [finding.code for finding in standing_findings(result) if finding.severity == "problem"]
-    codes += [note.code for note in result.note_details if note.importance == "warning"]
-    if codes := list(dict.fromkeys(codes)):
-        yield Headline("Problems", f"{len(codes)} to read", f"See below: {', '.join(codes)}.", "bad")
+    problems = list(dict.fromkeys(each.code for each in standing_findings(result) if each.severity == "problem"))
+    warnings = list(dict.fromkeys(note.code for note in result.note_details if note.importance == "warning"))
+    warned = f"Read the warning{'s' if warnings[1:] else ''}: {', '.join(warnings)}." if warnings else ""
+    if problems:
+        yield Headline("Problems", ", ".join(problems), warned, "bad")
     elif _improved(result):
-        yield Headline("Problems", "none found")
+        yield Headline("Problems", "none found", warned)
