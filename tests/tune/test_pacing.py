@@ -107,3 +107,21 @@ def test_a_lightly_loaded_h200_saves_with_no_root_and_no_knob(tmp_path):
     assert result.verdict == "improved" and result.gain.estimate >= 0.42
     assert not any(knob.startswith("gpu.") for trial in result.trials for knob in trial.settings)
     assert list(result.best.summary.classes["main"].slo) == ["ttft_p95", "tpot_p95"]
+
+
+def test_a_pace_without_headroom_gives_way_to_a_faster_one(tmp_path):
+    class Strained(Rig):
+        """Above the study's rate, a paced stream falls 30% behind."""
+
+        lag = 1.0
+
+        def __init__(self):
+            super().__init__(lambda settings: pacing(settings) | {"tpot": self.lag * pacing(settings)["tpot"]})
+
+        def run(self, load, watch=None):
+            self.lag = 1.3 if load.classes["main"].rate > 1 else 1.0
+            return super().run(load, watch)
+
+    result = tune(study(LOOSE), Strained(), tmp_path)
+    assert result.verdict == "improved" and 0.03 < pace_s(result.best.settings, "main") < 0.05 / 1.3
+    assert [offer.flag for offer in result.offers if not offer.slo] == ["--headroom 0%"]

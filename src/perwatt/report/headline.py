@@ -144,9 +144,9 @@ def _reply_cases(result: TuneResult) -> Iterator[tuple[float, str, ClassSummary,
 
 def _capacity(result: TuneResult) -> Iterator[Headline]:
     if room := result.capacity:
-        before = f"Before, about {number(room.baseline_per_s)}. " if _improved(result) else ""
+        before = f"Before, {number(room.baseline_per_s)}; both are rough. " if _improved(result) else "That is rough. "
         peak = f"The peak is {number(room.peak_per_s)}." if room.peak_per_s else ""
-        yield Headline("Capacity", f"about {number(room.best_per_s)} requests/s", f"{before}{peak}".strip())
+        yield Headline("Capacity", f"{number(room.best_per_s)} requests/s", f"{before}{peak}".strip())
 
 
 def _problems(result: TuneResult) -> Iterator[Headline]:

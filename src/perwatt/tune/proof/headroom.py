@@ -14,15 +14,18 @@ from perwatt.records.load import Load
 from perwatt.records.metric import ENERGY
 from perwatt.records.reasons import Headroom
 from perwatt.records.settings import Settings
+from perwatt.records.units import parse_seconds
 from perwatt.results.journal import Probed
 from perwatt.tune.budget import TIME_MARGIN, Budget
 from perwatt.tune.catalogue.fewer_gpus import gpus_in_use
 from perwatt.tune.history import History
+from perwatt.tune.paces import rounded_pace
 from perwatt.workload.scale import at_rate, rate_of, steady
 
 STRIDE = 3.0  # The rate moves up or down by this factor until the capacity lies between two rates.
 PRECISION = 1.15  # One short run can't place the capacity more finely.
 MAX_PROBES, USUAL_PROBES = 9, 5  # for each side
+FASTER, CLEARLY_FASTER = 0.7, 0.85  # times a pace that lacked headroom: the next to try, and the slowest to test
 MAX_BUDGET_SHARE = 0.12  # that is kept from the search
 
 
@@ -53,7 +56,30 @@ def headroom_probe(history: History, budget: Budget, recipe: Settings, keep_s: f
 
 def likely_short_of_headroom(history: History, settings: Settings) -> bool:
     """Whether they share the likeliest cause with settings that were short. Testing each would use up the budget."""
-    return any(_likeliest_cause(history, short).items() <= settings.items() for short in history.short_of_headroom)
+    causes = (_likeliest_cause(history, short) for short in history.short_of_headroom)
+    return any(all(_no_safer(knob, settings.get(knob), value) for knob, value in cause.items()) for cause in causes)
+
+
+def with_faster_paces(history: History) -> list[dict[str, Any]]:
+    """Settings that were short because of a pace, with a faster one. Most of the saving is often still there."""
+    return [
+        short
+        | {knob: rounded_pace(FASTER * _pace_s(knob, short[knob])) for knob in cause if _pace_s(knob, short[knob])}
+        for short in history.short_of_headroom
+        if all(map(is_pace, cause := _likeliest_cause(history, short)))
+    ]
+
+
+def _no_safer(knob: str, value: Any, failed: Any) -> bool:
+    """A pace must be clearly faster than one that failed to be worth another test."""
+    if value is not None and (failed_s := _pace_s(knob, failed)):
+        return _pace_s(knob, value) > CLEARLY_FASTER * failed_s
+    return bool(value == failed)
+
+
+def _pace_s(knob: str, value: Any) -> float:
+    """It is 0 for any other knob."""
+    return parse_seconds(value, knob) if is_pace(knob) and isinstance(value, str) else 0.0
 
 
 def _likeliest_cause(history: History, settings: Settings) -> dict[str, Any]:

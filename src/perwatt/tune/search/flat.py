@@ -14,8 +14,8 @@ from perwatt.tune.flat.outcome import Outcome, distinct_limits, margin
 from perwatt.tune.flat.pace_fit import Measure, faster_pace_s, fit_pace, sets_latency
 from perwatt.tune.model.surrogate import FAR_PAST_LIMIT
 from perwatt.tune.paces import rounded_pace
-from perwatt.tune.proof.headroom import headroom_s, likely_short_of_headroom
-from perwatt.tune.proof.sizing import proof_s
+from perwatt.tune.proof.headroom import headroom_s, likely_short_of_headroom, with_faster_paces
+from perwatt.tune.proof.sizing import MIN_PAIRS, pair_s, proof_s
 from perwatt.tune.search.state import Choice, SearchState
 
 
@@ -39,6 +39,8 @@ def flat_latency_trial(state: SearchState) -> Choice:
         return None
     try:
         _back_off(state, urgent)
+        for settings in with_faster_paces(history):  # A large gain is at stake, and needs only a short proof.
+            _outcome(state, state.budget.left_s - (MIN_PAIRS + 1) * pair_s(state.budget, settings), settings)
         best = Descent(history.plan, urgent, state.surrogate.min_gain).first_pass(baseline)
         Descent(history.plan, spare, state.surrogate.min_gain).refine(best)
         _refit_incumbent(state, spare)

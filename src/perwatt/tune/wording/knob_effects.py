@@ -60,7 +60,7 @@ def near_limit(breach: Breach) -> str:
     return f"{goal_figure(breach.metric)} is too near its limit for a short run to tell: {seen}, against {limit}"
 
 
-def blocked_note(blocked: Blocked, goal: str, recipe: Settings, how: str = "") -> str:
+def blocked_note(blocked: Blocked, goal: str, recipe: Settings, how: str = "", name: str = "") -> str:
     """`how` gives the SLOs that would allow it, in place of a list of them."""
     slos = [breach for breach in blocked.breaches if breach.slo_s is not None]
     needs = [f"an SLO of {format_seconds(SLO_MARGIN * slo.seen)} for {goal_figure(slo.metric)}" for slo in slos]
@@ -72,8 +72,9 @@ def blocked_note(blocked: Blocked, goal: str, recipe: Settings, how: str = "") -
     remedy = how or f"It would take {' and '.join(needs)}."
     if how and not slos:
         remedy += f" or allow {needs[0]}."
+    name = name or format_settings(blocked.trial.settings)
     return (
-        f"{format_settings(blocked.trial.settings)} {'meets every SLO' if blocked.rescues else buys} (not yet proved), "
+        f"{name} {'meets every SLO' if blocked.rescues else buys} (not yet proved), "
         f"but {reason_text(blocked.breaches[0])}. {remedy}"
     )
 

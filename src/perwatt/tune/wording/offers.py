@@ -3,16 +3,17 @@
 import math
 from collections.abc import Mapping
 
-from perwatt.knobs.families import PACE_TPOT
+from perwatt.knobs.families import PACE_TPOT, PACE_UNSTREAMED
 from perwatt.knobs.pace import server_pace_s
 from perwatt.records.load import RequestClass
 from perwatt.records.metric import Metric
 from perwatt.records.reasons import Blocked
-from perwatt.records.settings import Settings, format_settings, without
+from perwatt.records.settings import Settings, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Offer, Trial
 from perwatt.tune.wording.day import short_of_headroom
 from perwatt.tune.wording.knob_effects import blocked_note
+from perwatt.tune.wording.parts import in_short
 from perwatt.wording.phrases import percent, seconds
 
 # What a limit is set above the value that was seen, so that other requests keep it too. A pace holds TPOT steady.
@@ -27,17 +28,17 @@ def offer(
     trial, slo = blocked.trial, _slo_flag(blocked.needs, classes)
     pace_s = server_pace_s(trial.settings) or 0.0
     if pace_s > SLOWER * (server_pace_s(recipe) or 0.0) and goal == "energy" and trial.summary:
-        others = without(trial.settings, PACE_TPOT)
-        text = f"At {1 / pace_s:.0f} tokens/s a stream{f' with {format_settings(others)}' if others else ''}: "
+        others = without(trial.settings, PACE_TPOT, PACE_UNSTREAMED)
+        text = f"At {1 / pace_s:.0f} tokens/s a stream{f' with {in_short(others)}' if others else ''}: "
         text += f"{_trade(gain, baseline, trial.summary)}. Add --slo {slo}"
     else:
-        text = blocked_note(blocked, goal, recipe, f"Add --slo {slo}")
+        text = blocked_note(blocked, goal, recipe, f"Add --slo {slo}", f"A trial with {in_short(trial.settings)}")
     return Offer(settings=trial.settings, gain=gain, slo=slo, text=text)
 
 
 def offer_without_headroom(trial: Trial, gain: float, baseline: Summary, wanted_per_s: float, share: float) -> Offer:
     assert trial.summary
-    text = f"With {format_settings(trial.settings)}: {_trade(gain, baseline, trial.summary)}. "
+    text = f"With {in_short(trial.settings)}: {_trade(gain, baseline, trial.summary)}. "
     text += f"But {short_of_headroom(wanted_per_s, share)}. If your traffic can't grow, add --headroom 0%"
     return Offer(settings=trial.settings, gain=gain, slo="", flag="--headroom 0%", text=text)
 

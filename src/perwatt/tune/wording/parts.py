@@ -44,6 +44,13 @@ def interaction(
     )
 
 
+def in_short(settings: Settings) -> str:
+    """Such as "speculation and a pace of 25ms"."""
+    changes = without(settings, PACE_UNSTREAMED) or settings
+    *most, last = (_name({knob: value}) for knob, value in changes.items())
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 def _name(change: Settings) -> str:
     change = without(change, PACE_UNSTREAMED) or change
     known = [knob for knob in change if knob in NAMES]
