@@ -1,10 +1,12 @@
 """`tune` at flat latency on real vLLM, with no knob named and no SLO. Then its serve.sh is started and measured.
 
-    python -m benchmarks.flat_latency_real --folder /tmp/flat-real [--tolerance 10%]
+    python -m benchmarks.flat_latency_real --folder /tmp/flat-real [--hold-ttft]
 
 vLLM runs on one CPU core. A stand-in GPU draws power in proportion to the engine's CPU time, so the saving is one of
 computing and says nothing about a GPU's watts. The prompts ask for text that repeats, which ngram speculation guesses
-well. It takes about 25 minutes, and the same command resumes an interrupted study.
+well. Drafts are not free on a CPU, so a first token waits for a longer step: TTFT is shown, but not held.
+
+It takes about 20 minutes, and the same command resumes an interrupted study.
 """
 
 import argparse
@@ -30,20 +32,19 @@ WORDS = ["red", "green", "blue", "north", "south", "east", "cat", "dog", "bird"]
 PORT_FILE = "port"
 
 
-def study_in(folder, tolerance):
-    lines = (" ".join(words * 4) for words in itertools.permutations(WORDS, 4))
+def study_in(folder, hold_ttft):
+    lines = (" ".join(words * 8) for words in itertools.permutations(WORDS, 4))
     (prompts := folder / "prompts.txt").write_text("\n".join(itertools.islice(lines, 0, None, 7)))
     if not (folder / PORT_FILE).exists():  # A resumed study needs the same command.
         (folder / PORT_FILE).write_text(str(free_port()))
     flags = f"--dtype float32 --max-model-len 256 --enforce-eager --host 127.0.0.1 --port {port_in(folder)}"
-    main = {"rate": 0.4, "arrivals": "constant", "prompts": str(prompts), "output_tokens": 48, "api": "completions"}
+    main = {"rate": 0.3, "arrivals": "constant", "prompts": str(prompts), "output_tokens": 64, "api": "completions"}
     return {
         "engine": {"command": [program("vllm", "vllm"), "serve", MODEL, *flags.split()]},
-        "workload": {"main": main | {"fields": {"temperature": 0}}},
+        "workload": {"main": main | {"fields": {"temperature": 0}, "slo": {} if hold_ttft else {"ttft_p95": "none"}}},
         "warmup": "10s",
         "duration": "25s",
-        "budget": "25m",
-        "tolerance": tolerance,
+        "budget": "17m",
     }
 
 
@@ -80,14 +81,14 @@ def row(name, summary):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=lambda name: Path(name).resolve(), required=True)
-    parser.add_argument("--tolerance", default="10%")
+    parser.add_argument("--hold-ttft", action="store_true", help="hold TTFT to the tolerance too")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     if os.environ.get("LD_LIBRARY_PATH") != str(args.folder):  # The loader reads it only when a process starts.
         build(args.folder)
         words = [sys.executable, "-m", __spec__.name, *sys.argv[1:]]
         os.execve(sys.executable, words, os.environ | {"LD_LIBRARY_PATH": str(args.folder)})
-    study = study_in(args.folder, args.tolerance)
+    study = study_in(args.folder, args.hold_ttft)
     with metered(args.folder):
         result = api.tune(study, out=args.folder / "tune", progress=True)
         print(f"{result.verdict}: {format_settings(result.best.settings)}\n{result.reason}")
