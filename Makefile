@@ -11,8 +11,7 @@ READY := $(VENV)/.ready
 demo: $(READY)
 	@mkdir -p perwatt-results
 	$(BIN)/python examples/make_day.py > perwatt-results/day.csv
-	$(BIN)/perwatt tune --from examples/compose.yaml --trace perwatt-results/day.csv --simulate h200 --no-gpu-control \
-	    --slo ttft_p95=500ms,tpot_p95=25ms,e2e_p95=none
+	$(BIN)/perwatt tune --from examples/compose.yaml --trace perwatt-results/day.csv --simulate h200 --no-gpu-control
 
 # The tests that start no process and run no whole study, with few examples for each property test.
 quick: $(READY)

@@ -9,6 +9,7 @@ Settings = Mapping[str, Any]
 
 DEFAULT = "default"  # leave it as found
 UNSET = "unset"  # remove the flag or the variable from the command
+LONGEST_WORD = 72  # characters
 
 
 def without(settings: Settings, *knobs: str) -> dict[str, Any]:
@@ -29,4 +30,10 @@ def format_value(value: Any) -> str:
 
 
 def format_settings(settings: Settings) -> str:
-    return " ".join(f"{knob}={format_value(value)}" for knob, value in without_defaults(settings).items()) or "baseline"
+    return " ".join(f"{knob}={_shown(value)}" for knob, value in without_defaults(settings).items()) or "baseline"
+
+
+def _shown(value: Any) -> str:
+    """A long mapping gets spaces, so that a terminal can wrap it."""
+    text = format_value(value)
+    return msgspec.json.format(text, indent=0) if isinstance(value, dict) and len(text) > LONGEST_WORD else text
