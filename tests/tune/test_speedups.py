@@ -106,3 +106,8 @@ def test_sglang_gets_one_chain_of_drafts_and_counts_the_models_own_token():
         "engine.speculative-num-draft-tokens": 4,
         "engine.quantization": "fp8",
     }
+
+
+def test_sglangs_draft_length_moves_only_with_both_its_flags():
+    steps, facts = first_steps("sglang serve Qwen/Qwen3-8B", "0.5.20", draft="acme/eagle3"), rig("sglang serve m")
+    assert "steps plus one" in invalid(steps | {"engine.speculative-num-steps": 2}, facts)

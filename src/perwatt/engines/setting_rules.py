@@ -171,6 +171,9 @@ def _sglang_speculation_refusals(settings: Settings, facts: RigFacts) -> Iterato
         yield "SGLang takes speculative-eagle-topk and speculative-num-draft-tokens only with speculative-num-steps."
     if algorithm in ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE") and steps and not (branches and tokens):
         yield "With speculative-num-steps, SGLang also needs speculative-eagle-topk and speculative-num-draft-tokens."
+    varied = {"speculative-num-steps", "speculative-num-draft-tokens"} <= changed_flags(settings, facts).keys()
+    if varied and branches == 1 and isinstance(steps, int) and tokens != steps + 1:
+        yield "With speculative-eagle-topk 1, SGLang replaces speculative-num-draft-tokens by the steps plus one."
 
 
 def _vllm_refusals(settings: Settings, facts: RigFacts) -> Iterator[str]:

@@ -24,6 +24,7 @@ from perwatt.workload.scale import at_rate, rate_of, steady
 
 STRIDE = 3.0  # The rate moves up or down by this factor until the capacity lies between two rates.
 PRECISION = 1.15  # One short run can't place the capacity more finely.
+SIMULATED_PRECISION = 1.04  # Speculation may cost a few percent, which a coarse search would show as 13%.
 MAX_PROBES, USUAL_PROBES = 9, 5  # for each side
 FASTER, CLEARLY_FASTER = 0.7, 0.85  # times a pace that lacked headroom: the next to try, and the slowest to test
 MAX_BUDGET_SHARE = 0.12  # that is kept from the search
@@ -152,7 +153,8 @@ def _bounds(history: History, settings: Settings) -> tuple[float, float]:
 
 def _bisect(history: History, settings: Settings, first_rates: Sequence[float], max_probes: int) -> Probe | None:
     held, failed = _bounds(history, settings)
-    if len(_probes(history, settings)) >= max_probes or failed <= PRECISION * held:
+    precision = SIMULATED_PRECISION if history.facts.simulated and history.plan.levers else PRECISION
+    if len(_probes(history, settings)) >= max_probes or failed <= precision * held:
         return None
     rate = next((rate for rate in first_rates if held < rate < failed), next_rate(held, failed, STRIDE))
     return _probe(history, settings, rate)
