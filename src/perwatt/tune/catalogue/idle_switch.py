@@ -26,7 +26,7 @@ def resting_share(load: Load, day: Day | None) -> float:
 
 
 def tips(situation: Situation) -> Iterator[Advice]:
-    if situation.goal != ENERGY or not situation.facts.gpus:
+    if situation.goal != ENERGY or not situation.facts.on_gpu:
         return
     if situation.resting_share < WORTHWHILE_REST:
         yield LeftOut(IDLE_SWITCH, "It saves energy only while the GPU rests for seconds, and this one seldom does.")
