@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from perwatt.analysis.output_checks import judge_output
-from perwatt.client.logprobs import continuations
 from perwatt.client.server import probe
 from perwatt.engines.command import parse_command
 from perwatt.records.load import RequestClass
@@ -15,6 +14,7 @@ from perwatt.records.study import Study, Target
 from perwatt.rigs.choose import open_rig
 from perwatt.tune.fidelity import compare, judge_fidelity, write_reference
 from perwatt.tune.gate import sample_output
+from tests.real.logprobs import check_going_on_from_token_ids
 from tests.tune.plans import DOCS_AND_CHATS, H100, plan_for, rig
 
 pytestmark = pytest.mark.engines
@@ -84,10 +84,5 @@ def test_the_fidelity_gate_refuses_two_bit_weights(llama_command, tmp_path, monk
     assert "far from the baseline's" in judge_fidelity(found, small, real.facts, named=True)
 
 
-def test_vllm_goes_on_from_token_ids_as_it_would_have_from_the_chat(vllm_url):
-    server = probe(vllm_url)
-    (whole,) = continuations(server, [[{"role": "user", "content": "Why is the sky blue?"}]], [6], 100)
-    (rest,) = continuations(server, [whole.prompt + whole.tokens[:3]], [3], 100)
-    assert rest.tokens == whole.tokens[3:]
-    assert len(rest.logprobs[2]) == 20
-    assert rest.logprobs[2] == pytest.approx(whole.logprobs[5], abs=0.01)
+def test_vllm_gives_the_logprobs_that_the_gate_needs(vllm_url):
+    check_going_on_from_token_ids(probe(vllm_url), within=0.01)

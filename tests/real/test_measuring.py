@@ -84,6 +84,13 @@ def test_llama_cpp_counts_the_lengths_of_azure_rows_template_included(shared, ll
     assert not {"tokens-disagree", "cache-warm"} & {finding.code for finding in run_findings(run)}
 
 
+def test_natural_prompts_have_about_the_length_that_was_asked_for(llama_command, tmp_path):
+    classes = {"main": RequestClass(concurrency=2, prompt_tokens=500, output_tokens=4, text="natural")}
+    with running([*llama_command, "-c", "2048", "-np", "2"], tmp_path) as url:
+        run = run_load(probe(url), Load(classes=classes, duration_s=None, requests=4, warmup_s=0))
+    assert [r.prompt_tokens for r in run.requests] == pytest.approx([500] * 4, rel=0.08)
+
+
 def test_token_totals_equal_vllms_counters_and_a_repeated_seed_finds_a_cold_cache(vllm_url):
     classes = {api: RequestClass(prompt_tokens=200, output_tokens=8, api=api) for api in ("chat", "completions")}
     load = Load(classes=classes, duration_s=None, requests=2, warmup_s=0)

@@ -13,6 +13,7 @@ from perwatt.host.files import write_file
 from perwatt.pace import file
 from perwatt.pace.rule import PROMPT_MEMORY_S
 from tests.real.installed import running
+from tests.real.logprobs import check_going_on_from_token_ids
 from tests.real.streams import measure, one_request
 from tests.waiting import wait_until
 
@@ -65,3 +66,7 @@ def test_a_fault_in_pacing_fails_no_request_and_is_reported(server):
     assert [(each.requests.ok, each.output_tokens) for each in classes.values()] == [(1, 8), (1, 8)]
     assert measure(server, main=one_request(6))["main"].tpot_s.p50 < PACE_S / 2
     assert scrape(server.url)["0"].pace_obstacle == "fault"
+
+
+def test_a_paced_server_gives_the_logprobs_that_the_gate_needs(server):
+    check_going_on_from_token_ids(server, within=0.2)

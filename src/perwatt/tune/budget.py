@@ -17,7 +17,7 @@ from perwatt.tune.history import History
 TIME_MARGIN = 1.05  # Estimates of time are multiplied by this before they are compared with what is left.
 ADVICE_MARGIN = 1.2  # A suggested budget is generous, because a second request for more time costs more than waiting.
 STOPPING_S, STOPPING_SHARE = 10.0, 0.02  # The smaller of the two is kept back for stopping the engine.
-GATE_REPLIES = 1.5  # The output gate takes about as long as this many of its long replies.
+GATE_REPLIES = 2.5  # The output gate, fidelity included, takes about as long as this many of its long replies.
 RECENT_STARTS = 4  # Only recent starts are averaged, because the first may also download the model.
 
 
