@@ -14,6 +14,7 @@ from perwatt.records.study import Study, Target
 from perwatt.rigs.simulated import SimulatedRig
 
 POLICY, SENT = {"engine.scheduling-policy": "priority"}, {"client.chat.priority": "high"}
+EAGLE = {"engine.speculative-config": {"method": "eagle3", "num_speculative_tokens": 3}}
 SEEDS = 5
 
 
@@ -30,6 +31,7 @@ def speed(trace):
     loads = {
         "Azure conversation trace, one H100": ("h100-sxm", "qwen3-8b", azure, {}),
         "the same, paced at 25 ms": ("h100-sxm", "qwen3-8b", azure, {"pace.tpot": "25ms"}),
+        "the same, with EAGLE-3 and paced at 8 ms": ("h100-sxm", "qwen3-8b", azure, EAGLE | {"pace.tpot": "8ms"}),
         "32 streams of 200 in, 400 out": ("h100-sxm", "qwen3-8b", closed, {}),
         "4,096 streams, eight H100s": ("h100-sxm:8", "qwen2.5-0.5b -dp 8", many, {}),
     }
