@@ -19,7 +19,9 @@ def started(gpu, model, count=1, **flags):
 def test_data_parallel_ranks_share_out_the_experts():
     with pytest.raises(Crashed, match="Out of memory"):
         started("h100-sxm", "qwen3-235b-a22b", 4, data_parallel_size=4, max_model_len=4096)
-    assert not started("h100-sxm", "qwen3-235b-a22b", 8, data_parallel_size=8, max_model_len=4096).can_pace
+    # Each GPU holds 15 GiB of what all ranks need, and an eighth of 423 GiB of experts. That leaves it a few GiB.
+    cache = started("h100-sxm", "qwen3-235b-a22b", 8, data_parallel_size=8, max_model_len=4096).scheduler.cache
+    assert 2 < cache.blocks * 16 * find_model("qwen3-235b-a22b").kv_bytes() / 2**30 < 6
 
 
 def test_sliding_layers_keep_only_their_window():
@@ -66,3 +68,11 @@ def test_flags_of_real_deployments_are_taken(flags):
 def test_a_server_that_decodes_nothing_is_refused():
     with pytest.raises(InputError, match="pooling model decodes nothing"):
         SimulatedRig(study_of(flags="--runner pooling"))
+
+
+def test_a_draft_model_with_no_method_is_a_whole_model_that_costs_its_own_steps():
+    head, model = (
+        summary_of(study_of(concurrency=1), {"engine.speculative-config": {"model": name, "num_speculative_tokens": 3}})
+        for name in ("lab/head-eagle3", "Qwen/Qwen3-1.7B")
+    )
+    assert model.itl_s.p50 > 1.3 * head.itl_s.p50

@@ -4,6 +4,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from perwatt.analysis.divergence import kl_divergence
 from perwatt.host.files import read_json
@@ -11,7 +12,7 @@ from perwatt.records.fidelity import Continuation
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.run import Run
 from perwatt.tune.fidelity import compare, write_reference
-from tests.tune.scripted_rig import ScriptedRig, study_of, tune
+from tests.tune.scripted_rig import FACTS, ScriptedRig, study_of, tune
 
 FP8 = "engine.quantization"
 
@@ -113,3 +114,10 @@ def test_speculation_is_judged_on_natural_text_on_both_sides(tmp_path):
     assert "speculation-on-built-in" in notes
     for trial in result.trials:
         assert read_json(tmp_path / trial.runs[0], Run).load.classes["main"].text == "natural"
+
+
+def test_without_a_gpu_the_baseline_is_started_again_only_when_its_logprobs_are_needed(tmp_path):
+    rig = ScriptedRig(lambda settings: {"energy": 0.2, "kl": 0.5} if settings else {}, facts=replace(FACTS, gpus=[]))
+    result = tune(study_of({FP8: ["fp8"]}), rig, tmp_path)
+    assert [trial.status for trial in result.trials] == ["ok", "bad-output"]
+    assert rig.starts[:4] == [{}, {FP8: "fp8"}, {}, {FP8: "fp8"}]
