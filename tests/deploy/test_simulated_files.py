@@ -43,6 +43,11 @@ def test_serve_sh_takes_a_variable_that_had_no_value_from_its_own_environment(tm
     assert {"HF_TOKEN=a b", "${KEPT}"} <= set(words.splitlines())
 
 
+@pytest.mark.slow
+def test_an_image_that_is_older_than_the_published_draft_heads_is_given_none(tmp_path):
+    assert "eagle3" not in str([trial.settings for trial in tuned(tmp_path, "v0.10.0").trials])
+
+
 def simulated(tag, *words):
     command = ("docker", "run", f"vllm/vllm-openai:{tag}", *words)
     return SimulatedRig(Study(engine=Target(command=command, simulate="h200"), workload={}))

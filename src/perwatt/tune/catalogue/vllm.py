@@ -66,6 +66,8 @@ def _speculation(situation: Situation, slots: int, method: str, length: int) -> 
         # The lookup on the GPU keeps asynchronous scheduling, which the one on the CPU turns off.
         on_gpu = situation.facts.on_gpu and since(facts, 0, 18)
         return {SPECULATION: config | {"method": "ngram_gpu" if on_gpu else "ngram", "prompt_lookup_max": 4}}
+    if method == "eagle3" and not since(facts, 0, 11):
+        return {}  # Support for the published heads' format was still arriving during 0.10.
     if method != "mtp":
         config["model"] = situation.draft
     elif not since(facts, 0, 11):
