@@ -201,7 +201,7 @@ def test_idle_replicas_are_set_free_and_the_loss_of_redundancy_is_said(tmp_path)
     assert "redundancy is lost" in result.notes[0] and len(result.best.summary.gpus) == 4
     assert (result.per_day.baseline_cost, result.per_day.best_cost) == (96, 24)
     page = (tmp_path / "report.html").read_text()
-    assert page.index("3 of 4 set free") < page.index("GPU rent 96.0\xa0→\xa024.0") < page.index("vllm serve")
+    assert page.index("3 of 4 set free") < page.index("GPU rent 96.0 → 24.0") < page.index("vllm serve")
 
 
 def test_the_real_client_plays_every_level_even_an_idle_one(tmp_path):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -124,6 +125,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     pages.filters["chart_json"] = lambda chart: msgspec.json.encode(chart).decode()  # NaN becomes null: a gap
+    pages.filters["typeset"] = lambda text: re.sub(r"(?<=\d) (?=m?s\b|kWh)", "\xa0", text).replace("->", "→")
     pages.globals |= {"phrases": phrases, "format_settings": format_settings, "format_value": format_value}
     pages.globals["format_seconds"] = format_seconds
     sources = (files("plotly") / "package_data" / "plotly.min.js", PAGE / "draw.js")
