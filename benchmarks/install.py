@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent.parent
-DEMO = "tune --json --simulate h200 --no-gpu-control --trace ../day.csv --slo ttft_p95=500ms,tpot_p95=25ms,e2e_p95=none"
+DEMO = "tune --json --simulate h200 --no-gpu-control --trace ../day.csv"
 ENV = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
 
 
@@ -37,7 +37,7 @@ def try_install(source: str, folder: Path) -> None:
     run("venv/bin/perwatt", "pace", "25ms", "--dry-run", "--", "vllm", "serve", "MODEL", cwd=folder)
     report = "with" if (folder / "out" / "report.html").exists() else "WITHOUT"
     print(
-        f"{folder.name}: {megabytes:.0f} MB (target 400), --help {help_s:.2f} s (target 0.5), "
+        f"{folder.name}: {megabytes:.0f} MB, --help {help_s:.2f} s, "
         f"the simulated demo {result['verdict']} with {result['best']['settings']} in {demo_s:.1f} s, {report} a report"
     )
 

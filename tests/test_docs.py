@@ -141,15 +141,15 @@ def test_a_pages_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_readmes_example_gives_the_recipe_that_it_shows_and_a_diff_that_applies(perwatt, tmp_path):
+def test_the_readmes_example_gives_the_answer_that_it_shows_and_a_diff_that_applies(perwatt, tmp_path):
     readme = (ROOT / "README.md").read_text()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     with (tmp_path / "day.csv").open("w") as day:
         subprocess.run([sys.executable, "examples/make_day.py"], cwd=tmp_path, stdout=day, check=True)
     (words,) = (step for step in steps(readme) if "--from" in step)
     lines = perwatt(*words).stdout.splitlines()
-    shown = [line for line in readme.splitlines() if line.startswith(("Verdict:", "Recipe:"))]
-    assert len(shown) == 2 and set(shown) <= set(lines)
+    shown = re.search(r"```text\n(.*?)```", readme, re.S)[1].splitlines()
+    assert lines[: len(shown)] == shown
     assert len(lines) <= LONGEST_ANSWER and max(map(len, lines)) <= 100
     with (tmp_path / "tuned/recipe/changes.diff").open() as diff:
         subprocess.run(["patch", "-p1"], cwd=tmp_path / "examples", stdin=diff, check=True)
