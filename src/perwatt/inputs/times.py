@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 
@@ -38,6 +39,18 @@ def seconds(cell: str) -> float:
         return _clock_s(cell)
     date = _DAY_AND_MONTH.match(cell)
     return _since_1970(_date(cell, day_first=bool(date and int(date[1]) > 12)))
+
+
+def step_between_dates(before: str, after: str) -> float | None:
+    """The seconds between two neighbouring rows of a log, with dates such as 01/02/2024. None for other spellings.
+
+    Either the day or the month may come first. The order that makes the step shorter is the true one.
+    """
+    steps_s = []
+    for day_first in (False, True) if _DAY_AND_MONTH.match(after) and _DAY_AND_MONTH.match(before) else ():
+        with suppress(ValueError):
+            steps_s.append(_since_1970(_date(after, day_first)) - _since_1970(_date(before, day_first)))
+    return min(steps_s, key=abs, default=None)
 
 
 def on_nearest_day(time_s: float, previous_s: float) -> float:

@@ -13,7 +13,7 @@ from perwatt.doctor.parsers.host_gpus import Slot
 from perwatt.doctor.parsers.readings import moment
 from perwatt.doctor.parsers.row_layout import RowLayout
 from perwatt.inputs.tables import SEPARATORS, split_line
-from perwatt.inputs.times import on_nearest_day
+from perwatt.inputs.times import on_nearest_day, step_between_dates
 from perwatt.records.gpu import GpuSample
 
 MOST_INTERLEAVED = 16
@@ -22,6 +22,7 @@ _PANEL_HEADER = re.compile(r'"?time"? *[,;\t]|.{0,2000}[,;\t] *"?time"? *(?:[,;\
 DMON, QUERY = "nvidia-smi dmon", "nvidia-smi --query-gpu"
 _DMON_UNITS = re.compile(r"#\s*(Idx|YYYYMMDD|HH:MM:SS)\s")
 _DETACHED_UNIT = re.compile(r"(?<=\d) (?=(?:W|°?C|MHz|%|[MG]i?B|Mb/s)(?:\s|$))")  # as amd-smi writes `741 W`
+_SPREADSHEET_DAYS = re.compile(r"4[4-9]\d{3}[.,]\d{4,}")  # from 2020 to 2036
 _DOTTED = re.compile(r"(?:power|utilization|clocks\w*|memory|temperature)\.[a-z]", re.I)
 
 
@@ -33,7 +34,7 @@ class Rows(Reader):
         self._separator: str | None = None
         self._width = 0
         self._time: list[int] = []
-        self._t_s = 0.0
+        self._t_s, self._time_text = 0.0, ""
         self._unassigned: list[tuple[Slot, GpuSample]] = []
 
     def take(self, line: str) -> bool:
@@ -100,6 +101,7 @@ class Rows(Reader):
             owners[column.owner].setdefault(column.field, (place, column))
         common = owners[None]
         self._time = [common[field][0] for field in ("date", "time") if field in common]
+        self._time_text = ""
         self._in_ms = "time" in common and common["time"][1].unit == "ms"
         layouts = (RowLayout(columns, owner, self._separator == ",") for owner, columns in owners.items())
         self._layouts = [layout for layout in layouts if layout.has_figures]
@@ -123,7 +125,16 @@ class Rows(Reader):
 
     def _set_time(self, cells: list[str]) -> None:
         text = cells[self._time[0]] if len(self._time) == 1 else f"{cells[self._time[0]]} {cells[self._time[1]]}"
-        if (t_s := moment(text)) is not None:
+        before, self._time_text = self._time_text, text.strip(' "')
+        if not before and _SPREADSHEET_DAYS.fullmatch(self._time_text):
+            self._time = []
+            self.gpus.notes.append(
+                f"A log's time {self._time_text} may count days, as a spreadsheet does, so its times were not used. "
+                "Write them like 2024-02-01 18:15:46."
+            )
+        elif (step_s := step_between_dates(before, self._time_text)) is not None:
+            self._t_s += step_s
+        elif (t_s := moment(text)) is not None:
             if ":" in text:
                 self._t_s = on_nearest_day(t_s, self._t_s)
             else:
