@@ -139,6 +139,17 @@ def test_the_idle_share_is_of_all_replicas_time(tmp_path):
     assert measured.idle_share(history(tmp_path, series).models[0]) == approx(0.75, abs=0.01)
 
 
+def test_sglangs_tpot_is_of_the_tokens_that_it_timed_and_its_idle_share_ignores_a_stale_gauge(tmp_path):
+    own = engine({"pod": "a"}, SIX_HOURS, 0.5, prefix="sglang:", tpot_s=0.01)
+    _, labels, _, requests = own[1]
+    series = [(own[0][0], labels, SIX_HOURS, 0 * requests), *own[1:]]
+    counters = {"inter_token_latency_seconds_count": 50, "e2e_request_latency_seconds_sum": 2}
+    for name, each in (counters | {"e2e_request_latency_seconds_count": 1}).items():
+        series.append((f"sglang:{name}", labels, SIX_HOURS, each * requests))
+    (model,) = history(tmp_path, series).models
+    assert (measured.tpot_s(model), measured.idle_share(model)) == approx((0.99 / 50, np.exp(-1)), rel=0.01)
+
+
 def test_a_busy_model_whose_counters_were_dropped_is_not_taken_for_idle(tmp_path):
     with pytest.raises(InputError, match="no counter of its tokens"):
         history(tmp_path, [series for series in pod("a", SIX_HOURS) if "generation" not in series[0]])

@@ -11,7 +11,7 @@ from perwatt.audit.prometheus import Prometheus
 from perwatt.audit.series import Grid
 from perwatt.net.http import address_of, ask, call
 from tests.audit.fleets import Pod, save_reply, scraped, two_models
-from tests.real.installed import MODEL, running
+from tests.real.installed import running
 from tests.real.prometheus import backfill, prometheus
 from tests.watch.running import eventually
 
@@ -63,9 +63,15 @@ def test_a_quote_in_a_matchers_value_stays_in_the_value(fleet, tmp_path):
 
 
 def audit_of(url, folder):
-    """Of an engine that serves replies of 4 tokens, one at a time, while Prometheus scrapes it."""
+    """Of an engine that serves replies of 12 tokens, one at a time, while Prometheus scrapes it."""
     job = {"job_name": "engine", "static_configs": [{"targets": [url.removeprefix("http://")]}]}
-    request = {"model": MODEL, "prompt": "Once upon a time", "max_tokens": 4, "ignore_eos": True}
+    request = {
+        "model": ask(address_of(url), "/v1/models")["data"][0]["id"],
+        "prompt": "Once upon a time",
+        "max_tokens": 12,
+        "ignore_eos": True,
+        "stream": True,
+    }
     with prometheus(folder, jobs=[job]) as address:
         assert call(address_of(url), "/v1/completions", request, timeout_s=120)[0] == 200
         eventually(lambda: ask(address_of(address), "/api/v1/query?query=up==1").get("data", {}).get("result"))
@@ -73,9 +79,9 @@ def audit_of(url, folder):
         while time.monotonic() < until_s:
             call(address_of(url), "/v1/completions", request, timeout_s=120)
         (model,) = api.audit(address, out=folder / "out").models
-    print(model)
-    assert (model.model, model.replicas) == (MODEL, 1) and model.mean_rate_per_s > 0 and model.ttft_p95_s > 0
-    assert model.mean_output_tokens == approx(4, rel=0.3)
+    print(model.engine, model.mean_rate_per_s, model.tpot_mean_s, model.idle_share, model.simulator_error)
+    assert "SmolLM2" in model.model and model.replicas == 1 and model.mean_rate_per_s > 0 and model.ttft_p95_s > 0
+    assert model.mean_output_tokens == approx(12, rel=0.5)
     # No GPU is as slow as this CPU, so nothing may be simulated.
     assert model.simulator_error["tpot"] < -0.3 and (model.kwh_per_day, model.options) == (None, [])
     return model

@@ -47,18 +47,25 @@ def by_hour(model: ModelHistory, power_w: Values | None) -> list[Hour]:
 
 
 def tpot_s(model: ModelHistory) -> float | None:
-    """The mean over all tokens but each reply's first."""
+    """The mean over all tokens but those of each reply's first chunk."""
+    sampled = model.sampled
+    if model.latest.engine == "sglang" and sampled.totals["timed_tokens"]:
+        # The first chunk of a reply that is not streamed has many tokens, so SGLang's own count is the right one.
+        return sampled.ratio("decode_total_s", "timed_tokens")
     later_tokens = model.mean(model.total("output_tokens") - model.total("finished"))
     decode_s = model.mean(model.total("decode_total_s"))
     return decode_s / later_tokens if decode_s > 0 and later_tokens > 0 else None
 
 
 def idle_share(model: ModelHistory) -> float:
-    """SGLang's gauge can stay at its last value, so a step that made no token counts as idle whatever it says."""
+    """From the gauge of running requests. SGLang's is often stale, so there it is from the mean number in flight."""
+    reply_s = model.sampled.ratio("e2e_total_s", "e2e_count") if model.latest.engine == "sglang" else None
     idle = seen = 0.0
     for replica in model.replicas:
         scraped = np.isfinite(replica.running) & model.covered
-        idle += (scraped & ((replica.running == 0) | (replica.rates["output_tokens"] == 0))).sum()
+        # With Poisson arrivals, the chance that none is in flight is e to the minus that mean.
+        shares = np.exp(-replica.rate("finished") * reply_s) if reply_s else replica.running == 0
+        idle += np.where(replica.rates["output_tokens"] == 0, 1.0, shares)[scraped].sum()
         seen += scraped.sum()
     return float(idle / max(seen, 1))
 

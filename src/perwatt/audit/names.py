@@ -26,9 +26,15 @@ OF_RANK = (*OF_MODEL, *POD, *HOST, *ADDRESS, *SCRAPER, *RANK)
 
 _OTHER_METRICS = {
     "vllm:spec_decode_num_drafts_total": "drafts",
+    "sglang:inter_token_latency_seconds_count": "timed_tokens",
     "vllm:cache_config_info": "cache_config",
     "vllm:time_to_first_token_seconds_bucket": "ttft_buckets",
     "sglang:time_to_first_token_seconds_bucket": "ttft_buckets",
+    **{
+        f"{engine}:e2e_request_latency_seconds_{part}": field
+        for engine in ("vllm", "sglang")
+        for part, field in (("sum", "e2e_total_s"), ("count", "e2e_count"))
+    },
     "vllm:e2e_request_latency_seconds_bucket": "e2e_buckets",
     "sglang:e2e_request_latency_seconds_bucket": "e2e_buckets",
     **{f"{name}_bucket": f"{side}_buckets" for name, side in HISTOGRAMS.items()},

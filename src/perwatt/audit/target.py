@@ -66,6 +66,8 @@ def twin_of(model: ModelHistory, question: Question) -> tuple[Twin, Hardware]:
         )
     known, found = hardware_of(model, question), definition_of(model, question)
     name = _shape_name(model, question, found)
+    if known.source is None and model.demand.any() and not tpot_s(model):
+        raise NoTwin("it shows neither its GPU nor its TPOT. Name the GPUs of a replica with --simulate GPU:COUNT.")
     twins, failure = [], ""
     for gpu in _profiles(known, question):
         try:

@@ -24,7 +24,17 @@ from perwatt.workload.lengths import draw
 WINDOWS = 53  # A prime, so that the windows fall on different hours of the day.
 WINDOW_S = 900
 _TOTALS = (
-    *("first_tokens", "ttft_total_s", "prompt_tokens", "cache_queries", "cache_hits"),
+    *(
+        "first_tokens",
+        "ttft_total_s",
+        "e2e_count",
+        "e2e_total_s",
+        "decode_total_s",
+        "timed_tokens",
+        "prompt_tokens",
+        "cache_queries",
+        "cache_hits",
+    ),
     *("drafts", "draft_tokens", "accepted_tokens"),
 )
 _HISTOGRAMS = ("prompt_buckets", "output_buckets", "ttft_buckets", "e2e_buckets")
