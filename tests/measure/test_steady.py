@@ -39,6 +39,11 @@ def test_sparse_traffic_gets_a_window_that_holds_some_requests(tmp_path):
     assert api.bench(study({"rate": 0.001, "arrivals": "constant"}), out=tmp_path).requests.sent == 10
 
 
+def test_a_seed_that_would_leave_the_window_empty_lengthens_it(tmp_path):
+    workload = {"a": {"rate": 0.004}, "b": {"rate": 0.003}}  # Under this seed, none arrives in the time of ten.
+    assert api.bench({"engine": ENGINE, "workload": workload, "seed": 223}, out=tmp_path).requests.ok >= 2
+
+
 def test_a_given_duration_is_kept_and_neither_bench_nor_check_trusts_it(tmp_path):
     short = api.bench(study(duration="50s"), out=tmp_path / "short")
     assert short.duration_s == 50 and short.e2e_s.p95 > 70

@@ -1,15 +1,18 @@
 """A load with the warm-up and the duration that perwatt chose for it."""
 
+import heapq
+import itertools
 import math
 
 from msgspec.structs import replace
 
 from perwatt.records.load import DEFAULT_DURATION_S, Load, Timing
 from perwatt.records.study import Study
+from perwatt.workload.arrivals import arrivals
 from perwatt.workload.levels import long_traces
 from perwatt.workload.scale import steady
 
-ARRIVALS_A_WINDOW = 10
+ARRIVALS_A_WINDOW, FEWEST_ARRIVALS = 10, 2
 LONGEST_FOR_RAREST_S, LONGEST_FOR_ALL_S = 600.0, 4 * 3600.0  # A rare class beside a busy one makes every run longer.
 
 
@@ -20,7 +23,10 @@ def with_enough_arrivals(study: Study, load: Load) -> Load:
     rates = [each.rate for each in load.classes.values() if isinstance(each.rate, int | float)]
     wanted_s = min(ARRIVALS_A_WINDOW / min(rates, default=math.inf), LONGEST_FOR_RAREST_S)
     if len(rates) == len(load.classes):
-        wanted_s = max(wanted_s, min(ARRIVALS_A_WINDOW / sum(rates), LONGEST_FOR_ALL_S))
+        # By chance a window may hold far fewer than expected, or none, and the seed tells beforehand.
+        times_s = heapq.merge(*(arrivals(load, name) for name in load.classes))
+        drawn_s = next(itertools.islice(times_s, FEWEST_ARRIVALS, None))
+        wanted_s = max(wanted_s, min(max(ARRIVALS_A_WINDOW / sum(rates), drawn_s), LONGEST_FOR_ALL_S))
     return replace(load, duration_s=max(load.duration_s, float(math.ceil(wanted_s))))
 
 
