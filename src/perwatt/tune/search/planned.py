@@ -2,6 +2,7 @@
 
 from perwatt.knobs.families import GPU, is_pace, restart_part
 from perwatt.records.settings import without
+from perwatt.tune.proof.sizing import proof_s
 from perwatt.tune.search.state import Choice, SearchState
 
 BOLD_CHANCE = 0.1  # Settings with this chance of keeping the limits may yet be brought within them by a flag.
@@ -22,7 +23,9 @@ def named_values_after_a_win(state: SearchState) -> Choice:
         return None
     recipe, untried = history.winner.settings, history.space.untried(history.attempted)
     additions = ({**recipe, knob: value} for knob, values in untried.items() for value in values)
-    return next(filter(state.can_try, additions), None)
+    # The user was told that this budget would reach these values, so they come before the headroom and the parts.
+    within_s = state.budget.left_s - proof_s(state.surrogate, state.budget, recipe)
+    return next((each for each in additions if state.is_new(each) and state.budget.fits(each, within_s)), None)
 
 
 def planned_combinations(state: SearchState) -> Choice:
