@@ -136,7 +136,12 @@ def check(
     """Run a stored result again, on its own target or another. The keywords are the command's flags, and `from_`."""
     from perwatt.inputs.quoting import split_command
     from perwatt.measure.check.run import check
-    from perwatt.measure.check.target import check_same_requests, settings_to_apply, show_stored_command
+    from perwatt.measure.check.target import (
+        check_same_requests,
+        say_if_no_longer_simulated,
+        settings_to_apply,
+        show_stored_command,
+    )
     from perwatt.results.new_folder import scratch_folder
     from perwatt.results.read import read_folder
     from perwatt.rigs.choose import open_rig
@@ -155,6 +160,8 @@ def check(
     ):
         if not words and "from_" not in flags:
             show_stored_command(study, listener)
+        else:
+            say_if_no_longer_simulated(saved, study, listener)
         return cast(CheckResult, without_secrets(check(saved, study, share, rig, listener)))
 
 

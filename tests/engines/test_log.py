@@ -31,6 +31,10 @@ WORKER = "(Worker pid=7) ERROR 01-02 03:04:05 [executor.py:10] "
         ),
         (['error while handling argument "-b": stoi', "usage:"], 'error while handling argument "-b": stoi'),
         (["0.00.1 I srv: no error yet", "0.00.2 E srv: failed to load model"], "srv: failed to load model"),
+        (
+            ["docker: Cannot connect to the Docker daemon. Is it running?", "", "Run 'docker run --help' for more"],
+            "Cannot connect to the Docker daemon. Is it running?",
+        ),
         (["Loading weights", ""], 'its last line was "Loading weights"'),
         ([], None),
     ],

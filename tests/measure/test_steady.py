@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.steady_state import outcome
 from perwatt import api
+from perwatt.report.tune_answer import _next
 
 ENGINE = {"simulate": "l40s", "command": "vllm serve Qwen/Qwen3-8B --max-model-len 16384 --max-num-seqs 12"}
 THINKING = {"rate": 0.08, "prompt_tokens": 300, "output_tokens": 3500}
@@ -72,6 +73,12 @@ def test_tune_stops_at_a_baseline_that_is_too_short(tmp_path):
     result = api.tune(study(duration="20s", knobs={"gpu.clock": [1800]}), out=tmp_path)
     assert (result.verdict, len(result.trials)) == ("inconclusive", 1)
     assert named_duration(result.reason).endswith("m")
+
+
+def test_an_answer_that_asks_for_longer_runs_names_one_duration_and_a_new_folder(tmp_path):
+    result = api.tune(study(duration="20s", knobs={"pace.tpot": ["60ms"]}), out=tmp_path)
+    assert named_duration(problems(result)["too-short"].advice) == named_duration(result.reason)
+    assert _next(result, tmp_path).endswith("with a new --out")
 
 
 @pytest.fixture

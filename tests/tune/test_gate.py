@@ -5,6 +5,7 @@ from perwatt.records.load import RequestClass
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Study, Target
 from perwatt.tune.gate import gate_notes, sample_output
+from perwatt.tune.result import _unchecked_text
 from tests.analysis.texts import LOOP, prose
 
 
@@ -62,3 +63,9 @@ def test_a_simulated_rig_says_that_no_text_was_checked():
     facts = RigFacts(engine="vllm", makes_text=False)
     assert gate_notes({"engine.kv-cache-dtype": "fp8"}, facts)[0].code == "text-unchecked"
     assert gate_notes({"gpu.clock": 900}, facts) == []
+
+
+def test_unchecked_text_is_a_warning_only_for_a_knob_of_the_recipe():
+    kept, dropped = {"engine.quantization": "fp8"}, {"engine.kv-cache-dtype": "fp8"}
+    notes = _unchecked_text([kept, dropped], kept, RigFacts(engine="vllm", makes_text=False))
+    assert [note.importance for note in notes] == ["warning", "detail"]

@@ -20,6 +20,7 @@ _PREFIX = re.compile(
 _HARMLESS = re.compile(r"\b(WARNING|INFO|DEBUG)\b|^[\d.]+ [IWD] ")
 # The most specific pattern comes first. The earliest matching line wins, since later errors follow from it.
 _CAUSES = [
+    re.compile(r"^docker: (Cannot connect to .+)"),
     re.compile(r"^[\w .-]+: error: (.+)"),
     re.compile(r"^\s*Value error, (.+?)(?: \[type=.*)?$"),
     re.compile(r"^(?!.*\b[Ss]ee .*above)((?:\w+\.)*\w*(?:Error|Exception): .+)"),

@@ -26,6 +26,11 @@ def is_paced(command: Command) -> bool:
     return PACE_VARIABLE in command.variables or has_old_flags or _under_perwatt_pace(command)
 
 
+def paces_all(command: Command) -> bool:
+    """Whether the server's pace extends to unstreamed requests and tool calls."""
+    return command.variable(UNSTREAMED_VARIABLE) == "1" or "--unstreamed" in command.program
+
+
 def _without_old_flags(command: Command) -> Command:
     """perwatt 0.1 loaded its file with --scheduler-cls and --middleware, which today's file does not answer to."""
     kept = (flag for flag in command.args if not any(value.startswith(f"{MODULE}.") for value in flag.values))
@@ -55,8 +60,7 @@ def setup_of(
 ) -> Setup:
     """What the command, the version and the model show of a server whose engine can be paced."""
     assert command.spec.pacing
-    paces_all = command.variable(UNSTREAMED_VARIABLE) == "1" or "--unstreamed" in command.program
-    setup = command.spec.pacing.setup(_without_old_flags(command), has_experts, streams_only and not paces_all)
+    setup = command.spec.pacing.setup(_without_old_flags(command), has_experts, streams_only and not paces_all(command))
     return setup._replace(version=version or (command.docker.engine_version if command.docker else None))
 
 

@@ -26,6 +26,7 @@ from perwatt.wording.phrases import (
     simulated_line,
     verdict_line,
 )
+from perwatt.wording.runs import IN_A_NEW_FOLDER
 from perwatt.wording.table import Table
 
 NOTABLE_OFFER = 0.03  # beyond the recipe's own gain
@@ -116,7 +117,8 @@ def _parts_table(found: Interaction, result: TuneResult) -> Table:
 def _next(result: TuneResult, folder: Path) -> str | list[object]:
     recipe = folder / "recipe"
     if result.verdict == "inconclusive":
-        return f"repeat the command as the verdict says, with --out {folder}"
+        out = "a new --out" if IN_A_NEW_FOLDER in result.reason else f"--out {quote(str(folder))}"
+        return f"repeat the command as the verdict says, with {out}"
     if result.verdict != "improved":
         best = max(result.offers, key=lambda offer: offer.gain, default=None)
         if best:

@@ -19,6 +19,7 @@ from perwatt.pace.support import needed_releases
 from perwatt.records.finding import Finding
 from perwatt.records.metric import ENERGY
 from perwatt.records.note import Note, with_notes
+from perwatt.records.reasons import Conclusion, TooShort
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.settings import Settings, format_settings, settings_key, without
 from perwatt.records.tune_result import Capacity, Trial, TuneResult
@@ -55,6 +56,7 @@ from perwatt.tune.wording.reasons import (
     unproved_note,
     untried_note,
 )
+from perwatt.wording.runs import longer_duration_advice
 from perwatt.wording.traffic import traffic_notes
 
 NO_BASELINE = "the budget ended before the baseline was measured"
@@ -88,7 +90,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         for side, (settings, summary) in enumerate(zip(({}, recipe), pooled(history, pairs), strict=True)):
             key = settings_key(settings)
             trials[key] = replace(trials[key], summary=usual_only(summary), runs=[pair[side].file for pair in pairs])
-    changes = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
+    changes: list[Settings] = [{knob: value} for trial in trials.values() for knob, value in trial.settings.items()]
     all_lanes = {**other_trials, **at_levels}
     verdict, conclusion = conclude(surrogate, budget, all_lanes)
     baseline, best = trials[settings_key({})], trials[settings_key(recipe)]
@@ -105,7 +107,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
     found = result(
         verdict=verdict,
         reason=conclusion_text(conclusion, history.goal.name, simulated=facts.simulated),
-        findings=_findings(history, facts, baseline, best),
+        findings=[_agreeing(finding, conclusion) for finding in _findings(history, facts, baseline, best)],
         baseline=baseline,
         best=best,
         trials=[*trials.values(), *(trial for key, trial in other_trials.items() if key not in trials)],
@@ -125,7 +127,7 @@ def result_of(history: History, budget: Budget, notes: list[Note], other_trials:
         *_unknown_version(facts, recipe),
         *_never_started(history.space, {**other_trials, **searched}),
         *recipe_notes(history.load, best, trials.values(), facts),
-        *(note for one in changes for note in gate_notes(one, facts)),
+        *_unchecked_text(changes, recipe, facts),
         *notes,
         *traffic_notes(history.study),
     ]
@@ -198,6 +200,22 @@ def _findings(history: History, facts: RigFacts, baseline: Trial, best: Trial) -
             under = f"With {format_settings(plainest.settings)}: " if len(plainest.settings) > 1 else ""
             found[cap.code, cap.evidence] = replace(cap, evidence=under + cap.evidence)
     return list(found.values())
+
+
+def _unchecked_text(changes: list[Settings], recipe: Settings, facts: RigFacts) -> list[Note]:
+    """A knob that was tried and left out is no warning to whoever deploys the recipe."""
+    return [
+        note if change.keys() <= recipe.keys() else replace(note, importance="detail")
+        for change in changes
+        for note in gate_notes(change, facts)
+    ]
+
+
+def _agreeing(finding: Finding, conclusion: Conclusion) -> Finding:
+    """A finding knows only its own run. The verdict's duration also allows for the paces that will be tried."""
+    if finding.code == "too-short" and isinstance(conclusion, TooShort):
+        return replace(finding, advice=longer_duration_advice(conclusion.needs_duration_s))
+    return finding
 
 
 def _doubts(surrogate: Surrogate, budget: Budget, trials: Mapping[str, Trial], recipe: Settings) -> list[Note]:

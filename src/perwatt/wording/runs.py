@@ -4,6 +4,8 @@ from perwatt.records.load import Timing
 from perwatt.records.run import Run
 from perwatt.records.units import format_seconds
 
+IN_A_NEW_FOLDER = "in a new folder"  # Another duration is another study, which its old folder would refuse.
+
 
 def why_none_succeeded(run: Run) -> str:
     error = run.first_error
@@ -17,3 +19,7 @@ def repeating_for_longer(timing: Timing) -> str:
 
 def duration_flag(duration_s: float) -> str:
     return f"--duration {duration_s / 60:g}m" if duration_s >= 120 else f"--duration {duration_s:g}s"
+
+
+def longer_duration_advice(needed_s: float) -> str:
+    return f"Give {duration_flag(needed_s)}, or leave out --duration and --warmup to have them chosen."

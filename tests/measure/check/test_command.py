@@ -201,6 +201,12 @@ def test_a_stored_command_is_shown_first_and_the_log_of_its_failure_is_kept(tmp_
     assert Path(done.stderr.rpartition("Full log: ")[2].strip()).is_file()
 
 
+def test_a_real_start_for_a_simulated_result_is_announced(stored, tmp_path, perwatt):
+    command = ["--kind", "vllm", "--gpus", "none", "--no-gpu-control", "--", "false", "--port", str(free_port())]
+    done = perwatt("check", str(stored), *command, env={"TMPDIR": str(tmp_path)})
+    assert done.returncode == 1 and done.stderr.startswith("The stored result is simulated, but this starts a real")
+
+
 def test_a_keyword_that_would_change_the_load_is_refused(stored):
     with pytest.raises(api.Error, match='no keyword "rate"'):
         api.check(stored, rate=9)

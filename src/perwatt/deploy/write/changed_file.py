@@ -117,6 +117,7 @@ def _with_diff(found: Definition, deployment: Deployment, original: str) -> Chan
     if not applies:
         notes = [f"recipe/{DIFF} hides a secret on a line that changes. Make its changes to {path.name} by hand."]
     apply = f"In the folder of {path.name}, review and apply the changes: `patch -p1 < RECIPE/{DIFF}`"
+    apply += ", where RECIPE is this folder. Then deploy the file as usual."
     steps = [*([apply] if applies else notes), *written.steps] if diff else []
     steps += [_OLDER_PACE_FILE] if PACE_FILE in beside and f"{MODULE}.scheduler" in original else []
     undo = f"run `patch -R -p1 < RECIPE/{DIFF}`" if applies else "undo those changes"

@@ -6,7 +6,7 @@ from perwatt.records.finding import Finding
 from perwatt.records.run import Run
 from perwatt.records.summary import Summary
 from perwatt.records.units import format_seconds
-from perwatt.wording.runs import duration_flag
+from perwatt.wording.runs import longer_duration_advice
 
 
 def too_short(run: Run, summary: Summary) -> Finding | None:
@@ -17,7 +17,7 @@ def too_short(run: Run, summary: Summary) -> Finding | None:
         severity="problem",
         evidence=f"A window of {format_seconds(summary.duration_s)} is too short for these replies to reach a steady "
         "state, so the figures are not those of lasting traffic.",
-        advice=f"Give {duration_flag(needed_s)}, or leave out --duration and --warmup to have them chosen.",
+        advice=longer_duration_advice(needed_s),
     )
 
 

@@ -82,6 +82,12 @@ def check_same_requests(saved: Saved, study: Study) -> None:
                 )
 
 
+def say_if_no_longer_simulated(saved: Saved, study: Study, listener: Listener) -> None:
+    """A new target replaces the stored one whole, and the simulator with it."""
+    if saved.result.simulated and study.engine.command and not study.engine.simulate:
+        listener.say("The stored result is simulated, but this starts a real engine. Add --simulate to start none.")
+
+
 def show_stored_command(study: Study, listener: Listener) -> None:
     """The folder may come from elsewhere, and its command may be anything."""
     if study.engine.command and not study.engine.simulate:

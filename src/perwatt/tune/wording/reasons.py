@@ -11,7 +11,7 @@ from perwatt.records.reasons import Conclusion, Reason
 from perwatt.records.settings import Settings, format_settings
 from perwatt.records.units import format_seconds
 from perwatt.wording.phrases import gain_line, goal_figure, in_words, percent
-from perwatt.wording.runs import duration_flag
+from perwatt.wording.runs import IN_A_NEW_FOLDER, duration_flag
 
 IDLE_CAP = "the cap is not binding: it never held a GPU back"
 IDLE_PACE = "the pace had no effect: the engine was too busy to rest, or its log says why it refused"
@@ -79,7 +79,7 @@ def conclusion_text(conclusion: Conclusion, goal: str, *, simulated: bool = Fals
         case reasons.TooShort(settings, needs_s):
             return (
                 f"The runs are too short for {format_settings(settings) if settings else 'the baseline'} to reach a "
-                f"steady state. Repeat the command with {duration_flag(needs_s)}, in a new folder."
+                f"steady state. Repeat the command with {duration_flag(needs_s)}, {IN_A_NEW_FOLDER}."
             )
     assert_never(conclusion)
 
@@ -168,7 +168,7 @@ def _unproved(leader: reasons.Unproved, goal: str) -> str:
         gained = f"{goal_figure(goal)} about {in_words(goal, leader.gained)}"
         seen = f"{name} leads ({gained}), but the budget ended before it was confirmed"
     if leader.budget_s is None:
-        advice = "Longer runs would tell more than more pairs: give a larger --duration, in a new folder"
+        advice = f"Longer runs would tell more than more pairs: give a larger --duration, {IN_A_NEW_FOLDER}"
     else:
         advice = f"About {leader.pairs_needed} pairs should settle it: repeat the command with "
         advice += budget_flag(leader.budget_s)
