@@ -9,7 +9,7 @@ from tests.deploy import files
 from tests.standins.docker import calls
 from tests.standins.engine import starts
 
-SIMULATED = "--simulate h100-sxm --model qwen3-8b --goal throughput --concurrency 16 --duration 4s --warmup 1s"
+SIMULATED = "--simulate h100-sxm --model qwen3-8b --goal throughput --concurrency 16 --duration 15s --warmup 1s"
 FEW = "--requests 2 --output-tokens 2 --prompt-tokens 8 --warmup 0 --gpus none"
 
 

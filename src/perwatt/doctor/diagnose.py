@@ -72,4 +72,5 @@ def _ranked(findings: list[Finding]) -> list[Finding]:
         if cause := next((code for code in problems if code in causes), None):
             advice = f"This follows from {cause}. Fix that first, then look again."
             findings = [replace(f, severity="note").with_advice(advice) if f.code == symptom else f for f in findings]
-    return sorted(dict.fromkeys(findings), key=lambda finding: (finding.severity != "problem", _place(finding)))
+    distinct = {(each.code, each.severity, each.evidence): each for each in findings}.values()
+    return sorted(distinct, key=lambda finding: (finding.severity != "problem", _place(finding)))

@@ -15,15 +15,15 @@ class Finding(Struct, frozen=True, kw_only=True):
     advice: str
     confidence: Literal["certain", "likely", "possible"] = "certain"
     suggestion: str = ""  # The last sentence of `advice`, if it proposes a study.
-    suggested_knobs: tuple[str, ...] = ()  # What that study would vary. `gpu.*` means any knob of that family.
+    suggested_knobs: list[str] = []  # What that study would vary. `gpu.*` means any knob of that family.
     resolved: bool = False  # Only a study's baseline showed this, and its recipe does not.
 
     def suggesting(self, sentence: str, *knobs: str) -> "Finding":
         """End the advice with a study to run. Without knobs, any study will do."""
-        return replace(self, advice=f"{self.advice} {sentence}", suggestion=sentence, suggested_knobs=knobs)
+        return replace(self, advice=f"{self.advice} {sentence}", suggestion=sentence, suggested_knobs=list(knobs))
 
     def with_advice(self, advice: str) -> "Finding":
-        return replace(self, advice=advice, suggestion="", suggested_knobs=())
+        return replace(self, advice=advice, suggestion="", suggested_knobs=[])
 
     def after_study(self, tried: Collection[str]) -> "Finding":
         """Drop the suggestion if the study has tried all the knobs that it names."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perwatt.analysis.capacity import next_rate
-from perwatt.knobs.families import GPU, LAYOUT, is_pace
+from perwatt.knobs.families import GPU, is_pace, moves_the_engine
 from perwatt.records.load import Load
 from perwatt.records.metric import ENERGY
 from perwatt.records.reasons import Headroom
@@ -86,13 +86,9 @@ def _pace_s(knob: str, value: Any) -> float:
 def _likeliest_cause(history: History, settings: Settings) -> dict[str, Any]:
     """Fewer GPUs cost the most capacity, then slower ones. A pace lets go under load, so it is blamed last."""
     fewer_gpus = gpus_in_use(settings, history.facts) < gpus_in_use({}, history.facts)
-    suspects = [*([_sets_gpu_count] if fewer_gpus else []), GPU.owns, is_pace]
+    suspects = [*([moves_the_engine] if fewer_gpus else []), GPU.owns, is_pace]
     parts = ({knob: value for knob, value in settings.items() if suspect(knob)} for suspect in suspects)
     return next(filter(None, parts), dict(settings))
-
-
-def _sets_gpu_count(knob: str) -> bool:
-    return LAYOUT.owns(knob) or knob.endswith(("-parallel-size", "dp-size", "tp-size"))
 
 
 def next_probe(history: History, budget: Budget) -> Probe | None:
