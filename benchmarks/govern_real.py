@@ -1,7 +1,7 @@
 """The governor beside a real engine on the CPU, with a stand-in GPU that draws power while the engine computes.
 
-    python -m benchmarks.govern_real vllm
-    python -m tests.isolated python -m benchmarks.govern_real sglang
+    python -m benchmarks.govern_real vllm [kill]
+    python -m tests.isolated python -m benchmarks.govern_real sglang [kill]
 
 Steady traffic runs for five short pairs of blocks. A second governor is then killed while it paces the server.
 """
@@ -59,7 +59,7 @@ def prove(server, flags, folder, meter):
 
 def kill(server, flags, folder):
     with governing(folder, *flags, "--holdout", "0") as governor:
-        wait_until(lambda: scrape(server.url)["0"].pace_s)
+        wait_until(lambda: time.sleep(0.5) or scrape(server.url)["0"].pace_s)
         paced_s = measure(server, main=one_request(9))["main"].tpot_s.p50
         governor.process.kill()
     killed_s = time.monotonic()
@@ -68,7 +68,7 @@ def kill(server, flags, folder):
     print(f"TPOT was {paced_s:.3f} s at the SIGKILL. The pace ended {after_s:.0f} s later, and TPOT was {own_s:.3f} s.")
 
 
-def main(engine):
+def main(engine, only=None):
     with tempfile.TemporaryDirectory() as name:
         library, control = build(folder := Path(name)), folder / "pace.json"
         os.environ |= {"LD_LIBRARY_PATH": name, "STANDIN_NVML": str(folder / "gpus"), "OMP_NUM_THREADS": "1"}
@@ -80,9 +80,10 @@ def main(engine):
             flags = ["--url", url, "--control", control, "--slo", f"ttft_p95=5s,tpot_p95={SLO_S}s,e2e_p95=none"]
             for part in ("proof", "kill"):
                 (folder / part).mkdir()
-            prove(server, flags, folder / "proof", meter)
+            if only != "kill":
+                prove(server, flags, folder / "proof", meter)
             kill(server, flags, folder / "kill")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -97,8 +97,9 @@ def test_each_replica_is_governed_alone_and_left_as_it_was_found(tmp_path, nvml,
 def test_an_idle_clock_ends_when_the_gpu_has_work_and_after_a_sigkill(tmp_path, nvml):
     gpu = nvml.add()
     with served(tmp_path / "pace.json", gpu, rate=0) as server:
-        flags = ("--url", server.url, "--gpu-control", *SLO, "--holdout", "0", "--block", "20s", "--period", "1s")
+        flags = ("--url", server.url, "--control", server.control, "--gpu-control", *SLO, "--holdout", "0")
         with governing(tmp_path, *flags) as governor:
+            wait_until(lambda: server.pace_s == 0.0475)  # An SLO for TPOT needs no traffic to learn from.
             wait_until(lambda: gpu.state[1] == LOWEST_MHZ)
             gpu.set(utilization_pct=40)
             wait_until(lambda: gpu.state[1] == 0)

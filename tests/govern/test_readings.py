@@ -5,7 +5,7 @@ import pytest
 
 from perwatt.engines.metrics import parse_metrics
 from perwatt.govern.readings import Reader
-from perwatt.govern.traffic import histograms_of
+from perwatt.govern.traffic import Traffic, histograms_of
 from perwatt.pace.in_vllm import VllmLoop
 from perwatt.pace.latency import LatencyCounts
 from perwatt.pace.options import Options
@@ -28,11 +28,11 @@ def test_a_p95_from_the_fine_buckets_is_within_two_percent():
     assert histogram.mean == pytest.approx(np.mean(values))
 
 
-def test_a_reading_has_what_was_served_since_the_last_and_none_follows_a_restart(tmp_path):
+def test_a_reading_has_what_was_served_since_the_last_and_nothing_from_before_a_restart(tmp_path):
     server, reader = Served(tmp_path / "control", rate=0), Reader(controlled=True)
     for _ in range(5):
         server._latency.last_token(0.1, 0.99, 100)
-    assert read(reader, server.metrics(), 0) is None
+    assert read(reader, server.metrics(), 0).traffic == Traffic()
     server._latency.last_token(0.1, 0.99, 100)
     server._latency.last_token(0.1, 4.95, 100)
     reading = read(reader, server.metrics(), 2)
@@ -40,7 +40,7 @@ def test_a_reading_has_what_was_served_since_the_last_and_none_follows_a_restart
     assert (reading.can_pace, reading.traffic.seconds, tpot.count, tpot.mean) == (True, 2, 2, pytest.approx(0.03))
     assert tpot.quantile(0.95) == pytest.approx(0.05, rel=0.03)
     assert read(reader, server.metrics(), 4).traffic.finished == 0
-    assert read(reader, server.metrics(), 6, started="5") is None
+    assert read(reader, server.metrics(), 6, started="5").traffic == Traffic()
 
 
 def test_without_the_plugin_a_request_counts_at_the_top_of_the_engines_own_bucket():

@@ -11,7 +11,7 @@ AIM, MEAN_ERRORS = 0.9, 1.25
 NEWEST_WEIGHT = 0.12  # of a window, in the running means
 # How much the logarithm of a latency grows with a whole level. It is not known, so a step towards more saving assumes
 # much, and a step back assumes little.
-STEEPEST, FLATTEST = 0.4, 0.2
+STEEPEST, FLATTEST = 0.3, 0.2
 TAIL_ERRORS = 2.0  # A window's p95 is noisy, so it counts only by what is left after so many standard errors.
 
 

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from perwatt.govern.traffic import Reading, Traffic, histograms_of
 from perwatt.net.prometheus import pattern_of, series_in
 from perwatt.pace.latency import BUCKETS_PER_DOUBLING, bucket_of
@@ -35,7 +37,7 @@ class Reader:
         self._values: dict[tuple[str, ...], float] = {}
 
     def read(self, scrape: Scrape, text: str, *, gpu_busy: bool) -> Reading | None:
-        """None where the replica did not answer, and for the first scrape of each of its processes."""
+        """None where the replica did not answer. The first scrape of each of its processes shows no traffic."""
         if not scrape.ranks:
             return None
         last, self._last = self._last, scrape
@@ -47,12 +49,16 @@ class Reader:
         can_pace = self._controlled and all(rank.pace_s is not None and not rank.pace_obstacle for rank in ranks)
         fine = _part_with(text, REQUESTS_METRIC) + _part_with(text, SUM_METRIC)
         latency = histograms_of(*(self._fine(fine) if fine or can_pace else self._coarse(text)))
-        if last is None or scrape.t_s <= last.t_s:
-            return None
+        running, waiting = (sum(getattr(rank, gauge) or 0 for rank in ranks) for gauge in ("running", "waiting"))
+        now = Reading(traffic=Traffic(), running=running, waiting=waiting, can_pace=can_pace, gpu_busy=gpu_busy)
+        if last is None:
+            return now
 
         def grown(counter: str) -> float:
-            now, before = (sum(getattr(rank, counter) or 0 for rank in each.ranks.values()) for each in (scrape, last))
-            return float(now - before)
+            after, before = (
+                sum(getattr(rank, counter) or 0 for rank in each.ranks.values()) for each in (scrape, last)
+            )
+            return float(after - before)
 
         traffic = Traffic(
             seconds=scrape.t_s - last.t_s,
@@ -62,8 +68,7 @@ class Reader:
             latency=latency,
             coarse=bool(latency) and not fine,
         )
-        running, waiting = (sum(getattr(rank, gauge) or 0 for rank in ranks) for gauge in ("running", "waiting"))
-        return Reading(traffic=traffic, running=running, waiting=waiting, can_pace=can_pace, gpu_busy=gpu_busy)
+        return replace(now, traffic=traffic)
 
     def _fine(self, text: str) -> tuple[Counts, Sums]:
         counts, sums = Counts(float), Sums(float)

@@ -14,12 +14,14 @@ from perwatt.watch.proved import work
 # Means are exact and have little noise, so they do the steering. The tails catch what a mean hides.
 MEANS, TAILS = ("ttft", "tpot"), ("ttft_p95", "tpot_p95")
 KEPT_WINDOWS = 1500
-# Two windows are alike within about these factors, as logarithms: in requests, prompt length and output tokens.
-LIKE_LOAD = np.array([0.35, 0.3, 0.4])
+# A load is three logarithms: of the requests a second, the prompt length, and the output tokens a second. Two windows
+# are alike within about these differences.
+LIKE_LOAD = np.array([0.5, 0.3, 0.55])
 FEWEST_LIKE_WINDOWS = 3.0  # each weighted by its likeness
-# Where the windows show no slope, the ridge keeps it near this guess: TTFT grows almost as the prompts do.
-RIDGE = 0.05
-GUESSED_SLOPES = np.array([[0, 0, 0, 0], [0.85, 0, 0.3, 0], [0, 0, 0, 0]]) * LIKE_LOAD[:, None]
+FURTHEST_OUTSIDE = 1.0  # in LIKE_LOAD, from the middle of those windows
+# Where the windows show no slope, the ridge keeps it near zero, or near this guess: TTFT grows almost as prompts do.
+RIDGE = 0.02
+PROMPT_SLOPES = {"ttft": 0.85, "ttft_p95": 0.3}
 PAST_THE_STUDY = 1.15  # A study's heaviest load stands for loads up to this many times as heavy.
 
 Latency = dict[str, float]  # seconds, by the names in MEANS and TAILS
@@ -57,23 +59,35 @@ class Learned:
     def expected(self, window: Traffic) -> Latency | None:
         if (load := _load_of(window)) is None:
             return None
-        apart = self._loads[: self._seen] - load
-        weights = np.exp(-0.5 * (apart**2).sum(axis=1))
-        if weights.sum() < FEWEST_LIKE_WINDOWS:
+        apart, logs = self._loads[: self._seen] - load, self._logs[: self._seen]
+        weights = np.exp(-0.5 * ((apart / LIKE_LOAD) ** 2).sum(axis=1))
+        total = weights.sum()
+        if total < FEWEST_LIKE_WINDOWS or np.linalg.norm(weights @ apart / LIKE_LOAD) > FURTHEST_OUTSIDE * total:
             return None
-        terms = np.column_stack([np.ones(len(apart)), apart])
-        weighted = terms.T * weights
-        ridge = np.diag([0.0, *[RIDGE] * len(LIKE_LOAD)])
-        unexplained = self._logs[: self._seen] - apart @ GUESSED_SLOPES
-        logs = np.linalg.solve(weighted @ terms + ridge, weighted @ unexplained)[0]
-        return {name: math.exp(log) for name, log in zip(MEANS + TAILS, logs, strict=True) if math.isfinite(log)}
+        rate, prompt, output = apart.T
+        # Prompts and contexts each take a share of the engine's time, so a stream's speed falls in line with them.
+        for_speed = _intercept_weights(np.column_stack([np.expm1(rate + prompt), prompt, np.expm1(output)]), weights)
+        for_ttft, found = _intercept_weights(apart, weights), {}
+        for name, own in zip(MEANS + TAILS, logs.T, strict=True):
+            if name in PROMPT_SLOPES:
+                found[name] = math.exp(for_ttft @ (own - PROMPT_SLOPES[name] * prompt))
+            elif (speed := for_speed @ np.exp(-own)) > 0:
+                found[name] = 1 / speed
+        return {name: seconds for name, seconds in found.items() if seconds > 0} if "tpot" in found else None
+
+
+def _intercept_weights(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """What each row's value counts for in a weighted linear fit, at the point where all features are zero."""
+    terms = np.column_stack([np.ones(len(features)), features])
+    weighted, ridge = terms.T * weights, np.diag([0.0, *[RIDGE] * features.shape[1]])
+    return np.asarray(np.linalg.solve(weighted @ terms + ridge, np.eye(len(ridge))[0]) @ weighted)
 
 
 def _load_of(window: Traffic) -> np.ndarray | None:
     if not (window.requests and window.prompt_tokens and window.output_tokens):
         return None
     rate, tokens_per_s = window.requests / window.seconds, window.output_tokens / window.seconds
-    return np.asarray(np.log([rate, window.prompt_tokens / window.requests, tokens_per_s]) / LIKE_LOAD)
+    return np.log(np.array([rate, window.prompt_tokens / window.requests, tokens_per_s]))
 
 
 class Studied:
