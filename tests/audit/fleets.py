@@ -186,14 +186,18 @@ def save_open_metrics(path, series, start_s):
 def two_models(length_s, load=1.0):
     """One has a rollout and an idle replica. The other has a restart, two GPUs a replica and a shared prefix."""
     third_s = length_s / 3
-    chat_pods = [Pod("chat-old-0", end_s=third_s + 90), Pod("chat-old-1", end_s=third_s + 400)]
+    chat_pods = [Pod("chat-old-0", end_s=third_s + 90), Pod("chat-old-1", end_s=third_s + min(400, third_s))]
     chat_pods += [
         Pod("chat-new-0", third_s),
-        Pod("chat-new-1", third_s + 300),
+        Pod("chat-new-1", third_s + min(300, third_s / 2)),
         Pod("chat-new-2"),
         Pod("chat-new-3", idle=True),
     ]
-    code_pods = [Pod("code-0", down_s=(2 * third_s, 2 * third_s + 200)), Pod("code-1"), Pod("code-2")]
+    code_pods = [
+        Pod("code-0", down_s=(2 * third_s, 2 * third_s + min(200, length_s / 8))),
+        Pod("code-1"),
+        Pod("code-2"),
+    ]
     return [
         Model("Qwen/Qwen3-8B", "h100-sxm", requests(length_s, 0.2 * load, 3 * load), length_s, chat_pods),
         Model(

@@ -25,7 +25,7 @@ def fleet(tmp_path_factory):
     folder, models = tmp_path_factory.mktemp("fleet"), two_models(LENGTH_S, load=0.7)
     runs = [model.runs(folder) for model in models]
     series = [each for pair in zip(models, runs, strict=True) for each in scraped(*pair, gap_s=(5500, 5900))]
-    backfill(folder, series, start_s := int(time.time()) - LENGTH_S)
+    backfill(folder, series, start_s := int(time.time()) - LENGTH_S - 1000)
     truth = {model.name: (model, model.kwh_per_day(own)) for model, own in zip(models, runs, strict=True)}
     with prometheus(folder, "--query.max-samples=20000") as url:  # so low that the histograms are read in parts
         yield url, truth, save_reply(folder / "reply.json", series, start_s)
@@ -52,8 +52,14 @@ def test_a_saved_reply_gives_the_same_load_as_prometheus(fleet):
         assert one.sampled.cached_share == approx(other.sampled.cached_share, abs=0.02)
 
 
+@pytest.mark.parametrize("since_s", [86400, 200_000, 7 * 86400])
+def test_all_replicas_count_where_the_scrapes_ended_a_while_ago(fleet, since_s):
+    models = read_history(open_source([fleet[0]], since_s), [], with_gpus=False).models
+    assert [len(model.current) for model in models] == [3, 4]
+
+
 def test_more_than_11000_points_of_a_series_are_read(fleet):
-    source, grid = Prometheus(fleet[0], LENGTH_S), Grid(int(time.time()) - 12_000, 1, 12_000)
+    source, grid = Prometheus(fleet[0], 2 * LENGTH_S), Grid(int(time.time()) - 12_000, 1, 12_000)
     assert source.read("last", ["vllm:num_requests_running"], [], ["namespace"], grid)[0].values.size == 12_000
 
 

@@ -94,21 +94,29 @@ class Prometheus:
     def find_period(self, names: Sequence[str], only: Sequence[Matcher]) -> Period | None:
         """Count the scrapes in coarse steps, and again in finer ones if they fill only a small part of the time."""
         while True:
-            step_s = math.ceil((self._end_s - self._start_s) / SURVEY_STEPS)
-            grid = Grid(self._end_s - SURVEY_STEPS * step_s, step_s, SURVEY_STEPS)
-            query = " or ".join(f"count_over_time({_selector(name, only)}[{step_s}s])" for name in names)
-            counts = np.nan_to_num([series.values for series in self._range(query, grid)])
+            grid, counts = self._survey(names, only, self._end_s - self._start_s)
             if not counts.any():
                 return None
             if len(counts) > MOST_SERIES:
                 raise InputError(f"{self.name} has over {MOST_SERIES:,} engine series. Choose some with --match.")
             first, last = np.flatnonzero(counts.any(axis=0))[[0, -1]]
-            self._start_s = max(self._start_s, int(grid.ends_s[first]) - step_s)
+            self._start_s = max(self._start_s, int(grid.ends_s[first]) - grid.step_s)
             self._end_s = int(grid.ends_s[last])
-            if step_s == 1 or last - first >= SURVEY_STEPS // 4:
+            if grid.step_s == 1 or last - first >= grid.count // 4:
                 break
-        self._series, self._scrape_s = len(counts), _scrape_s(counts, step_s)
-        return Period(self._start_s, self._end_s, self._scrape_s, 2 * self._scrape_s)
+        self._series, self._scrape_s = len(counts), _scrape_s(counts, grid.step_s)
+        # The period must not outlast the last scrape, or some replicas would seem to have gone before its end.
+        tail, counts = self._survey(names, only, grid.step_s)
+        end_s = int(tail.ends_s[counts.any(axis=0)][-1]) - tail.step_s if counts.any() else self._end_s - grid.step_s
+        return Period(self._start_s, end_s, self._scrape_s, 2 * self._scrape_s)
+
+    def _survey(self, names: Sequence[str], only: Sequence[Matcher], length_s: int) -> tuple[Grid, Values]:
+        """A row for each series, with its scrapes in each step of so much time before the end."""
+        step_s = math.ceil(length_s / SURVEY_STEPS)
+        count = math.ceil(length_s / step_s)
+        grid = Grid(self._end_s - count * step_s, step_s, count)
+        query = " or ".join(f"count_over_time({_selector(name, only)}[{step_s}s])" for name in names)
+        return grid, np.nan_to_num([series.values for series in self._range(query, grid)])
 
     def labels(self, name: str, only: Sequence[Matcher]) -> list[Labels]:
         return self._ask("series", {"match[]": _selector(name, only), **self._times()}, list[Labels], tries=3)
