@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,8 +11,13 @@ import pytest
 from perwatt.client.metrics import scrape
 from perwatt.client.once import generate
 from perwatt.client.server import probe
+from perwatt.engines.metrics import parse_metrics
+from perwatt.govern.readings import Reader
+from perwatt.govern.traffic import Traffic
 from perwatt.pace.rule import PROMPT_MEMORY_S
 from perwatt.records.load import RequestClass
+from perwatt.watch.ledger import Scrape
+from tests.govern.running import governing
 from tests.real.installed import running
 from tests.real.streams import measure, one_request
 from tests.waiting import wait_until
@@ -78,6 +84,30 @@ def test_the_control_file_sets_the_pace_and_a_broken_one_gives_the_servers_own(s
     assert measure(server, main=one_request(9))["main"].tpot_s.p50 == pytest.approx(1, rel=0.1)
     control.write_text('{"tpot_ms": 1000, "exp')
     wait_until(lambda: scrape(server.url)["0"].pace_s == PACE_S)
+
+
+def test_a_governor_holds_streams_at_its_slo_and_reads_the_latency_that_a_client_sees(server, control, tmp_path):
+    control.unlink(missing_ok=True)
+    flags = ("--url", server.url, "--control", control, "--holdout", "0", "--block", "3s", "--gpus", "none")
+    with governing(tmp_path, *flags, "--slo", "tpot_p95=1s") as governor:
+        wait_until(lambda: scrape(server.url)["0"].pace_s == 0.95)
+        reader = Reader(controlled=True)
+        served_since(reader, server)
+        seen = measure(server, main=one_request(7))["main"]
+        traffic = Traffic()
+        wait_until(lambda: traffic.add(served_since(reader, server).traffic) or traffic.finished)
+        governor.process.terminate()
+        assert governor.process.wait() == 0
+    assert seen.tpot_s.p50 == pytest.approx(0.95, rel=0.1)
+    assert traffic.of("tpot").mean == pytest.approx(seen.tpot_s.p50, rel=0.05)
+    assert 0 < traffic.of("ttft").mean < seen.ttft_s.p50 + 0.05
+    wait_until(lambda: scrape(server.url)["0"].pace_s == PACE_S)
+
+
+def served_since(reader, server):
+    with urllib.request.urlopen(f"{server.url}/metrics", timeout=30) as reply:
+        text = reply.read().decode()
+    return reader.read(Scrape(ranks=parse_metrics(text, time.monotonic())), text, gpu_busy=False)
 
 
 def test_steady_arrivals_and_a_burst_of_half_the_admission_limit_are_all_served(server):
