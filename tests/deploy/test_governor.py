@@ -57,6 +57,14 @@ def test_a_unit_keeps_the_servers_own_pace_and_puts_clocks_back_when_it_is_kille
     assert all(part in unit for part in (variables["PERWATT_PACE_CONTROL"], "20%%", "ExecStopPost=", "Restart=always"))
 
 
+@pytest.mark.parametrize("paces_all", [False, True])
+def test_a_units_steps_reload_systemd_and_say_whether_agents_are_paced(tmp_path, paces_all):
+    text = files.UNIT.replace("ExecStart=", "Environment=PERWATT_PACE_UNSTREAMED=1\n" * paces_all + "ExecStart=")
+    steps = " ".join(governed_file(files.saved(tmp_path, text), SLO)[1])
+    assert steps.index("daemon-reload") < steps.index("restart chat.service")
+    assert ("offers tools" in steps) != paces_all
+
+
 def test_the_command_prints_a_diff_with_no_secret_of_the_file(tmp_path, perwatt):
     text = files.COMPOSE_LIST.replace("HF_TOKEN=${HF_TOKEN}", "DB_PASSWORD=plum-tree-42")
     done = perwatt("govern", "--from", files.saved(tmp_path, text), *SLO)

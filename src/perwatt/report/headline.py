@@ -128,7 +128,19 @@ def _replies(result: TuneResult) -> Iterator[Headline]:
         f"{f'At worst ({where}), a' if where else 'A'} whole reply takes {seconds(old.e2e_s.p95)} -> "
         f"{seconds(new.e2e_s.p95)}, and its first token {seconds(old.ttft_s.p95)} -> {seconds(new.ttft_s.p95)} (p95)."
     )
-    yield Headline("Replies", answer, detail, "" if 1 < ratio <= HARDLY_SLOWER else tone)
+    tone = "" if 1 < ratio <= HARDLY_SLOWER else tone
+    # A reply can end sooner and still start later, as under the idle switch, and at another level of load.
+    _, where_latest, old, new = max(cases, key=lambda case: _ttft_ratio(*case[2:]))
+    if _ttft_ratio(old, new) > max(ratio, HARDLY_SLOWER):
+        answer, tone = f"{answer}, but they start later", "" if tone == "good" else tone
+        if where_latest != where:
+            waits = f"{seconds(old.ttft_s.p95)} -> {seconds(new.ttft_s.p95)}"
+            detail += f" At its worst ({where_latest}), the first token takes {waits}."
+    yield Headline("Replies", answer, detail, tone)
+
+
+def _ttft_ratio(old: ClassSummary, new: ClassSummary) -> float:
+    return new.ttft_s.p95 / old.ttft_s.p95 if old.ttft_s.p95 and new.ttft_s.p95 else 1.0
 
 
 def _reply_cases(result: TuneResult) -> Iterator[tuple[float, str, ClassSummary, ClassSummary]]:

@@ -1,5 +1,6 @@
 """The gains that the search measured, and that a limit or a lack of headroom ruled out."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -48,7 +49,10 @@ def gain_of(history: History, trial: Trial, baseline: Summary) -> float:
 
 
 def _gain_over_the_day(history: History, settings: Settings) -> float | None:
-    """The search plays only some levels. The saving at the others is interpolated by work, and is none when idle."""
+    """The search plays only some levels, and the saving at the others is interpolated by work.
+
+    An idle GPU draws no more than it did at any level that was played, so the saving at rest is at least that.
+    """
     assert history.day
     before, after = history.runs[0].levels, max((run.levels for run in history.runs_of(settings)), key=len)
     played = sorted((level for level in history.day.levels if level.name in after), key=lambda level: level.work)
@@ -57,10 +61,14 @@ def _gain_over_the_day(history: History, settings: Settings) -> float | None:
         for level in played
         if (gained := lead(ENERGY, before[level.name].summary, after[level.name].summary)) is not None
     }
+    least_w = min((used.mean_power_w for part in after.values() if (used := part.summary.energy)), default=math.inf)
     joules, shares = [], []
     for level in history.day.levels:
         if (energy := before[level.name].summary.energy) is None or not saved:
             return None
         joules.append(level.share_of_time * energy.mean_power_w)
-        shares.append(0.0 if level.name == IDLE else np.interp(level.work, list(saved), list(saved.values())))
+        if level.name == IDLE:
+            shares.append(1 - least_w / energy.mean_power_w if least_w < energy.mean_power_w else 0.0)
+        else:
+            shares.append(float(np.interp(level.work, list(saved), list(saved.values()))))
     return float(np.average(shares, weights=joules))

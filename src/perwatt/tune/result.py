@@ -151,7 +151,7 @@ def _for_the_day(history: History, facts: RigFacts, result: TuneResult) -> TuneR
     freed = freed_gpus(facts, recipe)
     bill = per_day(history, levels, result.baseline, result.best, len(freed))
     if bill and (bill.idle_kwh or 0) > MOSTLY_IDLE * bill.baseline_kwh and history.goal == ENERGY:
-        notes.insert(0, mostly_idle_note(bill))
+        notes.insert(0, mostly_idle_note(bill, recipe))
     return replace(
         with_notes(result, notes),
         levels=levels,

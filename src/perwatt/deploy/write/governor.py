@@ -19,7 +19,7 @@ from perwatt.deploy.write.changed_file import diff_to
 from perwatt.engines.pacing import CONTROL_FOLDER, is_paced, why_not_paceable
 from perwatt.inputs.variables import read_text
 from perwatt.knobs.families import ENV, PACE_TPOT
-from perwatt.pace.options import CONTROL_VARIABLE, PACE_VARIABLE
+from perwatt.pace.options import CONTROL_VARIABLE, PACE_VARIABLE, UNSTREAMED_VARIABLE
 from perwatt.records.errors import InputError
 from perwatt.records.rig_facts import RigFacts
 from perwatt.records.study import Target
@@ -28,6 +28,10 @@ NAME, CONTROL_VOLUME = "perwatt-govern", "perwatt-control"
 CONTROL = f"{CONTROL_FOLDER}/pace.json"
 RESULTS, UNDO_RECORDS = "/var/lib/perwatt", "/var/tmp/perwatt"  # in a container
 BUILD = f"Build the governor's image from perwatt's Dockerfile: `docker build -t {ROUTER_IMAGE} .`"
+AGENTS = (
+    "A request that offers tools or does not stream keeps its full speed, and no pace saves anything while it runs."
+    f" To pace those too, give the engine {UNSTREAMED_VARIABLE}=1."
+)
 _IN_CONTAINER = ("--control", CONTROL, "--out", f"{RESULTS}/govern", "--host", "0.0.0.0")
 _UNIT = """\
 [Unit]
@@ -80,7 +84,8 @@ def governed_file(given: str, flags: Sequence[str]) -> tuple[str, list[str]]:
         raise InputError(f"{path}: perwatt can't add a governor to it: {why}. docs/govern.md has the steps.") from None
     hidden = "The diff hides a secret on a line that changes, so make its changes by hand."
     first = f"Save the diff, review it, and apply it in the folder of {path.name}: `patch -p1 < DIFF`"
-    return diff, [first if applies else hidden, *paced.steps, *added.steps, *found.cautions(deployment, 0.0)]
+    steps = [first if applies else hidden, *paced.steps, *added.steps, *found.cautions(deployment, 0.0)]
+    return diff, [*steps, *([] if command.variables.get(UNSTREAMED_VARIABLE) == "1" else [AGENTS])]
 
 
 def _new_lines(paced: Written, added: Written) -> set[str]:
@@ -104,7 +109,8 @@ def _with_unit(found: SystemdUnit, port: int, flags: list[str], folder: str) -> 
     command = exec_words([*perwatt, "govern", "--url", f"http://127.0.0.1:{port}", *places, *flags])
     name = f"{found.path.stem}-govern.service"
     steps = [
-        f"Install {name} too, run `systemctl enable {name}`, and restart {engine}.",
+        f"Put {name} beside {engine} in /etc/systemd/system. Its user must be able to run {sys.executable}.",
+        f"Run `sudo systemctl daemon-reload && sudo systemctl enable {name} && sudo systemctl restart {engine}`",
         f"`perwatt report /var/lib/{folder}` shows the saving so far.",
     ]
     return Written(found.text, {name: _UNIT.format(engine=engine, command=command, more=more, folder=folder)}, steps)

@@ -35,8 +35,12 @@ def tips(situation: Situation) -> Iterator[Advice]:
     yield from lever_advice(Lever([{IDLE_SWITCH: 1}]), premise, round(50 + 45 * situation.resting_share))
 
 
+def has_idle_switch(settings: Settings) -> bool:
+    return str(settings.get(IDLE_SWITCH)) == "1"
+
+
 def idle_switch_notes(recipe: Settings) -> list[Note]:
     """A p95 hides a cost that only the first request after each rest pays."""
-    if str(recipe.get(IDLE_SWITCH)) != "1":
+    if not has_idle_switch(recipe):
         return []
     return [Note("idle-switch", "warning", f"The recipe lets the GPU drop its clocks at rest. {COST}")]

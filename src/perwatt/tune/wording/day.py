@@ -7,9 +7,11 @@ from perwatt.records.day import Day
 from perwatt.records.finding import Finding
 from perwatt.records.note import Note
 from perwatt.records.reasons import Headroom
+from perwatt.records.settings import Settings
 from perwatt.records.study import Study
 from perwatt.records.tune_result import PerDay
 from perwatt.results.migrate import BEGUN_WITHOUT_LEVELS
+from perwatt.tune.catalogue.idle_switch import has_idle_switch
 from perwatt.wording.phrases import number, percent, seconds
 from perwatt.workload.levels import long_traces
 
@@ -56,12 +58,17 @@ def headroom_finding(room: Headroom, share: float) -> Finding:
     return Finding(code="no-headroom", severity="problem", evidence=evidence, advice=advice)
 
 
-def mostly_idle_note(bill: PerDay) -> Note:
+def mostly_idle_note(bill: PerDay, recipe: Settings) -> Note:
     share = min(1.0, (bill.idle_kwh or 0) / bill.baseline_kwh)
+    if has_idle_switch(recipe):
+        switch = f"The recipe's {IDLE_SWITCH}=1 removes only a part of it."
+    else:
+        switch = f"The recipe does not add {IDLE_SWITCH}=1. That removes a part of it, but delays first tokens, and "
+        switch += "so needs room in an SLO, such as --slo ttft_p95=1s."
     return Note(
         "mostly-idle",
         "warning",
-        f"Idle draw is {percent(share)} of this day's energy, and {IDLE_SWITCH}=1 removes only a part of it. "
+        f"Idle draw is {percent(share)} of this day's energy. {switch} "
         "What would help most: stop the engine when nobody needs it, share the GPU with other work, or use a GPU that "
         "idles lower.",
     )

@@ -11,9 +11,11 @@ from perwatt.records.reasons import Blocked
 from perwatt.records.settings import Settings, without
 from perwatt.records.summary import Summary
 from perwatt.records.tune_result import Offer, Trial
+from perwatt.tune.catalogue.idle_switch import COST, has_idle_switch
 from perwatt.tune.wording.day import short_of_headroom
 from perwatt.tune.wording.knob_effects import blocked_note
 from perwatt.tune.wording.parts import in_short
+from perwatt.tune.wording.reasons import reason_text
 from perwatt.wording.phrases import percent, seconds
 
 # What a limit is set above the value that was seen, so that other requests keep it too. A pace holds TPOT steady.
@@ -31,6 +33,12 @@ def offer(
         others = without(trial.settings, PACE_TPOT, PACE_UNSTREAMED)
         text = f"At {1 / pace_s:.0f} tokens/s a stream{f' with {in_short(others)}' if others else ''}: "
         text += f"{_trade(gain, baseline, trial.summary)}. Add --slo {slo}"
+    elif goal == "energy" and has_idle_switch(trial.settings) and not has_idle_switch(recipe):
+        # Its saving lies in the quiet hours, so the figure of the usual level would understate it.
+        text = (
+            f"With {in_short(trial.settings)}: {percent(gain)} less energy in all, and likely more (not yet proved), "
+        )
+        text += f"but {reason_text(blocked.breaches[0])}. {COST} Add --slo {slo}"
     else:
         text = blocked_note(blocked, goal, recipe, f"Add --slo {slo}", f"A trial with {in_short(trial.settings)}")
     return Offer(settings=trial.settings, gain=gain, slo=slo, text=text)
