@@ -21,7 +21,7 @@ def points(shared):
 
 @pytest.mark.parametrize("gpu", ["h100-sxm", "h100-pcie"])
 def test_the_power_sweeps_come_out_of_the_simulator(points, gpu):
-    swept = [point for point in points if (point.info, point.source) == (gpu, "cap sweep")]
+    swept = [point for point in points if (point.gpu, point.source) == (gpu, "cap sweep")]
     results = [Result(point, run_point(point, find_profile(gpu), {})) for point in swept]
     assert len(results) == 32
     for figure in ("tokens_per_s", "joules"):

@@ -7,7 +7,7 @@ from tests.doctor.pastes import ask, codes, finding, problems
 pytestmark = pytest.mark.engines
 
 H100 = "NVIDIA H100 80GB HBM3"
-# GPUs, then the first one's name, W, MHz and % busy.
+# GPUs, then the first one's name, W, MHz and % busy: means of the readings above 5% busy, if it has any.
 GPUS = {
     "q_a10_535_idle.txt": (1, "NVIDIA A10", 43.89, 225, 0),
     "q_8xh100_535_power_brake.txt": (8, H100, 67.74, 86, 0),
@@ -21,10 +21,10 @@ GPUS = {
     "table_gb10_580_idle.txt": (1, "NVIDIA GB10", 10, None, 0),
     "dmon_h100_590_load.txt": (1, None, (631 + 634 + 633 + 634 + 636) / 5, 1980, 100),
     "dmon_p100_2xv100_llm_decode.txt": (3, None, 31, None, 0),
-    "dmon_date_time.txt": (1, None, None, 1695, 25 / 6),
+    "dmon_date_time.txt": (1, None, None, 1695, (6 + 13) / 2),
     "query_h100_590_load_all_fields.csv": (1, H100, 631.95, 1980, 100),
     "query_loop_no_index.csv": (4, None, None, None, 0),
-    "telemetry_gb10.csv": (1, None, 34.30, 2501.13, 87.99),
+    "telemetry_gb10.csv": (1, None, 36.06, 2509.32, 95.99),
     "dcgm_exporter_t4_idle.prom": (1, "Tesla T4", 8.969, 300, 0),
 }
 # Readings, and the mean of those running.
