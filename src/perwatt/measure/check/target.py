@@ -7,7 +7,7 @@ from perwatt.engines.command import command_of
 from perwatt.engines.defaults import changed_flags, is_default
 from perwatt.engines.pacing import is_paced
 from perwatt.host.secrets import without_secrets
-from perwatt.knobs.families import CLIENT, ENGINE, ENV, GPU, PACE_TPOT, REPLICAS, TENSOR_PARALLEL
+from perwatt.knobs.families import CLIENT, ENGINE, ENV, GPU, PACE, REPLICAS, TENSOR_PARALLEL
 from perwatt.records.errors import InputError
 from perwatt.records.listener import Listener
 from perwatt.records.rig_facts import RigFacts
@@ -26,7 +26,7 @@ def settings_to_apply(saved: Saved, study: Study, *, file_given: bool = False) -
         return CLIENT.part(settings)
     # A deployment file is what gets deployed, so settings that were laid over it would hide a change to it.
     if study.engine.file and (file_given or _file_changed(saved, study)):
-        settings = without(settings, *ENGINE.part(settings), *ENV.part(settings), TENSOR_PARALLEL, PACE_TPOT)
+        settings = without(settings, *ENGINE.part(settings), *ENV.part(settings), *PACE.part(settings), TENSOR_PARALLEL)
         settings = without(settings, REPLICAS) if study.engine.replicas else settings
     if not (gpus := GPU.part(settings)) or study.gpu_control is False:
         return without(settings, *gpus)
@@ -63,7 +63,7 @@ def settings_notes(saved: Saved, study: Study, facts: RigFacts) -> list[str]:
 
 def _file_lacks(knob: str, value: Any, study: Study, facts: RigFacts) -> bool:
     command = command_of(study.engine)
-    if knob == PACE_TPOT:
+    if PACE.owns(knob):
         return not (command and is_paced(command))
     if ENV.owns(knob):
         return not command or command.with_settings({knob: value}).variables != command.variables
@@ -85,6 +85,11 @@ def check_same_requests(saved: Saved, study: Study) -> None:
 def say_if_no_longer_simulated(saved: Saved, study: Study, listener: Listener) -> None:
     """A new target replaces the stored one whole, and the simulator with it."""
     if saved.result.simulated and study.engine.command and not study.engine.simulate:
+        if saved.study and (count := saved.study.engine.replicas or 1) > 1:
+            raise InputError(
+                f"The stored result simulated {count} replicas, and a real check would give all their load to one. "
+                "Add --simulate, or check a result that was measured on one real replica."
+            )
         listener.say("The stored result is simulated, but this starts a real engine. Add --simulate to start none.")
 
 
