@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from perwatt.deploy.read.find import definition_at, notes_for_trials
+from perwatt.deploy.read.find import definition_at, definitions_in, notes_for_trials
 from perwatt.records.errors import InputError
 from tests.deploy.diffs import patch, recipe_at
 from tests.deploy.yaml_shapes import PATCH, RAY, WITH_DIFF, WITHOUT_DIFF
@@ -51,3 +51,27 @@ def test_a_secret_among_an_operators_settings_is_in_no_step(tmp_path):
     text = RAY.replace("64,", "64, hf_token: zebra quilt, thing: zebra,")
     assert "zebra" not in str(recipe_at(saved(tmp_path, text), WINNER)[1])
     assert {"zebra quilt", "zebra"} <= {secret.value for secret in definition_at(saved(tmp_path, text)).secrets}
+
+
+DEPLOYMENT = """{kind: Deployment, metadata: {name: chat}, spec: {template: {spec: {containers: [
+  {name: llm, image: 'vllm/vllm-openai:v0.30.0', args: [--model=org/Chat]}]}}}}"""
+KSERVE = """{kind: InferenceService, metadata: {name: coder}, spec: {predictor: {model: {
+  modelFormat: {name: huggingface}, storageUri: 'hf://org/Coder'%s}}}}"""
+RUNTIME = """{kind: ServingRuntime, metadata: {name: vllm}, spec: {containers: [
+  {name: kserve-container, image: 'vllm/vllm-openai:v0.30.0', args: [--model=/mnt/models]}]}}"""
+
+
+@pytest.mark.parametrize("more", ["", ", args: [--max-model-len=4096]", ", runtime: vllm"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_file_that_mixes_formats_shows_every_engine_once(more, order, tmp_path):
+    text = "\n---\n".join([DEPLOYMENT, RUNTIME, KSERVE % more][::order])
+    path = saved(tmp_path, text)
+    assert {found.name for found in definitions_in(text, tmp_path / "chat.yaml")} == {"chat/llm", "coder"}
+    assert definition_at(f"{path}:chat").command.model == "org/Chat"
+    with pytest.raises(InputError, match="could each be the engine"):
+        definition_at(path)
+
+
+def test_a_whole_name_wins_over_a_workload_of_that_name(tmp_path):
+    path = saved(tmp_path, f"{DEPLOYMENT}\n---\n{(KSERVE % '').replace('coder', 'chat')}")
+    assert [definition_at(f"{path}:{name}").command.model for name in ("chat", "chat/llm")] == ["org/Coder", "org/Chat"]

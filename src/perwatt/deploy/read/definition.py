@@ -71,6 +71,11 @@ class Definition(ABC):
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
         """What NAME may pick, and whether each looks like an engine. None for a file of another format."""
 
+    @classmethod
+    def documents(cls, text: str, path: Path) -> dict[str, object]:
+        """The YAML document that each name is in. Empty for a format that can't share a file with others."""
+        return {}
+
     @abstractmethod
     def read(self) -> None:
         """Fill in the attributes, or raise InputError with the cause."""

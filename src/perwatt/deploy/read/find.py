@@ -126,19 +126,35 @@ def notes_for_trials(found: Definition, *, simulated: bool, replicas: int = 1) -
 
 
 def _candidates(text: str, path: Path, levels: int = 2) -> dict[str, _Candidate]:
-    """By name, those of the first format that finds an engine. Without one, those of the first that finds anything."""
+    """By name, those of the first format that finds an engine, and the engines of the file's other documents.
+
+    Without an engine, those of the first format that finds anything.
+    """
     others: dict[str, _Candidate] = {}
     for form in FORMATS:
         names = form.names(text, path) or {}
         found = {name: _Candidate(form, text, is_engine) for name, is_engine in names.items()}
         if any(names.values()) or (names and form is ComposeService):
-            return found
+            return _with_other_documents(found, form, text, path)
         others = others or found
     inner: dict[str, _Candidate] = {}
     for block in _blocks(text) if levels else ():
         with suppress(InputError, KeyError, TypeError, AttributeError):  # Most blocks are something else.
             inner |= {name: one for name, one in _candidates(block, path, levels - 1).items() if one.is_engine}
     return inner or others
+
+
+def _with_other_documents(
+    found: dict[str, _Candidate], first: type[Definition], text: str, path: Path
+) -> dict[str, _Candidate]:
+    """A fleet's manifests may mix formats, such as Deployments and KServe. A document is read in one of them."""
+    taken = set(first.documents(text, path).values())
+    for form in FORMATS[FORMATS.index(first) + 1 :] if taken else ():
+        engines, documents = form.names(text, path) or {}, form.documents(text, path)
+        more = [name for name, at in documents.items() if engines[name] and at not in taken and name not in found]
+        found = found | {name: _Candidate(form, text, True) for name in more}
+        taken |= {documents[name] for name in more}
+    return found
 
 
 def _blocks(text: str) -> Iterator[str]:
@@ -149,6 +165,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 def _pick(names: dict[str, bool], given: str, noun: str, path: Path) -> str:
     named = [name for name in names if given in ("", name, *name.split("/"))]
+    named = [given] if given and given in named else named
     likely = [name for name in named if names[name]] or (named if len(named) == 1 else [])
     if len(likely) == 1:
         return likely[0]

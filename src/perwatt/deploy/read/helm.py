@@ -36,6 +36,10 @@ class HelmModel(pod.PodDefinition):
         file = yaml_file(text)
         return dict.fromkeys(_models(file), True) or None
 
+    @classmethod
+    def documents(cls, text: str, path: Path) -> dict[str, object]:
+        return {name: place[0] for name, place in _models(yaml_file(text)).items()}
+
     def read(self) -> None:
         file = self.file
         self.place = _models(file)[self.name]

@@ -20,6 +20,7 @@ from perwatt.inputs.quoting import COMPOSE, split
 from perwatt.inputs.words import Word, unplaced
 
 _REPLICATED = ("Deployment", "StatefulSet", "ReplicaSet")
+_TEMPLATES = ("Runtime", "Config")  # how their kinds end
 _ROUTER_STOP_S = 300  # as long as the router drains
 # These pass the `restricted` level of Pod Security, and a namespace's quota. The router is one process.
 _ROUTER_SECURITY = {
@@ -42,6 +43,13 @@ class KubernetesContainer(pod.PodDefinition):
         serving = {name for name, place in _containers(file, path).items() if not is_worker([str(file.get(place))])}
         has_server = any(found[name] for name in serving)
         return {name: is_engine and (name in serving or not has_server) for name, is_engine in found.items()} or None
+
+    @classmethod
+    def documents(cls, text: str, path: Path) -> dict[str, object]:
+        """A template, such as KServe's ServingRuntime, starts nothing of its own."""
+        file = yaml_file(text)
+        places = _containers(file, path).items()
+        return {name: at[0] for name, at in places if not str(file.get((at[0], "kind"))).endswith(_TEMPLATES)}
 
     def read(self) -> None:
         file, containers = self.file, _containers(self.file, self.path)

@@ -24,6 +24,7 @@ from perwatt.records.errors import InputError
 
 MOST_ENTRIES = 200
 _DATA = ("ConfigMap", "Secret")
+_SERVING = ("InferenceService", "LLMInferenceService", "Model")
 _ARGUMENTS = re.compile(r"(?:(?:extra|additional|engine|vllm|sglang|server) ){0,2}(?:args|arguments)|engine kwargs")
 _MODEL = re.compile(r"storage uri|model(?: (?:source|uri|url|path|id|name))?")
 _IN_MODEL = ("model source", "uri", "url", "repo", "repository", "id", "model id", "name", "path")  # best first
@@ -38,6 +39,10 @@ class ModelEntry(Definition):
     @classmethod
     def names(cls, text: str, path: Path) -> dict[str, bool] | None:
         return dict.fromkeys(_entries(yaml_file(text), path), True) or None
+
+    @classmethod
+    def documents(cls, text: str, path: Path) -> dict[str, object]:
+        return {name: place[0] for name, place in _entries(yaml_file(text), path).items()}
 
     def read(self) -> None:
         file = yaml_file(self.text)
@@ -77,7 +82,8 @@ def _entries(file: YamlFile, path: Path) -> dict[str, Place]:
             raise InputError(f"it is past the limit of {MOST_ENTRIES} models and lists of arguments. Give a part of it")
         with_arguments = [place for place, one in mappings if _has_arguments(file, place, one)]
         # Beside a container that is spelt out, a key such as `model` is more likely a client's or a label.
-        with_model = [place for place, one in mappings if _model_in(one) and (not spelt_out or one.get("runtime"))]
+        serves = not spelt_out or file.get((number, "kind")) in _SERVING
+        with_model = [place for place, one in mappings if _model_in(one) and (serves or one.get("runtime"))]
         inner = [place for place in with_model if not any(p[: len(place)] == place != p for p in with_model)]
         places += with_arguments or inner
     names: dict[str, Place] = {}
