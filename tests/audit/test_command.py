@@ -146,3 +146,32 @@ def test_a_file_that_holds_no_raw_series_names_the_cause(tmp_path, text, cause):
     (tmp_path / "reply.json").write_text(text)
     with pytest.raises(api.Error, match=cause):
         api.audit(tmp_path / "reply.json", out=tmp_path / "out")
+
+
+def test_a_model_that_is_left_out_is_counted_in_the_answer_and_the_note_fits_what_was_given(audit, tmp_path):
+    (tmp_path / "fleet.yaml").write_text(MANIFEST)
+    result = audit(pods(1, model="other"), files="fleet.yaml")
+    assert answer_lines(result)[-1].startswith("No saving is counted for 1 of 1 model")
+    assert "no engine of --from serves that name" in result.notes[0] and "other=MODEL" in result.notes[0]
+
+
+def test_a_release_that_is_too_old_for_a_pace_is_named(audit, tmp_path):
+    (tmp_path / "fleet.yaml").write_text(MANIFEST.replace("v0.31.0", "v0.11.0"))
+    result = audit(pods(1, model="helper"), files="fleet.yaml")
+    assert not result.models[0].options
+    assert "0.11.0" in next(note.text for note in result.note_details if note.code == "not-paceable")
+
+
+def test_an_sglang_fleet_is_proved_on_sglang(audit):
+    command = option(audit(pods(1, prefix="sglang:")), "reading-speed").command
+    assert f"-- python3 -m sglang.launch_server --model-path={MODEL}" in command
+
+
+def test_a_file_that_no_trial_can_start_is_proved_by_its_own_command_without_secrets(audit, tmp_path):
+    (tmp_path / "kserve.yaml").write_text(
+        "{kind: InferenceService, metadata: {name: chat}, spec: {predictor: {model: {modelFormat: {name: huggingface}, "
+        f"storageUri: 'hf://{MODEL}', args: [--model_name=helper, --max-num-seqs=64, --api-key, opensesame]}}}}}}}}"
+    )
+    command = option(audit(pods(1, model="helper"), files="kserve.yaml"), "reading-speed").command
+    assert "--from" not in command and "opensesame" not in command
+    assert f"-- vllm serve --model {MODEL} --served-model-name=helper --max-num-seqs=64" in command

@@ -14,7 +14,7 @@ from perwatt.audit.options import HEADROOM, MOST_ERROR, Forecast, Outcome
 from perwatt.audit.question import Question
 from perwatt.audit.selector import format_matchers
 from perwatt.audit.series import Values
-from perwatt.audit.target import Hardware, NoTwin, definition_of, hardware_of, twin_of
+from perwatt.audit.target import Hardware, NoTwin, definition_of, hardware_of, own_command, twin_of
 from perwatt.audit.twin import Twin
 from perwatt.host.secrets import redact
 from perwatt.knobs.families import ENGINE
@@ -70,6 +70,8 @@ def _audit_model(model: ModelHistory, question: Question, note: Callable[[Note],
         hardware, power_w, idle_w = simulated, forecast.power_w, idle_w or forecast.baseline.idle_w
         for outcome in forecast.outcomes(question.slo):
             options[outcome.name] = _option(model, outcome, power_w, twin, question), outcome.power_w
+        if (obstacle := twin.facts.pace_obstacle) and model.demand.any():
+            note(Note("not-paceable", "warning", f"{name} has no option with a pace, such as flat latency. {obstacle}"))
     except NoTwin as cause:
         lacks = "no figure for energy" if power_w is None else "no options"
         note(Note("not-simulated", "warning", f"{name} has {lacks}: {cause}"))
@@ -161,7 +163,8 @@ def _option(model: ModelHistory, outcome: Outcome, before_w: Values, twin: Twin,
 def _proof(model: ModelHistory, outcome: Outcome, twin: Twin, question: Question, *, resized: bool) -> Iterator[str]:
     """The command that measures an option on a free GPU."""
     yield from ("perwatt", "sweep" if resized else "tune")
-    if found := definition_of(model, question):
+    found = definition_of(model, question)
+    if found and not found.obstacles:
         yield from ("--from", f"{found.path}:{found.name}")
     yield from (word for given in question.prometheus for word in ("--prometheus", given))
     if question.since_s:
@@ -176,12 +179,16 @@ def _proof(model: ModelHistory, outcome: Outcome, twin: Twin, question: Question
         yield from ("--draft", head)
     if outcome.name == "flat-latency-quantized":
         yield "--quantize"
-    if limits := [f"{metric}={f'{1000 * each:.1f}ms' if each else 'none'}" for metric, each in outcome.slo.items()]:
+    if limits := [
+        f"{metric}={f'{round(1000 * each, 1):g}ms' if each else 'none'}" for metric, each in outcome.slo.items()
+    ]:
         yield from ("--slo", ",".join(limits))
     if not found:
         yield from ("--", *twin.study.engine.command)
         if twin.facts.model != model.service.model:
             yield f"--served-model-name={model.service.model}"
+    elif found.obstacles:  # No trial can start from this file, so the engine's own command stands in for it.
+        yield from ("--", *own_command(found))
 
 
 def _total(audited: Sequence[_Audited], question: Question) -> Total:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from perwatt.audit.question import Question
 from perwatt.audit.twin import Twin
 from perwatt.deploy.read.definition import Definition
 from perwatt.engines.command import Command
-from perwatt.engines.known import SIMULATED_ENGINE
+from perwatt.engines.known import ENGINES, SIMULATED_ENGINE
 from perwatt.engines.spec import gpus_each
 from perwatt.hardware.gpus import find_gpus, find_profile, profile_names, profile_of
 from perwatt.hardware.models import find_model, known_model
+from perwatt.host.secrets import redactor
 from perwatt.records.errors import Crashed, InputError
 from perwatt.records.study import Target
 
@@ -46,6 +48,12 @@ def definition_of(model: ModelHistory, question: Question) -> Definition | None:
     """The engine that serves this name. Among several, the one whose workload the pods are named after."""
     serving = [found for found in question.definitions if model.service.model in served_names(found.command)]
     return max(serving, key=lambda found: model.latest.name.startswith(found.name.partition("/")[0]), default=None)
+
+
+def own_command(found: Definition) -> tuple[str, ...]:
+    """The engine and its arguments, without the container around them and without the file's secrets."""
+    arguments = (word for flag in found.command.args for word in flag.words)
+    return redactor(found.secrets).command([*found.command.spec.image_command, *arguments])
 
 
 def hardware_of(model: ModelHistory, question: Question) -> Hardware:
@@ -96,7 +104,12 @@ def _shape_name(model: ModelHistory, question: Question, found: Definition | Non
         return name
     if "" in question.models:
         return question.models[""]
-    raise NoTwin("its name is no model that the simulator knows. Give its file with --from, or --model NAME=MODEL.")
+    by_hand = shlex.join(["--model", f"{served}=MODEL"])
+    if found:
+        raise NoTwin(f"the simulator does not know {found.command.model}, which its file serves. Give {by_hand}.")
+    if question.definitions:
+        raise NoTwin(f"no engine of --from serves that name. Add its file, or give {by_hand}.")
+    raise NoTwin(f"its name is no model that the simulator knows. Give its file with --from, or {by_hand}.")
 
 
 def _known_spelling(name: str) -> str | None:
@@ -133,10 +146,13 @@ def _narrowest_twin(model: ModelHistory, gpu: str, gpus: int | None, name: str, 
 
 
 def _command(model: ModelHistory, name: str, gpus: int) -> tuple[str, ...]:
-    """vLLM's defaults, with what the metrics show of the real command."""
+    """The engine's defaults, with what the metrics show of the real command."""
     ranks = math.gcd(len(model.latest.ranks), gpus)
-    flags = {"max-model-len": "auto"}
-    flags |= {f"{kind}-parallel-size": str(n) for kind, n in (("tensor", gpus // ranks), ("data", ranks)) if n > 1}
+    flags = {f"{kind}-parallel-size": str(n) for kind, n in (("tensor", gpus // ranks), ("data", ranks)) if n > 1}
+    if model.latest.engine == "sglang":
+        words = (f"--{flag}={value}" for flag, value in {"model-path": name, **flags}.items())
+        return (*ENGINES["sglang"].image_command, *words, "--enable-metrics")
+    flags = {"max-model-len": "auto", **flags}
     if model.latest.cache_dtype.startswith("fp8"):
         flags["kv-cache-dtype"] = "fp8"
     if drafts := model.sampled.draft_tokens:

@@ -67,7 +67,14 @@ def answer_lines(result: AuditResult) -> list[str]:
     if flat := options.get("flat-latency"):
         saving = f"{percent(flat.gain)} less energy{_saves(total, flat)}"
         lines.append(f"At flat latency it would use {saving} (simulated).")
-    return [*_idle_lines(total), _today_line(result), *filter(None, lines)]
+    return [*_idle_lines(total), _today_line(result), *filter(None, [*lines, _left_out_line(result)])]
+
+
+def _left_out_line(result: AuditResult) -> str | None:
+    """A saving must not be taken for the whole fleet's where some models could not be simulated."""
+    if not (count := sum(note.code == "not-simulated" for note in result.note_details)):
+        return None
+    return f"No saving is counted for {count} of {_counted(len(result.models), 'model')}: see the notes."
 
 
 def _today_line(result: AuditResult) -> str:
