@@ -68,6 +68,12 @@ def test_replies_that_outlast_the_washout_prove_nothing():
     assert "--block 30min" in tally.result(None, []).reason
 
 
+@pytest.mark.parametrize("rate", [0.01, 2])
+def test_a_server_that_mostly_idles_is_pointed_to_the_idle_switch(rate):
+    notes = tally_of(lambda _, noise: [120 * noise, rate], 4).result(None, []).notes
+    assert any("CUDA_DISABLE_PERF_BOOST" in note for note in notes) == (rate < 1)
+
+
 def test_more_work_in_the_holdout_is_not_taken_for_a_saving():
     draw = random.Random(1)
 

@@ -33,7 +33,7 @@ from perwatt.net.http import address_of, fetch
 from perwatt.net.loop import run_to_end
 from perwatt.records.errors import InputError
 from perwatt.records.govern_result import GovernResult
-from perwatt.records.watch_status import WatchStatus
+from perwatt.records.watch_status import WatchedEngine, WatchStatus
 from perwatt.results.new_folder import locked_folder
 from perwatt.watch.series import series_of
 from perwatt.watch.serve import serving
@@ -44,6 +44,7 @@ WATCH_WINDOW_S = 30.0
 RETRY_S = 2.0
 WAKE_POLL_S = 0.1  # Reading a GPU's utilisation costs next to nothing, unlike a scrape.
 UNHEEDED_S = 10.0  # A server shows a new pace within a second.
+NOT_READ, MOSTLY_NOT_READ = ("unstreamed-request", "tool-request"), 0.5  # reasons why a pace was off, and a share
 OUR_OWN_DOING = ("stuck-clock",)  # findings of the doctor about what the governor sets on purpose
 
 
@@ -195,7 +196,7 @@ class _Live:
             )
             readings.append(reading)
             if reading and self._files:
-                self._check_pace(replica, engine.name, engine.pace_s, reading)
+                self._check_pace(replica, engine, reading)
         self.put(self._governor.step(now_s, readings, self._joules(self._status)))
 
     def _joules(self, status: WatchStatus) -> float | None:
@@ -203,8 +204,13 @@ class _Live:
         each = [gpu.joules for gpu in status.gpus if gpu.joules is not None]
         return sum(each) if each and len(each) == len(status.gpus) else None
 
-    def _check_pace(self, replica: int, name: str, shown_s: float | None, reading: Reading) -> None:
-        asked_s = self._paces_s[replica]
+    def _check_pace(self, replica: int, engine: WatchedEngine, reading: Reading) -> None:
+        name, shown_s, asked_s = engine.name, engine.pace_s, self._paces_s[replica]
+        if asked_s and sum((engine.pace_off or {}).get(reason, 0.0) for reason in NOT_READ) > MOSTLY_NOT_READ:
+            self._note(
+                f"Unstreamed requests or tool calls kept {name} at full speed for much of its busy time. To pace"
+                " them too, start it with `perwatt pace --unstreamed`."
+            )
         heeded = shown_s is not None and (asked_s is None or math.isclose(shown_s, asked_s, rel_tol=0.01))
         self._unheeded_s[replica] = 0.0 if heeded else self._unheeded_s[replica] + reading.traffic.seconds
         if shown_s is None or self._unheeded_s[replica] > UNHEEDED_S:

@@ -13,6 +13,7 @@ from perwatt.govern.reference import Studied
 from perwatt.records.errors import InputError
 from perwatt.records.load import LatencyFigure
 from perwatt.records.settings import Settings
+from perwatt.records.study import Target
 from perwatt.records.watch_status import Rates
 from perwatt.results.read import read_folder
 from perwatt.watch.proved import proved_in
@@ -60,6 +61,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     limits: Limits
     start: Setting = OWN
     recipe: Settings = {}
+    engine: Target | None = None  # the study's
     baseline: list[Rates] = []  # the study's, for one replica. Where it is empty, the holdout is the reference.
     notes: list[str] = []
 
@@ -71,11 +73,13 @@ def setup_of(options: Options, slos: Sequence[SloOfClass], *, simulated: bool) -
     """`slos` has one entry for each class. Where none names a limit, those of the study in `--against` hold."""
     tolerance, start, baseline, notes = options.tolerance, OWN, [], []
     recipe: Settings = {}
+    engine = None
     if options.against:
         saved, proved = read_folder(options.against), proved_in(options.against)
         recipe = saved.settings
         start = Setting(proved.pace_s or None, round(proved.clock_mhz) if proved.clock_mhz else None)
         if saved.study:
+            engine = saved.study.engine
             slos = slos if any(slos) else [each.slo for each in saved.study.workload.values()]
             tolerance = saved.study.tolerance if tolerance is None else tolerance
         if proved.simulated == simulated:
@@ -94,7 +98,7 @@ def setup_of(options: Options, slos: Sequence[SloOfClass], *, simulated: bool) -
         limits = replace(limits, flat=())
     elif limits.slos and (decoding := [f"{figure}_p95" for figure in limits.flat if figure != "ttft"]):
         notes.append(f"--slo does not name {decoding[0]}, so it stays flat. To free it, add {decoding[0]}=none.")
-    return Setup(limits=limits, start=start, recipe=recipe, baseline=baseline, notes=notes)
+    return Setup(limits=limits, start=start, recipe=recipe, engine=engine, baseline=baseline, notes=notes)
 
 
 def _for_one_of(replicas: int, rates: Rates) -> Rates:

@@ -87,7 +87,7 @@ def _load_of(window: Traffic) -> np.ndarray | None:
     if not (window.requests and window.prompt_tokens and window.output_tokens):
         return None
     rate, tokens_per_s = window.requests / window.seconds, window.output_tokens / window.seconds
-    return np.log(np.array([rate, window.prompt_tokens / window.requests, tokens_per_s]))
+    return np.array([math.log(each) for each in (rate, window.prompt_tokens / window.requests, tokens_per_s)])
 
 
 class Studied:

@@ -27,6 +27,9 @@ class SimulatedGovernor:
     def __init__(self, study: Study, options: Options) -> None:
         self._options = options
         self._setup = setup_of(options, [each.slo for each in study.workload.values()], simulated=True)
+        if (studied := self._setup.engine) and not (study.engine.model or study.engine.command):
+            engine = replace(study.engine, model=studied.model, command=studied.command, kind=studied.kind)
+            study = replace(study, engine=engine)
         rig = SimulatedRig(study)
         rig.apply({knob: value for knob, value in self._setup.recipe.items() if knob != CLOCK and not is_pace(knob)})
         has_end = study.requests or any(each.trace or each.requests for each in study.workload.values())

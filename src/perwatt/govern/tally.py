@@ -1,5 +1,7 @@
 """The result of a run so far, from its blocks. It keeps a few numbers of each, so a run can go on for years."""
 
+import math
+
 from msgspec import Struct
 
 from perwatt.analysis.energy import JOULES_PER_KWH
@@ -10,11 +12,16 @@ from perwatt.govern.proof import NAMES, Block, Proof, misses
 from perwatt.govern.traffic import Traffic
 from perwatt.records.govern_result import Arm, Estimate, GovernResult, GovernVerdict, Period
 from perwatt.records.units import format_seconds
+from perwatt.tune.catalogue.idle_switch import BUSY_AFTER_ARRIVAL_S
 
 SMALLEST_GAIN = 0.02  # as in `tune`
 LONGEST_REPLY_WASHOUTS = 1.5  # for the mean reply
 MOST_PERIODS = 400
 YEAR_S = 365 * 86400
+MOSTLY_IDLE = (
+    "The server mostly idles, and a pace saves nothing then. Start it with CUDA_DISABLE_PERF_BOOST=1, or add"
+    " --gpu-control. With either, the first request after a rest waits longer: see docs/idle.md."
+)
 
 
 class _Sums(Struct):
@@ -96,8 +103,13 @@ class Tally:
                 for at_s, (a, b) in self._periods
                 if (both := a + b).seconds
             ],
-            notes=notes,
+            notes=[*notes, *([MOSTLY_IDLE] if not plan.gpu_control and self._mostly_idles() else [])],
         )
+
+    def _mostly_idles(self) -> bool:
+        sums = [arms[0] + arms[1] for _, arms in self._periods]
+        rates = [each.requests / each.seconds / self.plan.replicas for each in sums if each.seconds]
+        return sum(math.exp(-rate * BUSY_AFTER_ARRIVAL_S) for rate in rates) > len(rates) / 2
 
     def _arm(self, *, governed: bool) -> Arm:
         traffic = self._traffic[governed]
