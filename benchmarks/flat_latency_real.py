@@ -6,7 +6,7 @@ vLLM runs on one CPU core. A stand-in GPU draws power in proportion to the engin
 computing and says nothing about a GPU's watts. The prompts ask for text that repeats, which ngram speculation guesses
 well. Drafts are not free on a CPU, so a first token waits for a longer step: TTFT is shown, but not held.
 
-It takes about 20 minutes, and the same command resumes an interrupted study.
+It needs a quiet machine and about half an hour, and the same command resumes an interrupted study.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def study_in(folder, hold_ttft):
         "workload": {"main": main | {"fields": {"temperature": 0}, "slo": {} if hold_ttft else {"ttft_p95": "none"}}},
         "warmup": "10s",
         "duration": "25s",
-        "budget": "17m",
+        "budget": "30m",
     }
 
 
@@ -96,7 +96,7 @@ def main():
         with serving(args.folder / "tune" / "recipe" / "serve.sh", args.folder / "serve.log"):
             served = study | {"engine": {"url": f"http://127.0.0.1:{port_in(args.folder)}"}, "gpus": ["0"], "seed": 99}
             shutil.rmtree(args.folder / "served", ignore_errors=True)
-            print(row("serve.sh", api.bench(served, out=args.folder / "served").summary))
+            print(row("serve.sh", api.bench(served, out=args.folder / "served")))
 
 
 if __name__ == "__main__":
