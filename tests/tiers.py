@@ -10,12 +10,14 @@ import pytest
 
 SLOW_FIXTURES = {"perwatt", "standins"}  # These start processes.
 SLOW_MARKERS = {"engines", "containers", "cluster", "gpu"}
-# Folders and modules under tests/ in which most tests start processes, run whole studies or wait on servers.
+# Folders and modules under tests/ in which most tests start processes, run whole studies, wait on servers or
+# try very many cases.
 SLOW_PATHS = (
     "cli/",
     "client/test_driver.py",
     "deploy/test_changed_file.py",
     "deploy/test_contract.py",
+    "deploy/test_file_secrets.py",
     "deploy/test_gpu_script.py",
     "deploy/test_serve_script.py",
     "deploy/test_simulated_files.py",
@@ -42,6 +44,7 @@ SLOW_PATHS = (
     "test_import_circles.py",
     "tune/test_broken_text.py",
     "tune/test_day.py",
+    "tune/test_fidelity.py",
     "tune/test_guide.py",
     "tune/test_pacing.py",
     "tune/test_tuner.py",
@@ -49,6 +52,13 @@ SLOW_PATHS = (
     "watch/test_command.py",
     "watch/test_drift.py",
 )
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the slow modules would take a good part of the quick run."""
+    if config.getoption("markexpr") == "not slow" and collection_path.suffix == ".py":
+        return collection_path.as_posix().rpartition("/tests/")[2].startswith(SLOW_PATHS) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)  # The marks must be there before `-m` selects by them.

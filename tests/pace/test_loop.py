@@ -76,6 +76,7 @@ def test_an_unpaced_request_runs_at_full_speed_and_its_neighbour_then_spends_its
 @both_schedulers
 @pytest.mark.parametrize("acceptance", [0, 0.05, 0.3, 0.5, 0.7, 0.9, 1])
 @pytest.mark.parametrize("period_s", [0.007, 0.025, 1.0])
+@pytest.mark.slow
 def test_tpot_lands_on_the_pace_for_any_acceptance(overlap, acceptance, period_s):
     rng = random.Random(1)
 
@@ -163,6 +164,7 @@ def test_a_server_that_shuts_down_or_pauses_drains_at_full_speed(event):
 
 @pytest.mark.parametrize("limit", [8, 16, 64])
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_under_an_admission_limit_steady_arrivals_and_a_burst_of_half_of_it_all_pass(limit, seed):
     def requests():
         steady = [Request(i * 0.5, 100) for i in range(60)]  # 20 would be in flight at this pace

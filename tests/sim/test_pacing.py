@@ -79,6 +79,7 @@ def test_a_pace_saves_what_it_did_on_a_real_h200():
 
 
 @pytest.mark.parametrize("load", [{"rate": 120}, {"concurrency": 1024}])
+@pytest.mark.slow
 def test_at_saturation_a_pace_costs_no_throughput(load):
     study = study_of("h200", prompt_tokens=512, output_tokens=128, load={"warmup_s": 5.0, "duration_s": 20.0}, **load)
     assert summary_of(study, PACED).output_tokens_per_s == pytest.approx(

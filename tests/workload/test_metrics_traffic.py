@@ -89,6 +89,7 @@ def test_several_files_follow_one_flag_and_the_result_says_how_coarse_they_are(p
     assert any("within a factor of 2.5" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_a_live_server_is_only_read_and_a_resume_keeps_its_first_traffic(monkeypatch, tmp_path):
     monkeypatch.setattr(metrics_traffic, "SHORTEST_WATCH_S", 1.0)
     finished = count(100, 150)
