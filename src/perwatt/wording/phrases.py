@@ -113,6 +113,8 @@ def gain_line(gain: Gain, goal: str) -> str:
     if (size := size_of(ratio)).endswith("times") and least > 0:
         low, high = (end if ratio > 1 else 1 / end if end > 0 else math.inf for end in (least, most))
         ends = f"at least {low:.1f} times" if high > WIDEST_INTERVAL * low else f"{low:.1f} to {high:.1f} times"
+    elif gain.low < -1:  # A share of millions of percent says nothing.
+        ends = "too wide to tell"
     figure, side = goal_figure(goal), "higher" if ratio > 1 else "lower"
     return f"{figure[0].upper()}{figure[1:]} is {size} {side} (95% interval: {ends})."
 

@@ -34,7 +34,8 @@ def speedup_offers(history: History, recipe: Settings, gain: float) -> tuple[lis
             notes.append(Note("could-quantize", "advice", text))
         for settings, more in _simulated_gains(history, recipe, change):
             total = 1 - (1 - gain) * (1 - more)
-            text = f"With FP8 weights: {percent(total)} less energy at the same latency (not yet proved). {caveat}"
+            saving = f"{percent(total)} less energy in all, within the same limits"
+            text = f"With FP8 weights: {saving} (not yet proved). {caveat}"
             offers.append(Offer(settings=settings, gain=total, slo="", flag=QUANTIZE, text=text))
             notes.append(Note("offer", "detail", text))
     head = None if study.draft else published_head(study, history.facts)
