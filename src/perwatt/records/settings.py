@@ -30,10 +30,12 @@ def format_value(value: Any) -> str:
 
 
 def format_settings(settings: Settings) -> str:
-    return " ".join(f"{knob}={_shown(value)}" for knob, value in without_defaults(settings).items()) or "baseline"
+    return (
+        " ".join(f"{knob}={readable_value(value)}" for knob, value in without_defaults(settings).items()) or "baseline"
+    )
 
 
-def _shown(value: Any) -> str:
+def readable_value(value: Any) -> str:
     """A long mapping gets spaces, so that a terminal can wrap it."""
     text = format_value(value)
     return msgspec.json.format(text, indent=0) if isinstance(value, dict) and len(text) > LONGEST_WORD else text

@@ -6,7 +6,7 @@ from pathlib import Path
 from perwatt.records.bench_result import BenchResult
 from perwatt.records.note import Note
 from perwatt.records.plan import Plan
-from perwatt.records.settings import format_settings, format_value
+from perwatt.records.settings import format_settings, readable_value
 from perwatt.records.summary import Summary
 from perwatt.report import tables
 from perwatt.report.compare import Comparison
@@ -87,7 +87,7 @@ def show_plan(plan: Plan, *, goal: str, lines: Sequence[str], dry_run: bool, std
         return
     screen.gap("Knobs to try")
     for proposal in plan.knobs:
-        values = ", ".join(map(format_value, proposal.values))
+        values = ", ".join(map(readable_value, proposal.values))
         screen.text(plain(proposal.knob, "cyan") + plain(f" = {values}", "default"), indent=2)
     premises = (f"{proposal.knob}: {proposal.premise}" for proposal in plan.knobs if proposal.premise)
     screen.items("Why", premises, detail=True)

@@ -15,7 +15,7 @@ def estimate(budget: Budget, other_lanes: OtherLanes) -> Outlook:
     start_s, run_s = budget.cold_start_s if space.restarts.any() else 0.0, budget.run_s({})
     count, whole_s = space.size, math.inf
     pair_s = 2 * (start_s + budget.run_s({}, in_proof=True))
-    if space.size <= MAX_GRID_SIZE and not history.runs:
+    if space.size <= MAX_GRID_SIZE and not history.runs and not history.plan.paces:
         grid, grid_s = remaining_grid(budget, Faults(history), other_lanes)
         count, whole_s = len(grid), budget.trial_s + grid_s + USUAL_PAIRS * pair_s
     least_s = budget.trial_s + start_s + run_s + MIN_PAIRS * pair_s
