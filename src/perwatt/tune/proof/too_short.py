@@ -13,7 +13,7 @@ from perwatt.tune.timing import paced_duration_s
 def too_short_side(
     history: History, pairs: Sequence[tuple[Measured, Measured]], before: Summary, after: Summary
 ) -> TooShort | None:
-    """The side of a proof on which most runs were too short. One such run among several may be chance."""
+    """The side of a proof with half or more of its runs too short. One such run among several may be chance."""
     if _breaks_a_latency_limit(history, after, before):
         return None
     for side in zip(*pairs, strict=True):
