@@ -35,7 +35,8 @@ def proposed_arguments(command, tmp_path):
     (tmp_path / "p.txt").write_text("Summarize this.\n")
     crowd = {"main": RequestClass(concurrency=2048, prompt_tokens=2000, shared_prefix=100)}
     workloads = [DOCS_AND_CHATS, crowd, {"main": RequestClass(prompts=str(tmp_path / "p.txt"))}]
-    plans = [plan_for(rig(command, [H100]), goal, load) for goal in ("energy", "tpot_p95") for load in workloads]
+    facts, goals = rig(command, [H100]), ("energy", "tpot_p95")
+    plans = [plan_for(facts, goal, load, quantize=True) for goal in goals for load in workloads]
     bare = parse_command(command.split()[:1] if "llama" in command else ["vllm", "serve"])
     offers = [{p.knob: value} for plan in plans for p in plan.knobs for value in p.values if "engine." in p.knob]
     return sorted({bare.with_settings(offer).words[len(bare.words) :] for offer in offers})

@@ -56,8 +56,10 @@ def test_affinity_keeps_turns_in_llama_cpps_cache_and_the_recording_has_its_coun
         router(a, b, policy="affinity", record=path) as url,
     ):
         run = run_load(probe(url), Load(classes={"chat": chat}, duration_s=None, warmup_s=0))
+        # The client has its last token a moment before the router writes that row.
+        sent = [request.prompt_tokens for request in run.requests]
+        until(lambda: list(read_trace(str(path)).prompt_tokens[-6:]) == sent)
     later = [
         (before, turn) for before, turn in pairwise(run.requests) if turn.prompt_tokens > before.prompt_tokens + 40
     ]
     assert [turn.cached_tokens >= before.prompt_tokens - 5 for before, turn in later] == [True] * 4
-    assert list(read_trace(str(path)).prompt_tokens[-6:]) == [request.prompt_tokens for request in run.requests]

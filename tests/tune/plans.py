@@ -32,7 +32,7 @@ def rig(command, gpus=(), **more):
     return RigFacts(**fields | more)
 
 
-def plan_for(facts, goal, workload=None, knobs=None, **main):
+def plan_for(facts, goal, workload=None, knobs=None, quantize=False, **main):
     workload = workload or {"main": RequestClass(**main)}
-    study = Study(engine=Target(command=facts.command), workload=workload, knobs=knobs or {})
+    study = Study(engine=Target(command=facts.command), workload=workload, knobs=knobs or {}, quantize=quantize)
     return choose_knobs(study, facts, Metric.parse(goal))
