@@ -25,7 +25,7 @@ def fleet(tmp_path_factory):
     folder, models = tmp_path_factory.mktemp("fleet"), two_models(LENGTH_S, load=0.7)
     runs = [model.runs(folder) for model in models]
     series = [each for pair in zip(models, runs, strict=True) for each in scraped(*pair, gap_s=(5500, 5900))]
-    backfill(folder, series, start_s := int(time.time()) - LENGTH_S - 1000)
+    backfill(folder, series, start_s := int(time.time()) // 600 * 600 - LENGTH_S - 600)
     truth = {model.name: (model, model.kwh_per_day(own)) for model, own in zip(models, runs, strict=True)}
     with prometheus(folder, "--query.max-samples=20000") as url:  # so low that the histograms are read in parts
         yield url, truth, save_reply(folder / "reply.json", series, start_s)
@@ -33,14 +33,16 @@ def fleet(tmp_path_factory):
 
 def test_replicas_gpus_energy_and_savings_are_those_of_the_true_fleet(fleet, tmp_path):
     url, truth, _ = fleet
-    result = api.audit(url, match='namespace="llm"', out=tmp_path / "out")
+    # With no SLO, the limit on TTFT is so tight that the sampled lengths can decide whether a replica may go.
+    result = api.audit(url, match='namespace="llm"', slo="ttft_p95=2s,tpot_p95=50ms", out=tmp_path / "out")
     assert [(model.replicas, model.gpus) for model in result.models] == [(3, 6), (4, 4)]
     for found in result.models:
         model, kwh = truth[found.model]
         assert found.kwh_per_day == approx(kwh, rel=0.03)
         assert found.mean_rate_per_s == approx(model.trace.shape[1] / LENGTH_S, rel=0.03)
-        flat, *_, fewer, _ = found.options
-        replays = [model.runs(tmp_path, flat.settings), model.runs(tmp_path, pods=[Pod("a"), Pod("b")])]
+        flat, fewer = (next(o for o in found.options if o.name == name) for name in ("flat-latency", "fewer-replicas"))
+        pods = [Pod(name) for name in "abcd"[: round(found.replicas * fewer.gpus / found.gpus)]]
+        replays = [model.runs(tmp_path, flat.settings), model.runs(tmp_path, pods=pods)]
         assert [flat.gain, fewer.gain] == approx([1 - model.kwh_per_day(runs) / kwh for runs in replays], abs=0.05)
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import measure_gpu
-from tests.standins.busy_meter import busy_meter
+from tests.standins.busy_meter import IDLE_W, busy_meter
 
 pytestmark = pytest.mark.engines
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -21,5 +21,6 @@ def test_it_prints_the_four_rows_and_only_reads_the_gpu(vllm_command, nvml, caps
     rows = {cells[0]: cells for line in table.splitlines() if len(cells := line.strip("| ").split(" | ")) == 8}
     assert list(rows) == ["Setting", "stock", "paced", "speculation", "speculation, paced back"]
     assert float(rows["paced"][6].removesuffix(" ms")) == pytest.approx(600, rel=0.1)
-    assert 20 < int(rows["stock"][2].removesuffix(" W")) <= 110
+    stock_w, paced_w = (int(rows[name][2].removesuffix(" W")) for name in ("stock", "paced"))
+    assert stock_w > paced_w > IDLE_W
     assert meter.gpu.calls == []
