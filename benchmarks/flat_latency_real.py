@@ -6,7 +6,7 @@ vLLM runs on one CPU core. A stand-in GPU draws power in proportion to the engin
 computing and says nothing about a GPU's watts. The prompts ask for text that repeats, which ngram speculation guesses
 well. Drafts are not free on a CPU, so a first token waits for a longer step: TTFT is shown, but not held.
 
-It needs a quiet machine and about half an hour, and the same command resumes an interrupted study.
+It needs a quiet machine and about twenty minutes, and the same command resumes an interrupted study.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def study_in(folder, hold_ttft):
         "workload": {"main": main | {"fields": {"temperature": 0}, "slo": {} if hold_ttft else {"ttft_p95": "none"}}},
         "warmup": "10s",
         "duration": "25s",
-        "budget": "30m",
+        "budget": "20m",
     }
 
 
