@@ -3,6 +3,7 @@
 Mark a single test with `@pytest.mark.slow`. A test that starts a process without that mark fails.
 """
 
+import gc
 import os
 import subprocess
 
@@ -19,24 +20,32 @@ SLOW_PATHS = (
     "deploy/test_contract.py",
     "deploy/test_file_secrets.py",
     "deploy/test_gpu_script.py",
+    "deploy/test_paced_files.py",
+    "deploy/test_scripts.py",
     "deploy/test_serve_script.py",
     "deploy/test_simulated_files.py",
     "deploy/test_writing_files.py",
+    "doctor/parsers/test_other_tools.py",
     "doctor/test_after_run.py",
     "doctor/test_live.py",
     "doctor/test_pacing.py",
     "engines/test_process.py",
     "feed/test_command.py",
+    "feed/test_concurrency.py",
     "feed/test_job.py",
     "formats/",
     "gpu/test_command.py",
     "gpu/test_control.py",
     "measure/",
+    "pace/test_file.py",
     "report/test_folder_and_page.py",
     "rigs/",
     "router/test_command.py",
     "router/test_proxy.py",
+    "router/test_reload.py",
+    "sim/test_acceptance.py",
     "sim/test_effects.py",
+    "sim/test_pacing.py",
     "study/test_stored.py",
     "study/test_traffic.py",
     "test_api.py",
@@ -51,6 +60,7 @@ SLOW_PATHS = (
     "tune/test_what_a_win_hides.py",
     "watch/test_command.py",
     "watch/test_drift.py",
+    "workload/test_metrics_traffic.py",
 )
 
 
@@ -80,3 +90,8 @@ def quick_tests_start_no_process(request, monkeypatch):
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(subprocess.Popen, "__init__", refuse)
         monkeypatch.setattr(os, "fork", refuse)
+
+
+def pytest_collection_finish():
+    """The collected tests live until the end, so the garbage collector need not walk them again and again."""
+    gc.freeze()
